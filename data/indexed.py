@@ -1,0 +1,144 @@
+"""Sources with random access: arrays in memory or mapped from disk, and tables."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from axonal.data import mapped
+from axonal.data.batch import Array, Batch, count, leaves, place, portion, row_bytes, take
+from axonal.data.dataset import Batches, Cut, Plan, Resident, Share, Source
+from axonal.data.encoding import Encoding
+from axonal.data.splits import Ids, divide, expand, need_both
+
+
+class Origin(Protocol):
+    """The table behind a set of arrays."""
+
+    @property
+    def encoding(self) -> Encoding: ...
+
+    def arrays(self) -> Batch:
+        """The table's rows as numbers."""
+
+    def fitted(self, rows: Array) -> "Origin":
+        """The same table with its encoding fitted on `rows`, unless that is settled."""
+
+    def locate(self, row: int, field: str, name: str | None, column: int) -> str:
+        """The file, row and column of a value."""
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed(Source):
+    """The examples that `gather` makes from `arrays`, one for each of `ids`."""
+
+    arrays: Batch
+    ids: Ids
+    gather: Callable[[Batch, Any], Batch] = take
+    origin: Origin | None = None
+    counts: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def examples(self) -> int:
+        return len(self.ids)
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.origin.encoding if self.origin else None
+
+    @property
+    def report(self) -> Mapping[str, int]:
+        return dict(self.counts)
+
+    @cached_property
+    def on_disk(self) -> bool:
+        return any(mapped.memory_map(array) is not None for _, array in leaves(self.arrays))
+
+    def signature(self, plan: Plan) -> dict[str, Any]:
+        blocks = self.on_disk and plan.seed is not None
+        return {"buffer_bytes": plan.buffer_bytes} if blocks else {}
+
+    def order(self, plan: Plan, epoch: int) -> Array:
+        """The ids of an epoch's examples, in order."""
+        ids = expand(self.ids)
+        ids = ids if plan.seed is None else plan.random(epoch).permutation(ids)
+        return ids[: len(ids) - len(ids) % plan.size] if plan.drop else ids
+
+    def batches(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+        if self.on_disk:
+            yield from self._from_disk(plan, epoch, start, share)
+            return
+        order = self.order(plan, epoch)
+        for first in range(start * plan.size, len(order), plan.size):
+            ids = order[first : first + plan.size]
+            yield self.gather(self.arrays, ids[portion(len(ids), share)] if share else ids)
+
+    def resident(self, plan: Plan) -> Resident | None:
+        if self.on_disk or count(self.arrays) >= 2**31:
+            return None
+        return Resident(
+            self.arrays,
+            self.gather,
+            expand(self.ids).astype(np.int32),
+            lambda epoch: self.order(plan, epoch).astype(np.int32),
+            self.locate,
+        )
+
+    def locate(self, id: int, field: str, name: str | None, index: tuple[int, ...]) -> str:
+        """Where element `index` of an example came from."""
+        if self.origin is None:
+            return place(id, index)
+        return self.origin.locate(id, field, name, index[0] if index else 0)
+
+    def split(self, cut: Cut) -> tuple[Self, Self]:
+        first, rest = self.divide(cut)
+        need_both(len(first), len(rest), cut)
+        source = self
+        if self.origin:
+            origin = self.origin.fitted(self.rows(expand(first)))
+            if origin.encoding != self.origin.encoding:
+                source = replace(source, arrays=origin.arrays())
+            source = replace(source, origin=origin)
+        return replace(source, ids=first), replace(source, ids=rest)
+
+    def divide(self, cut: Cut) -> tuple[Ids, Ids]:
+        """The ids of the two parts of a split."""
+        return divide(self.ids, self.arrays.y, cut)
+
+    def rows(self, ids: Array) -> Array:
+        """The rows of `arrays` that the given examples read."""
+        return ids
+
+    def _from_disk(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+        size = row_bytes(self.gather(self.arrays, expand(self.ids[:1])))
+        skip = start * plan.size
+        for ids in self._spans(plan, epoch, size):
+            ids, skip = ids[skip:], max(0, skip - len(ids))
+            if not len(ids):
+                continue
+            groups = [ids[i : i + plan.size] for i in range(0, len(ids), plan.size)]
+            groups = [group[portion(len(group), share)] for group in groups]
+            ids = np.concatenate(groups)
+            # Read in the order of the file, then deal the batches from memory.
+            ascending = np.argsort(ids)
+            where = np.empty_like(ascending)
+            where[ascending] = np.arange(len(ids))
+            pool = mapped.read(self.arrays, self.gather, ids[ascending], size)
+            first = 0
+            for group in groups:
+                yield take(pool, where[first : first + len(group)])
+                first += len(group)
+            del pool
+
+    def _spans(self, plan: Plan, epoch: int, size: int) -> Iterator[Array]:
+        """An epoch's ids, in runs of whole batches that fill the buffer about once."""
+        held = np.empty(0, np.int64)
+        for ids in mapped.pools(self.ids, plan, epoch, size):
+            ids = np.concatenate([held, ids])
+            ready = len(ids) - len(ids) % plan.size
+            yield ids[:ready]
+            held = ids[ready:]
+        if not plan.drop:
+            yield held

@@ -1,0 +1,142 @@
+"""Sliding windows over series, gathered per batch and never materialised."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from axonal.data.batch import Array, Batch, each, place, whole
+from axonal.data.dataset import Cut, Plan
+from axonal.data.indexed import Indexed
+from axonal.data.splits import Ids, expand
+from axonal.errors import ConfigError, DataError, brief
+
+
+@dataclass(frozen=True)
+class Window:
+    """The form of a window. Called as `(series, first rows) -> Batch`, in NumPy or JAX.
+
+    Attributes:
+        length: The rows of input.
+        horizon: The steps from the last of them to the target, or to each of several.
+        constant: The inputs that are given once per window rather than once per row.
+    """
+
+    length: int
+    horizon: int | tuple[int, ...] | None
+    constant: tuple[str, ...] = ()
+
+    @classmethod
+    def checked(cls, length: Any, horizon: Any) -> "Window":
+        """A window from a user's options."""
+        if isinstance(horizon, range | list | tuple | np.ndarray):
+            horizon = tuple(whole("each step of horizon", step, 0) for step in horizon)
+            if not horizon:
+                raise ConfigError("horizon lists no steps. For no targets, pass horizon=None.")
+        elif horizon is not None:
+            horizon = whole("horizon", horizon, 0)
+        return cls(whole("the window length", length), horizon)
+
+    @property
+    def ahead(self) -> Array:
+        """The rows of the targets, counted from the window's first."""
+        return np.asarray(np.add(self.horizon or 0, self.length - 1), np.int32)
+
+    @property
+    def span(self) -> int:
+        """The rows from a window's first input to its last target."""
+        return int(self.ahead.max()) + 1
+
+    def __call__(self, series: Batch, ids: Any) -> Batch:
+        rows = ids[..., None] + np.arange(self.length, dtype=np.int32)[(None,) * ids.ndim]
+        if isinstance(series.x, dict):
+            x = {name: a[ids if name in self.constant else rows] for name, a in series.x.items()}
+        else:
+            x = series.x[rows]
+        ahead = self.ahead
+        targets = ids[..., None] + ahead[(None,) * ids.ndim] if ahead.ndim else ids + int(ahead)
+        return each(lambda a: a[targets], series._replace(x=None))._replace(x=x)
+
+
+@dataclass(frozen=True, eq=False)
+class Windows(Indexed):
+    """Windows whose ids are their first rows. `times` has a time for each row, if not its index."""
+
+    gather: Window = field(kw_only=True)
+    stride: int = 1
+    times: Array | None = None
+
+    def signature(self, plan: Plan) -> dict[str, Any]:
+        horizon = self.gather.horizon
+        return {
+            **super().signature(plan),
+            "length": self.gather.length,
+            "horizon": list(horizon) if isinstance(horizon, tuple) else horizon,
+            "stride": self.stride,
+        }
+
+    def locate(self, id: int, field: str, name: str | None, index: tuple[int, ...]) -> str:
+        window = self.gather
+        if field == "x" and name not in window.constant and index:
+            id, index = id + index[0], index[1:]
+        elif field != "x" and window.ahead.ndim and index:
+            id, index = id + int(window.ahead[index[0]]), index[1:]
+        elif field != "x":
+            id += int(window.ahead.min())
+        if self.origin is None:
+            return f"{place(id, index)} of the {'series' if field == 'x' else 'target'}"
+        return super().locate(id, field, name, index)
+
+    def rows(self, ids: Array) -> Array:
+        edges = np.bincount(ids, minlength=ids.max() + self.gather.span + 1)
+        edges[ids + self.gather.span] -= 1
+        return np.flatnonzero(np.cumsum(edges))
+
+    def divide(self, cut: Cut) -> tuple[Ids, Ids]:
+        if cut.stratify is not None:
+            raise ConfigError("windows are split by time, since any other split leaks the future.")
+        near, far = int(self.gather.ahead.min()), int(self.gather.ahead.max())
+        nth = 0 if cut.fraction is None else min(cut.size(self.examples), self.examples - 1)
+        if self.times is None and isinstance(self.ids, range):
+            at = cut.size(0) if cut.fraction is None else self.ids[nth] + near
+            before = len(range(self.ids.start, at - far, self.ids.step))
+            after = len(range(self.ids.start, at - near, self.ids.step))
+            return self.ids[:before], self.ids[after:]
+        ids = expand(self.ids)
+        times = np.arange(ids[-1] + far + 1) if self.times is None else self.times
+        first, last = times[ids + near], times[ids + far]
+        time = _time(cut.at, times) if cut.fraction is None else np.partition(first, nth)[nth]
+        if cut.fraction is None and not last.min() < time <= first.max():
+            raise DataError(
+                f"split(at={cut.at!r}) leaves one part without windows: their targets run from "
+                f"{first.min()} to {last.max()}.\nChoose a time between those."
+            )
+        return ids[last < time], ids[first >= time]
+
+
+def _time(at: Any, times: Array) -> Any:
+    """`at` as a value that compares with `times`."""
+    number = isinstance(at, int | float | np.integer | np.floating) and not isinstance(at, bool)
+    if times.dtype.kind != "M":
+        if not number:
+            raise ConfigError(
+                f"the times of these windows are numbers, but the split is at {at!r}.\n"
+                "Pass a number, or name a column of dates with windows(time=...)."
+            )
+        return at
+    if number:  # A row of the timeline that all groups share.
+        timeline = np.unique(times)
+        if whole("split(at=...)", at, 0) >= len(timeline):
+            raise ConfigError(
+                f"split(at={at}) means a row, but the series has {len(timeline)} times.\n"
+                'For a date, pass text such as at="2024-01-31".'
+            )
+        return timeline[at]
+    try:
+        if getattr(at, "tzinfo", None) is not None:
+            at = (at - at.utcoffset()).replace(tzinfo=None)
+        return np.datetime64(at)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f'cannot split at {at!r} ({brief(error)}).\nWrite the date as at="2024-01-31".'
+        ) from None
