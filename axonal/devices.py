@@ -104,9 +104,10 @@ def _best() -> list[Device]:
 
 @functools.cache
 def _warn_of_unused_gpu() -> None:
+    """Warn, once, unless the CPU is all there is or is what the user put first."""
     wanted = _platform_setting()
-    if set(wanted.split(",")) != {"cpu"} and (wanted or gpu_vendors()):
-        message = _explain("Axonal is running on the CPU, because JAX has no GPU.", "gpu")
+    if not wanted.startswith("cpu") and (wanted or gpu_vendors()):
+        message = _explain("Axonal is falling back to the CPU.", "gpu")
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 

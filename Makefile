@@ -1,0 +1,56 @@
+# Each target creates the virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2
+
+.PHONY: help demo test test-slow test-all lint docs bench
+
+help:
+	@echo "make demo       train a weather forecast on real data"
+	@echo "make test       the quick tests"
+	@echo "make test-slow  the tests that need peers, notebooks or several processes"
+	@echo "make test-all   both"
+	@echo "make lint       ruff and mypy"
+	@echo "make docs       build the manual in site/"
+	@echo "make bench      compare with Keras, PyTorch and plain JAX; takes ARGS=--help"
+	@echo "PYTHON=... chooses the interpreter of a new environment, and VENV=... its folder."
+
+demo: $(VENV)/.extra-demo
+	$(BIN)/python examples/forecast.py
+
+test: $(VENV)/.extra-test
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.peers
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/.peers
+	$(PYTEST)
+
+lint: $(VENV)/.extra-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.extra-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.peers
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# pip comes last into a new environment, so a creation that failed halfway is tried again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Axonal needs Python 3.11 or later, but $(PYTHON) gives: $$($(PYTHON) -V 2>&1)"; \
+		echo "Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
+
+# PyTorch is only a reference for tests and benchmarks, so no extra asks for it.
+$(VENV)/.peers: $(VENV)/.extra-dev
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	@touch $@

@@ -1,0 +1,5 @@
+"""`python -m axonal` is the `axonal` command."""
+
+from axonal.cli import main
+
+raise SystemExit(main())
