@@ -1,0 +1,151 @@
+"""Train the same models in Axonal, Keras, PyTorch and hand-written JAX, on the CPU, and compare.
+
+Each measurement has a process of its own. Configurations take turns, so that a machine whose speed
+drifts treats them alike. The exit status is 1 if a run fails or the runs do not train the same
+model to a like loss. A missed target is only reported.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import pty
+import re
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import verdicts
+from workloads import WORKLOADS
+
+# glibc hands large freed blocks back to the kernel, and PyTorch then faults them in on every step.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+# Name: framework, options of its `fit`, environment.
+CONFIGS = {
+    "axonal": ("axonal", {}, {}),
+    "keras": ("keras", {}, {}),
+    "keras-best": ("keras", {"best": True}, ALLOCATOR),
+    "torch": ("torch", {}, {}),
+    "torch-best": ("torch", {"best": True}, ALLOCATOR),
+    "torch-compile": ("torch", {"best": True, "compiled": True}, ALLOCATOR),
+    "jax-scan": ("jax", {"scan": True}, {}),
+    "jax-step": ("jax", {"scan": False}, {}),
+}
+
+
+def default_configs(name, quick):
+    """Every configuration but those that cannot win or that only repeat another."""
+    if name == "forecast-short":
+        return ["axonal", "keras", "torch", "torch-best", "jax-scan"]
+    skipped = {"jax-scan" if WORKLOADS[name].convolutional else "jax-step"}
+    if quick and name != "forecast":
+        skipped.add("torch-compile")
+    return [config for config in CONFIGS if config not in skipped]
+
+
+def launch(job, folder, environment):
+    """Run a job in a new process, on a terminal so that progress bars are really drawn."""
+    output = folder / "result.json"
+    output.unlink(missing_ok=True)
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    job = job | {"output": str(output), "started": time.monotonic()}
+    child = subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("worker.py"), json.dumps(job)],
+        env=os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"} | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=theirs,
+        stderr=theirs,
+    )
+    os.close(theirs)
+    tail = b""
+    with contextlib.suppress(OSError):  # How Linux reports that the terminal was closed.
+        while chunk := os.read(ours, 65536):
+            tail = (tail + chunk)[-3000:]
+    os.close(ours)
+    if child.wait() or not output.exists():
+        return {"error": f"exit status {child.returncode}\n{tail.decode(errors='replace')}"}
+    return json.loads(output.read_text())
+
+
+def measure(options, folder):
+    """Yield the runs, with each workload's configurations in a new order on each repeat."""
+    for repeat in range(options.repeats):
+        for name in options.workloads:
+            workload = WORKLOADS[name]
+            if options.quick:
+                workload = dataclasses.replace(workload, steps=2)
+            if repeat == 0:
+                for part, array in zip("xy", workload.data(), strict=True):
+                    np.save(folder / f"{name}-{part}.npy", array)
+            configs = options.configs or default_configs(name, options.quick)
+            turn = repeat * len(configs) // options.repeats
+            for config in configs[turn:] + configs[:turn]:
+                framework, settings, environment = CONFIGS[config]
+                job = {"workload": name, "steps": workload.steps, "quick": options.quick}
+                job |= {"framework": framework, "options": settings}
+                run = {"workload": name, "config": config, **launch(job, folder, environment)}
+                outcome = run.get("error") or f"{run['step'] * 1e6:,.0f} us per step"
+                print(
+                    f"[{repeat + 1}/{options.repeats}] {name}, {config}: {outcome}", file=sys.stderr
+                )
+                yield run
+
+
+def describe_machine():
+    processor = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, TypeError):
+        processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts = [f"{processor}, {cores} cores", f"Python {platform.python_version()}"]
+    for package in ("axonal", "jax", "keras", "torch"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            facts.append(f"{package} {metadata.version(package)}")
+    return "; ".join(facts)
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--configs", nargs="+", choices=CONFIGS, help="default: all that can win")
+    parser.add_argument("--repeats", type=int, help="default: 3, or 1 with --quick")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
+    parser.add_argument("--quick", action="store_true", help="two steps an epoch, as a smoke test")
+    options = parser.parse_args()
+    if options.repeats is None:
+        options.repeats = 1 if options.quick else 3
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
+    return options
+
+
+def main():
+    options = parse()
+    results = {"machine": describe_machine(), "quick": options.quick, "runs": []}
+    with tempfile.TemporaryDirectory() as name:
+        peak = launch({"quick": options.quick}, Path(name), {})
+        if "error" in peak:
+            sys.exit(f"Measuring the matrix product failed: {peak['error']}")
+        results["peak_flops"] = peak["flops"]
+        try:
+            for run in measure(options, Path(name)):
+                results["runs"].append(run)
+                if options.json:
+                    options.json.write_text(json.dumps(results, indent=1))
+        except KeyboardInterrupt:
+            print("Interrupted. These are the runs so far.", file=sys.stderr)
+    print(verdicts.report(results))
+    return 1 if verdicts.problems(results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,157 @@
+"""The workloads in PyTorch."""
+
+import torch
+import workloads as w
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def forecast():
+    return nn.Sequential(nn.Flatten(), nn.Linear(90, 128), nn.ReLU(True), nn.Linear(128, 1))
+
+
+def mlp():
+    return nn.Sequential(
+        nn.Linear(784, 256), nn.ReLU(True), nn.Linear(256, 128), nn.ReLU(True), nn.Linear(128, 10)
+    )
+
+
+def cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 3), nn.ReLU(True), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 3), nn.ReLU(True), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(5 * 5 * 64, 10)),
+    )
+
+
+class LastState(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[1][0][0]
+
+
+def lstm():
+    cell = LastState(3, 64, batch_first=True)
+    nn.init.xavier_uniform_(cell.weight_ih_l0)
+    nn.init.orthogonal_(cell.weight_hh_l0)
+    nn.init.zeros_(cell.bias_ih_l0).data[64:128] = 1
+    nn.init.zeros_(cell.bias_hh_l0).requires_grad_(False)  # The others have one bias, not two.
+    return nn.Sequential(cell, nn.Linear(64, 1))
+
+
+def conv(before, after, size, stride=1):
+    layer = nn.Conv2d(before, after, size, stride, padding=size // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(after))
+
+
+class Residual(nn.Module):
+    def __init__(self, before, after, stride):
+        super().__init__()
+        self.shortcut = conv(before, after, 1, stride) if stride > 1 else nn.Identity()
+        self.branch = nn.Sequential(
+            conv(before, after, 3, stride), nn.ReLU(True), conv(after, after, 3)
+        )
+
+    def forward(self, x):
+        return (self.branch(x) + self.shortcut(x)).relu_()
+
+
+def resnet():
+    return nn.Sequential(
+        *(conv(3, 16, 3), nn.ReLU(True)),
+        *(Residual(*block) for block in w.RESIDUAL_BLOCKS),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+    )
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(w.EMBEDDING_STD * torch.randn(w.VOCABULARY, w.WIDTH))
+        self.positions = nn.Parameter(w.EMBEDDING_STD * torch.randn(w.TOKENS, w.WIDTH))
+
+    def forward(self, ids):
+        return functional.embedding(ids, self.table) + self.positions
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(w.WIDTH)
+        self.qkv = nn.Linear(w.WIDTH, 3 * w.WIDTH)
+        self.out = nn.Linear(w.WIDTH, w.WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(w.WIDTH),
+            *(nn.Linear(w.WIDTH, w.HIDDEN), nn.GELU(), nn.Linear(w.HIDDEN, w.WIDTH)),
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, w.HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def transformer():
+    head = nn.Linear(w.WIDTH, w.VOCABULARY)
+    return nn.Sequential(Tokens(), Block(), Block(), nn.LayerNorm(w.WIDTH), head)
+
+
+def build(workload):
+    torch.manual_seed(0)
+    model = globals()[workload.model]()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            for kernel in module.weight.data.chunk(3 if name.endswith("qkv") else 1):
+                nn.init.xavier_uniform_(kernel)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+    return model
+
+
+def count_parameters(model):
+    return sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+
+def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False):
+    """The defaults are a DataLoader, plain Adam and a metric. The best has none of the three."""
+    regression = workload.task == "regression"
+    x, y = torch.from_numpy(x), torch.from_numpy(y)
+    y = y if regression else y.long()
+    if workload.convolutional:
+        layout = torch.channels_last if best else torch.contiguous_format
+        x = x.permute(0, 3, 1, 2).clone(memory_format=layout)
+        model = model.to(memory_format=layout)
+    torch.set_flush_denormal(best)  # XLA always does.
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.Adam(trainable, w.LEARNING_RATE, eps=w.ADAM_EPSILON, fused=best or None)
+    loader = DataLoader(TensorDataset(x, y), workload.batch, shuffle=True)
+
+    def slices():
+        for rows in torch.randperm(len(x)).split(workload.batch):
+            # Indexing, unlike index_select, keeps channels last, but it is slower.
+            yield x[rows] if workload.convolutional else x.index_select(0, rows), y[rows]
+
+    def forward(inputs, target):
+        output = model(inputs)
+        if regression:
+            return functional.mse_loss(output, target), output
+        return functional.cross_entropy(output.flatten(0, -2), target.flatten()), output
+
+    if compiled:
+        forward = torch.compile(forward)
+    for _ in range(epochs):
+        total = metric = 0.0
+        for inputs, target in slices() if best else loader:
+            optimizer.zero_grad()
+            loss, output = forward(inputs, target)
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+            if not best:
+                output = output.detach()
+                error = (output - target).abs() if regression else output.argmax(-1) == target
+                metric += error.float().mean().item()
+        if not best:
+            print(f"loss {total / workload.steps:.4f}  metric {metric / workload.steps:.4f}")
+        epoch_end(total / workload.steps)

@@ -1,0 +1,82 @@
+"""One measurement in a process of its own. `compare.py` starts it, with a job as JSON."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import re
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from workloads import WORKLOADS
+
+MOST_EPOCHS = 6
+BUDGET_SECONDS = 2.5
+
+
+class Enough(BaseException):
+    """Ends training from a callback, in the same way in every framework."""
+
+
+def train(job, folder):
+    """Time every epoch after the first, up to the last that fits the budget, and at least one."""
+    workload = dataclasses.replace(WORKLOADS[job["workload"]], steps=job["steps"])
+    x, y = (np.load(folder / f"{job['workload']}-{name}.npy") for name in "xy")
+    framework = importlib.import_module(f"with_{job['framework']}")
+    ends, losses = [], []
+
+    def epoch_end(loss):
+        ends.append(time.monotonic())
+        losses.append(float(loss))
+        timed = len(ends) - 1
+        if timed and (job["quick"] or (ends[-1] - ends[0]) * (timed + 1) / timed > BUDGET_SECONDS):
+            raise Enough
+
+    model = framework.build(workload)
+    with contextlib.suppress(Enough):
+        framework.fit(model, workload, x, y, MOST_EPOCHS, epoch_end, **job["options"])
+    result = {
+        "step": statistics.median(np.diff(ends)) / workload.steps,
+        "start": ends[0] - job["started"],
+        "memory": peak_memory(),
+        "losses": losses,
+        "parameters": framework.count_parameters(model),
+    }
+    if job["framework"] == "axonal":
+        result |= framework.time_predict(model, x[:1])
+    return result
+
+
+def peak_memory():
+    """Peak resident bytes. On Linux, `getrusage` would count the peak of our parent too."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def matrix_peak(job):
+    """The most FLOP/s that NumPy or JAX reaches on a large float32 matrix product."""
+    import jax
+
+    size = 256 if job["quick"] else 2048
+    host = np.random.default_rng(0).standard_normal((size, size), dtype=np.float32)
+    device, product = jax.device_put(host), jax.jit(jax.numpy.matmul)
+    seconds = []
+    for call in (lambda: product(device, device).block_until_ready(), lambda: host @ host):
+        for _ in range(6):
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+    return {"flops": 2 * size**3 / min(seconds)}
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    output = Path(job["output"])
+    result = train(job, output.parent) if "workload" in job else matrix_peak(job)
+    output.write_text(json.dumps(result))

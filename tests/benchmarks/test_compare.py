@@ -1,0 +1,87 @@
+"""The benchmark's arithmetic and checks. Nothing here is timed."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+def run(config, step=1.0, **changes):
+    usual = {
+        "start": 1,
+        "memory": 100,
+        "losses": [2, 1],
+        "parameters": 5,
+        "predict": 4,
+        "jitted": 1,
+    }
+    return {"workload": "cnn", "config": config, "step": step, **usual, **changes}
+
+
+def results(*runs):
+    return {"machine": "", "quick": False, "peak_flops": 1e11, "runs": list(runs)}
+
+
+def test_targets_compare_medians_with_the_best_rival(load):
+    ours = [run("axonal", step) for step in (1.0, 2.0, 9.0)]
+    peers = [run("keras", 10.0), run("keras-best", 7.0), run("torch", 3.0), run("jax-step", 0.1)]
+    text = load("verdicts").report(results(*ours, *peers))
+    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in text.splitlines()]
+    assert ["speed against the fastest peer", "1.50", ">= 1.4", "met"] in rows
+    assert ["speed against Keras", "3.50", ">= 4", "MISSED"] in rows
+    assert ["one-row predict against a jitted call", "4.00", "<= 3", "MISSED"] in rows
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"parameters": 6}, "parameter counts differ"),
+        ({"losses": [2, 1.5]}, "not about 1.000"),
+        ({"losses": [1, 1]}, "did not learn"),
+        ({"losses": [2, float("nan")]}, "loss of nan"),
+        ({"error": "exit status 1"}, "failed"),
+    ],
+)
+def test_an_unfair_comparison_is_a_problem(load, changes, expected):
+    fair = [run("keras"), run("torch", losses=[2, 1, 0.5])]
+    assert load("verdicts").problems(results(*fair)) == []
+    (problem,) = load("verdicts").problems(results(*fair, run("axonal", **changes)))
+    assert expected in problem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "resnet"])
+def test_the_flops_agree_with_pytorchs_count(load, name):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    workload = load("workloads").WORKLOADS[name]
+    model, x = load("with_torch").build(workload), torch.ones(2, *workload.shape)
+    with FlopCounterMode(display=False) as counter:
+        model(x.movedim(-1, 1) if workload.convolutional else x).sum().backward()
+    assert counter.get_total_flops() * workload.batch // 2 == workload.flops
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "lstm", "resnet", "transformer"])
+def test_every_framework_trains_a_model_of_the_same_size(name, tmp_path):
+    configs = ["axonal", "keras-best", "torch-best", "jax-step"]
+    command = [sys.executable, BENCHMARKS / "compare.py", "--quick", "--json", tmp_path / "runs"]
+    result = subprocess.run(
+        [*command, "--workloads", name, "--configs", *configs], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    runs = json.loads((tmp_path / "runs").read_text())["runs"]
+    assert [run["config"] for run in runs] == configs
+    assert len({run["parameters"] for run in runs}) == 1
