@@ -50,8 +50,8 @@ def install_command(machine: Machine, platform: str) -> str:
     if platform == "cuda":
         driver = _release(machine.drivers.get("NVIDIA", ""))
         platform = "cuda12" if driver and driver[0] < _OLDEST_DRIVER["cuda13"] else "cuda13"
-    if platform.startswith("rocm"):
-        platform = "rocm7-local" if platform == "rocm" else f"{platform}-local"
+    if platform in ("rocm", "rocm60", "rocm7"):
+        platform = "rocm7-local"  # The one ROCm extra that every supported JAX has.
     pin = f"=={machine.versions['jax']}" if "jax" in machine.versions else ""
     return f'pip install "jax[{platform}]{pin}"'
 

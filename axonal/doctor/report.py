@@ -94,14 +94,15 @@ def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Ite
     if probe.failure:
         if not (probe.platforms == [] and "platform-missing" in codes):
             yield _stop(machine, probe)
-    elif machine.vendors and "gpu" not in (probe.platforms or ()) and not probe.plugin_errors:
-        if codes <= {"wsl"}:
-            yield Finding(
-                "gpu-unused",
-                "This machine has a GPU and JAX has a plugin for it, but JAX found no GPU.",
-                "Check that this user may open the GPU's files in /dev. To see the plugin's own "
-                'log, run `TF_CPP_MIN_LOG_LEVEL=0 python -c "import jax; jax.devices()"`.',
-            )
+        return
+    unexplained = codes <= {"wsl"} and not probe.plugin_errors
+    if unexplained and machine.vendors and "gpu" not in (probe.platforms or ()):
+        yield Finding(
+            "gpu-unused",
+            "This machine has a GPU and JAX has a plugin for it, but JAX found no GPU.",
+            "Check that this user may open the GPU's files in /dev. To see the plugin's own log, "
+            'run `TF_CPP_MIN_LOG_LEVEL=0 python -c "import jax; jax.devices()"`.',
+        )
 
 
 def _stop(machine: Machine, probe: Probe) -> Finding:
@@ -113,15 +114,15 @@ def _stop(machine: Machine, probe: Probe) -> Finding:
             "Stop other programs that hold the device, or reboot. On a slow machine, raise "
             "--timeout. `export JAX_PLATFORMS=cpu` avoids the device meanwhile.",
         )
-    if flags := machine.environment.get("XLA_FLAGS"):
-        # The first line of XLA's log that speaks of a flag. A list of all flags may follow it.
-        if said := re.search(r"(?i)\.cc:\d+\] (.*flag.*)", "\n".join(probe.stderr)):
-            return Finding(
-                "xla-flags",
-                f"XLA stops at XLA_FLAGS={flags!r}: {said[1]}",
-                "Correct or remove that flag, or run `unset XLA_FLAGS`. Flags come and go between "
-                "versions of jaxlib.",
-            )
+    flags = machine.environment.get("XLA_FLAGS")
+    # The first line of XLA's log that speaks of a flag. A list of all flags may follow it.
+    if flags and (said := re.search(r"(?i)\.cc:\d+\] (.*flag.*)", "\n".join(probe.stderr))):
+        return Finding(
+            "xla-flags",
+            f"XLA stops at XLA_FLAGS={flags!r}: {said[1]}",
+            "Correct or remove that flag, or run `unset XLA_FLAGS`. Flags come and go between "
+            "versions of jaxlib.",
+        )
     if probe.stage == STARTING and probe.platforms == [] and machine.plugins:
         return _plugin_failure(probe.failure)
     last_words = f" Its last output: {probe.stderr[-1]}" if probe.stderr else ""
