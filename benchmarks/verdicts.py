@@ -107,13 +107,12 @@ def workload_table(workload, configs, peak):
     losses, rows = final_losses(configs), []
     for name, runs in configs.items():
         step, steps = typical(runs, "step"), [run["step"] for run in runs]
-        ours = typical(configs["axonal"], "step") if "axonal" in configs else math.nan
         rows.append(
             [
                 name,
                 f"{step * 1e6:,.0f}",
                 f"{min(steps) * 1e6:,.0f} to {max(steps) * 1e6:,.0f}",
-                f"{step / ours:.2f}",
+                f"{step / typical(configs['axonal'], 'step'):.2f}" if "axonal" in configs else "",
                 f"{WORKLOADS[workload].flops / step / peak:.0%}",
                 f"{typical(runs, 'start'):.1f}",
                 f"{typical(runs, 'memory') / 2**20:,.0f}",
