@@ -1,0 +1,1 @@
+"""The built-in layers, a module per family. `axonal.nn` exports them."""

@@ -1,0 +1,106 @@
+"""Initial values of parameters.
+
+The named initialisers draw with NumPy: that compiles nothing, so a model starts at once, and it
+gives the same weights on every backend.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from axonal.errors import ConfigError, ShapeError, brief, lookup
+
+Init = str | float | NDArray[Any] | Callable[..., Any]
+"""An initialiser's name, a constant, an array, or a JAX `(key, shape, dtype)` function."""
+
+_Dims = tuple[int, ...]
+_Draw = Callable[[np.random.Generator, _Dims], NDArray[Any]]
+
+# The standard deviation of a unit normal cut at two standard deviations.
+_TRUNCATED_STD = 0.87962566103423978
+
+
+def _truncated(rng: np.random.Generator, shape: _Dims) -> NDArray[Any]:
+    values = rng.standard_normal(math.prod(shape), np.float32)
+    while (outside := np.flatnonzero(np.abs(values) > 2)).size:
+        values[outside] = rng.standard_normal(outside.size, np.float32)
+    return values.reshape(shape)
+
+
+def _uniform(rng: np.random.Generator, shape: _Dims) -> NDArray[Any]:
+    return 2 * rng.random(shape, np.float32) - 1
+
+
+def _scaled(
+    gain: float, both_fans: bool, uniform: bool, rng: np.random.Generator, shape: _Dims
+) -> NDArray[Any]:
+    fan_in, fan_out = math.prod(shape[:-1] or shape), math.prod(shape[:-2] + shape[-1:])
+    variance = gain / ((fan_in + fan_out) / 2 if both_fans else fan_in)
+    if uniform:
+        return np.asarray(_uniform(rng, shape) * math.sqrt(3 * variance))
+    return np.asarray(_truncated(rng, shape) * (math.sqrt(variance) / _TRUNCATED_STD))
+
+
+def _orthogonal(rng: np.random.Generator, shape: _Dims) -> NDArray[Any]:
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q = q * np.sign(np.diag(r))
+    return np.reshape(q if rows >= columns else q.T, shape)
+
+
+_NAMED: dict[str, _Draw] = {
+    "zeros": lambda rng, shape: np.zeros(shape, np.float32),
+    "ones": lambda rng, shape: np.ones(shape, np.float32),
+    "identity": lambda rng, shape: np.eye(math.prod(shape[:-1]), shape[-1]).reshape(shape),
+    "normal": lambda rng, shape: 0.05 * rng.standard_normal(shape, np.float32),
+    "truncated_normal": lambda rng, shape: 0.05 * _truncated(rng, shape),
+    "uniform": lambda rng, shape: 0.05 * _uniform(rng, shape),
+    "glorot_uniform": partial(_scaled, 1.0, True, True),
+    "glorot_normal": partial(_scaled, 1.0, True, False),
+    "he_uniform": partial(_scaled, 2.0, False, True),
+    "he_normal": partial(_scaled, 2.0, False, False),
+    "lecun_uniform": partial(_scaled, 1.0, False, True),
+    "lecun_normal": partial(_scaled, 1.0, False, False),
+    "orthogonal": _orthogonal,
+}
+
+
+def check(init: Init, shape: _Dims) -> None:
+    """Raise unless `init` can give values of this shape."""
+    if isinstance(init, str):
+        lookup("initialiser", init, _NAMED)
+    elif callable(init):
+        try:
+            found = jax.eval_shape(lambda: init(jax.random.key(0), shape, jnp.float32)).shape
+        except Exception as error:
+            raise ConfigError(
+                f"the initialiser failed for shape {shape} ({brief(error)}). It is called as "
+                "init(key, shape, dtype), like jax.nn.initializers.he_normal()."
+            ) from None
+        if found != shape:
+            raise ShapeError(f"the initialiser gives shape {found}, but {shape} is needed.")
+    elif np.asarray(init).dtype.kind not in "biuf":
+        raise ConfigError(f"an initialiser is a name, a number, an array or a function: {init!r}.")
+    elif np.shape(init) not in ((), shape):
+        raise ShapeError(f"the initial values have shape {np.shape(init)}, but {shape} is needed.")
+
+
+def draw(init: Init, shape: _Dims, seed: int, name: str) -> NDArray[Any]:
+    """Initial values that depend only on the seed and the name. Random ones are float32."""
+    digest = hashlib.sha256(f"{seed}:{name}".encode()).digest()
+    if isinstance(init, str):
+        rng = np.random.default_rng(int.from_bytes(digest, "little"))
+        return np.asarray(_NAMED[init](rng, shape), np.float32)
+    if callable(init):
+        with jax.enable_x64(False), jax.ensure_compile_time_eval():
+            words = jnp.asarray(np.frombuffer(digest[:8], "<u4"))
+            key = jax.random.wrap_key_data(words, impl="threefry2x32")
+            return np.asarray(init(key, shape, jnp.float32))
+    return np.broadcast_to(np.asarray(init), shape)

@@ -1,0 +1,72 @@
+"""Scaling by statistics of the data, which are kept in the weights."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.errors import ConfigError, ShapeError
+from axonal.nn.layer import Axis, Pointwise
+from axonal.nn.scope import Scope
+
+
+class Scaling(Pointwise):
+    """The options and statistics that `Standardize` and `Unstandardize` share."""
+
+    axis: Axis | None = -1
+    groups: int | None = None
+
+    computes_in = "full"
+    floats_only = True
+
+    def check(self) -> None:
+        self.require_positive("groups")
+
+    def statistics(self, scope: Scope, x: Array, group: Array | None) -> tuple[Array, Array]:
+        """The mean and standard deviation, broadcastable to `x`."""
+        if (group is None) != (self.groups is None):
+            raise ConfigError("groups=n and a second input of group ids go together.")
+        shape = [1] * x.ndim
+        features: tuple[int, ...] = ()
+        if self.axis is not None and x.ndim > 1:
+            axis = scope.axis(self.axis)
+            features, shape[axis] = (x.shape[axis],), x.shape[axis]
+        stored = (self.groups, *features) if self.groups else features
+        mean, std = scope.state("mean", stored), scope.state("std", stored, "ones")
+        scope.require(
+            scope.state("fitted", (), dtype=bool),
+            "it has no statistics yet. Fit them with model.adapt(weights, dataset), or use the "
+            "weights that fit returns.",
+            ConfigError,
+        )
+        if group is not None and self.groups:
+            if group.size != x.shape[0]:
+                raise ShapeError("the group input holds one id for each row.")
+            ids = jnp.ravel(scope.index(group, self.groups))
+            mean, std, shape[0] = mean[ids], std[ids], x.shape[0]
+        return mean.reshape(shape), std.reshape(shape)
+
+
+class Standardize(Scaling):
+    """Scales an input to mean 0 and standard deviation 1, by statistics of the training data.
+
+    `model.adapt` fits the statistics, and `fit` does so if they are still unfitted.
+
+    Attributes:
+        axis: The axis whose entries each get their own statistics; `None` for one in all.
+        groups: The number of groups with their own statistics. The layer then takes each row's
+            group id as a second input: `Standardize(groups=n)(x, ids)`.
+    """
+
+    def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
+        mean, std = self.statistics(scope, x, group)
+        return (x - mean) / std
+
+
+class Unstandardize(Scaling):
+    """Scales an output to the target's units; it takes the options of `Standardize`.
+
+    The loss is then in standard units, while predictions and metrics are in the target's.
+    """
+
+    def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
+        mean, std = self.statistics(scope, x, group)
+        return x * std + mean

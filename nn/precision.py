@@ -1,0 +1,151 @@
+"""The precision policy: the one place that decides every floating dtype."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from axonal.errors import ConfigError, PrecisionError, lookup
+
+DType = np.dtype[Any]
+
+_FLOATS: dict[str, DType] = {
+    name: jnp.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")
+}
+_ROLES = ("params", "compute", "output", "optimizer")
+_PRESETS = {
+    "float32": ("float32", "float32", "float32", "float32"),
+    "float64": ("float64", "float64", "float64", "float64"),
+    "mixed_bfloat16": ("float32", "bfloat16", "float32", "float32"),
+    "mixed_float16": ("float32", "float16", "float32", "float32"),
+    "bfloat16": ("bfloat16", "bfloat16", "float32", "float32"),
+}
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether a dtype is floating, bfloat16 included."""
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def _float(role: str, value: DTypeLike) -> DType:
+    try:
+        name = value if isinstance(value, str) else jnp.dtype(value).name
+    except TypeError:
+        name = repr(value)
+    return lookup(f"{role} dtype", None if value is None else name, _FLOATS)
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Precision:
+    """The dtypes of a model and of its training.
+
+    Attributes:
+        params: The dtype in which parameters are stored. Updates to half-precision
+            parameters are rounded stochastically.
+        compute: The dtype in which layers compute. float16 turns on dynamic loss scaling.
+        output: The dtype of the model's outputs.
+        optimizer: The dtype of the optimizer's per-parameter state.
+        pinned: Names or glob patterns of layers and blocks that compute in the `full` dtype.
+    """
+
+    params: DType
+    compute: DType
+    output: DType
+    optimizer: DType
+    pinned: tuple[str, ...]
+
+    def __init__(
+        self,
+        params: DTypeLike,
+        compute: DTypeLike,
+        output: DTypeLike,
+        optimizer: DTypeLike,
+        *,
+        pinned: str | Iterable[str] = (),
+    ) -> None:
+        for role, value in zip(_ROLES, (params, compute, output, optimizer), strict=True):
+            object.__setattr__(self, role, _float(role, value))
+        object.__setattr__(self, "pinned", (pinned,) if isinstance(pinned, str) else tuple(pinned))
+
+    @staticmethod
+    def of(policy: "str | Precision") -> "Precision":
+        """The preset of that name, or the policy itself."""
+        if isinstance(policy, Precision):
+            return policy
+        if not isinstance(policy, str):
+            raise ConfigError(
+                f"precision is a preset's name, such as 'float32', or an nn.Precision; "
+                f"got {policy!r}."
+            )
+        return Precision(*lookup("precision", policy, _PRESETS))
+
+    def pin(self, *layers: str) -> "Precision":
+        """The same policy with these layers or blocks computing in the `full` dtype."""
+        return dataclasses.replace(self, pinned=self.pinned + layers)
+
+    @cached_property
+    def name(self) -> str:
+        """The preset's name, or the four dtypes of a custom policy."""
+        dtypes = tuple(getattr(self, role).name for role in _ROLES)
+        return next((name for name, of in _PRESETS.items() if of == dtypes), "/".join(dtypes))
+
+    @cached_property
+    def full(self) -> DType:
+        """The dtype of inputs, losses and statistics: float64 if any role is, else float32."""
+        wide = any(getattr(self, role).itemsize == 8 for role in _ROLES)
+        return _FLOATS["float64" if wide else "float32"]
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """JAX's 64-bit mode as this policy needs it, for the current thread.
+
+        Wrap your own `jit`, `grad` or `vmap` of a model in `with model.precision.scope():`.
+        """
+        wide = self.full.itemsize == 8
+        return contextlib.nullcontext() if _x64() == wide else jax.enable_x64(wide)
+
+    def __repr__(self) -> str:
+        roles = ", ".join(f"{role}={getattr(self, role).name!r}" for role in _ROLES)
+        return f"Precision({roles}{f', pinned={self.pinned!r}' if self.pinned else ''})"
+
+
+def _x64() -> bool:
+    return bool(jax.enable_x64.value)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether a pytree holds values that a JAX transformation is tracing."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def entering(precision: Precision, arguments: Any) -> AbstractContextManager[Any]:
+    """The scope for a pure function that users may call from their own transformations.
+
+    64-bit mode cannot be switched safely once a trace has begun, and by then JAX has already
+    narrowed the arguments, so a float64 policy refuses instead.
+    """
+    if not is_traced(arguments):
+        return precision.scope()
+    if precision.full.itemsize == 8 and not _x64():
+        raise PrecisionError(
+            f"a {precision.name} model was traced with JAX's 64-bit mode off, which would "
+            "compute it in float32.\n"
+            "Call your jit, grad or vmap inside `with model.precision.scope():`."
+        )
+    return contextlib.nullcontext()
+
+
+def cast_floats(tree: Any, dtype: DType) -> Any:
+    """Cast the floating leaves of a pytree and leave the others."""
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf.dtype) else leaf, tree)
+
+
+def short_name(dtype: DType) -> str:
+    """`f32`, `bf16`, `i32`, `u8` or `bool`."""
+    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")

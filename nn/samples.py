@@ -1,0 +1,104 @@
+"""Valid random inputs, for tuning, benchmarks and checks."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from axonal.errors import ConfigError, unknown
+from axonal.nn.inference import concrete
+from axonal.nn.node import Input
+from axonal.nn.ranges import Bound
+from axonal.nn.values import HostArray
+from axonal.nn.weights import check_seed
+
+if TYPE_CHECKING:
+    from axonal.nn.model import Model
+
+DEFAULT_LENGTH = 16
+"""The size of a named axis for which none is given."""
+
+
+def input_shapes(
+    model: "Model", batch_size: int, sizes: Mapping[str, int]
+) -> dict[str, tuple[int, ...]]:
+    """The concrete shape of each input."""
+    nodes = model.graph.inputs
+    axes = {axis for node in nodes.values() for axis in node.shape if isinstance(axis, str)}
+    for axis, size in [*sizes.items(), (None, batch_size)]:
+        if axis is not None and axis not in axes:
+            raise ConfigError(unknown("axis", axis, sorted(axes)))
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ConfigError(f"{axis or 'batch_size'} must be at least 1, but is {size!r}.")
+    known: dict[str | None, int] = {axis: sizes.get(axis, DEFAULT_LENGTH) for axis in axes}
+    return {name: concrete(node.shape, {**known, None: batch_size}) for name, node in nodes.items()}
+
+
+def sample_inputs(
+    model: "Model",
+    batch_size: int,
+    seed: int,
+    sizes: Mapping[str, int],
+    ranges: Mapping[str, tuple[float, float]],
+) -> dict[str, HostArray]:
+    """See `Model.sample_inputs`."""
+    nodes = model.graph.inputs
+    for name in ranges:
+        if name not in nodes:
+            raise ConfigError(unknown("input", name, nodes))
+    shapes = input_shapes(model, batch_size, sizes)
+    bounds = model.boundary.bounds(tuple((name, shape[1:]) for name, shape in shapes.items()))
+    masks = {mask for node in nodes.values() for mask in node.masks.values()}
+    rng = np.random.default_rng(check_seed(seed))
+    samples = {}
+    sample: HostArray
+    for name, node in nodes.items():
+        shape, given = shapes[name], ranges.get(name)
+        if node in masks:
+            sample = np.arange(shape[1]) < rng.integers(1, shape[1] + 1, (batch_size, 1))
+        elif node.dtype is None:
+            sample = rng.uniform(*given, shape) if given else rng.standard_normal(shape)
+        elif node.dtype == np.bool_:
+            sample = rng.random(shape) < 0.5
+        else:
+            sample = _ids(rng, node, shape, [b for b in bounds if b.input == name], given)
+        samples[name] = sample.astype(model.boundary.dtypes[name])
+    return samples
+
+
+def _ids(
+    rng: np.random.Generator,
+    node: Input,
+    shape: tuple[int, ...],
+    bounds: list[Bound],
+    given: tuple[float, float] | None,
+) -> HostArray:
+    low, high = np.zeros(shape[1:], np.int64), np.full(shape[1:], np.inf)
+    if given:
+        low[...], high[...] = given
+    for bound in bounds:
+        low = np.where(bound.elements, np.maximum(low, bound.low), low)
+        high = np.where(bound.elements, np.minimum(high, bound.high), high)
+    if np.isinf(high).any() or (low >= high).any():
+        raise ConfigError(
+            f"cannot tell which values the integer input {node.name!r} may hold.\n"
+            f"Pass ranges={{{node.name!r}: (low, high)}}, where high is excluded."
+        )
+    high = np.minimum(high, np.iinfo(str(node.dtype)).max + 1).astype(np.int64)
+    sample = np.asarray(rng.integers(low, high, shape))
+    # Sets that overlap are drawn as one, so that a later draw cannot undo an earlier one.
+    groups: list[HostArray] = []
+    for elements in (bound.elements for bound in bounds if bound.unique):
+        touching = [group for group in groups if (group & elements).any()]
+        groups = [group for group in groups if not (group & elements).any()]
+        groups.append(np.logical_or.reduce([elements, *touching]))
+    for group in groups:
+        choices = np.arange(max(0, low[group].max()), high[group].min())
+        if len(choices) < group.sum():
+            raise ConfigError(
+                f"input {node.name!r} needs {group.sum()} different indices in each example, but "
+                f"only {len(choices)} are valid."
+            )
+        for row in sample.reshape(len(sample), -1):
+            row[group.ravel()] = rng.choice(choices, group.sum(), replace=False)
+    return sample

@@ -1,0 +1,178 @@
+"""Weights: their initial values, and the check that they fit a graph and a policy."""
+
+import logging
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+from axonal.errors import ConfigError, PrecisionError, ShapeError, columns, listing
+from axonal.nn import initializers
+from axonal.nn.graph import Graph, Variables
+from axonal.nn.precision import DType, Precision, is_float, is_traced
+
+Tree = dict[str, dict[str, jax.Array]]
+
+_log = logging.getLogger("axonal")
+
+
+class Weights(struct.PyTreeNode):
+    """A model's arrays, as a pytree.
+
+    Attributes:
+        params: Trainable parameters, as `{layer: {name: array}}`.
+        state: Untrained state, such as batch statistics, in the same form.
+    """
+
+    params: Tree
+    state: Tree = struct.field(default_factory=dict)
+
+
+def abstract(graph: Graph, precision: Precision) -> Weights:
+    """The shapes and dtypes of a graph's weights, as `jax.ShapeDtypeStruct` leaves."""
+
+    def specs(table: Variables, floating: DType) -> Any:
+        return {
+            layer: {
+                name: jax.ShapeDtypeStruct(
+                    variable.shape, jax.dtypes.canonicalize_dtype(variable.dtype or floating)
+                )
+                for name, variable in variables.items()
+            }
+            for layer, variables in table.items()
+        }
+
+    with precision.scope():
+        return Weights(specs(graph.params, precision.params), specs(graph.state, precision.full))
+
+
+def leaves(weights: Weights) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, such as `params.dense_0.kernel`."""
+    for part, tree in (("params", weights.params), ("state", weights.state)):
+        for layer, arrays in tree.items():
+            for name, leaf in arrays.items():
+                yield f"{part}.{layer}.{name}", leaf
+
+
+def check_seed(seed: object) -> int:
+    """The seed as a plain integer."""
+    if (
+        isinstance(seed, bool)
+        or not isinstance(seed, numbers.Integral)
+        or not 0 <= int(seed) < 2**64
+    ):
+        raise ConfigError(f"seed must be a whole number from 0 up, but is {seed!r}.")
+    return int(seed)
+
+
+def initialize(graph: Graph, precision: Precision, seed: int, reuse: Weights | None) -> Weights:
+    """Fresh weights, with the layers that `reuse` holds taken from it."""
+    seed = check_seed(seed)
+    old = Weights({}, {}) if reuse is None else _check_type(reuse)
+    specs = abstract(graph, precision)
+
+    def fill(table: Variables, spec: Tree, given: Tree) -> Any:
+        return {
+            layer: dict(given[layer])
+            if layer in given
+            else {
+                name: np.array(
+                    initializers.draw(variable.init, variable.shape, seed, f"{layer}.{name}"),
+                    spec[layer][name].dtype,
+                )
+                for name, variable in variables.items()
+            }
+            for layer, variables in table.items()
+        }
+
+    weights = Weights(
+        fill(graph.params, specs.params, old.params), fill(graph.state, specs.state, old.state)
+    )
+    if reuse is not None:
+        check(weights, specs, precision)
+        ours, theirs = {*graph.params, *graph.state}, {*old.params, *old.state}
+        # A warning is the lowest level that Python shows without any logging set up.
+        _log.warning(
+            "Reused: %s. Initialised: %s. Not used: %s.",
+            *(
+                listing(sorted(part)) or "none"
+                for part in (ours & theirs, ours - theirs, theirs - ours)
+            ),
+        )
+    return on_device(weights, precision)
+
+
+def on_device(weights: Weights, precision: Precision) -> Weights:
+    """Weights as JAX arrays of the dtypes that they have."""
+    with precision.scope():
+        placed: Weights = jax.device_put(weights)
+    return placed
+
+
+def cast(weights: Weights, specs: Weights, precision: Precision) -> Weights:
+    """Weights converted to the dtypes of `specs`; a value that would overflow is an error."""
+    check_shapes(weights, specs)
+    if is_traced(weights):
+        raise ConfigError("model.cast converts stored weights; call it outside jit, grad and vmap.")
+    # NumPy converts exactly, whatever JAX's 64-bit mode is.
+    with np.errstate(over="ignore"):
+        result = jax.tree.map(lambda a, spec: np.asarray(a).astype(spec.dtype), weights, specs)
+    before = dict(leaves(weights))
+    for path, leaf in leaves(result):
+        if is_float(leaf.dtype) and (np.isinf(leaf) & np.isfinite(np.asarray(before[path]))).any():
+            raise PrecisionError(f"{path} holds values too large for {leaf.dtype}.")
+    return on_device(result, precision)
+
+
+def check(weights: Weights, specs: Weights, precision: Precision) -> None:
+    """Raise unless weights have exactly the leaves, shapes and dtypes of `specs`."""
+    check_shapes(weights, specs)
+    found = dict(leaves(weights))
+    wrong = [
+        (path, spec.dtype, found[path].dtype)
+        for path, spec in leaves(specs)
+        if found[path].dtype != spec.dtype
+    ]
+    if wrong:
+        raise PrecisionError(
+            f"the weights do not follow the {precision.name} policy "
+            f"({len(wrong)} of {len(found)} leaves)\n\n"
+            f"{columns([('leaf', 'policy', 'found'), *wrong])}\n\n"
+            "Weights are never cast silently. Convert them with model.cast(weights)."
+        )
+
+
+def check_shapes(weights: Weights, specs: Weights) -> None:
+    """Raise unless weights have exactly the leaves and shapes of `specs`."""
+    needed = {path: spec.shape for path, spec in leaves(specs)}
+    found = {
+        path: getattr(leaf, "shape", type(leaf).__name__)
+        for path, leaf in leaves(_check_type(weights))
+    }
+    wrong = [
+        (path, needed.get(path, "absent"), found.get(path, "missing"))
+        for path in needed | found
+        if needed.get(path) != found.get(path)
+    ]
+    if wrong:
+        raise ShapeError(
+            f"the weights do not fit this model\n\n{columns([('leaf', 'model', 'found'), *wrong])}"
+            "\n\nTo take the layers that match by name and initialise the rest, use "
+            "model.init(reuse=weights); a layer whose shape changed needs a new name."
+        )
+
+
+def _check_type(weights: object) -> Weights:
+    if isinstance(weights, Weights) and all(
+        isinstance(tree, Mapping) and all(isinstance(arrays, Mapping) for arrays in tree.values())
+        for tree in (weights.params, weights.state)
+    ):
+        return weights
+    hint = " Pass its .weights." if hasattr(weights, "weights") else ""
+    raise ConfigError(
+        f"expected nn.Weights with {{layer: {{name: array}}}}, as from model.init() or "
+        f"run.weights, but got {type(weights).__name__}.{hint}"
+    )
