@@ -1,11 +1,14 @@
 """Datasets: arrays, tables, time series and streams, as NumPy batches on the host."""
 
+from axonal.data.arrayfiles import read_array
 from axonal.data.augment import random_crop, random_flip
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
 from axonal.data.encoding import Encoding
+from axonal.data.sequences import from_sequences
 from axonal.data.series import windows
 from axonal.data.sources import from_arrays, from_generator
+from axonal.data.tables import from_table, read_table
 
 __all__ = [
     "Batch",
@@ -13,7 +16,11 @@ __all__ = [
     "Encoding",
     "from_arrays",
     "from_generator",
+    "from_sequences",
+    "from_table",
     "random_crop",
     "random_flip",
+    "read_array",
+    "read_table",
     "windows",
 ]

@@ -23,7 +23,7 @@ class Origin(Protocol):
     def arrays(self) -> Batch:
         """The table's rows as numbers."""
 
-    def fitted(self, rows: Array) -> "Origin":
+    def fitted(self, rows: Ids) -> "Origin":
         """The same table with its encoding fitted on `rows`, unless that is settled."""
 
     def locate(self, row: int, field: str, name: str | None, column: int) -> str:
@@ -97,7 +97,7 @@ class Indexed(Source):
         need_both(len(first), len(rest), cut)
         source = self
         if self.origin:
-            origin = self.origin.fitted(self.rows(expand(first)))
+            origin = self.origin.fitted(self.rows(first))
             if origin.encoding != self.origin.encoding:
                 source = replace(source, arrays=origin.arrays())
             source = replace(source, origin=origin)
@@ -107,7 +107,7 @@ class Indexed(Source):
         """The ids of the two parts of a split."""
         return divide(self.ids, self.arrays.y, cut)
 
-    def rows(self, ids: Array) -> Array:
+    def rows(self, ids: Ids) -> Ids:
         """The rows of `arrays` that the given examples read."""
         return ids
 

@@ -1,15 +1,17 @@
 """`windows`: from an array or a table to a dataset of sliding windows."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from axonal.data.batch import Array, as_array, as_batch, count, each, whole
+from axonal.data.batch import Array, Batch, as_array, as_batch, count, each, whole
 from axonal.data.dataset import Dataset
+from axonal.data.encoding import Encoding
 from axonal.data.sources import native
 from axonal.data.windowing import Window, Windows
-from axonal.errors import ConfigError, DataError
+from axonal.errors import ConfigError, DataError, lookup
 
 
 def windows(
@@ -19,11 +21,68 @@ def windows(
     *,
     features: Any = None,
     target: Any = None,
+    time: str | None = None,
+    group: str | None = None,
     stride: int = 1,
+    duplicates: str = "raise",
+    encoding: Mapping[str, Any] | None = None,
+    missing: str = "raise",
+    fill: Mapping[str, float] | None = None,
+    **options: Any,
 ) -> Dataset:
-    """Sliding windows over an array."""
+    """Sliding windows over an array or a table, gathered per batch and never materialised.
+
+    Args:
+        source: An array `(time, ...)`, a dict of them, or any source of `read_table`.
+        length: The rows of a window: `x` is `(batch, length, ...)`.
+        horizon: How many steps the target lies after the window's last row. A list of steps gives
+            `y` an axis for them, and None gives windows without targets, to forecast from.
+        features: Columns as in `from_table`, or positions in an array; by default all but the
+            time and group. An input that is just the group column comes once per window.
+        target: The same, or an array as long as the series; by default the features.
+        time: The column of dates or numbers that orders the rows.
+        group: The column that tells series apart. No window crosses from one to the next.
+        stride: The rows from the start of one window to the start of the next.
+        duplicates: For a time repeated in a group: "raise", or keep the "first" or "last" row.
+        encoding: As in `from_table`.
+        missing: As in `from_table`; "drop" leaves out each window that needs a missing value.
+        fill: As in `from_table`.
+        **options: The options of `read_table`.
+    """
     window, stride = Window.checked(length, horizon), whole("stride", stride)
-    return Dataset(_over_arrays(source, window, stride, features, target))
+    lookup("choice for duplicates", duplicates, dict.fromkeys(("raise", "first", "last")))
+    for option, key in (("time", time), ("group", group)):
+        if not isinstance(key, str | None):
+            raise ConfigError(f"{option} must be the name of one column, got {key!r:.60}.")
+    tabular = time or group or encoding or fill or options or missing != "raise"
+    if not (_is_table(source) or (tabular and isinstance(source, Mapping))):
+        if tabular:
+            raise ConfigError(
+                "windows over an array take only features, target and stride.\n"
+                "For the other options, pass a table or a dict of columns."
+            )
+        return Dataset(_over_arrays(source, window, stride, features, target))
+
+    from axonal.data.table import build, chunks
+
+    own = ("features", "target", "time", "group", "stride", "duplicates", "missing", "fill")
+    reading = chunks.Options.checked(options, own)
+    if encoding is not None:
+        target = Encoding(encoding)["target"] if target is None else target
+    elif features is None:
+        features = build.other_columns(source, reading, [key for key in (time, group) if key])
+    if target is None and horizon is not None and isinstance(features, Mapping):
+        raise ConfigError("windows with several inputs need target=, or horizon=None for none.")
+    target = None if horizon is None else features if target is None else target
+    request = build.Request.checked(Batch(features, target), encoding, missing, fill)
+    keys = time, group
+    return Dataset(build.windows(source, request, reading, window, stride, keys, duplicates))
+
+
+def _is_table(source: Any) -> bool:
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    frame = any(hasattr(type(source), name) for name in ("columns", "collect"))
+    return frame or isinstance(first, str | os.PathLike)
 
 
 def _over_arrays(source: Any, window: Window, stride: int, features: Any, target: Any) -> Windows:

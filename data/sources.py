@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from axonal.data.batch import Array, as_batch, count, each, from_item, portion
+from axonal.data.batch import Array, as_batch, count, each, from_item, portion, take
 from axonal.data.dataset import Batches, Cut, Dataset, Plan, Share, Source
 from axonal.data.indexed import Indexed
 from axonal.data.mapped import memory_map
@@ -114,7 +114,7 @@ class Generated(Source):
                 if not (rows := count(batch)):
                     raise DataError(f"batch {step} has no rows. Skip it in the generator.")
                 if step >= start:
-                    yield each(lambda a, part=portion(rows, share): _own(a[part]), batch)
+                    yield each(_own, take(batch, portion(rows, share)))
                 step += 1
         finally:
             if close := getattr(items, "close", None):

@@ -87,10 +87,8 @@ class Windows(Indexed):
             return f"{place(id, index)} of the {'series' if field == 'x' else 'target'}"
         return super().locate(id, field, name, index)
 
-    def rows(self, ids: Array) -> Array:
-        edges = np.bincount(ids, minlength=ids.max() + self.gather.span + 1)
-        edges[ids + self.gather.span] -= 1
-        return np.flatnonzero(np.cumsum(edges))
+    def rows(self, ids: Ids) -> Ids:
+        return covered(expand(ids), self.gather.span)
 
     def divide(self, cut: Cut) -> tuple[Ids, Ids]:
         if cut.stratify is not None:
@@ -112,6 +110,13 @@ class Windows(Indexed):
                 f"{first.min()} to {last.max()}.\nChoose a time between those."
             )
         return ids[last < time], ids[first >= time]
+
+
+def covered(ids: Array, span: int) -> Array:
+    """The rows that lie within the windows that start at `ids`."""
+    edges = np.bincount(ids, minlength=ids.max() + span + 1)
+    edges[ids + span] -= 1
+    return np.flatnonzero(np.cumsum(edges))
 
 
 def _time(at: Any, times: Array) -> Any:

@@ -1,0 +1,59 @@
+"""Numbers as people write them: with either decimal mark, and with thousands set apart."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# Missing only among numbers and dates. Among words, NA is a ticker or a country.
+MISSING = pa.array(["na", "n/a", "nan", "-nan", "null", "none", "nat", "<na>", "#n/a", "?", "-"])
+_GAPS = " '\u2019"
+
+
+def _pattern(mark: str, thousands: str) -> str:
+    gap, point = f"[{thousands}{_GAPS}]", re.escape(mark)
+    grouped = rf"[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|[1-9]\d?(?:{gap}\d\d)+{gap}\d{{3}}"
+    return rf"[-+]?(?:(?:\d+|{grouped})(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?"
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_ANY = "|".join(_PATTERNS.values())
+_UNIT = rf"^[-(]?\p{{Sc}}? ?(?:{_ANY})(?: ?[%)\p{{Sc}}-]| [a-z°][\pL/]{{0,3}})?$"
+
+
+def tidy(strings: Any) -> Any:
+    """Strings with plain digits, spaces and minus signs."""
+    if pc.all(pc.string_is_ascii(strings)).as_py():
+        return strings
+    return pc.replace_substring(pc.utf8_normalize(strings, "NFKC"), "\u2212", "-")
+
+
+def matches(strings: Any, mark: str) -> Any:
+    """Which strings are numbers, if `mark` is the decimal mark."""
+    return pc.match_substring_regex(strings, f"^(?:{_PATTERNS[mark]}|[-+]?(?i:inf|infinity))$")
+
+
+def decorated(strings: Any) -> Any:
+    """Which strings are numbers, perhaps with a currency, a unit or an accountant's sign."""
+    return pc.match_substring_regex(strings, _UNIT)
+
+
+def without_missing(strings: Any) -> Any:
+    """Strings with null for the words that mean a missing number."""
+    return pc.if_else(pc.is_in(pc.ascii_lower(strings), MISSING), None, strings)
+
+
+def plain(strings: Any, mark: str) -> Any:
+    """Numbers rewritten as Arrow reads them."""
+    strings = pc.replace_substring_regex(strings, f"[+{_GAPS}{',' if mark == '.' else '.'}]", "")
+    return pc.replace_substring(strings, ",", ".")
+
+
+def cast(strings: Any, kind: Any) -> Any:
+    """Strings as an Arrow type, or None if one of them is not of it."""
+    try:
+        strings[:16].cast(kind)  # Arrow is slow to fail on a long array.
+        return strings.cast(kind)
+    except pa.ArrowInvalid:
+        return None

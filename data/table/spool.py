@@ -1,0 +1,54 @@
+"""Arrays built a block at a time, in memory or in a temporary file."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from axonal.data import mapped
+from axonal.data.batch import Array, Batch, row_bytes, take
+from axonal.data.splits import Ids, expand
+from axonal.errors import DataError, brief
+
+
+class Spool:
+    """Collects blocks of rows. The file has no name, so it vanishes with the array."""
+
+    def __init__(self, on_disk: bool) -> None:
+        self.on_disk = on_disk
+        self.blocks: list[Array] = []
+        self.file: IO[bytes] | None = None
+        self.rows = 0
+
+    def add(self, block: Array) -> None:
+        self.rows += len(block)
+        if not self.on_disk:
+            self.blocks.append(block)
+            return
+        self.blocks = [block[:0].copy()]
+        try:
+            self.file = self.file or tempfile.TemporaryFile(prefix="axonal-")  # noqa: SIM115
+            self.file.write(np.ascontiguousarray(block).data)
+            self.file.flush()
+        except OSError as error:
+            raise DataError(
+                f"cannot keep the streamed table in {tempfile.gettempdir()} ({brief(error)}).\n"
+                "Set TMPDIR to a folder on a disk with room for its numbers."
+            ) from None
+
+    def finish(self) -> Array:
+        if self.file is None:
+            return self.blocks[0] if len(self.blocks) == 1 else np.concatenate(self.blocks)
+        with self.file:
+            like = self.blocks[0]
+            shape = (self.rows, *like.shape[1:])
+            return np.asarray(np.memmap(self.file, like.dtype, "r", shape=shape))
+
+
+def blocks(array: Array, rows: Ids) -> Iterator[Array]:
+    """Copies of the given rows of an array, a few megabytes at a time."""
+    size = row_bytes(Batch(array))
+    step = max(1, 4 * mapped.READ_BYTES // (size + 8))
+    for first in range(0, len(rows), step):
+        yield mapped.read(Batch(array), take, expand(rows[first : first + step]), size).x

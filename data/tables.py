@@ -1,0 +1,73 @@
+"""Datasets from CSV files, Parquet files and dataframes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from axonal.data.batch import Batch
+from axonal.data.dataset import Dataset
+
+Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+
+
+def read_table(
+    source: Any,
+    names: Sequence[str] | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    **options: Any,
+) -> Any:
+    """Read files or a dataframe into a `pyarrow.Table` of numbers, dates, bools and text.
+
+    Args:
+        source: A CSV, TSV or Parquet file, a folder, glob or list of them, or a pandas, Polars or
+            Arrow table.
+        names: The column names, for files without a header.
+        columns: The columns to read; by default all.
+        **options: Each of these is detected where the data allows only one reading.
+
+            - `types`: "number", "text" or "date" by column.
+            - `file_column`: a column to add, with each row's file name less its extension.
+            - `delimiter`, `decimal`, `charset`: as in `";"`, `","` and `"cp1251"`.
+            - `date_format`: a `strptime` format.
+            - `skip`, `skip_footer`: the lines above the header, and the rows below the data.
+            - `missing_values`: further texts that stand for no value.
+    """
+    from axonal.data.table import build, chunks
+
+    return build.table(source, columns, chunks.Options.checked({**options, "names": names}))
+
+
+def from_table(
+    source: Any,
+    features: Columns | None = None,
+    target: Columns | None = None,
+    *,
+    weight: str | None = None,
+    encoding: Mapping[str, Any] | None = None,
+    missing: str = "raise",
+    fill: Mapping[str, float] | None = None,
+    stream: bool | None = None,
+    **options: Any,
+) -> Dataset:
+    """A dataset with one example for each row of a table.
+
+    Args:
+        source: As for `read_table`.
+        features: A list of columns, which gives `(batch, columns)`; one name, which gives
+            `(batch,)`; or a dict of either for several inputs. Numbers come as floats, and text
+            as int32 ids. By default, the features of `encoding`.
+        target: The same for the targets. Whole numbers stay integers.
+        weight: A column of sample weights.
+        encoding: Another dataset's `encoding`, to read these rows as it read its own.
+        missing: For missing and non-finite values: "raise", "drop" the row, or "fill" features
+            with their training mean and drop the rows that lack a target.
+        fill: Fill values to use in place of the mean, by column.
+        stream: Whether to keep the numbers in a temporary file rather than in memory. By default,
+            for files of over 256 MB.
+        **options: The options of `read_table`.
+    """
+    from axonal.data.table import build, chunks
+
+    request = build.Request.checked(Batch(features, target, weight), encoding, missing, fill)
+    own = ("features", "target", "weight", "encoding", "missing", "fill", "stream")
+    return Dataset(build.rows(source, request, chunks.Options.checked(options, own), stream))
