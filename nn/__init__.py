@@ -12,6 +12,8 @@ from axonal.nn.layers.shape import Flatten
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.precision import Precision
+from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
+from axonal.nn.saving.registry import register
 from axonal.nn.scope import Scope
 from axonal.nn.summary import Summary
 from axonal.nn.weights import Weights
@@ -45,4 +47,10 @@ __all__ = [
     "Tanh",
     "Unstandardize",
     "Weights",
+    "load",
+    "load_weights",
+    "read_metadata",
+    "register",
+    "save",
+    "save_weights",
 ]

@@ -72,8 +72,22 @@ _NAMED: dict[str, _Draw] = {
 }
 
 
+class Unsaved:
+    """Stands, in a loaded model, for an initialiser function that its file could not hold."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise ConfigError(
+            "this model was loaded from a file, without an initialiser that was not registered, "
+            "so it cannot draw new weights.\n"
+            "Start from the loaded ones, with init(reuse=weights) or fit(weights=weights); or "
+            "pass the initialiser to nn.register before saving."
+        )
+
+
 def check(init: Init, shape: _Dims) -> None:
     """Raise unless `init` can give values of this shape."""
+    if isinstance(init, Unsaved):
+        return
     if isinstance(init, str):
         lookup("initialiser", init, _NAMED)
     elif callable(init):

@@ -71,7 +71,7 @@ def check_seed(seed: object) -> int:
 def initialize(graph: Graph, precision: Precision, seed: int, reuse: Weights | None) -> Weights:
     """Fresh weights, with the layers that `reuse` holds taken from it."""
     seed = check_seed(seed)
-    old = Weights({}, {}) if reuse is None else _check_type(reuse)
+    old = Weights({}, {}) if reuse is None else check_type(reuse)
     specs = abstract(graph, precision)
 
     def fill(table: Variables, spec: Tree, given: Tree) -> Any:
@@ -150,7 +150,7 @@ def check_shapes(weights: Weights, specs: Weights) -> None:
     needed = {path: spec.shape for path, spec in leaves(specs)}
     found = {
         path: getattr(leaf, "shape", type(leaf).__name__)
-        for path, leaf in leaves(_check_type(weights))
+        for path, leaf in leaves(check_type(weights))
     }
     wrong = [
         (path, needed.get(path, "absent"), found.get(path, "missing"))
@@ -165,7 +165,8 @@ def check_shapes(weights: Weights, specs: Weights) -> None:
         )
 
 
-def _check_type(weights: object) -> Weights:
+def check_type(weights: object) -> Weights:
+    """Raise unless this is a `Weights` of the right nesting."""
     if isinstance(weights, Weights) and all(
         isinstance(tree, Mapping) and all(isinstance(arrays, Mapping) for arrays in tree.values())
         for tree in (weights.params, weights.state)

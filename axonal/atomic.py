@@ -1,0 +1,43 @@
+"""Writing a file so that a crash leaves either the old one or the new one, whole."""
+
+import contextlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path to write, which durably replaces `path` when the block succeeds.
+
+    Missing folders are made, and a symbolic link is followed. The file keeps the permissions of
+    the one that it replaces; a new file gets those of the umask.
+    """
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    if target.exists() and not target.is_file():
+        raise OSError("it exists and is not a regular file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
+    temporary.touch(exist_ok=False)
+    try:
+        # Read before the writer runs, as some writers make the file anew with mode 0600.
+        mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
+        yield temporary
+        _sync(temporary, os.O_RDWR)
+        with contextlib.suppress(PermissionError):  # Some file systems have no permissions.
+            temporary.chmod(mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Windows and some network mounts cannot sync a folder.
+        _sync(target.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

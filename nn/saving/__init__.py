@@ -1,0 +1,1 @@
+"""Model files, weights from other frameworks, and export."""

@@ -1,0 +1,123 @@
+"""Saving and loading models and weights."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+import jax
+import numpy as np
+
+from axonal.errors import CheckpointError, ConfigError, brief
+from axonal.nn import weights as _weights
+from axonal.nn.model import Model
+from axonal.nn.precision import Precision
+from axonal.nn.saving import container
+from axonal.nn.saving.container import FilePath, Tensors
+from axonal.nn.saving.decode import decode
+from axonal.nn.saving.encode import encode
+from axonal.nn.weights import Weights
+
+_ROLES = ("params", "compute", "output", "optimizer")
+
+
+def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -> None:
+    """Write a model and its weights as one safetensors file, atomically and durably.
+
+    Args:
+        path: The file. An earlier one is replaced only once the new one is complete.
+        model: Its own layers and functions must have been passed to `register`.
+        weights: The model's weights.
+        metadata: Any JSON value, such as a dataset's encoding; see `read_metadata`.
+    """
+    container.check_path(path)
+    check_model(model).check(weights)
+    policy = {role: getattr(model.precision, role).name for role in _ROLES}
+    try:
+        graph, options = encode(model.graph)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot save this model: {error}") from None
+    document = {
+        "graph": graph,
+        "precision": policy | {"pinned": model.precision.pinned},
+        "metadata": _as_json(metadata),
+    }
+    container.write(path, document, flatten(weights) | options)
+
+
+def load(path: FilePath) -> tuple[Model, Weights]:
+    """Read a file written by `save`. Nothing is imported, and no code in the file can run."""
+    with container.reading(path) as file:
+        document = container.read_document(file)
+        if "graph" not in document:
+            raise CheckpointError(
+                "it holds weights alone. Build the model, and call nn.load_weights(path)."
+            )
+        tensors = container.read_tensors(file, document)
+        precision = Precision(**document["precision"])
+        model, weights = Model(decode(document["graph"], tensors), precision), _nest(tensors)
+        model.check(weights)
+    return model, _weights.on_device(weights, precision)
+
+
+def save_weights(path: FilePath, weights: Weights, metadata: Any = None) -> None:
+    """Write weights without their graph, which works whatever code the model holds."""
+    container.check_path(path)
+    container.write(path, {"metadata": _as_json(metadata)}, flatten(weights))
+
+
+def load_weights(path: FilePath) -> Weights:
+    """The weights in a file written by `save` or `save_weights`, in their stored dtypes."""
+    with container.reading(path) as file:
+        weights = _nest(container.read_tensors(file, container.read_document(file)))
+    return _weights.on_device(weights, Precision.of("float64"))
+
+
+def read_metadata(path: FilePath) -> Any:
+    """The metadata that a file was saved with, or `None`. Only the header is read."""
+    with container.reading(path) as file:
+        return container.read_document(file)["metadata"]
+
+
+def check_model(model: object) -> Model:
+    """The model, or an error for arguments in the wrong order."""
+    if not isinstance(model, Model):
+        raise ConfigError(f"expected an nn.Model after the path, but got {type(model).__name__}.")
+    return model
+
+
+def flatten(weights: Weights) -> dict[str, Any]:
+    """Weights by tensor name, such as `params/encoder/dense_0/kernel`."""
+    _weights.check_type(weights)
+    return {
+        f"{part}/{layer}/{quote(name, safe='')}": leaf
+        for part, tree in (("params", weights.params), ("state", weights.state))
+        for layer, arrays in tree.items()
+        for name, leaf in arrays.items()
+    }
+
+
+def _nest(tensors: Tensors) -> Weights:
+    parts: dict[str, Any] = {"params": {}, "state": {}}
+    for key, array in tensors.items():
+        part, _, rest = key.partition("/")
+        layer, _, name = rest.rpartition("/")
+        if part != "options":
+            parts[part].setdefault(layer, {})[unquote(name)] = array
+    return Weights(**parts)
+
+
+def _as_json(metadata: Any) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | jax.Array):
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    try:
+        return json.loads(json.dumps(metadata, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"metadata must be JSON: dicts, lists, text and numbers ({brief(error)})."
+        ) from None
