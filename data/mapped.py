@@ -6,13 +6,15 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
-from axonal.data.batch import Array, Batch, each, leaves
+from axonal.data.batch import Array, Batch, each, leaves, take
 from axonal.data.dataset import Plan
 from axonal.data.splits import Ids, expand
 
 BLOCKS = 128  # How many stretches of the file meet in one shuffle buffer.
 READ_BYTES = 1 << 20
+MARGIN = 2 << 20  # Touching one page may map its neighbours this far away.
 ID_BYTES = 48  # The index arrays that order a buffer, per row.
 
 
@@ -45,19 +47,29 @@ def read(arrays: Batch, gather: Callable[[Batch, Any], Batch], ids: Array, row_b
     """Copy the examples of ascending `ids` into memory, giving back the pages as it goes."""
     empty = gather(arrays, ids[:0])
     pool = each(lambda a: np.empty((len(ids), *a.shape[1:]), a.dtype.newbyteorder("=")), empty)
-    maps = [m for _, array in leaves(arrays) if (m := memory_map(array)) is not None]
-    step = max(1, READ_BYTES // row_bytes)
-    for first in range(0, len(ids), step):
-        part = gather(arrays, ids[first : first + step])
+    maps = [(a, m) for _, a in leaves(arrays) if (m := memory_map(a)) is not None]
+    step, first = max(1, READ_BYTES // row_bytes), 0
+    while first < len(ids):
+        end = int(np.searchsorted(ids, ids[first] + step))
+        stretch = slice(ids[first], ids[end - 1] + 1)
+        dense = gather is take and stretch.stop - stretch.start == end - first
+        part = gather(arrays, stretch if dense else ids[first:end])
         for (_, into), (_, values) in zip(leaves(pool), leaves(part), strict=True):
-            into[first : first + step] = values
-        for mapping in maps:
-            _release(mapping)
+            into[first:end] = values
+        for array, owner in maps:
+            _release(array[stretch], owner)
+        first = end
     return pool
 
 
-def _release(array: "np.memmap[Any, Any]") -> None:
-    # The system still caches the pages. A copy-on-write map would lose its edits.
-    if array.mode != "c" and isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        with suppress(OSError):
-            array.base.madvise(mmap.MADV_DONTNEED)
+def _release(view: Array, owner: "np.memmap[Any, Any]") -> None:
+    """Unmap the pages round a view. The system still caches them."""
+    mapping = owner.base
+    # A copy-on-write map would lose its edits.
+    if owner.mode == "c" or not isinstance(mapping, mmap.mmap) or not hasattr(mapping, "madvise"):
+        return
+    origin = byte_bounds(owner)[0] - owner.offset % mmap.ALLOCATIONGRANULARITY
+    low, high = (address - origin for address in byte_bounds(view))
+    start = max(0, low // MARGIN - 1) * MARGIN
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_DONTNEED, start, high + MARGIN - start)

@@ -181,7 +181,8 @@ def _blocks(lines: Iterator[str], layout: Layout, path: Path) -> Iterator[Any]:
         columns = [pc.utf8_trim(column, SPACE) for column in columns]
         yield pa.table([*columns, line + starts, fields], [*names, "line", "fields"])
         line += used
-        count = max(1, CHUNK_CHARACTERS * len(block) // len(text))
+        # Each column of each block costs a few calls, so a wide file needs larger blocks.
+        count = max(1, CHUNK_CHARACTERS * min(8, 1 + width // 100) * len(block) // len(text))
 
 
 def _parse(text: str, lines: list[str], names: list[str], delimiter: str) -> list[Any] | None:

@@ -163,6 +163,8 @@ def _from_memory(source: Any, wanted: Sequence[str] | None) -> Chunk:
 
 
 def _from_pandas(series: Any) -> Any:
+    if str(series.dtype).startswith("period"):
+        series = series.dt.to_timestamp()
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Numbers mixed with words: the survey names them.
@@ -175,6 +177,7 @@ def _declared_text(field: Any) -> bool:
 
 def _plain(array: Any) -> Any:
     """An array in the one Arrow type that stands for its family."""
+    array = getattr(array, "storage", array)
     if pa.types.is_dictionary(array.type):
         kind = pa.string() if pa.types.is_string_view(array.type.value_type) else None
         array = array.dictionary.cast(kind or array.type.value_type).take(array.indices)

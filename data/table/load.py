@@ -110,7 +110,6 @@ class Loader:
 
     def _lists(self, chunk: Chunk, name: str) -> tuple[Array, Array]:
         array = chunk.columns[name]
-        array = getattr(array, "storage", array)
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         width = self.widths.setdefault(name, int(lengths[0]))
         if (odd := np.flatnonzero((lengths != width) | (lengths == 0))).size:
@@ -158,8 +157,8 @@ class Loader:
 def refuse_missing(chunk: Chunk, name: str, rows: Array, value: Any = None) -> NoReturn:
     """Raise for the first missing value of a column."""
     given = chunk.columns[name][rows[0]].is_valid and isinstance(value, np.floating)
-    found = "NaN" if given and np.isnan(value) else value if given else "missing"
-    more = f", as in {len(rows) - 1} or more later rows" if len(rows) > 1 else ""
+    found = "NaN" if given and np.isnan(value) else value if given else "missing or NaN"
+    more = f" (the first of at least {len(rows):,} such rows)" if len(rows) > 1 else ""
     raise DataError(
         f"{chunk.span.where(rows[0], name)}: the value is {found}{more}.\n"
         'Correct it, or pass missing="drop" to leave out the examples that need it,\n'
@@ -194,7 +193,7 @@ def _as_float(values: Array, chunk: Chunk, name: str, dtype: Any) -> Array:
             f"for a float to hold exactly.\nIf it is an id, pass types={{{name!r}: 'text'}}."
         )
     array = chunk.columns[name]
-    array = getattr(array, "storage", array).flatten() if values.ndim == 2 else array
+    array = array.flatten() if values.ndim == 2 else array
     result = values.astype(dtype)
     if array.null_count:
         result[array.is_null().to_numpy(zero_copy_only=False).reshape(values.shape)] = np.nan

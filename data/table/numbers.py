@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 # Missing only among numbers and dates. Among words, NA is a ticker or a country.
 MISSING = pa.array(["na", "n/a", "nan", "-nan", "null", "none", "nat", "<na>", "#n/a", "?", "-"])
+_ONE, _DIGITS = pa.scalar(1, pa.int32()), pa.scalar(18, pa.int32())
 _GAPS = " '\u2019"
 
 
@@ -37,6 +38,13 @@ def matches(strings: Any, mark: str) -> Any:
 def decorated(strings: Any) -> Any:
     """Which strings are numbers, perhaps with a currency, a unit or an accountant's sign."""
     return pc.match_substring_regex(strings, _UNIT)
+
+
+def codes(strings: Any) -> Any:
+    """Which strings are digits that no integer gives back: with a leading zero, or too many."""
+    lengths = pc.binary_length(strings)
+    padded = pc.and_(pc.starts_with(strings, "0"), pc.greater(lengths, _ONE))
+    return pc.and_(pc.ascii_is_decimal(strings), pc.or_(padded, pc.greater(lengths, _DIGITS)))
 
 
 def without_missing(strings: Any) -> Any:

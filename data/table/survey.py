@@ -53,7 +53,7 @@ def typed(
         survey.observe(chunk)
     rows = 0
     if survey.columns:
-        survey.decide(complete=wanted is None)
+        survey.decide()
         for chunk in files.chunks(source, wanted, options) if stream else chunks:
             if chunk.span.rows:
                 rows += chunk.span.rows
@@ -83,10 +83,10 @@ class Survey:
             if array.type != pa.string():
                 column.types.add(array.type)
             elif column.kind != "text" and len(array):
-                self._count(chunk, name, self._present(array))
+                self._count(chunk, name)
 
-    def decide(self, complete: bool) -> None:
-        for name in self.options.types if complete else ():
+    def decide(self) -> None:
+        for name in self.options.types:
             if fold(name) not in map(fold, self.columns):
                 raise ConfigError(f"types: {unknown('column', name, self.columns)}")
         for name, column in self.columns.items():
@@ -99,8 +99,21 @@ class Survey:
     def _present(self, strings: Any) -> Any:
         return pc.if_else(pc.is_in(strings, self.empty), None, strings)
 
-    def _count(self, chunk: Chunk, name: str, strings: Any) -> None:
-        column, file = self.columns[name], chunk.span.file
+    def _clean(self, strings: Any) -> Any:
+        """Strings as floats if every one is a plainly written number, as most are; else None."""
+        floats = None if self.options.missing_values else numbers.cast(strings, pa.float64())
+        return None if floats is None or _sum(pc.is_nan(floats)) else floats
+
+    def _count(self, chunk: Chunk, name: str) -> None:
+        column, file, strings = self.columns[name], chunk.span.file, chunk.columns[name]
+        if column.kind != "date" and self._clean(strings) is not None:
+            column.counts["number"] += len(strings) - strings.null_count
+            self._note_numbers(chunk, name, strings, pc.is_valid(strings))
+            marks = self.marks[file][name]
+            if not (column.whole or "." in marks or pc.all(numbers.matches(strings, ",")).as_py()):
+                marks.add(".")
+            return
+        strings = self._present(strings)
         values = numbers.without_missing(numbers.tidy(strings))
         column.counts["NA"] += _sum(pc.equal(strings, "NA"))
         if not (rest := len(values) - values.null_count):
@@ -132,9 +145,9 @@ class Survey:
 
     def _note_numbers(self, chunk: Chunk, name: str, values: Any, number: Any) -> None:
         column = self.columns[name]
-        if column.whole and _sum(pc.match_substring_regex(values, "[eE.,iI]")):
-            column.whole = False
-        if not column.code and _sum(code := pc.match_substring_regex(values, r"^(0\d+|\d{19,})$")):
+        if column.whole and not pc.all(pc.ascii_is_decimal(values)).as_py():
+            column.whole = not _sum(pc.match_substring_regex(values, "[eE.,iI]"))
+        if not column.code and _sum(code := numbers.codes(values)):
             column.code = chunk.first(name, code)
         if not column.quoted and chunk.delimiter is None and name != self.options.file_column:
             column.quoted = chunk.first(name, number)
@@ -142,7 +155,7 @@ class Survey:
     def _kind(self, name: str, column: _Column) -> str:
         counts, time = column.counts, column.kind == "time"
         if column.types:
-            dated = any(pa.types.is_timestamp(t) or pa.types.is_date(t) for t in column.types)
+            dated = any(map(_dated, column.types))
             return "date" if dated else "bool" if column.types == {pa.bool_()} else "number"
         kind = max(("number", "date", "bool", "text"), key=lambda kind: counts[kind])
         if time:
@@ -151,7 +164,8 @@ class Survey:
             return "text" if counts["NA"] else "number"
         if kind == "bool" and counts["text"]:
             return "text"
-        if kind == "number" and (doubt := column.code or column.quoted):
+        doubt = column.code or column.quoted
+        if kind == "number" and doubt and not (self.strict and counts["text"] and not column.code):
             if not self.strict or (column.code and column.quoted):
                 return "text"
             raise DataError(
@@ -163,20 +177,29 @@ class Survey:
     def _convert(self, chunk: Chunk, name: str) -> Any:
         column, array = self.columns[name], chunk.columns[name]
         if array.type != pa.string():
-            if column.kind == "text" and not pa.types.is_nested(array.type):
+            if column.kind == "text":
                 nan = pa.types.is_floating(array.type)
                 array = pc.if_else(pc.is_nan(array), None, array) if nan else array
-            elif column.kind == "date" and not pa.types.is_integer(array.type):
+            elif column.kind == "date" and _dated(array.type):
                 return array.cast(dates.TYPE, safe=False)
             elif column.kind != "date":
                 return (
                     array if len(column.types) == 1 and column.whole else self._widen(array, name)
                 )
+            if pa.types.is_nested(array.type):
+                raise DataError(
+                    f"{chunk.span.file}, column {name!r}: lists cannot be {column.kind}."
+                )
             array = array.cast(pa.string())
-        strings = self._present(array)
         if column.kind == "text":
-            return _composed(strings)
-        strings = numbers.without_missing(numbers.tidy(strings))
+            return _composed(self._present(array))
+        floats = self._clean(array) if column.kind == "number" else None
+        if floats is not None and self.options.decimal != ",":
+            if column.whole and (integers := numbers.cast(array, pa.int64())) is not None:
+                return self._widen(integers, name)
+            if self.marks[chunk.span.file].get(name) == {"."}:
+                return floats
+        strings = numbers.without_missing(numbers.tidy(self._present(array)))
         if column.kind == "date":
             return self._dates(chunk, name, strings)
         if column.kind == "bool":
@@ -189,7 +212,9 @@ class Survey:
     def _widen(self, array: Any, name: str) -> Any:
         """Numbers in the type that holds the column's values from every file."""
         column = self.columns[name]
-        if any(map(pa.types.is_nested, column.types)):
+        if any(map(pa.types.is_nested, column.types)) or (
+            column.counts["number"] and not column.types
+        ):
             return array
         written = [np.int64 if column.whole else np.float64] * bool(column.counts["number"])
         dtypes = [pa.array([], t).to_numpy(zero_copy_only=False).dtype for t in column.types]
@@ -239,6 +264,10 @@ class Survey:
         stray = pc.and_(pc.is_valid(strings), pc.is_null(times))
         _refuse(chunk, name, stray, "a date like the others", "date_format=")
         return times
+
+
+def _dated(kind: Any) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
 
 
 def _sum(mask: Any) -> int:
