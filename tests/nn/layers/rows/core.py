@@ -1,0 +1,17 @@
+"""Rows for the layers that the graph itself builds on: blocks, arithmetic and scaling."""
+
+from contract import IMAGE, SEQUENCE, VECTOR, Row, Typed
+
+from axonal import nn
+
+ROWS = [
+    Row(nn.Block(nn.Dense(3), nn.Tanh()), [VECTOR], (None, 3), 15),
+    Row(nn.Residual(nn.Dense(4)), [VECTOR], VECTOR, 20),
+    Row(nn.Add(), [SEQUENCE, (None, 1, 4)], SEQUENCE),
+    Row(nn.Subtract(), [VECTOR, VECTOR], VECTOR),
+    Row(nn.Multiply(), [VECTOR, VECTOR, VECTOR], VECTOR),
+    Row(nn.Divide(), [VECTOR, VECTOR], VECTOR, ranges={"x1": (0.5, 2)}),
+    Row(nn.Flatten(), [IMAGE], (None, 120)),
+    Row(nn.Standardize(), [SEQUENCE], SEQUENCE, 9),
+    Row(nn.Unstandardize(groups=2), [VECTOR, Typed((None,), "int32")], VECTOR, 17),
+]

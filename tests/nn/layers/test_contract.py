@@ -1,0 +1,247 @@
+"""What every exported layer promises. A new layer adds a row to a module in `rows/`."""
+
+import functools
+import importlib
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from axonal import ShapeError, nn
+
+ROWS = [
+    row
+    for path in sorted(Path(__file__).with_name("rows").glob("*.py"))
+    for row in importlib.import_module(f"rows.{path.stem}").ROWS
+]
+PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
+# Between eager and compiled runs, relative to the largest output. docs/layers.md states these.
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
+BATCH, LENGTH, PADDING = 3, 6, 2
+
+# These programs run a few times on a few values, so optimising them would only cost time.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+class Case:
+    """A row's model in float64, with sample data and the one program that most checks share."""
+
+    def __init__(self, row):
+        self.row = row
+        self.model = nn.Model(row.outputs(), "float64")
+        self.inputs = self.sample(0)
+        self.weights = disturbed(self.model.init())
+        self.training_pass = training_pass(self.model)
+
+    def sample(self, seed):
+        sizes = dict.fromkeys(self.row.axes, LENGTH)
+        inputs = self.model.sample_inputs(BATCH, seed, sizes=sizes, ranges=self.row.ranges)
+        return (
+            inputs if isinstance(inputs, dict) else dict.fromkeys(self.model.graph.inputs, inputs)
+        )
+
+    @functools.cached_property
+    def eager(self):
+        return self.model.predict(self.weights, self.inputs, mode="eager")
+
+    @functools.cached_property
+    def cotangents(self):
+        rng = np.random.default_rng(1)
+        return {name: rng.standard_normal(value.shape) for name, value in self.eager.items()}
+
+    def train(self, params=None, inputs=None):
+        weights = self.weights if params is None else self.weights.replace(params=params)
+        return self.training_pass(weights, self.inputs | (inputs or {}), self.cotangents)
+
+
+def is_float(value):
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def floats(inputs):
+    return {name: value for name, value in inputs.items() if is_float(value)}
+
+
+def disturbed(weights):
+    """Weights with no zero or one that could hide a mistake, and with statistics marked fitted."""
+    rng = np.random.default_rng(0)
+
+    def disturb(leaf):
+        leaf = np.asarray(leaf)
+        if is_float(leaf):
+            return (leaf + rng.uniform(0.05, 0.3, leaf.shape)).astype(leaf.dtype)
+        return np.ones_like(leaf) if leaf.dtype == bool else leaf
+
+    return jax.tree.map(disturb, weights)
+
+
+def differentiate(model, weights, inputs, cotangents):
+    """A training pass, with the gradients of its outputs' projection on `cotangents`."""
+
+    def project(params, varied):
+        given = weights.replace(params=params)
+        outputs, updated = model.forward(given, inputs | varied, jax.random.key(0))
+        loss = sum(jnp.sum(y * cotangents[name]) for name, y in floats(outputs).items())
+        return jnp.asarray(loss, model.precision.full), (outputs, updated.state)
+
+    gradient = jax.value_and_grad(project, (0, 1), has_aux=True)
+    (loss, (outputs, state)), (by_params, by_inputs) = gradient(weights.params, floats(inputs))
+    return {"loss": loss, "y": outputs, "state": state, "params": by_params, "x": by_inputs}
+
+
+def training_pass(model):
+    compiled = jit(functools.partial(differentiate, model))
+
+    def run(*arguments):
+        with model.precision.scope():
+            return jax.device_get(compiled(*arguments))
+
+    return run
+
+
+def assert_close(found, expected, tolerance=1e-12):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
+    ):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert a.shape == b.shape
+        assert np.isfinite(a).all(), path
+        bound = tolerance * max(1, np.abs(b).max())
+        np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=str(path))
+
+
+def row_id(row):
+    return re.sub(r"\s", "", repr(row.layer))[:70]
+
+
+@pytest.fixture(scope="module", params=ROWS, ids=row_id)
+def case(request):
+    yield Case(request.param)
+
+
+def test_every_exported_layer_has_a_row():
+    exported = {getattr(nn, name) for name in nn.__all__}
+    layers = {cls for cls in exported if isinstance(cls, type) and issubclass(cls, nn.Layer)}
+    concrete = {cls for cls in layers if hasattr(cls, "forward") or hasattr(cls, "build")}
+    assert sorted(cls.__name__ for cls in concrete - {type(row.layer) for row in ROWS}) == []
+
+
+def test_inferred_shapes_are_the_real_ones(case):
+    expected = case.row.output if isinstance(case.row.output, list) else [case.row.output]
+    nodes = case.model.graph.outputs
+    assert [node.shape for node in nodes.values()] == expected
+    for name, node in nodes.items():
+        assert is_float(case.eager[name]) == (node.dtype is None)
+        for declared, size in zip(node.shape, case.eager[name].shape, strict=True):
+            assert isinstance(declared, str) or size == (declared or BATCH)
+
+
+def test_summary_gives_shapes_and_parameters(case):
+    summary = case.model.summary()
+    assert summary.total_params == case.row.params
+    assert summary.param_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(case.weights))
+    shapes = {shape for row in summary.rows for shape in row.output_shapes}
+    assert shapes >= {node.shape for node in case.model.graph.outputs.values()}
+    if not isinstance(case.row.layer, nn.Composite):
+        (row,) = [row for row in summary.rows if row.op == case.row.layer.op]
+        assert row.options == case.row.layer.options()
+
+
+def test_eager_compiled_and_vmap_agree(case):
+    model = case.model
+    # Mapping over single rows also shows that inference does not depend on the batch's size.
+    axis = 0 if model.graph.mixes_rows else 1
+
+    def both(weights, inputs):
+        stacked = {name: jnp.expand_dims(value, axis) for name, value in inputs.items()}
+        mapped = jax.vmap(model.apply, (None, 0))(weights, stacked)
+        return model.apply(weights, inputs), {name: y.squeeze(axis) for name, y in mapped.items()}
+
+    with model.precision.scope():
+        assert_close(jit(both)(case.weights, case.inputs), (case.eager, case.eager))
+
+
+def test_gradients_match_finite_differences_to_float64_accuracy(case):
+    # One rounding to float32 anywhere would put an error of about 0.1 into these differences.
+    rng, step, base = np.random.default_rng(2), 1e-6, case.train()
+    for part, point in [("params", case.weights.params), ("x", floats(case.inputs))]:
+        direction = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape), point)
+        losses = []
+        for signed in (step, -step):
+            moved = jax.tree.map(lambda leaf, d, h=signed: leaf + h * d, point, direction)
+            losses.append(
+                (case.train(moved) if part == "params" else case.train(None, moved))["loss"]
+            )
+        slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, base[part], direction)))
+        assert slope == pytest.approx((losses[0] - losses[1]) / (2 * step), rel=1e-6, abs=1e-6)
+
+
+def test_claim_about_mixing_rows_is_true(case):
+    other = case.sample(1)
+    changed = {name: np.concatenate([x[:1], other[name][1:]]) for name, x in case.inputs.items()}
+    before, after = case.train(), case.train(None, changed)
+    same = all(np.array_equal(y[0], after["y"][name][0]) for name, y in before["y"].items())
+    if not case.model.graph.mixes_rows:
+        assert same
+        assert_close(after["state"], before["state"])
+    elif not case.row.opaque:
+        assert not same, "it can say mixes_rows = False, which allows padding and tiling"
+
+
+def test_masked_padding_changes_nothing_or_is_refused(case):
+    row = case.row
+    if row.refuses_masks:
+        with pytest.raises(ShapeError, match="mask"):
+            row.outputs(masked=True)
+        return
+    if not row.axes:
+        assert not any(node.masks for node in case.model.graph.outputs.values())
+        return
+    model = nn.Model(row.outputs(masked=True), "float64")
+    graph = case.model.graph
+
+    def pad(arrays, nodes, mode="constant"):
+        return {
+            name: np.pad(x, [(0, PADDING * (size in row.axes)) for size in nodes[name].shape], mode)
+            for name, x in arrays.items()
+        }
+
+    real = pad({name: np.ones(x.shape, bool) for name, x in case.inputs.items()}, graph.inputs)
+    inputs = {
+        name: np.where(real[name], x, 7 * x) if is_float(x) else x
+        for name, x in pad(case.inputs, graph.inputs, "wrap").items()
+    }
+    mask = np.tile(np.arange(LENGTH + PADDING) < LENGTH, (BATCH, 1))
+    inputs |= dict.fromkeys(row.axes, mask)
+    found = training_pass(model)(case.weights, inputs, pad(case.cotangents, graph.outputs))
+    expected = case.train()
+    assert all(np.isfinite(y).all() for y in found["y"].values())
+    found["y"] = {k: y[tuple(map(slice, expected["y"][k].shape))] for k, y in found["y"].items()}
+    assert_close(found, expected | {"x": pad(expected["x"], graph.inputs)}, 1e-11)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_keeps_its_dtypes(case, preset):
+    model = case.model.with_precision(preset)
+    specs, policy = model.weight_specs, model.precision
+    with policy.scope():
+        outputs, updated = jax.eval_shape(model.forward, specs, case.inputs, jax.random.key(0))
+    assert {y.dtype for y in floats(outputs).values()} <= {policy.output}
+    model.check(updated)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset != "float64"])
+def test_every_preset_runs_within_its_tolerance(case, preset):
+    model = case.model.with_precision(preset)
+    weights, tolerance = model.cast(case.weights), TOLERANCE[model.precision.compute.name]
+    compiled = model.predict(weights, case.inputs)
+    assert_close(model.predict(weights, case.inputs, mode="eager"), compiled, tolerance)
+    assert_close(compiled, case.eager, tolerance)
+    result = training_pass(model)(weights, case.inputs, case.cotangents)
+    assert all(np.isfinite(leaf.astype(np.float64)).all() for leaf in jax.tree.leaves(result))
+    model.check(nn.Weights(result["params"], result["state"]))
