@@ -117,6 +117,10 @@ class Scope:
             raise ShapeError(f"axis {axis!r} is the batch axis; the first axis of an example is 1.")
         return number
 
+    def batched(self, position: int = 0) -> bool:
+        """Whether an input starts with the batch axis. A constant or a parameter does not."""
+        return self._nodes[position].shape[:1] == (None,)
+
     def mask(self, position: int = 0) -> Array | None:
         """The mask of an input: bool, true where real, of the same rank and broadcastable to it.
 

@@ -29,6 +29,14 @@ def _operand(scope: Scope, x: Array, floating: bool) -> Array:
     return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
 
 
+def check_broadcast(*inputs: Array) -> None:
+    """Raise unless arrays have equal rank, and on each axis equal sizes or 1."""
+    if len({x.ndim for x in inputs}) > 1:
+        raise ShapeError("the inputs need equal rank. Add axes of size 1 with nn.Reshape.")
+    if any(len(set(sizes) - {1}) > 1 for sizes in zip(*(x.shape for x in inputs), strict=True)):
+        raise ShapeError("on each axis the sizes must be equal, or 1.")
+
+
 class _Combine(Pointwise):
     # Keeping the inputs' width lets data be shifted or scaled before it is rounded.
     computes_in = "input"
@@ -36,10 +44,7 @@ class _Combine(Pointwise):
 
     def forward(self, scope: Scope, first: Array, second: Array, *rest: Array) -> Array:
         inputs = first, second, *rest
-        if len({x.ndim for x in inputs}) > 1:
-            raise ShapeError("the inputs need equal rank. Add axes of size 1 with nn.Reshape.")
-        if any(len(set(sizes) - {1}) > 1 for sizes in zip(*(x.shape for x in inputs), strict=True)):
-            raise ShapeError("on each axis the sizes must be equal, or 1.")
+        check_broadcast(*inputs)
         floating = self.symbol == "/" or any(is_float(x.dtype) for x in inputs)
         operands = [_operand(scope, x, floating) for x in inputs]
         return functools.reduce(_OPERATORS[self.symbol], operands)
