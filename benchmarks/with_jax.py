@@ -72,7 +72,7 @@ def resnet(param, x):
 
 
 def transformer(param, ids):
-    x = param((w.VOCABULARY, w.WIDTH), "normal")[ids] + param((w.TOKENS, w.WIDTH), "normal")
+    x = param((w.VOCABULARY, w.WIDTH), "table")[ids] + param((w.TOKENS, w.WIDTH), "table")
     for _ in range(2):
         h = norm(param, x)
         q, k, v = (dense(param, h, w.WIDTH).reshape(*ids.shape, w.HEADS, -1) for _ in "qkv")
@@ -89,7 +89,9 @@ def draw(rng, shape, init):
         return rng.uniform(-limit, limit, shape)
     if init == "orthogonal":
         return np.linalg.qr(rng.standard_normal(shape[::-1]))[0].T
-    return rng.normal(0, w.EMBEDDING_STD, shape) if init == "normal" else np.full(shape, init)
+    return (
+        w.EMBEDDING_LIMIT * rng.uniform(-1, 1, shape) if init == "table" else np.full(shape, init)
+    )
 
 
 def build(workload):

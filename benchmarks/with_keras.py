@@ -42,8 +42,7 @@ def resnet(x):
 
 class Positions(layers.Layer):
     def build(self, shape):
-        normal = keras.initializers.RandomNormal(stddev=w.EMBEDDING_STD)
-        self.table = self.add_weight(shape=shape[1:], initializer=normal)
+        self.table = self.add_weight(shape=shape[1:], initializer="uniform")
 
     def call(self, x):
         return x + self.table
@@ -53,8 +52,7 @@ def transformer(x):
     def norm(x):
         return layers.LayerNormalization(epsilon=1e-5)(x)
 
-    normal = keras.initializers.RandomNormal(stddev=w.EMBEDDING_STD)
-    x = Positions()(layers.Embedding(w.VOCABULARY, w.WIDTH, embeddings_initializer=normal)(x))
+    x = Positions()(layers.Embedding(w.VOCABULARY, w.WIDTH)(x))
     limit = math.sqrt(3 / w.WIDTH)  # Glorot's for a square matrix, however the heads divide it.
     for _ in range(2):
         glorot = keras.initializers.RandomUniform(-limit, limit)

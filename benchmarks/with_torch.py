@@ -67,8 +67,9 @@ def resnet():
 class Tokens(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = nn.Parameter(w.EMBEDDING_STD * torch.randn(w.VOCABULARY, w.WIDTH))
-        self.positions = nn.Parameter(w.EMBEDDING_STD * torch.randn(w.TOKENS, w.WIDTH))
+        limits = -w.EMBEDDING_LIMIT, w.EMBEDDING_LIMIT
+        self.table = nn.Parameter(torch.empty(w.VOCABULARY, w.WIDTH).uniform_(*limits))
+        self.positions = nn.Parameter(torch.empty(w.TOKENS, w.WIDTH).uniform_(*limits))
 
     def forward(self, ids):
         return functional.embedding(ids, self.table) + self.positions
