@@ -38,6 +38,7 @@ from axonal.nn.layers.combining import (
 )
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv, SeparableConv
 from axonal.nn.layers.dropout import AlphaDropout, Dropout, FeatureAlphaDropout, SpatialDropout
+from axonal.nn.layers.flax import FlaxLayer
 from axonal.nn.layers.indexing import Gather, Scatter
 from axonal.nn.layers.linear import Bias, Bilinear, Dense, Embedding, TiedProjection
 from axonal.nn.layers.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -61,7 +62,9 @@ from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.precision import Precision
+from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
+from axonal.nn.saving.foreign import import_weights
 from axonal.nn.saving.registry import register
 from axonal.nn.scope import Scope
 from axonal.nn.summary import Summary
@@ -102,6 +105,7 @@ __all__ = [
     "Exp",
     "FeatureAlphaDropout",
     "Flatten",
+    "FlaxLayer",
     "Gather",
     "GaussianSample",
     "GlobalAveragePool",
@@ -169,6 +173,8 @@ __all__ = [
     "Variance",
     "Weights",
     "Where",
+    "export",
+    "import_weights",
     "load",
     "load_weights",
     "read_metadata",

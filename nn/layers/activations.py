@@ -1,11 +1,13 @@
 """Activation functions."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.nn.initializers import Init
 from axonal.nn.layer import Axis, Layer, Pointwise
 from axonal.nn.scope import Scope
 
@@ -35,6 +37,141 @@ class Sigmoid(Activation):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         return jax.nn.sigmoid(x)
+
+
+class ReLU6(Activation):
+    """`min(max(x, 0), 6)`."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.relu6(x)
+
+
+class LeakyReLU(Activation):
+    """`x` above 0, and `negative_slope * x` elsewhere."""
+
+    negative_slope: float = 0.01
+
+    def check(self) -> None:
+        self.require("negative_slope", math.isfinite(self.negative_slope), "finite")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jnp.where(x > 0, x, self.negative_slope * x)
+
+
+class PReLU(Activation):
+    """A `LeakyReLU` that learns its slope: one per channel (the last axis), or one if `shared`."""
+
+    slope_init: Init = 0.25
+    shared: bool = False
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        slope = scope.param("negative_slope", () if self.shared else x.shape[-1:], self.slope_init)
+        return jnp.where(x > 0, x, slope * x)
+
+
+class ELU(Activation):
+    """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    alpha: float = 1.0
+
+    def check(self) -> None:
+        self.require("alpha", math.isfinite(self.alpha), "finite")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.elu(x, self.alpha)
+
+
+class CELU(Activation):
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+
+    alpha: float = 1.0
+
+    def check(self) -> None:
+        self.require("alpha", 0 < self.alpha < math.inf, "finite and above 0")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.celu(x, self.alpha)
+
+
+class SELU(Activation):
+    """`1.0507 * ELU(alpha=1.6733)`, which draws values to mean 0 and variance 1."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.selu(x)
+
+
+class GELU(Activation):
+    """`x * P(X <= x)` for a standard normal `X`; `approximate` uses the tanh formula."""
+
+    approximate: bool = False
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.gelu(x, self.approximate)
+
+
+class SiLU(Activation):
+    """`x * sigmoid(x)`, also called swish."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.silu(x)
+
+
+class Mish(Activation):
+    """`x * tanh(softplus(x))`."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.mish(x)
+
+
+class Softplus(Activation):
+    """`log(1 + exp(x))`, computed stably."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.softplus(x)
+
+
+class Softsign(Activation):
+    """`x / (1 + |x|)`."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.soft_sign(x)
+
+
+class LogSigmoid(Activation):
+    """The logarithm of `Sigmoid`, computed stably."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.log_sigmoid(x)
+
+
+class HardSigmoid(Activation):
+    """`x / 6 + 1 / 2`, clipped to between 0 and 1."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.hard_sigmoid(x)
+
+
+class HardSiLU(Activation):
+    """`x * HardSigmoid(x)`, also called hard swish."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.nn.hard_silu(x)
+
+
+class HardTanh(Activation):
+    """`x` clipped to between -1 and 1."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jnp.where(jnp.abs(x) < 1, x, jnp.sign(x))
+
+
+class Exp(Activation):
+    """`exp(x)`, in full precision: float16 would overflow from 11.1."""
+
+    computes_in = "full"
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jnp.exp(x)
 
 
 class AlongAxis(Layer):
@@ -68,3 +205,14 @@ class LogSoftmax(AlongAxis):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         return jax.nn.log_softmax(self.without_padding(scope, x), scope.axis(self.axis))
+
+
+class LogSumExp(AlongAxis):
+    """`log(sum(exp(x)))` over the real positions of an axis, computed stably; 0 if it has none."""
+
+    keepdims: bool = False
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        axis, mask = scope.axis(self.axis), scope.mask()
+        y = jax.nn.logsumexp(self.without_padding(scope, x), axis, keepdims=self.keepdims)
+        return y if mask is None else jnp.where(mask.any(axis, keepdims=self.keepdims), y, 0)

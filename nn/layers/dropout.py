@@ -1,24 +1,58 @@
 """Dropout. It acts in training only."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array
 
 from axonal.nn.layer import Pointwise
 from axonal.nn.scope import Scope
 
+# The limit of SELU far below 0.
+_SELU_FLOOR = -1.7580993408473766
 
-class Dropout(Pointwise):
-    """Zeroes each value with probability `rate`, and scales the rest by `1 / (1 - rate)`."""
 
+class _Dropout(Pointwise):
     rate: float = 0.5
 
+    whole_channels: ClassVar[bool] = False
     computes_in = "input"
     floats_only = True
 
     def check(self) -> None:
         self.require("rate", 0 <= self.rate < 1, "at least 0 and below 1")
 
+    def drop(self, x: Array, keep: Array) -> Array:
+        return jnp.where(keep, x / (1 - self.rate), 0)
+
     def forward(self, scope: Scope, x: Array) -> Array:
         if not scope.training or self.rate == 0:
             return x
-        return jnp.where(scope.bernoulli(1 - self.rate, x.shape), x / (1 - self.rate), 0)
+        shape = list(x.shape)
+        if self.whole_channels:
+            shape[1:-1] = [1] * (x.ndim - 2)
+        return self.drop(x, scope.bernoulli(1 - self.rate, shape))
+
+
+class Dropout(_Dropout):
+    """Zeroes each value with probability `rate`, and scales the rest by `1 / (1 - rate)`."""
+
+
+class SpatialDropout(_Dropout):
+    """Dropout of whole channels (the last axis): one draw serves all positions of an example."""
+
+    whole_channels = True
+
+
+class AlphaDropout(_Dropout):
+    """Dropout for `SELU` networks: it keeps a mean of 0 and a variance of 1."""
+
+    def drop(self, x: Array, keep: Array) -> Array:
+        scale: float = ((1 - self.rate) * (1 + self.rate * _SELU_FLOOR**2)) ** -0.5
+        return scale * (jnp.where(keep, x, _SELU_FLOOR) - self.rate * _SELU_FLOOR)
+
+
+class FeatureAlphaDropout(AlphaDropout):
+    """`AlphaDropout` of whole channels (the last axis)."""
+
+    whole_channels = True

@@ -1,7 +1,9 @@
 """Linear maps and lookup tables."""
 
+import jax.numpy as jnp
 from jax import Array
 
+from axonal.errors import ShapeError
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.scope import Scope
@@ -27,6 +29,42 @@ class Dense(Layer):
         return y + scope.param("bias", (self.units,), self.bias_init) if self.use_bias else y
 
 
+class Bilinear(Layer):
+    """`y[k] = a @ kernel[:, :, k] @ b + bias[k]`: `(..., n), (..., m) -> (..., units)`."""
+
+    units: int
+    use_bias: bool = True
+    kernel_init: Init = "glorot_uniform"
+    bias_init: Init = "zeros"
+
+    floats_only = True
+    mixes_rows = False
+    mixed_axes = (-1,)
+
+    def check(self) -> None:
+        self.require_positive("units")
+
+    def forward(self, scope: Scope, a: Array, b: Array) -> Array:
+        if a.shape[:-1] != b.shape[:-1]:
+            raise ShapeError("the two inputs must have the same axes, apart from the last.")
+        if b.dtype != a.dtype:
+            raise ShapeError(f"the second input is {b.dtype}. Pass ids through nn.Embedding.")
+        kernel = scope.param("kernel", (a.shape[-1], b.shape[-1], self.units), self.kernel_init)
+        y = jnp.einsum("...i,ijk,...j->...k", a, kernel, b)
+        return y + scope.param("bias", (self.units,), self.bias_init) if self.use_bias else y
+
+
+class Bias(Pointwise):
+    """Adds a learned vector along the last axis."""
+
+    bias_init: Init = "zeros"
+
+    floats_only = True
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return x + scope.param("bias", x.shape[-1:], self.bias_init)
+
+
 class Embedding(Pointwise):
     """A vector for each id: `(...) -> (..., features)`, for ids from 0 to `vocabulary - 1`."""
 
@@ -41,6 +79,38 @@ class Embedding(Pointwise):
     def check(self) -> None:
         self.require_positive("vocabulary", "features")
 
+    def table(self, scope: Scope) -> Array:
+        """The vectors, as `(vocabulary, features)`."""
+        return scope.param("embedding", (self.vocabulary, self.features), self.embedding_init)
+
     def forward(self, scope: Scope, ids: Array) -> Array:
-        table = scope.param("embedding", (self.vocabulary, self.features), self.embedding_init)
-        return table.at[scope.index(ids, self.vocabulary)].get(mode="promise_in_bounds")
+        return self.table(scope).at[scope.index(ids, self.vocabulary)].get(mode="promise_in_bounds")
+
+
+class TiedProjection(Layer):
+    """Logits from an `Embedding`'s own table: `(..., features) -> (..., vocabulary)`.
+
+    It has the embedding's name and weights, so the two train, freeze and save as one.
+    """
+
+    embedding: Embedding
+
+    floats_only = True
+    mixes_rows = False
+    mixed_axes = (-1,)
+
+    @property
+    def owner(self) -> Layer:
+        return self.embedding
+
+    def check(self) -> None:
+        self.require("embedding", isinstance(self.embedding, Embedding), "an nn.Embedding layer")
+        self.require("name", self.name is None, "left out, as the embedding's name is used")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        if x.shape[-1] != self.embedding.features:
+            raise ShapeError(
+                f"the last axis must have the embedding's {self.embedding.features} features. "
+                f"Put nn.Dense({self.embedding.features}) before it."
+            )
+        return jnp.einsum("...i,vi->...v", x, self.embedding.table(scope))

@@ -1,12 +1,15 @@
 """Normalisation. Statistics are computed in full precision, over real positions only."""
 
 import math
+from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.nn.layer import Layer
+from axonal.errors import ShapeError
+from axonal.nn.layer import Axis, Layer
 from axonal.nn.scope import Scope
 
 
@@ -25,7 +28,31 @@ def moments(x: Array, axes: tuple[int, ...], mask: Array | None) -> tuple[Array,
     return count, mean, average(jnp.square(x - mean))
 
 
-class BatchNorm(Layer):
+def _normalize(
+    x: Array, axes: tuple[int, ...], mask: Array | None, epsilon: float, centre: bool = True
+) -> Array:
+    """`x` over its standard deviation along `axes`, or its root mean square if not centred."""
+    if mask is not None and all(mask.shape[axis] == 1 for axis in axes):
+        mask = None
+    if centre:
+        _, mean, spread = moments(x, axes, mask)
+        x = x - mean
+    else:
+        _, spread, _ = moments(jnp.square(x), axes, mask)
+    # Padding has no part in the statistics, so scaling it by them could overflow.
+    return (x if mask is None else jnp.where(mask, x, 0)) * jax.lax.rsqrt(spread + epsilon)
+
+
+class _Norm(Layer):
+    computes_in = "full"
+    floats_only = True
+
+    def require_epsilon(self, epsilon: float) -> None:
+        # The upper bound catches a channel count, which PyTorch takes in this place.
+        self.require("epsilon", 0 < epsilon < 1, "above 0 and below 1")
+
+
+class BatchNorm(_Norm):
     """Normalises each channel (the last axis) over the batch and all other axes.
 
     Training uses the batch's statistics and keeps running ones, which inference and a frozen
@@ -40,12 +67,9 @@ class BatchNorm(Layer):
     use_scale: bool = True
     use_bias: bool = True
 
-    computes_in = "full"
-    floats_only = True
-
     def check(self) -> None:
         self.require("momentum", 0 <= self.momentum <= 1, "between 0 and 1")
-        self.require("epsilon", self.epsilon > 0, "above 0")
+        self.require_epsilon(self.epsilon)
 
     def forward(self, scope: Scope, x: Array) -> Array:
         channels, mask = x.shape[-1:], scope.mask()
@@ -63,3 +87,102 @@ class BatchNorm(Layer):
             factor = factor * scope.param("scale", channels, "ones")
         y = (x - mean) * factor
         return y + scope.param("bias", channels, "zeros") if self.use_bias else y
+
+
+class _AlongAxes(_Norm):
+    axis: Axis | tuple[Axis, ...] = -1
+    epsilon: float = 1e-5
+    use_scale: bool = True
+    use_bias: bool = True
+
+    centres: ClassVar[bool]
+    mixes_rows = False
+
+    @property
+    def mixed_axes(self) -> Sequence[Axis]:
+        return self.axis if isinstance(self.axis, tuple) else (self.axis,)
+
+    def check(self) -> None:
+        self.require("axis", self.axis != (), "at least one axis")
+        self.require_epsilon(self.epsilon)
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        axes = tuple(sorted(map(scope.axis, self.mixed_axes)))
+        if len(set(axes)) < len(axes):
+            raise ShapeError("an axis is given twice.")
+        y = _normalize(x, axes, scope.mask(), self.epsilon, self.centres)
+        return _affine(self, scope, y, axes)
+
+
+class LayerNorm(_AlongAxes):
+    """Gives each position mean 0 and variance 1 along `axis`, then a learned scale and bias.
+
+    Attributes:
+        axis: One axis or several. The scale and the bias have their shape.
+    """
+
+    centres = True
+
+
+class RMSNorm(_AlongAxes):
+    """Divides by the root mean square along `axis`, then applies a learned scale."""
+
+    use_bias: bool = False
+
+    centres = False
+
+
+class GroupNorm(_Norm):
+    """Normalises each example's groups of adjacent channels (the last axis) over all positions."""
+
+    groups: int = 32
+    epsilon: float = 1e-5
+    use_scale: bool = True
+    use_bias: bool = True
+
+    mixes_rows = False
+
+    def check(self) -> None:
+        self.require_positive("groups")
+        self.require_epsilon(self.epsilon)
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        channels, mask = x.shape[scope.axis(-1)], scope.mask()
+        if channels % self.groups:
+            raise ShapeError(f"{channels} channels do not divide into {self.groups} groups.")
+        grouped = x.reshape(*x.shape[:-1], self.groups, channels // self.groups)
+        axes = (*range(1, x.ndim - 1), x.ndim)
+        y = _normalize(grouped, axes, None if mask is None else mask[..., None], self.epsilon)
+        return _affine(self, scope, y.reshape(x.shape), (x.ndim - 1,))
+
+
+class InstanceNorm(_Norm):
+    """Normalises each channel (the last axis) of each example over its positions."""
+
+    epsilon: float = 1e-5
+    use_scale: bool = True
+    use_bias: bool = True
+
+    mixes_rows = False
+
+    def check(self) -> None:
+        self.require_epsilon(self.epsilon)
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        if x.ndim < 3:
+            raise ShapeError(
+                "the input must be (batch, *positions, channels). For vectors, use nn.LayerNorm."
+            )
+        y = _normalize(x, tuple(range(1, x.ndim - 1)), scope.mask(), self.epsilon)
+        return _affine(self, scope, y, (x.ndim - 1,))
+
+
+def _affine(
+    layer: _AlongAxes | GroupNorm | InstanceNorm, scope: Scope, y: Array, axes: tuple[int, ...]
+) -> Array:
+    """`y` with the layer's scale and bias, which have an entry for each place on `axes`."""
+    shape = [y.shape[axis] for axis in axes]
+    others = [axis for axis in range(y.ndim) if axis not in axes]
+    if layer.use_scale:
+        y = y * jnp.expand_dims(scope.param("scale", shape, "ones"), others)
+    return y + jnp.expand_dims(scope.param("bias", shape, "zeros"), others) if layer.use_bias else y

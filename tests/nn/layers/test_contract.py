@@ -120,7 +120,7 @@ def row_id(row):
 
 @pytest.fixture(scope="module", params=ROWS, ids=row_id)
 def case(request):
-    yield Case(request.param)
+    return Case(request.param)
 
 
 def test_every_exported_layer_has_a_row():

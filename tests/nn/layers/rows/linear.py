@@ -1,8 +1,19 @@
-from contract import SEQUENCE, Row, Typed
+from contract import SEQUENCE, VECTOR, Row, Typed
 
 from axonal import nn
 
+IDS = Typed((None, "time"), "int32")
+
 ROWS = [
     Row(nn.Dense(3), [SEQUENCE], (None, "time", 3), 15),
-    Row(nn.Embedding(7, 4), [Typed((None, "time"), "int32")], SEQUENCE, 28),
+    Row(nn.Bilinear(2), [VECTOR, (None, 3)], (None, 2), 26),
+    Row(nn.Bias(), [VECTOR], VECTOR, 4),
+    Row(nn.Embedding(7, 4), [IDS], SEQUENCE, 28),
+    Row(
+        nn.TiedProjection(nn.Embedding(7, 4)),
+        [IDS],
+        (None, "time", 7),
+        28,
+        wire=lambda layer, ids: ids >> layer.embedding >> layer,
+    ),
 ]

@@ -1,0 +1,233 @@
+"""Convolutions of `(batch, *positions, channels)`, in 1, 2 or 3 dimensions."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.errors import AxonalError, ShapeError
+from axonal.nn.composite import Composite
+from axonal.nn.inference import explain
+from axonal.nn.initializers import Init
+from axonal.nn.layer import Layer
+from axonal.nn.layers.geometry import (
+    Geometry,
+    Padding,
+    Size,
+    check_padding,
+    check_sizes,
+    padded,
+    pairs,
+    per_axis,
+    unpadded,
+)
+from axonal.nn.layers.linear import Dense
+from axonal.nn.node import Node
+from axonal.nn.scope import Scope
+
+
+def convolve(x: Array, kernel: Array, geometry: Geometry, spread: Sequence[int] = ()) -> Array:
+    """Cross-correlate with a `(*window, in / groups, out)` kernel; `spread` dilates `x` first."""
+    positions = "DHW"[2 - x.ndim :]
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        geometry.strides,
+        geometry.padding,
+        spread or None,
+        geometry.dilations,
+        (f"N{positions}C", f"{positions}IO", f"N{positions}C"),
+        geometry.groups,
+    )
+
+
+def zero_masked(scope: Scope, x: Array) -> Array:
+    """`x` with masked positions at 0, so that they act as the padding beyond its end does."""
+    mask = scope.mask()
+    return x if mask is None else jnp.where(mask, x, 0)
+
+
+class _Filters(Layer):
+    """The options and weights of a convolution or its transpose."""
+
+    filters: int
+    kernel_size: Size
+    stride: Size = 1
+    padding: Padding = "valid"
+    dilation: Size = 1
+    groups: int = 1
+    use_bias: bool = True
+    kernel_init: Init = "glorot_uniform"
+    bias_init: Init = "zeros"
+
+    floats_only = True
+    mixes_rows = False
+
+    def check(self) -> None:
+        check_sizes(self, "filters", "kernel_size", "stride", "dilation", "groups")
+        check_padding(self, self.padding)
+        divides = self.filters % self.groups == 0
+        self.require("groups", divides, f"a divisor of filters ({self.filters})")
+
+    def variables(self, scope: Scope, x: Array) -> tuple[Array, Array | None]:
+        """The kernel, `(*window, in / groups, filters)`, and the bias or `None`."""
+        channels = x.shape[-1]
+        if channels % self.groups:
+            raise ShapeError(f"{channels} channels do not divide into {self.groups} groups.")
+        shape = (*self._unpadded(x.shape).window, channels // self.groups, self.filters)
+        return _variables(scope, shape, self)
+
+    def _unpadded(self, shape: Sequence[int]) -> Geometry:
+        return _unpadded(shape, self.groups, self)
+
+
+class Conv(_Filters):
+    """A convolution: `(batch, *positions, in) -> (batch, *positions, filters)`.
+
+    The input's rank decides between 1, 2 and 3 dimensions. As in other frameworks, the kernel is
+    not flipped. Masked positions count as zeros.
+
+    Attributes:
+        kernel_size: One number, or one for each spatial axis; `stride` and `dilation` likewise.
+        padding: `"valid"` for none. `"same"` gives `ceil(size / stride)` positions. `"causal"`
+            lets no output see a later position of the first spatial axis, and is `"same"` on
+            the others. Or a width, or a width or `(before, after)` pair for each axis.
+        groups: Splits the channels and the filters into groups that do not mix.
+    """
+
+    def geometry(self, shape: Sequence[int]) -> Geometry:
+        """The windows on an input of this shape."""
+        return padded(self._unpadded(shape), shape, self.padding)
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return _forward(self, scope, x)
+
+
+class ConvTranspose(_Filters):
+    """The transpose of a `Conv`, which upsamples: each position adds a copy of the kernel.
+
+    An axis grows to `(size - 1) * stride + span`, where `span` is the dilated kernel's extent,
+    and `padding` then crops it. `"same"` and `"causal"` give `size * stride`. The kernel is
+    `(*window, in / groups, filters)`.
+
+    Attributes:
+        output_padding: Positions added at the end of each axis, fewer than the stride, to reach
+            a size that the strided `Conv` rounded down.
+    """
+
+    output_padding: Size = 0
+
+    def check(self) -> None:
+        super().check()
+        extra = self.output_padding
+        valid = all(type(n) is int and n >= 0 for n in (extra if type(extra) is tuple else [extra]))
+        self.require("output_padding", valid, "a whole number from 0 up")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        geometry, rank = self._unpadded(x.shape), x.ndim - 2
+        spans, strides = geometry.spans, geometry.strides
+        extras = per_axis("output_padding", self.output_padding, rank)
+        if any(extra >= stride for extra, stride in zip(extras, strides, strict=True)):
+            raise ShapeError("output_padding must be less than the stride.")
+        overlaps = [span - stride for span, stride in zip(spans, strides, strict=True)]
+        crops = list(pairs(self.padding, overlaps))
+        if self.padding in ("same", "causal"):
+            for axis, overlap in enumerate(overlaps):
+                if overlap < 0 or (axis == 0 and self.padding == "causal"):
+                    crops[axis] = (0, overlap)
+        padding = tuple(
+            (span - 1 - before, span - 1 - after + extra)
+            for span, (before, after), extra in zip(spans, crops, extras, strict=True)
+        )
+        kernel, bias = self.variables(scope, x)
+        flipped = jnp.flip(kernel, tuple(range(rank)))
+        dense = geometry._replace(strides=(1,) * rank, padding=padding)
+        return _add(convolve(zero_masked(scope, x), flipped, dense, strides), bias)
+
+
+class DepthwiseConv(Layer):
+    """Convolves each channel with `multiplier` kernels of its own. See `Conv` for the options.
+
+    Input channel `c` gives the output channels from `c * multiplier` on.
+    """
+
+    kernel_size: Size
+    stride: Size = 1
+    padding: Padding = "valid"
+    dilation: Size = 1
+    multiplier: int = 1
+    use_bias: bool = True
+    kernel_init: Init = "glorot_uniform"
+    bias_init: Init = "zeros"
+
+    floats_only = True
+    mixes_rows = False
+
+    def check(self) -> None:
+        check_sizes(self, "kernel_size", "stride", "dilation", "multiplier")
+        check_padding(self, self.padding)
+
+    def geometry(self, shape: Sequence[int]) -> Geometry:
+        """The windows on an input of this shape, with a group for each channel."""
+        return padded(_unpadded(shape, shape[-1], self), shape, self.padding)
+
+    def variables(self, scope: Scope, x: Array) -> tuple[Array, Array | None]:
+        """The kernel, `(*window, 1, in * multiplier)`, and the bias or `None`."""
+        shape = (*self.geometry(x.shape).window, 1, x.shape[-1] * self.multiplier)
+        return _variables(scope, shape, self)
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return _forward(self, scope, x)
+
+
+class SeparableConv(Composite):
+    """A `DepthwiseConv` named `depthwise`, then a `Dense` over the channels named `pointwise`."""
+
+    filters: int
+    kernel_size: Size
+    stride: Size = 1
+    padding: Padding = "valid"
+    dilation: Size = 1
+    multiplier: int = 1
+    use_bias: bool = True
+    kernel_init: Init = "glorot_uniform"
+    bias_init: Init = "zeros"
+
+    def check(self) -> None:
+        check_sizes(self, "filters", "kernel_size", "stride", "dilation", "multiplier")
+        check_padding(self, self.padding)
+
+    def build(self, x: Node) -> Node:
+        options = self.kernel_size, self.stride, self.padding, self.dilation, self.multiplier
+        depthwise = DepthwiseConv(*options, False, self.kernel_init, name="depthwise")
+        pointwise = Dense(
+            self.filters, self.use_bias, self.kernel_init, self.bias_init, name="pointwise"
+        )
+        try:
+            return x >> depthwise >> pointwise
+        except AxonalError as error:
+            raise explain(error, f"in {self.title}") from None
+
+
+def _unpadded(shape: Sequence[int], groups: int, layer: _Filters | DepthwiseConv) -> Geometry:
+    return unpadded(
+        shape, groups, kernel_size=layer.kernel_size, stride=layer.stride, dilation=layer.dilation
+    )
+
+
+def _variables(
+    scope: Scope, shape: tuple[int, ...], layer: _Filters | DepthwiseConv
+) -> tuple[Array, Array | None]:
+    kernel = scope.param("kernel", shape, layer.kernel_init)
+    return kernel, scope.param("bias", shape[-1:], layer.bias_init) if layer.use_bias else None
+
+
+def _forward(layer: Conv | DepthwiseConv, scope: Scope, x: Array) -> Array:
+    geometry = layer.geometry(x.shape)
+    kernel, bias = layer.variables(scope, x)
+    return _add(convolve(zero_masked(scope, x), kernel, geometry), bias)
+
+
+def _add(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + bias

@@ -1,0 +1,7 @@
+from contract import SEQUENCE, Row
+
+from axonal import nn
+
+KINDS = nn.Dropout, nn.SpatialDropout, nn.AlphaDropout, nn.FeatureAlphaDropout
+
+ROWS = [Row(kind(0.3), [SEQUENCE], SEQUENCE) for kind in KINDS]
