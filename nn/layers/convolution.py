@@ -14,6 +14,7 @@ from axonal.nn.layer import Layer
 from axonal.nn.layers.geometry import (
     Geometry,
     Padding,
+    Pairs,
     Size,
     check_padding,
     check_sizes,
@@ -126,24 +127,30 @@ class ConvTranspose(_Filters):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         geometry, rank = self._unpadded(x.shape), x.ndim - 2
-        spans, strides = geometry.spans, geometry.strides
-        extras = per_axis("output_padding", self.output_padding, rank)
-        if any(extra >= stride for extra, stride in zip(extras, strides, strict=True)):
-            raise ShapeError("output_padding must be less than the stride.")
-        overlaps = [span - stride for span, stride in zip(spans, strides, strict=True)]
-        crops = list(pairs(self.padding, overlaps))
-        if self.padding in ("same", "causal"):
-            for axis, overlap in enumerate(overlaps):
-                if overlap < 0 or (axis == 0 and self.padding == "causal"):
-                    crops[axis] = (0, overlap)
-        padding = tuple(
-            (span - 1 - before, span - 1 - after + extra)
-            for span, (before, after), extra in zip(spans, crops, extras, strict=True)
-        )
+        dense = geometry._replace(strides=(1,) * rank, padding=self._widths(geometry, x.shape))
         kernel, bias = self.variables(scope, x)
         flipped = jnp.flip(kernel, tuple(range(rank)))
-        dense = geometry._replace(strides=(1,) * rank, padding=padding)
-        return _add(convolve(zero_masked(scope, x), flipped, dense, strides), bias)
+        return _add(convolve(zero_masked(scope, x), flipped, dense, geometry.strides), bias)
+
+    def _widths(self, geometry: Geometry, shape: Sequence[int]) -> Pairs:
+        """The padding of the plain convolution that runs over the spread-out input."""
+        spans, strides = geometry.spans, geometry.strides
+        extras = per_axis("output_padding", self.output_padding, len(spans))
+        overlaps = [span - stride for span, stride in zip(spans, strides, strict=True)]
+        widths = []
+        for axis, (before, after) in enumerate(pairs(self.padding, overlaps)):
+            if before < 0 or (axis == 0 and self.padding == "causal"):
+                before, after = 0, overlaps[axis]
+            if extras[axis] >= strides[axis]:
+                raise ShapeError("output_padding must be less than the stride.")
+            after -= extras[axis]
+            size = shape[axis + 1] * strides[axis] + overlaps[axis]
+            if isinstance(size, int) and size <= before + after:
+                raise ShapeError(
+                    f"axis {axis + 1} grows to {size}, which padding would leave empty."
+                )
+            widths.append((spans[axis] - 1 - before, spans[axis] - 1 - after))
+        return tuple(widths)
 
 
 class DepthwiseConv(Layer):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import disturbed, floats, is_float, jit
 
 from axonal import ShapeError, nn
 
@@ -21,9 +22,6 @@ PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
 # Between eager and compiled runs, relative to the largest output. docs/layers.md states these.
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
 BATCH, LENGTH, PADDING = 3, 6, 2
-
-# These programs run a few times on a few values, so optimising them would only cost time.
-jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 class Case:
@@ -55,27 +53,6 @@ class Case:
     def train(self, params=None, inputs=None):
         weights = self.weights if params is None else self.weights.replace(params=params)
         return self.training_pass(weights, self.inputs | (inputs or {}), self.cotangents)
-
-
-def is_float(value):
-    return jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def floats(inputs):
-    return {name: value for name, value in inputs.items() if is_float(value)}
-
-
-def disturbed(weights):
-    """Weights with no zero or one that could hide a mistake, and with statistics marked fitted."""
-    rng = np.random.default_rng(0)
-
-    def disturb(leaf):
-        leaf = np.asarray(leaf)
-        if is_float(leaf):
-            return (leaf + rng.uniform(0.05, 0.3, leaf.shape)).astype(leaf.dtype)
-        return np.ones_like(leaf) if leaf.dtype == bool else leaf
-
-    return jax.tree.map(disturb, weights)
 
 
 def differentiate(model, weights, inputs, cotangents):
