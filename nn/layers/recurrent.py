@@ -75,7 +75,7 @@ class Recurrent(Layer):
     def recur(
         self, scope: Scope, projected: Array, carry: Carry, mask: Array | None
     ) -> tuple[Carry, Array]:
-        """Run the loop, time first, and return the last carry and the `(time, batch, units)` outputs.
+        """Run the loop, and return the last carry and the `(time, batch, units)` outputs.
 
         Args:
             scope: The layer's scope.

@@ -129,9 +129,7 @@ class Slice(_Cut):
         axis = scope.axis(self.axis)
         for bound in (self.start, self.stop):
             if bound and abs(bound) > x.shape[axis]:
-                raise ShapeError(
-                    f"{bound} lies beyond axis {self.axis!r}, of size {x.shape[axis]}."
-                )
+                raise ShapeError(f"{bound} is beyond axis {self.axis!r}, of size {x.shape[axis]}.")
         return x[(slice(None),) * axis + (slice(self.start, self.stop, self.step),)]
 
 

@@ -46,7 +46,7 @@ class _Attending(Composite):
 
 
 class MultiHeadAttention(_Attending):
-    """Self-attention as `layer(x)`; cross-attention as `layer(x, context)` or `layer(x, key, value)`.
+    """Self-attention, `layer(x)`, or cross-attention, `layer(x, context)` or `layer(x, k, v)`.
 
     Inputs are `(batch, time, features)`, and masked keys get no weight. Inside are the `Dense`
     layers `query`, `key`, `value` and `output`, around an `Attention` named `attend`.
