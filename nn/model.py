@@ -1,7 +1,7 @@
 """`Model`: a graph with a precision policy, and what users do with one."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -9,10 +9,12 @@ import jax
 
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
-from axonal.nn import adapt, compiler, samples
+from axonal.nn import adapt, compiler, inspection, nested, samples, surgery
 from axonal.nn import weights as _weights
 from axonal.nn.graph import Graph, Outputs
 from axonal.nn.inputs import Boundary
+from axonal.nn.layer import Layer
+from axonal.nn.node import Node
 from axonal.nn.precision import Precision, entering
 from axonal.nn.predict import Predictor, input_batches
 from axonal.nn.summary import Summary, summarize
@@ -126,11 +128,119 @@ class Model:
         Args:
             batch_size: The number of rows.
             seed: A whole number.
-            sizes: Sizes of named axes; the default is 16.
+            sizes: Sizes of named axes; by default 16, or another size that the graph accepts.
             ranges: `(low, high)` by input name, for what the graph cannot tell.
         """
         named = samples.sample_inputs(self, batch_size, seed, sizes, ranges)
         return named if len(named) > 1 else next(iter(named.values()))
+
+    def up_to(self, name: str, *, use: int | None = None) -> "Model":
+        """The model that ends at a layer or block. `use` picks a call of a shared one.
+
+        After this or any other surgery, `new.init(reuse=weights)` carries the weights over.
+        """
+        return self._with_graph(surgery.up_to(self.graph, name, use))
+
+    def replace(self, layers: Mapping[str, surgery.Replacement]) -> "Model":
+        """A model with these layers replaced, each by a layer, a model or a function of nodes.
+
+        Other layers keep their names, and a removed layer's name is never given out again.
+        """
+        return self._with_graph(surgery.replace(self.graph, layers))
+
+    def rewrite(self, rule: surgery.Rule) -> "Model":
+        """Replace each layer by `rule(name, layer)`, or keep it if that gives `None`.
+
+        A replacement may contain the layer itself, which then keeps its name and weights.
+        """
+        return self._with_graph(surgery.rewrite(self.graph, rule))
+
+    def as_layer(self, name: str | None = None, *, share: bool = True) -> Layer:
+        """This model as a layer, under the outer model's policy. Its layers are `name/layer`.
+
+        Every use of a model shares one set of weights, unless `share` is false. Trained weights
+        go in with `outer.init(reuse=weights.under(name))`.
+        """
+        return nested.Nested(self.graph if share else nested.unshared(self.graph), name=name)
+
+    def __call__(self, inputs: Node | Mapping[str, Node]) -> Any:
+        """Apply this model to a node, or to a dict of them, as part of a larger graph."""
+        return self.as_layer()(inputs)  # type: ignore[arg-type]
+
+    def __rshift__(self, other: "Layer | Model") -> Layer:
+        return self.as_layer() >> other  # type: ignore[operator]
+
+    def activations(
+        self,
+        weights: Weights,
+        inputs: Any,
+        layers: inspection.Names = None,
+        *,
+        key: jax.Array | None = None,
+    ) -> dict[str, Any]:
+        """The values of inputs and layers on one batch, as NumPy arrays by name.
+
+        A layer with several outputs or uses gives a tuple.
+
+        Args:
+            weights: The model's weights.
+            inputs: An array, or a dict of arrays by input name.
+            layers: Names of inputs, layers or blocks, or glob patterns. By default, all.
+            key: A random key makes it a training pass.
+        """
+        return inspection.activations(self, weights, inputs, layers, key)
+
+    def gradients(
+        self,
+        weights: Weights,
+        inputs: Any,
+        layers: inspection.Names = None,
+        *,
+        of: Callable[[Any], Any] | None = None,
+        key: jax.Array | None = None,
+    ) -> dict[str, Any]:
+        """The gradient of the number `of(outputs)` by each floating value in `activations`.
+
+        By default that number is the sum of the outputs at their real positions.
+        """
+        return inspection.gradients(self, weights, inputs, of, layers, key)
+
+    def to_mermaid(self) -> str:
+        """The graph as a Mermaid flowchart."""
+        return inspection.to_mermaid(self.graph)
+
+    def trace(
+        self,
+        form: inspection.Form = "jaxpr",
+        *,
+        batch_size: int = 1,
+        sizes: Mapping[str, int] = {},
+        training: bool = False,
+    ) -> str:
+        """The program of `apply`, or of `forward` if `training`, marked with layer names."""
+        return inspection.trace(self, form, batch_size, sizes, training)
+
+    def to_linen(self, weights: Weights) -> Any:
+        """This model as a linen module, called as `module(inputs, train=False)`.
+
+        Its `init` gives `weights`, as the collections `params` and `batch_stats`. Training draws
+        from the `dropout` stream.
+        """
+        from axonal.nn import as_flax
+
+        self.check(weights)
+        return as_flax.to_linen(self, weights)
+
+    def to_nnx(self, weights: Weights, rngs: Any = None) -> Any:
+        """This model as an nnx module that starts from `weights`; `.weights` gives them back.
+
+        With `nnx.Rngs` it starts in training mode and follows `.train()` and `.eval()`. Without,
+        it is for inference.
+        """
+        from axonal.nn import as_flax
+
+        self.check(weights)
+        return as_flax.AxonalModule(self, weights, rngs)
 
     @cached_property
     def weight_specs(self) -> Weights:
@@ -145,6 +255,9 @@ class Model:
     @cached_property
     def _predictor(self) -> Predictor:
         return Predictor(self)
+
+    def _with_graph(self, graph: Graph) -> "Model":
+        return Model(graph, surgery.surviving_pins(self.precision, graph))
 
     def _run(self, weights: Weights, inputs: Any, key: jax.Array | None) -> tuple[Any, Weights]:
         with entering(self.precision, (weights, inputs, key)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from axonal.nn import compiler
 from axonal.nn.graph import Graph
-from axonal.nn.node import Node
+from axonal.nn.node import Call, Node
 from axonal.nn.precision import Precision
 from axonal.nn.values import HostArray
 from axonal.nn.weights import Weights
@@ -40,7 +40,8 @@ def index_bounds(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[Bo
     ids = [name for name in shapes if _holds_integers(graph.inputs[name])]
     direct: set[Node] = {graph.inputs[name] for name in ids}
     for call in graph.calls:
-        if call.layer.keeps_values and call.inputs and direct.issuperset(call.inputs):
+        moves = call.layer.keeps_values and not consumed_masks(call)
+        if moves and call.inputs and direct.issuperset(call.inputs):
             direct.update(call.outputs)
     uses = [
         (call, number, call.inputs[needed.position])
@@ -72,6 +73,17 @@ def index_bounds(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[Bo
             if (elements := reached[tags[name][0]]).any():
                 bounds.append(Bound(name, graph.name(call), elements, low, high, unique))
     return bounds
+
+
+def consumed_masks(call: Call) -> set[Node]:
+    """The masks by which a call picks positions, so that what it reads depends on the data."""
+    if not (call.facts.reads_mask and call.inputs):
+        return set()
+    masks = call.inputs[0].masks
+    if any(needed.position > 0 for needed in call.facts.ranges):  # The first input is a table.
+        return set(masks.values())
+    dropped = masks.keys() - call.outputs[0].masks.keys() if call.layer.keeps_values else ()
+    return {masks[axis] for axis in dropped}
 
 
 def _holds_integers(node: Node) -> bool:

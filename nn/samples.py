@@ -1,22 +1,24 @@
 """Valid random inputs, for tuning, benchmarks and checks."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from axonal.errors import ConfigError, unknown
+from axonal.errors import ConfigError, ShapeError, unknown
+from axonal.nn import compiler
 from axonal.nn.inference import concrete
 from axonal.nn.node import Input
-from axonal.nn.ranges import Bound
+from axonal.nn.ranges import Bound, consumed_masks
 from axonal.nn.values import HostArray
 from axonal.nn.weights import check_seed
 
 if TYPE_CHECKING:
     from axonal.nn.model import Model
 
-DEFAULT_LENGTH = 16
-"""The size of a named axis for which none is given."""
+DEFAULT_LENGTHS = (16, 8, 4, 2, 64, 256, 1024)
+"""A named axis for which no size is given gets the first of these that the graph accepts."""
 
 
 def input_shapes(
@@ -30,8 +32,16 @@ def input_shapes(
             raise ConfigError(unknown("axis", axis, sorted(axes)))
         if not isinstance(size, int | np.integer) or size < 1:
             raise ConfigError(f"{axis or 'batch_size'} must be at least 1, but is {size!r}.")
-    known: dict[str | None, int] = {axis: sizes.get(axis, DEFAULT_LENGTH) for axis in axes}
-    return {name: concrete(node.shape, {**known, None: batch_size}) for name, node in nodes.items()}
+
+    def shapes(length: int) -> dict[str, tuple[int, ...]]:
+        known = {None: batch_size, **{axis: sizes.get(axis, length) for axis in axes}}
+        return {name: concrete(node.shape, known) for name, node in nodes.items()}
+
+    for length in DEFAULT_LENGTHS if axes - sizes.keys() else ():
+        with contextlib.suppress(ShapeError):
+            compiler.trace(model.graph, model.precision, shapes(length))
+            return shapes(length)
+    return shapes(DEFAULT_LENGTHS[0])
 
 
 def sample_inputs(
@@ -49,12 +59,16 @@ def sample_inputs(
     shapes = input_shapes(model, batch_size, sizes)
     bounds = model.boundary.bounds(tuple((name, shape[1:]) for name, shape in shapes.items()))
     masks = {mask for node in nodes.values() for mask in node.masks.values()}
+    # An index may point anywhere in a table, so the table gets no padding.
+    unpadded = {mask for call in model.graph.calls for mask in consumed_masks(call)}
     rng = np.random.default_rng(check_seed(seed))
     samples = {}
     sample: HostArray
     for name, node in nodes.items():
         shape, given = shapes[name], ranges.get(name)
-        if node in masks:
+        if node in unpadded:
+            sample = np.ones(shape, bool)
+        elif node in masks:
             sample = np.arange(shape[1]) < rng.integers(1, shape[1] + 1, (batch_size, 1))
         elif node.dtype is None:
             sample = rng.uniform(*given, shape) if given else rng.standard_normal(shape)
