@@ -11,7 +11,7 @@ import numpy as np
 from axonal.errors import ConfigError, DataError, ShapeError, listing
 from axonal.nn import compiler, values
 from axonal.nn.graph import Graph, walk
-from axonal.nn.layers.scaling import Scaling, Unstandardize
+from axonal.nn.layers.scaling import UNFITTED, Scaling, Unstandardize
 from axonal.nn.node import Call, Input, Node
 from axonal.nn.scope import spread_masks
 from axonal.nn.values import HostArray
@@ -29,6 +29,12 @@ def scalers(graph: Graph) -> list[Call]:
 def unfitted(graph: Graph, weights: Weights) -> list[Call]:
     """The scalers that have no statistics yet."""
     return [call for call in scalers(graph) if not weights.state[graph.name(call)]["fitted"]]
+
+
+def require_fitted(graph: Graph, weights: Weights) -> None:
+    """Raise if a scaler has no statistics yet."""
+    if pending := unfitted(graph, weights):
+        raise ConfigError(f"layer {graph.name(pending[0])!r}: {UNFITTED}")
 
 
 def adapt(

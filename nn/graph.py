@@ -59,23 +59,29 @@ class Graph:
     @cached_property
     def mixes_rows(self) -> bool:
         """Whether any row's result may depend on the rest of its batch."""
-        return any(call.layer.mixes_rows or call.facts.draws_per_batch for call in self.calls)
+        return any(
+            call.layer.mixes_rows or call.facts.draws_per_batch or call.facts.updates_state
+            for call in self.calls
+        )
+
+    def matching(self, pattern: str) -> set[str]:
+        """The layers, if any, that match a layer's or block's name, or a glob pattern."""
+        names = self.names.values()
+        return {name for name in names if f"{name}/".startswith(f"{pattern}/")} or {
+            name
+            for name in names
+            if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}/*")
+        }
 
     def select(self, patterns: str | Iterable[str]) -> frozenset[str]:
-        """The layers matched by names of layers or blocks, or by glob patterns."""
-        names = list(self.names.values())
+        """The layers that match these patterns, each of which must match some."""
         chosen: set[str] = set()
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             if not isinstance(pattern, str):
                 raise ConfigError(f"layers are chosen by name, but got {pattern!r}.")
-            matched = {name for name in names if f"{name}/".startswith(f"{pattern}/")} or {
-                name
-                for name in names
-                if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}/*")
-            }
-            if not matched:
-                blocks = [name.rpartition("/")[0] for name in names if "/" in name]
-                raise ConfigError(unknown("layer", pattern, dict.fromkeys(names + blocks)))
+            if not (matched := self.matching(pattern)):
+                names = list(self.names.values())
+                raise ConfigError(unknown("layer", pattern, [*names, *_blocks(names)]))
             chosen |= matched
         return frozenset(chosen)
 
@@ -138,6 +144,11 @@ def _by_name(inputs: list[Input]) -> dict[str, Input]:
     return named
 
 
+def _blocks(names: Iterable[str]) -> dict[str, None]:
+    """The blocks, at every depth, that hold these layers."""
+    return {name[:i]: None for name in names for i, letter in enumerate(name) if letter == "/"}
+
+
 class _Namer:
     """Names layers and blocks in graph order, so that names depend on nothing but the graph."""
 
@@ -145,7 +156,7 @@ class _Namer:
         self.names = dict(kept)
         self._retired = retired
         self._taken = {*kept.values(), *retired}
-        self._old_blocks = {name.rpartition("/")[0] for name in self._taken}
+        self._old_blocks = _blocks(self._taken)
         self._counts: Counter[str] = Counter()
         self._prefixes: dict[tuple[Composite, ...], str] = {(): ""}
         # An automatic name must not take a place that an explicit one claims later.

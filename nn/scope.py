@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from axonal.errors import AxonalError, ConfigError, DataError, ShapeError, unknown
 from axonal.nn import initializers, random
-from axonal.nn.initializers import Init
+from axonal.nn.initializers import Init, Part
 from axonal.nn.layer import Axis
 from axonal.nn.node import Node
 from axonal.nn.precision import DType, is_float
@@ -23,7 +23,7 @@ class Variable(NamedTuple):
     """A declared parameter or piece of state. No dtype means floating, set by the policy."""
 
     shape: tuple[int, ...]
-    init: Init
+    init: Init | Part
     dtype: DType | None = None
 
 
@@ -54,6 +54,8 @@ class Facts:
     ranges: list[IndexRange] = dataclasses.field(default_factory=list)
     reads_mask: bool = False
     draws_per_batch: bool = False
+    adds_loss: bool = False
+    updates_state: bool = False
 
 
 @dataclasses.dataclass
@@ -85,13 +87,13 @@ class Scope:
     losses: list[Array] = dataclasses.field(default_factory=list)
     faults: list[Fault] = dataclasses.field(default_factory=list)
 
-    def param(self, name: str, shape: Sequence[int], init: Init = "glorot_uniform") -> Array:
+    def param(self, name: str, shape: Sequence[int], init: Init | Part = "glorot_uniform") -> Array:
         """Declare a trainable parameter and return it in `dtype`."""
         self.facts.params[name] = variable = Variable(tuple(map(int, shape)), init)
         return self._read(self._params, name, variable, self.dtype)
 
     def state(
-        self, name: str, shape: Sequence[int], init: Init = "zeros", dtype: DTypeLike | None = None
+        self, name: str, shape: Sequence[int], init: Init | Part = "zeros", dtype: DTypeLike | None = None
     ) -> Array:
         """Declare untrained state and return it: floating in `full`, or of an integer `dtype`."""
         exact = None if dtype is None or is_float(dtype) else np.dtype(dtype)
@@ -107,6 +109,7 @@ class Scope:
             raise ShapeError(
                 f"state {name!r} has shape {shape}, but its update {jnp.shape(value)}."
             )
+        self.facts.updates_state = True
         self.updates[name] = jnp.asarray(value).astype(dtype or self.full)
 
     def axis(self, axis: Axis, position: int = 0) -> int:
@@ -184,6 +187,7 @@ class Scope:
         """Add a term to the training loss: one value per row, such as a VAE's KL divergence."""
         if jnp.shape(values) != self._rows().shape:
             raise ShapeError(f"an extra loss has one value per row, not shape {jnp.shape(values)}.")
+        self.facts.adds_loss = True
         self.losses.append(values.astype(self.full))
 
     def bernoulli(self, probability: float, shape: Sequence[int]) -> Array:

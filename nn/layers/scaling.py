@@ -7,6 +7,11 @@ from axonal.errors import ConfigError, ShapeError
 from axonal.nn.layer import Axis, Pointwise
 from axonal.nn.scope import Scope
 
+UNFITTED = (
+    "it has no statistics yet. Fit them with model.adapt(weights, dataset), or use the weights "
+    "that fit returns."
+)
+
 
 class Scaling(Pointwise):
     """The options and statistics that `Standardize` and `Unstandardize` share."""
@@ -31,12 +36,7 @@ class Scaling(Pointwise):
             features, shape[axis] = (x.shape[axis],), x.shape[axis]
         stored = (self.groups, *features) if self.groups else features
         mean, std = scope.state("mean", stored), scope.state("std", stored, "ones")
-        scope.require(
-            scope.state("fitted", (), dtype=bool),
-            "it has no statistics yet. Fit them with model.adapt(weights, dataset), or use the "
-            "weights that fit returns.",
-            ConfigError,
-        )
+        scope.require(scope.state("fitted", (), dtype=bool), UNFITTED, ConfigError)
         if group is not None and self.groups:
             if group.size != x.shape[0]:
                 raise ShapeError("the group input holds one id for each row.")

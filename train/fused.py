@@ -1,0 +1,155 @@
+"""The device loop: many steps in one call, with batches gathered and metrics summed in place."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from axonal.data import Batch
+from axonal.nn.inference import explain
+from axonal.train import totals as sums
+from axonal.train import validation
+from axonal.train.feed import Chunk
+from axonal.train.program import Program
+from axonal.train.state import AUGMENTATION, TrainState
+from axonal.train.totals import Statistics, Totals
+from axonal.train.update import all_finite
+
+CALL_SECONDS = 0.2
+"""How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
+
+
+class Outcome(NamedTuple):
+    """The result of a call, which stops after the first step that is not healthy."""
+
+    state: Any
+    totals: Totals
+    stop: int
+    healthy: bool
+
+
+@dataclasses.dataclass
+class Kernel:
+    """The loop for chunks of one form.
+
+    The number of steps is an argument, so one compiled program serves every call, and where the
+    calls begin and end cannot change the result.
+    """
+
+    function: Callable[..., Any]
+    empty_totals: Callable[[], Totals]
+    steps_per_call: int = 1
+
+    def steps_in(self, seconds: float) -> int:
+        """About how many steps take this long."""
+        return max(1, int(self.steps_per_call * seconds / CALL_SECONDS))
+
+    def __call__(
+        self, state: Any, totals: Totals | None, chunk: Chunk, start: int, stop: int
+    ) -> Outcome:
+        """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
+        began = time.perf_counter()
+        totals = totals or self.empty_totals()
+        span = np.array([start, stop], np.int32)
+        new, totals, status = self.function(
+            state, totals, chunk.arrays, chunk.ids, chunk.rows, span
+        )
+        stop, healthy = np.asarray(status).tolist()
+        pace = (time.perf_counter() - began) / max(stop - start, 1)
+        # A short call overstates the cost of a step, so only a slow one may shrink the next.
+        steps = max(1, int(CALL_SECONDS / pace))
+        if steps > self.steps_per_call or pace * (stop - start) > CALL_SECONDS:
+            self.steps_per_call = steps
+        return Outcome(state if new is None else new, totals, stop, bool(healthy))
+
+
+class Fused:
+    """A program's training or evaluation loop, compiled once for each form of chunk."""
+
+    def __init__(self, program: Program, *, trains: bool) -> None:
+        self._program, self._trains = program, trains
+        self._kernels: dict[Any, Kernel] = {}
+
+    def kernel(self, state: Any, chunk: Chunk, *, eager: bool = False) -> Kernel:
+        """The loop for this chunk, validated and compiled if it is the first of its form."""
+        data = chunk.arrays, chunk.ids, chunk.rows
+        leaves, structure = jax.tree.flatten((state, data))
+        form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        key = form, chunk.gather, chunk.augmentations, eager
+        if key not in self._kernels:
+            self._kernels[key] = self._build(state, chunk, eager)
+        return self._kernels[key]
+
+    def batch(self, state: Any, chunk: Chunk, index: Any) -> tuple[Batch, Array | None]:
+        """The batch that a step sees, and which of its rows are real."""
+        batch = chunk.gather(chunk.arrays, chunk.ids[index])
+        size = len(jax.tree.leaves(batch)[0])
+        real = None if chunk.rows is None else jnp.arange(size, dtype=jnp.int32) < chunk.rows[index]
+        batch, real = self._program.layout.split((batch, real))
+        if chunk.augmentations:
+            batch = _augment(state, self._program.widen(batch), chunk.augmentations)
+        return batch, real
+
+    def _step(self, state: Any, batch: Batch, real: Array | None) -> tuple[Any, Statistics, Array]:
+        if self._trains:
+            return self._program.step(state, batch, real)
+        return None, *self._program.measure(state, batch, real)
+
+    def _build(self, state: Any, chunk: Chunk, eager: bool) -> Kernel:
+        # The check below and the loop share this function's one trace.
+        step = jax.jit(self._step, inline=True)
+        data = chunk.arrays, chunk.ids, chunk.rows
+        form = dataclasses.replace(chunk, arrays=Batch(None), ids=None, rows=None)
+
+        def once(state: Any, data: Any, index: Any) -> Any:
+            filled = dataclasses.replace(form, arrays=data[0], ids=data[1], rows=data[2])
+            return step(state, *self.batch(state, filled, index))
+
+        after, statistics, _ = jax.eval_shape(once, state, data, np.int32(0))
+        if self._trains:
+            validation.check_fixed_point(state, after)
+        zeros, layout = sums.zeros(statistics, self._program.precision.full), self._program.layout
+        loop = partial(self._loop, once)
+        if eager:
+            return Kernel(jax.disable_jit()(loop), partial(layout.place, zeros))
+        compiled = jax.jit(loop, donate_argnums=(0,) if self._trains else ())
+        lowered = compiled.lower(state, layout.place(zeros), *data, np.zeros(2, np.int32))
+        return Kernel(lowered.compile(), partial(layout.place, zeros))
+
+    def _loop(self, once: Any, state: Any, totals: Totals, *arguments: Any) -> Any:
+        *data, (start, stop) = arguments
+
+        def body(carry: Any) -> Any:
+            index, _, current, totals = carry
+            new, statistics, healthy = once(current if self._trains else state, data, index)
+            return index + 1, healthy, new, sums.add(totals, statistics)
+
+        first = start, jnp.array(True), state if self._trains else None, totals
+        index, healthy, new, totals = jax.lax.while_loop(
+            lambda c: (c[0] < stop) & c[1], body, first
+        )
+        if new is not None:
+            # Once per call, as a bad gradient in its last step has not yet reached a loss.
+            healthy &= all_finite(new.weights)
+        return new, totals, jnp.stack([index, healthy.astype(index.dtype)])
+
+
+def _augment(state: TrainState, batch: Batch, functions: tuple[Callable[..., Any], ...]) -> Batch:
+    def example(row: Array, x: Any, y: Any) -> Any:
+        for number, function in enumerate(functions):
+            key = jax.random.fold_in(jax.random.fold_in(state.step_key(AUGMENTATION), number), row)
+            x, y = function(key, x, y)
+        return x, y
+
+    rows = jnp.arange(len(jax.tree.leaves(batch)[0]), dtype=jnp.int32)
+    try:
+        x, y = jax.vmap(example)(rows, batch.x, batch.y)
+    except Exception as error:
+        raise explain(error, "an augmentation, (key, x, y) -> (x, y), failed") from error
+    return Batch(x, y, batch.weight)

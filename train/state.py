@@ -1,0 +1,72 @@
+"""The state of a training run."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+
+from axonal.nn.weights import check_seed
+
+
+class LossScale(struct.PyTreeNode):
+    """The dynamic loss scale of a float16 policy, and the finite steps since it last changed."""
+
+    scale: Array
+    good_steps: Array
+
+
+class Accumulator(struct.PyTreeNode):
+    """Sums over the batches since the last update, kept apart for each term of the loss.
+
+    Each term divides by its own number of real positions, which is known only at the end.
+    """
+
+    grads: dict[str, Any]
+    totals: dict[str, Array]
+    counts: dict[str, Array]
+    batches: Array
+
+
+class TrainState(struct.PyTreeNode):
+    """Everything that a training step reads and writes, as a pytree. Change it with `replace`.
+
+    Attributes:
+        weights: The model's weights.
+        opt_state: The optimizer's state, for the layers that are not frozen.
+        step: The number of batches seen.
+        key: The run's random key, as uint32 words. Each step folds its number into it.
+        lr_scale: A factor on every update, which can change without a recompile.
+        epoch: The number of epochs that `fit` has completed.
+        batch: The number of batches that `fit` has done in the current epoch.
+        loss_scale: Present under a float16 policy.
+        accumulator: Present with `accumulate` above 1.
+    """
+
+    weights: Any
+    opt_state: Any
+    step: Array
+    key: Array
+    lr_scale: Array
+    epoch: Array
+    batch: Array
+    loss_scale: LossScale | None = None
+    accumulator: Accumulator | None = None
+
+    def step_key(self, purpose: int = 0) -> Array:
+        """A key that depends on the seed, the step and what it is for."""
+        words = self.key ^ np.uint32(purpose * 0x9E3779B9 % 2**32)
+        return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), self.step)
+
+
+# What `TrainState.step_key` is asked for, besides the layers' randomness.
+AUGMENTATION, ROUNDING = 1, 2
+
+
+def start(weights: Any, opt_state: Any, seed: int, dtype: np.dtype[Any], **rest: Any) -> TrainState:
+    """The state before the first step, with its counters on the host."""
+    key: Any = np.array(divmod(check_seed(seed), 2**32), np.uint32)
+    zero: Any = np.zeros((), np.int32)
+    one: Any = np.ones((), dtype)
+    return TrainState(weights, opt_state, zero, key, one, zero, zero, **rest)

@@ -1,0 +1,145 @@
+"""The program of a `Trainer`: a model, an objective and an optimizer."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.data import Batch
+from axonal.errors import ConfigError
+from axonal.nn import Weights
+from axonal.nn.plan import Plan, default_plan
+from axonal.nn.precision import cast_floats
+from axonal.train import diagnosis, validation
+from axonal.train.batches import BatchCheck, Where
+from axonal.train.layout import Layout
+from axonal.train.objective import Objective
+from axonal.train.program import Program
+from axonal.train.state import TrainState, start
+from axonal.train.step import SKIPPED, Step
+from axonal.train.totals import Statistics
+from axonal.train.update import Update, first_scale
+
+
+class Supervised(Program):
+    """Trains a model's weights to minimise an objective."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        update: Update,
+        accumulate: int,
+        plan: Plan | None,
+        layout: Layout,
+    ) -> None:
+        self.objective, self.model, self.layout = objective, objective.model, layout
+        self.precision, self.pads = self.model.precision, not objective.mixes_rows
+        self.measure_names = objective.log_names
+        self.log_names = objective.log_names + [SKIPPED] * bool(first_scale(self.precision))
+        self.definition = Step(objective, update, accumulate, self.plan)
+        self.batch_check = BatchCheck(objective)
+        self._plan = plan
+        self._flush = jax.jit(self.definition.flush, donate_argnums=0)
+        self._first = jax.jit(lambda w: (update.init(w), self.definition.empty_accumulator(w)))
+        self._validate = functools.lru_cache(8)(self._validate_form)
+        if plan and plan.tile and not self.pads:
+            raise ConfigError("this plan has tiles, but a layer, loss or metric mixes rows.")
+
+    def plan(self, batch: Batch) -> Plan:
+        """The given plan, or the default one for this batch's shapes."""
+        if self._plan is not None:
+            return self._plan
+        shapes = {name: x.shape for name, x in self.model.boundary.by_name(batch.x).items()}
+        plan = default_plan(self.objective.graph, shapes, self.layout.platform)
+        whole = not self.pads or len(self.layout.devices) > 1
+        return dataclasses.replace(plan, tile=None) if whole else plan
+
+    def abstract_state(self) -> TrainState:
+        """The shapes and dtypes of this program's state."""
+        weights, full = self.model.weight_specs, self.precision.full
+        with self.precision.scope():
+            opt_state = validation.first_opt_state(self.definition.update, weights)
+            sums = jax.eval_shape(self.definition.empty_accumulator, weights)
+        scale = first_scale(self.precision)
+        state = start(weights, opt_state, 0, full, loss_scale=scale, accumulator=sums)
+        specs: TrainState = validation.abstract(state)
+        return specs
+
+    def init(self, weights: Weights, seed: int) -> TrainState:
+        """A validated first state."""
+        self.model.check(weights)
+        self.validate(self.abstract_state())
+        with self.precision.scope():
+            weights = self.layout.place_state(weights)
+            opt_state, sums = self._first(weights)
+            scale, full = first_scale(self.precision), self.precision.full
+            state = start(weights, opt_state, seed, full, loss_scale=scale, accumulator=sums)
+            return self.layout.place_state(state)
+
+    def validate(self, state: TrainState) -> None:
+        if not isinstance(state, TrainState):
+            hint = " Pass weights as weights=." if isinstance(state, Weights) else ""
+            raise ConfigError(f"expected a TrainState, but got {type(state).__name__}.{hint}")
+        self.model.check(state.weights)
+        with self.precision.scope():
+            specs, structure = jax.tree.flatten(validation.abstract(state))
+            self._validate(structure, tuple(specs))
+
+    def _validate_form(self, structure: Any, specs: tuple[Any, ...]) -> None:
+        state = structure.unflatten(specs)
+        validation.check_optimizer(self.definition.update, state)
+        fix = "Make the state with trainer.init, and keep each leaf's dtype when you replace it."
+        problem = "the state does not fit this trainer"
+        validation.check_same(self.abstract_state(), state, problem, ("trainer", "found"), fix)
+        validation.check_update(self.definition, state)
+
+    def check(self, batch: Batch, where: Where) -> Batch:
+        return self.batch_check(batch, where)
+
+    def widen(self, batch: Batch) -> Batch:
+        boundary = self.model.boundary
+        x = {n: v.astype(boundary.dtypes[n]) for n, v in boundary.by_name(batch.x).items()}
+        y = cast_floats(batch.y, self.precision.full)
+        return Batch(x if isinstance(batch.x, Mapping) else next(iter(x.values())), y, batch.weight)
+
+    def step(
+        self, state: TrainState, batch: Batch, real: Array | None
+    ) -> tuple[TrainState, Statistics, Array]:
+        return self.definition(state, batch, real)
+
+    def measure(self, weights: Any, batch: Batch, real: Array | None) -> tuple[Statistics, Array]:
+        kernels = self.plan(batch).bind(self.objective.graph)
+        done = self.objective.run(weights, batch, real, kernels=kernels)
+        valid = jnp.array(True) if done.failed is None else ~done.failed
+        return self.objective.statistics(done, batch, real), valid
+
+    def logs(self, totals: Statistics) -> dict[str, Any]:
+        skipped = {SKIPPED: totals[SKIPPED]["count"] * 1} if SKIPPED in totals else {}
+        return self.objective.logs(totals) | skipped
+
+    def diagnose(self, state: TrainState, batch: Batch, real: Any) -> tuple[str | None, str]:
+        return diagnosis.diagnose(self.definition, state, batch, real)
+
+    def end_epoch(self, state: TrainState) -> TrainState:
+        # A short last group is applied, as a short last batch is.
+        return self._flush(state) if state.accumulator else state
+
+    def describe(self) -> dict[str, Any]:
+        graph = self.model.graph
+        layers: dict[str, str] = {}
+        for call in graph.calls:
+            text = f"{call.layer!r} of {', '.join(map(graph.source, call.inputs))}"
+            key = f"layer {graph.name(call)}"
+            layers[key] = f"{layers[key]}; {text}" if key in layers else text
+        return {
+            **{f"input {name}": str(node.shape) for name, node in graph.inputs.items()},
+            **layers,
+            "precision": repr(self.precision),
+            "accumulate": self.definition.accumulate,
+            "frozen": sorted(self.definition.update.frozen),
+            "logs": list(self.log_names),
+        }

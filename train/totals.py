@@ -1,0 +1,102 @@
+"""Sums over an epoch, kept on the device with twice the precision of their dtype.
+
+A plain float32 sum stops counting at 2^24 and loses small terms long before. Each total is
+therefore a pair `high + low` that holds whole numbers exactly up to 2^48, and variances are summed
+about a pivot near the mean.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from axonal.nn.precision import DType
+
+
+class Moments(NamedTuple):
+    """A statistic that merges as a variance does, without cancellation.
+
+    Attributes:
+        weight: The sum of the weights.
+        mean: The weighted mean.
+        squares: The weighted sum of squared distances from that mean.
+    """
+
+    weight: Any
+    mean: Any
+    squares: Any
+
+    @staticmethod
+    def of(values: Array, weight: Array, axis: int | tuple[int, ...] | None = None) -> "Moments":
+        """The moments of values with weights of the same shape."""
+        total = weight.sum(axis, keepdims=True)
+        mean = (weight * values).sum(axis, keepdims=True) / jnp.where(total > 0, total, 1)
+        squares = (weight * jnp.square(values - mean)).sum(axis)
+        return Moments(total.squeeze(axis), mean.squeeze(axis), squares)
+
+
+Statistics = dict[str, dict[str, Any]]
+"""One batch's arrays or `Moments`, as `{log name: {statistic: value}}`."""
+
+Totals = dict[str, Statistics]
+"""Plain nested dicts of arrays, under `high`, `low` and `pivot`."""
+
+
+def _is_moments(value: object) -> bool:
+    return isinstance(value, Moments)
+
+
+def zeros(statistics: Statistics, dtype: DType) -> Totals:
+    """Empty totals for statistics of these shapes."""
+
+    def zero(spec: Any) -> Any:
+        return np.zeros((3, *spec.mean.shape) if _is_moments(spec) else spec.shape, dtype)
+
+    pivot = {
+        name: {key: zero(spec.mean) for key, spec in group.items() if _is_moments(spec)}
+        for name, group in statistics.items()
+    }
+    high, low = (jax.tree.map(zero, statistics, is_leaf=_is_moments) for _ in range(2))
+    return {"high": high, "low": low, "pivot": pivot}
+
+
+def add(totals: Totals, statistics: Statistics) -> Totals:
+    """The totals with one more batch."""
+    new: Totals = {part: {name: {} for name in statistics} for part in totals}
+    for name, group in statistics.items():
+        for key, value in group.items():
+            high, low = totals["high"][name][key], totals["low"][name][key]
+            if _is_moments(value):
+                pivot = jnp.where(high[0] == 0, value.mean, totals["pivot"][name][key])
+                new["pivot"][name][key] = pivot
+                gap = value.mean - pivot
+                weight = jnp.broadcast_to(value.weight, gap.shape)
+                value = jnp.stack([weight, weight * gap, value.squares + weight * gap * gap])
+            new["high"][name][key], new["low"][name][key] = _add(high, low, value)
+    return new
+
+
+def _add(high: Array, low: Array, value: Array) -> tuple[Array, Array]:
+    """Knuth's two-sum: `low` collects exactly what rounding took from `high`."""
+    value = jnp.asarray(value).astype(high.dtype)
+    total = high + value
+    taken = total - high
+    low = low + ((high - (total - taken)) + (value - taken))
+    # An infinite total has no remainder, and the formula would give NaN for one.
+    low = jnp.where(jnp.isfinite(total), low, 0)
+    high = total + low
+    return high, jnp.where(jnp.isfinite(total), low - (high - total), 0)
+
+
+def read(totals: Totals) -> Statistics:
+    """The sums as float64 NumPy values."""
+    host = jax.tree.map(lambda leaf: np.asarray(leaf).astype(np.float64), totals)
+    sums: Statistics = jax.tree.map(np.add, host["high"], host["low"])
+    for name, group in host["pivot"].items():
+        for key, pivot in group.items():
+            weight, first, second = sums[name][key]
+            gap = first / np.where(weight > 0, weight, 1)
+            sums[name][key] = Moments(weight, pivot + gap, np.maximum(second - first * gap, 0))
+    return sums

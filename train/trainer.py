@@ -1,0 +1,187 @@
+"""`Trainer`: a model with its loss, optimizer and metrics."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import jax
+import optax
+
+from axonal.data import Batch
+from axonal.data.batch import from_item, whole
+from axonal.data.sources import as_dataset
+from axonal.devices import DeviceSpec
+from axonal.errors import ConfigError
+from axonal.nn import Model, Weights, adapt
+from axonal.nn.plan import Plan
+from axonal.nn.precision import entering, is_traced
+from axonal.train import fitting, optimizers, validation
+from axonal.train.batches import by_row
+from axonal.train.evaluation import evaluate
+from axonal.train.events import Event, Handler
+from axonal.train.feed import Feed
+from axonal.train.layout import Layout
+from axonal.train.losses import LossLike
+from axonal.train.metrics import MetricLike
+from axonal.train.objective import Objective
+from axonal.train.penalties import Penalty
+from axonal.train.run import Run
+from axonal.train.state import TrainState
+from axonal.train.supervised import Supervised
+from axonal.train.update import Update
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trainer:
+    """Trains a model. It is immutable, and keeps what it has compiled.
+
+    Attributes:
+        model: What to train.
+        loss: A name, a `Loss` or a function `fn(prediction, target)`; a dict of them by output
+            name; or `None` if the model's layers add the whole loss.
+        optimizer: Any Optax transformation, or a name such as `"adam"`.
+        metrics: Names, `Metric`s or functions; a dict of lists serves several outputs.
+        frozen: Names of layers or blocks, or glob patterns, whose weights stay as they are.
+        accumulate: The number of batches whose gradients make one update.
+        class_weight: A factor on the training loss by class, as in `{1: 5.0}`.
+        loss_weights: The factor on each output's loss, by output name.
+        penalties: Penalties on weights, which are added to the loss.
+        device: Where to train. By default, the best device there is.
+        shard: Whether several devices divide the parameters and optimizer state among them.
+        plan: How to run the graph, as from `tune`. By default, a fixed rule chooses.
+    """
+
+    model: Model
+    loss: LossLike | Mapping[str, LossLike] | None
+    optimizer: str | optax.GradientTransformation = "adam"
+    metrics: Sequence[MetricLike] | Mapping[str, Any] = ()
+    _: dataclasses.KW_ONLY
+    frozen: str | Sequence[str] = ()
+    accumulate: int = 1
+    class_weight: Mapping[Any, Any] | None = None
+    loss_weights: Mapping[str, float] | None = None
+    penalties: Sequence[Penalty] = ()
+    device: DeviceSpec = None
+    shard: bool = False
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        self._program  # noqa: B018  Mistakes in the arguments raise on this line.
+
+    @cached_property
+    def _program(self) -> Supervised:
+        model = self.model
+        if not isinstance(model, Model):
+            raise ConfigError(f"Trainer takes an nn.Model, not {type(model).__name__}.")
+        objective = Objective(
+            model, self.loss, self.metrics, self.loss_weights, self.class_weight, self.penalties
+        )
+        frozen = model.graph.select(self.frozen)
+        if frozen and frozen.issuperset(model.graph.params):
+            raise ConfigError("every layer with parameters is frozen, so nothing would train.")
+        update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
+        accumulate = whole("accumulate", self.accumulate)
+        return Supervised(objective, update, accumulate, self.plan, Layout(self.device, self.shard))
+
+    def init(self, seed: int = 0, weights: Weights | None = None) -> TrainState:
+        """A validated first state, with the given weights or fresh ones."""
+        return self._program.init(self.model.init(seed) if weights is None else weights, seed)
+
+    def validate(self, state: TrainState) -> None:
+        """Raise unless the weights and the optimizer's state follow the policy, and will."""
+        self._program.validate(state)
+
+    def step(self, state: TrainState, batch: Batch | tuple[Any, ...]) -> tuple[TrainState, Any]:
+        """One pure training step: the next state, and the batch's logs as a dict of arrays.
+
+        NumPy batches are checked as in `fit`. The arguments stay usable.
+        """
+        with entering(self.model.precision, (state, batch)):
+            self.validate(state)
+            if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch)):
+                batch = Batch(*batch) if isinstance(batch, tuple | list) else Batch(batch)
+            elif is_traced(batch):
+                batch = Batch(*jax.tree.map(jax.numpy.asarray, tuple(batch)))
+            else:
+                batch = self._program.check(from_item(batch, ""), by_row())
+            if not is_traced(state):
+                adapt.require_fitted(self.model.graph, state.weights)
+            result: tuple[TrainState, Any] = self._step(state, batch)
+            return result
+
+    def fit(
+        self,
+        dataset: Any,
+        epochs: int = 1,
+        *,
+        validation: Any = None,
+        handlers: Sequence[Handler | Callable[[Event], Any]] = (),
+        seed: int = 0,
+        weights: Weights | None = None,
+        state: TrainState | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        mode: Literal["compiled", "eager"] = "compiled",
+    ) -> Run:
+        """Train, with many steps in each call to the device.
+
+        Args:
+            dataset: A batched `Dataset`, or any re-iterable of `(x, y)` batches.
+            epochs: The total, including those that `state` or `resume` has completed.
+            validation: Data to evaluate after each epoch, for the logs `val_...`.
+            handlers: `Handler`s, or functions that get an `Event` at each epoch's end.
+            seed: Decides the initial weights and the layers' randomness.
+            weights: Start a new run from these.
+            state: Continue the run that gave this.
+            resume: A directory to continue from, if it holds a checkpoint, and to checkpoint in.
+            progress: Whether to show the bar and a line per epoch.
+            mode: `"eager"` runs op by op, so that `print` and breakpoints in a layer work.
+
+        Raises:
+            DivergenceError: If the loss or the weights stop being finite.
+        """
+        if state is not None and weights is not None:
+            raise ConfigError(
+                "pass weights= to start a new run or state= to continue one, not both."
+            )
+
+        def first_state(feed: Feed) -> TrainState:
+            first = self.init(seed, weights) if state is None else state
+            self.validate(first)
+            if pending := adapt.unfitted(self.model.graph, first.weights):
+                fitted = adapt.adapt(self.model, first.weights, feed.host_batches, pending)
+                first = first.replace(weights=fitted)
+            return first
+
+        return fitting.fit(
+            self._program,
+            first_state,
+            dataset,
+            epochs,
+            validation=validation,
+            handlers=handlers,
+            resume=resume,
+            progress=progress,
+            mode=mode,
+        )
+
+    def evaluate(self, weights: Weights, dataset: Any) -> dict[str, Any]:
+        """The loss and the metrics over a dataset, exact whatever its batch size."""
+        self.model.check(weights)
+        program = self._program
+        with program.precision.scope():
+            feed = Feed(as_dataset(dataset), program, trains=False)
+            return evaluate(program, program.layout.place_state(weights), feed)
+
+    @cached_property
+    def _step(self) -> Callable[..., Any]:
+        program = self._program
+
+        def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
+            new, statistics, _ = program.step(state, program.layout.split(batch), None)
+            validation.check_fixed_point(state, new)
+            return new, program.logs(statistics)
+
+        return jax.jit(step)
