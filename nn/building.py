@@ -1,8 +1,9 @@
 """Adding a layer to a graph: infer its outputs, carry the masks, and note the enclosing blocks."""
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import cast
 
@@ -47,9 +48,16 @@ def apply(layer: Layer, inputs: Sequence[Node]) -> Node:
     if not isinstance(layer, Composite):
         return connect(layer, inputs)
     prefixes = layer.name is not None or not layer.transparent
-    token = _frame.set(_Frame(layer, enclosing() + (layer,) * prefixes))
-    try:
+    with inside(enclosing() + (layer,) * prefixes, layer):
         return cast(Node, layer.build(*inputs))
+
+
+@contextlib.contextmanager
+def inside(blocks: tuple[Composite, ...], composite: Composite | None = None) -> Iterator[None]:
+    """Put the layers that are applied meanwhile in these blocks, as members of `composite`."""
+    token = _frame.set(_Frame(composite or Composite(), blocks))
+    try:
+        yield
     finally:
         _frame.reset(token)
 

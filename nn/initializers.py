@@ -4,6 +4,7 @@ The named initialisers draw with NumPy: that compiles nothing, so a model starts
 gives the same weights on every backend.
 """
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Callable
@@ -84,9 +85,35 @@ class Unsaved:
         )
 
 
-def check(init: Init, shape: _Dims) -> None:
+class Joint:
+    """Variables that one function of a key initialises together, as a Flax module's `init` does."""
+
+    def __init__(self, function: Callable[[jax.Array], dict[str, Any]]) -> None:
+        self._function = function
+        self._pending: dict[tuple[int, str], dict[str, Any]] = {}
+
+    def draw(self, seed: int, path: str, name: str) -> NDArray[Any]:
+        """One variable's values. The others wait for their turn, so the function runs once."""
+        layer = path.removesuffix(name)
+        drawn = self._pending.get((seed, layer), {})
+        if name not in drawn:
+            with jax.enable_x64(False):
+                drawn = jax.jit(self._function)(_key(_digest(seed, layer)))
+            self._pending = {(seed, layer): drawn}
+        return np.asarray(drawn.pop(name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The initialiser of one variable of a `Joint`."""
+
+    joint: Joint
+    name: str
+
+
+def check(init: Init | Part, shape: _Dims) -> None:
     """Raise unless `init` can give values of this shape."""
-    if isinstance(init, Unsaved):
+    if isinstance(init, Unsaved | Part):
         return
     if isinstance(init, str):
         lookup("initialiser", init, _NAMED)
@@ -106,15 +133,25 @@ def check(init: Init, shape: _Dims) -> None:
         raise ShapeError(f"the initial values have shape {np.shape(init)}, but {shape} is needed.")
 
 
-def draw(init: Init, shape: _Dims, seed: int, name: str) -> NDArray[Any]:
+def draw(init: Init | Part, shape: _Dims, seed: int, name: str) -> NDArray[Any]:
     """Initial values that depend only on the seed and the name. Random ones are float32."""
-    digest = hashlib.sha256(f"{seed}:{name}".encode()).digest()
+    if isinstance(init, Part):
+        return init.joint.draw(seed, name, init.name)
+    digest = _digest(seed, name)
     if isinstance(init, str):
         rng = np.random.default_rng(int.from_bytes(digest, "little"))
         return np.asarray(_NAMED[init](rng, shape), np.float32)
     if callable(init):
         with jax.enable_x64(False), jax.ensure_compile_time_eval():
-            words = jnp.asarray(np.frombuffer(digest[:8], "<u4"))
-            key = jax.random.wrap_key_data(words, impl="threefry2x32")
-            return np.asarray(init(key, shape, jnp.float32))
+            return np.asarray(init(_key(digest), shape, jnp.float32))
     return np.broadcast_to(np.asarray(init), shape)
+
+
+def _digest(seed: int, name: str) -> bytes:
+    return hashlib.sha256(f"{seed}:{name}".encode()).digest()
+
+
+def _key(digest: bytes) -> jax.Array:
+    words = jnp.asarray(np.frombuffer(digest[:8], "<u4"))
+    key: jax.Array = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key

@@ -93,7 +93,11 @@ class Scope:
         return self._read(self._params, name, variable, self.dtype)
 
     def state(
-        self, name: str, shape: Sequence[int], init: Init | Part = "zeros", dtype: DTypeLike | None = None
+        self,
+        name: str,
+        shape: Sequence[int],
+        init: Init | Part = "zeros",
+        dtype: DTypeLike | None = None,
     ) -> Array:
         """Declare untrained state and return it: floating in `full`, or of an integer `dtype`."""
         exact = None if dtype is None or is_float(dtype) else np.dtype(dtype)

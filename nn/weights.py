@@ -30,6 +30,15 @@ class Weights(struct.PyTreeNode):
     params: Tree
     state: Tree = struct.field(default_factory=dict)
 
+    def under(self, name: str) -> "Weights":
+        """These weights as an outer model names them, where their model is its layer `name`."""
+        parts = self.params, self.state
+        return Weights(*({f"{name}/{layer}": tree[layer] for layer in tree} for tree in parts))
+
+    def __or__(self, other: "Weights") -> "Weights":
+        """The layers of both; `other` wins where both have one."""
+        return Weights(self.params | other.params, self.state | other.state)
+
 
 def abstract(graph: Graph, precision: Precision) -> Weights:
     """The shapes and dtypes of a graph's weights, as `jax.ShapeDtypeStruct` leaves."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,7 @@ def _average(scope: Scope, x: Array, total: Callable[[Array], Array]) -> Array:
 
 
 class _Pool(Layer):
-    computes_in = "full"
+    computes_in: ClassVar[Literal["compute", "full", "input"]] = "full"
     floats_only = True
     mixes_rows = False
 
@@ -170,6 +170,8 @@ class BlurPool(_Sliding):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         geometry = self.geometry(x.shape)
+        if max(geometry.window) > 64:
+            raise ShapeError("the window may be at most 64 wide.")
         rows = [[math.comb(n - 1, k) / 2 ** (n - 1) for k in range(n)] for n in geometry.window]
         weights = functools.reduce(np.multiply.outer, map(np.array, rows)).astype(x.dtype)
 

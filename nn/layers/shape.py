@@ -168,6 +168,8 @@ class Split(_Cut):
     def check(self) -> None:
         self.require("parts", bool(self.parts), "a number of parts, or their sizes")
         self.require_positive("parts")
+        count = len(self.parts) if isinstance(self.parts, tuple) else self.parts
+        self.require("parts", count <= 4096, "at most 4096 in number")
 
     def forward(self, scope: Scope, x: Array) -> tuple[Array, ...]:
         axis, parts = scope.axis(self.axis), self.parts
@@ -223,6 +225,8 @@ class Pad(Layer):
             raise ShapeError(f"it pads the axes {axes}, so give one pair, or one for each.")
         by_axis = dict(zip(axes, itertools.cycle(self._pairs)))
         widths = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+        if self.mode == "reflect" and any(max(by_axis[a]) > 64 * x.shape[a] for a in axes):
+            raise ShapeError("a reflection may be at most 64 times as wide as its axis.")
         if self.mode != "constant":
             return jnp.pad(x, widths, self.mode)
         fill = np.array(self.value).astype(x.dtype)

@@ -84,14 +84,19 @@ def reading(path: FilePath) -> Iterator[Any]:
         raise CheckpointError(_message(path, f"its contents are not valid: {cause}")) from error
 
 
+def is_ours(file: Any) -> bool:
+    """Whether an open file claims to come from Axonal."""
+    return bool({_VERSION, _DOCUMENT, _CHECKSUM} & set(file.metadata() or ()))
+
+
 def read_document(file: Any) -> dict[str, Any]:
     """The verified document of an open file."""
-    header = file.metadata() or {}
-    if not any(key in header for key in (_VERSION, _DOCUMENT, _CHECKSUM)):
+    if not is_ours(file):
         raise CheckpointError(
             "it is a foreign safetensors file, not written by Axonal.\n"
             "Take its weights by name with nn.import_weights(path, model)."
         )
+    header = file.metadata()
     version, text = header.get(_VERSION, ""), header.get(_DOCUMENT, "")
     if version.isdecimal() and len(version) < 9 and int(version) > VERSION:
         raise CheckpointError(

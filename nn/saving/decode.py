@@ -17,13 +17,12 @@ from axonal.nn.saving.container import Tensors
 
 T = TypeVar("T")
 
-_SIZE = "as a size or whole-number option"
-
 
 def decode(description: Mapping[str, Any], tensors: Tensors) -> Graph:
     """The graph that `encode` described."""
     check_steps(description)
-    table = layers(description, tensors)
+    largest = limits.largest_size(tensors.values())
+    table = layers(description, tensors, largest)
     made: list[tuple[Node, ...]] = []
 
     def node(reference: Sequence[int]) -> Node:
@@ -39,6 +38,8 @@ def decode(description: Mapping[str, Any], tensors: Tensors) -> Graph:
         else:
             result = connect(_at(table, step["layer"]), list(map(node, step["inputs"])))
         made.append(result if isinstance(result, tuple) else (result,))
+        for output in made[-1]:
+            limits.check_shape(output.shape, largest)
 
     outputs = {name: node(reference) for name, reference in description["outputs"]}
     names = {_at(table, number): name for number, name in description["names"]}
@@ -61,13 +62,11 @@ def check_steps(description: Mapping[str, Any]) -> None:
         if "input" not in step:
             _at(description["layers"], step["layer"])
             continue
-        limits.check(len(step["shape"]), "axes in an input")
-        limits.check(max(s if isinstance(s, int) else 0 for s in step["shape"]), _SIZE)
         axes |= {size for size in step["shape"] if isinstance(size, str)}
         limits.check(len(axes), "named axes")
 
 
-def layers(description: Mapping[str, Any], tensors: Tensors) -> list[Layer]:
+def layers(description: Mapping[str, Any], tensors: Tensors, largest: int) -> list[Layer]:
     """The table of layers, not yet connected."""
     known = registry.known()
     table: list[Layer] = []
@@ -78,20 +77,20 @@ def layers(description: Mapping[str, Any], tensors: Tensors) -> list[Layer]:
     def find(name: str) -> Any:
         if name not in known:
             fix = "Pass your own class or function to nn.register before loading."
-            if name.startswith("axonal."):
+            if built_in := name.startswith(registry.BUILT_IN):
                 fix = "The file may come from a newer Axonal."
-            near = [other for other in known if ("axonal." in other) == ("axonal." in name)]
+            near = [other for other in known if other.startswith(registry.BUILT_IN) == built_in]
             raise CheckpointError(f"{unknown('class or function', name[:100], near)}\n{fix}")
         return known[name]
 
     def value(item: Any) -> Any:
         sizes[-1] += 1
-        limits.check(sizes[-1], "entries in an option")
+        limits.check(sizes[-1], "entries in a layer's options")
         match item:
-            case int():
-                limits.check(abs(item), _SIZE)
+            case int() if entry["class"].startswith(registry.BUILT_IN):
+                limits.check_size(item, largest)
                 return item
-            case None | float() | str():
+            case None | int() | float() | str():
                 return item
             case list():
                 return tuple(map(value, item))

@@ -20,7 +20,7 @@ from axonal.nn.saving.container import Tensors
 _WEIGHTS_ALONE = "Or save the weights alone, with nn.save_weights(path, weights)."
 
 
-def encode(graph: Graph) -> tuple[dict[str, Any], Tensors]:
+def encode(graph: Graph, weights: Tensors) -> tuple[dict[str, Any], Tensors]:
     """A graph's description, and the arrays among its layers' options."""
     encoder = _Encoder(graph)
     for call in graph.calls:
@@ -32,7 +32,7 @@ def encode(graph: Graph) -> tuple[dict[str, Any], Tensors]:
         "names": [[encoder.layer(layer), name] for layer, name in graph.names.items()],
         "retired": sorted(graph.retired),
     }
-    encoder.verify(description)
+    encoder.verify(description, limits.largest_size((weights | encoder.tensors).values()))
     return description, encoder.tensors
 
 
@@ -93,11 +93,13 @@ class _Encoder:
             self.layers.append({"class": self._names[id(kind)], "options": options})
         return self._numbers[layer]
 
-    def verify(self, description: dict[str, Any]) -> None:
+    def verify(self, description: dict[str, Any], largest: int) -> None:
         """Find now, and not when the file is needed, what would keep it from loading."""
         limits.check_nesting(description)
         decode.check_steps(description)
-        copies = decode.layers(description, self.tensors)
+        for node in self._nodes:
+            limits.check_shape(node.shape, largest)
+        copies = decode.layers(description, self.tensors, largest)
         for layer, number in self._numbers.items():
             lost = [
                 name

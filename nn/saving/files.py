@@ -33,8 +33,9 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
     container.check_path(path)
     check_model(model).check(weights)
     policy = {role: getattr(model.precision, role).name for role in _ROLES}
+    tensors = flatten(weights)
     try:
-        graph, options = encode(model.graph)
+        graph, options = encode(model.graph, tensors)
     except CheckpointError as error:
         raise CheckpointError(f"cannot save this model: {error}") from None
     document = {
@@ -42,7 +43,7 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
         "precision": policy | {"pinned": model.precision.pinned},
         "metadata": _as_json(metadata),
     }
-    container.write(path, document, flatten(weights) | options)
+    container.write(path, document, tensors | options)
 
 
 def load(path: FilePath) -> tuple[Model, Weights]:

@@ -1,5 +1,6 @@
 """What a model file may hold. Saving and loading check alike, so what saves also loads."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from axonal.errors import CheckpointError
@@ -9,18 +10,43 @@ LIMITS = {
     "layers": 50_000,
     "connections": 200_000,
     "levels of nesting": 32,
-    "axes in an input": 16,
+    "axes in a node": 16,
+    "letters in the name of an axis": 1024,
     "named axes": 32,
-    "entries in an option": 65_536,
-    "as a size or whole-number option": 2**32,
+    "entries in a layer's options": 65_536,
 }
+
+SIZE = 2**24
+"""The most for an axis, or a built-in layer's whole-number option; see `largest_size`."""
+
+
+def largest_size(tensors: Iterable[Any]) -> int:
+    """`SIZE`, or the longest axis that the file pays for with data."""
+    return max([SIZE, *(size for tensor in tensors if tensor.size for size in tensor.shape)])
+
+
+def check_size(size: int, largest: int) -> None:
+    """Some layers work out tables in NumPy when they are added, so sizes cannot be left free."""
+    if abs(size) > largest:
+        raise CheckpointError(
+            f"it has a size or whole-number option of {_shown(size)}; the limit is {largest:,}."
+        )
+
+
+def check_shape(shape: Sequence[Any], largest: int) -> None:
+    """Check the shape of an input or of a layer's output."""
+    check(len(shape), "axes in a node")
+    for size in shape:
+        if isinstance(size, str):
+            check(len(size), "letters in the name of an axis")
+        elif size is not None:
+            check_size(size, largest)
 
 
 def check(count: int, what: str) -> None:
     """Raise if there are more of `what` than its limit."""
     if count > LIMITS[what]:
-        shown = f"{count:,}" if count < 10**18 else "over 10^18"
-        raise CheckpointError(f"it has {shown} {what}; the limit is {LIMITS[what]:,}.")
+        raise CheckpointError(f"it has {_shown(count)} {what}; the limit is {LIMITS[what]:,}.")
 
 
 def check_nesting(document: Any) -> None:
@@ -29,3 +55,7 @@ def check_nesting(document: Any) -> None:
     while level := [item for item in level if isinstance(item, dict | list)]:
         check(depth := depth + 1, "levels of nesting")
         level = [v for item in level for v in (item.values() if isinstance(item, dict) else item)]
+
+
+def _shown(number: int) -> str:
+    return f"{number:,}" if abs(number) < 10**18 else "over 10^18"

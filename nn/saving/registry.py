@@ -9,7 +9,7 @@ from axonal.nn.layer import Layer
 
 T = TypeVar("T")
 
-_BUILT_IN = "axonal."
+BUILT_IN = "axonal."
 _registered: dict[str, Any] = {}
 
 
@@ -32,8 +32,8 @@ def register(value: Any = None, /, *, name: str | None = None) -> Any:
     name = getattr(value, "__name__", None) if name is None else name
     if not isinstance(name, str) or name in ("", "<lambda>"):
         raise ConfigError("this needs a name for files to use: nn.register(value, name='...').")
-    if name.startswith(_BUILT_IN):
-        raise ConfigError(f"names that start with {_BUILT_IN!r} are kept for built-in layers.")
+    if name.startswith(BUILT_IN):
+        raise ConfigError(f"names that start with {BUILT_IN!r} are kept for built-in layers.")
     # A notebook cell that runs again defines the same thing anew, which is no clash.
     if _origin(_registered.get(name, value)) != _origin(value):
         raise ConfigError(
@@ -50,8 +50,8 @@ def known() -> dict[str, Any]:
     while pending:
         kind = pending.pop()
         pending += kind.__subclasses__()
-        if kind.__module__.startswith(_BUILT_IN):
-            found[_BUILT_IN + kind.__name__] = kind
+        if kind.__module__.startswith(BUILT_IN):
+            found[BUILT_IN + kind.__name__] = kind
     return found | _registered
 
 

@@ -1,0 +1,78 @@
+"""A model as a Flax module. This is imported on use, since linen and nnx are slow to import."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from axonal.errors import ConfigError
+from axonal.nn.weights import Weights
+
+if TYPE_CHECKING:
+    from axonal.nn.model import Model
+
+
+def to_linen(model: "Model", weights: Weights) -> linen.Module:
+    """See `Model.to_linen`."""
+
+    # A closure, unlike a field that holds arrays, leaves the module hashable.
+    class AxonalModel(linen.Module):
+        @linen.compact
+        def __call__(self, inputs: Any, train: bool = False) -> Any:
+            params, state = (
+                {layer: self.variable(collection, layer, _copy, tree[layer]) for layer in tree}
+                for collection, tree in (("params", weights.params), ("batch_stats", weights.state))
+            )
+            current = Weights(*({k: v.value for k, v in part.items()} for part in (params, state)))
+            if not train or self.is_initializing():
+                return model.apply(current, inputs)
+            outputs, updated = model.forward(current, inputs, self.make_rng("dropout"))
+            for layer, variable in state.items():
+                variable.value = updated.state[layer]
+            return outputs
+
+    return AxonalModel()
+
+
+class AxonalModule(nnx.Module):
+    """See `Model.to_nnx`."""
+
+    def __init__(self, model: "Model", weights: Weights, rngs: nnx.Rngs | None) -> None:
+        self.model = model
+        with model.precision.scope():
+            self.params = nnx.data(jax.tree.map(nnx.Param, _copy(weights.params)))
+            self.state = nnx.data(jax.tree.map(nnx.BatchStat, _copy(weights.state)))
+        self.rngs = nnx.data(None if rngs is None else rngs["dropout"].fork())
+        self.deterministic = rngs is None
+
+    @property
+    def weights(self) -> Weights:
+        """The current values, for use with the Axonal model."""
+        parts = self.params, self.state
+        return Weights(*jax.tree.map(lambda v: v.get_value(), parts, is_leaf=_is_variable))
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """The hook of `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def __call__(self, inputs: Any) -> Any:
+        if self.deterministic:
+            return self.model.apply(self.weights, inputs)
+        if self.rngs is None:
+            raise ConfigError("training needs random keys: model.to_nnx(weights, nnx.Rngs(0)).")
+        outputs, updated = self.model.forward(self.weights, inputs, self.rngs())
+        for layer, variables in self.state.items():
+            for name, variable in variables.items():
+                variable.set_value(updated.state[layer][name])
+        return outputs
+
+
+def _copy(tree: Any) -> Any:
+    """Fresh buffers, so that a Flax loop which donates them cannot invalidate the caller's."""
+    return jax.tree.map(jnp.array, tree)
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, nnx.Variable)
