@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from contract import SEQUENCE, Row
 from harness import disturbed, floats, is_float, jit
 
-from axonal import ShapeError, nn
+from axonal import CheckpointError, ShapeError, nn
 
 ROWS = [
     row
@@ -100,11 +101,27 @@ def case(request):
     return Case(request.param)
 
 
-def test_every_exported_layer_has_a_row():
-    exported = {getattr(nn, name) for name in nn.__all__}
+@pytest.fixture(params=[0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))])
+def preset_in_turn(request, case):
+    """Every preset, of which the quick tests take a different one for each row."""
+    return PRESETS[(ROWS.index(case.row) + request.param) % len(PRESETS)]
+
+
+def exported_layers():
+    exported = [getattr(nn, name) for name in nn.__all__]
     layers = {cls for cls in exported if isinstance(cls, type) and issubclass(cls, nn.Layer)}
-    concrete = {cls for cls in layers if hasattr(cls, "forward") or hasattr(cls, "build")}
-    assert sorted(cls.__name__ for cls in concrete - {type(row.layer) for row in ROWS}) == []
+    return {cls for cls in layers if hasattr(cls, "forward") or hasattr(cls, "build")}
+
+
+def test_every_exported_layer_has_a_row():
+    assert {cls.__name__ for cls in exported_layers() - {type(row.layer) for row in ROWS}} == set()
+
+
+def test_the_manual_lists_every_layer_and_tolerance():
+    manual = (Path(__file__).parents[3] / "docs" / "layers.md").read_text()
+    assert {cls.__name__ for cls in exported_layers()} - set(re.findall(r"`(\w+)", manual)) == set()
+    stated = re.findall(r"^\| (b?float\d+) \| (\S+) \|$", manual, re.MULTILINE)
+    assert {dtype: float(bound) for dtype, bound in stated} == TOLERANCE
 
 
 def test_inferred_shapes_are_the_real_ones(case):
@@ -176,7 +193,9 @@ def test_masked_padding_changes_nothing_or_is_refused(case):
             row.outputs(masked=True)
         return
     if not row.axes:
-        assert not any(node.masks for node in case.model.graph.outputs.values())
+        covered = any(other.axes for other in ROWS if type(other.layer) is type(row.layer))
+        exempt = isinstance(row.layer, nn.Pointwise | nn.Composite)
+        assert covered or exempt, "a layer that mixes positions needs a row with a named axis"
         return
     model = nn.Model(row.outputs(masked=True), "float64")
     graph = case.model.graph
@@ -211,6 +230,27 @@ def test_every_preset_keeps_its_dtypes(case, preset):
     model.check(updated)
 
 
+def test_a_shared_layer_survives_saving(case, preset_in_turn, tmp_path):
+    twice = case.model.graph.outputs | case.row.outputs(prefix="z")
+    model, path = nn.Model(twice, preset_in_turn), tmp_path / "model.safetensors"
+    weights = disturbed(model.init())
+    if not case.row.saves:
+        with pytest.raises(CheckpointError, match="register"):
+            nn.save(path, model, weights)
+        return
+    nn.save(path, model, weights)
+    loaded, loaded_weights = nn.load(path)
+    assert loaded.summary() == model.summary()
+    jax.tree.map(np.testing.assert_array_equal, loaded_weights, weights)
+    inputs = case.inputs | {"z" + name[1:]: x for name, x in case.inputs.items()}
+
+    def program(model):
+        with model.precision.scope():
+            return jax.jit(model.forward).lower(loaded_weights, inputs, jax.random.key(0)).as_text()
+
+    assert program(loaded) == program(model)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset != "float64"])
 def test_every_preset_runs_within_its_tolerance(case, preset):
@@ -222,3 +262,29 @@ def test_every_preset_runs_within_its_tolerance(case, preset):
     result = training_pass(model)(weights, case.inputs, case.cotangents)
     assert all(np.isfinite(leaf.astype(np.float64)).all() for leaf in jax.tree.leaves(result))
     model.check(nn.Weights(result["params"], result["state"]))
+
+
+class Broken(nn.Pointwise):
+    fault: object
+
+    def forward(self, scope, x):
+        return self.fault(x)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (
+            lambda x: x.astype(jnp.float32).astype(x.dtype),
+            test_gradients_match_finite_differences_to_float64_accuracy,
+        ),
+        (lambda x: x - x.mean(0), test_claim_about_mixing_rows_is_true),
+        (lambda x: x / len(x), test_eager_compiled_and_vmap_agree),
+        (lambda x: x - x.mean(1, keepdims=True), test_masked_padding_changes_nothing_or_is_refused),
+    ],
+    ids=["float32 detour", "mixes rows", "reads the batch size", "ignores a mask"],
+)
+def test_the_contract_catches_a_broken_layer(fault, check):
+    case = Case(Row(Broken(fault), [SEQUENCE], SEQUENCE))
+    with pytest.raises(AssertionError):
+        check(case)

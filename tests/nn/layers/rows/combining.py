@@ -9,7 +9,14 @@ IDS = Typed((None, "time"), "uint16")
 ROWS = [
     Row(nn.Concatenate(), [SEQUENCE, SEQUENCE], (None, "time", 8)),
     Row(nn.Where(), [Typed((None, 1), "bool"), VECTOR, VECTOR], VECTOR),
-    Row(nn.Lambda(lambda x: jnp.sin(x)), [VECTOR], VECTOR, opaque=True, saves=False),
+    Row(
+        nn.Lambda(lambda x: jnp.sin(x)),
+        [SEQUENCE],
+        SEQUENCE,
+        refuses_masks=True,
+        opaque=True,
+        saves=False,
+    ),
     Row(nn.GaussianSample(), [SEQUENCE, SEQUENCE], SEQUENCE),
     Row(nn.Gather(), [IDS], SEQUENCE, 20, wire=lambda layer, i: layer(nn.Parameter((5, 4)), i)),
     Row(

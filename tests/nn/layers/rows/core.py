@@ -1,6 +1,6 @@
 """Rows for the layers that the graph itself builds on: blocks, arithmetic and scaling."""
 
-from contract import IMAGE, SEQUENCE, VECTOR, Row, Typed
+from contract import SEQUENCE, VECTOR, Row, Typed
 
 from axonal import nn
 
@@ -11,7 +11,7 @@ ROWS = [
     Row(nn.Subtract(), [VECTOR, VECTOR], VECTOR),
     Row(nn.Multiply(), [VECTOR, VECTOR, VECTOR], VECTOR),
     Row(nn.Divide(), [VECTOR, VECTOR], VECTOR, ranges={"x1": (0.5, 2)}),
-    Row(nn.Flatten(), [IMAGE], (None, 120)),
+    Row(nn.Flatten(), [SEQUENCE], (None, "time"), refuses_masks=True),
     Row(nn.Standardize(), [SEQUENCE], SEQUENCE, 9),
     Row(nn.Unstandardize(groups=2), [VECTOR, Typed((None,), "int32")], VECTOR, 17),
 ]
