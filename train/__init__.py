@@ -1,5 +1,6 @@
 """Training: the trainer, losses, metrics and handlers."""
 
+from axonal.train.audit import Audit
 from axonal.train.events import Event, Handler
 from axonal.train.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy
 from axonal.train.metrics import Accuracy
@@ -14,6 +15,7 @@ __all__ = [
     "MAE",
     "MSE",
     "Accuracy",
+    "Audit",
     "BinaryCrossEntropy",
     "CrossEntropy",
     "Event",

@@ -14,10 +14,11 @@ from axonal.data.batch import from_item, whole
 from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
-from axonal.nn import Model, Weights, adapt
+from axonal.nn import Model, Weights, adapt, inspection
 from axonal.nn.plan import Plan
 from axonal.nn.precision import entering, is_traced
-from axonal.train import fitting, optimizers, validation
+from axonal.train import fitting, optimizers, samples, validation
+from axonal.train.audit import Audit, audit
 from axonal.train.batches import by_row
 from axonal.train.evaluation import evaluate
 from axonal.train.events import Event, Handler
@@ -29,6 +30,7 @@ from axonal.train.objective import Objective
 from axonal.train.penalties import Penalty
 from axonal.train.run import Run
 from axonal.train.state import TrainState
+from axonal.train.summary import TrainingSummary, summarize_step
 from axonal.train.supervised import Supervised
 from axonal.train.update import Update
 
@@ -175,8 +177,72 @@ class Trainer:
             feed = Feed(as_dataset(dataset), program, trains=False)
             return evaluate(program, program.layout.place_state(weights), feed)
 
+    def sample_batch(
+        self,
+        batch_size: int,
+        seed: int = 0,
+        *,
+        sizes: Mapping[str, int] = {},
+        ranges: Mapping[str, samples.Range] = {},
+        target_range: samples.Range | Mapping[str, samples.Range] | None = None,
+    ) -> Batch:
+        """A valid random batch: `model.sample_inputs`, with targets that the losses accept.
+
+        `target_range` is `(low, high)`, or a dict of them by output, for what a loss cannot tell.
+        """
+        return samples.sample_batch(self._program, batch_size, seed, sizes, ranges, target_range)
+
+    def audit(
+        self, batch: Any = None, *, batch_size: int = 32, sizes: Mapping[str, int] = {}
+    ) -> Audit:
+        """The dtypes in which each layer really computes, forward and backward.
+
+        It flags matrix products wider than the policy, detours through a narrower float, and
+        integers that pass through a float. Nothing is compiled or run.
+
+        Args:
+            batch: A batch whose shapes to use. By default they come from the other arguments.
+            batch_size: The number of rows.
+            sizes: Sizes of named axes.
+        """
+        with self.model.precision.scope():
+            jaxpr = self._step.trace(*self._specs(batch, batch_size, sizes)).jaxpr.jaxpr
+        layers = map(self.model.graph.name, self.model.graph.calls)
+        return audit(jaxpr, self._program.objective.graph, self.model.precision, layers)
+
+    def summary(
+        self, batch_size: int = 32, *, batch: Any = None, sizes: Mapping[str, int] = {}
+    ) -> TrainingSummary:
+        """The model's table with a step's FLOPs and memory. It compiles, and allocates nothing."""
+        with self.model.precision.scope():
+            specs = self._specs(batch, batch_size, sizes)
+            # As in `fit`, the new state takes the place of the old.
+            step = jax.jit(self._step, donate_argnums=0).trace(*specs)
+            return summarize_step(self._program, step, *specs)
+
+    def trace(
+        self,
+        form: inspection.Form = "jaxpr",
+        *,
+        batch: Any = None,
+        batch_size: int = 32,
+        sizes: Mapping[str, int] = {},
+    ) -> str:
+        """The program of `step`, as a jaxpr or StableHLO, marked with layer names."""
+        with self.model.precision.scope():
+            return inspection.program(self._step, self._specs(batch, batch_size, sizes), form)
+
+    def _specs(self, batch: Any, size: int, sizes: Mapping[str, int]) -> tuple[TrainState, Batch]:
+        """The abstract arguments of a step."""
+        program = self._program
+        state = program.abstract_state()
+        self.validate(state)
+        if batch is None:
+            return state, samples.batch_specs(program, size, sizes)
+        return state, validation.abstract(program.check(from_item(batch, ""), by_row()))
+
     @cached_property
-    def _step(self) -> Callable[..., Any]:
+    def _step(self) -> jax.stages.Wrapped:
         program = self._program
 
         def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
@@ -184,4 +250,4 @@ class Trainer:
             validation.check_fixed_point(state, new)
             return new, program.logs(statistics)
 
-        return jax.jit(step)
+        return jax.jit(step, inline=True)
