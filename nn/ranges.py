@@ -21,6 +21,7 @@ class Bound(NamedTuple):
     Attributes:
         elements: Which elements of one example it applies to, as bools.
         unique: Whether those elements must differ within an example.
+        use: Equal in the bounds of inputs that were joined into one array of indices.
     """
 
     input: str
@@ -29,6 +30,7 @@ class Bound(NamedTuple):
     low: int
     high: int
     unique: bool
+    use: int
 
 
 def index_bounds(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[Bound]:
@@ -65,13 +67,13 @@ def index_bounds(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[Bo
         moved = compiler.run(graph, policy, Weights({}), tags, only=[use[2] for use in uses])
 
     bounds = []
-    for call, number, node in uses:
+    for use, (call, number, node) in enumerate(uses):
         reached = np.zeros(total, bool)
         reached[np.asarray(moved.values[node])] = True
         _, low, high, unique = facts[call].ranges[number]
         for name in ids:
             if (elements := reached[tags[name][0]]).any():
-                bounds.append(Bound(name, graph.name(call), elements, low, high, unique))
+                bounds.append(Bound(name, graph.name(call), elements, low, high, unique, use))
     return bounds
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from axonal.errors import ConfigError, ShapeError, unknown
+from axonal.errors import ConfigError, ShapeError, listing, unknown
 from axonal.nn import compiler
 from axonal.nn.inference import concrete
 from axonal.nn.node import Input
@@ -34,7 +34,8 @@ def input_shapes(
             raise ConfigError(f"{axis or 'batch_size'} must be at least 1, but is {size!r}.")
 
     def shapes(length: int) -> dict[str, tuple[int, ...]]:
-        known = {None: batch_size, **{axis: sizes.get(axis, length) for axis in axes}}
+        known: dict[str | None, int] = {axis: sizes.get(axis, length) for axis in axes}
+        known[None] = batch_size
         return {name: concrete(node.shape, known) for name, node in nodes.items()}
 
     for length in DEFAULT_LENGTHS if axes - sizes.keys() else ():
@@ -62,6 +63,12 @@ def sample_inputs(
     # An index may point anywhere in a table, so the table gets no padding.
     unpadded = {mask for call in model.graph.calls for mask in consumed_masks(call)}
     rng = np.random.default_rng(check_seed(seed))
+    limits = {
+        name: _limits(node, shapes[name][1:], bounds, ranges.get(name))
+        for name, node in nodes.items()
+        if node.dtype is not None and node.dtype != np.bool_
+    }
+    ids = _ids(rng, batch_size, limits, bounds) if limits else {}
     samples = {}
     sample: HostArray
     for name, node in nodes.items():
@@ -75,22 +82,19 @@ def sample_inputs(
         elif node.dtype == np.bool_:
             sample = rng.random(shape) < 0.5
         else:
-            sample = _ids(rng, node, shape, [b for b in bounds if b.input == name], given)
+            sample = ids[name].reshape(shape)
         samples[name] = sample.astype(model.boundary.dtypes[name])
     return samples
 
 
-def _ids(
-    rng: np.random.Generator,
-    node: Input,
-    shape: tuple[int, ...],
-    bounds: list[Bound],
-    given: tuple[float, float] | None,
+def _limits(
+    node: Input, shape: tuple[int, ...], bounds: list[Bound], given: tuple[float, float] | None
 ) -> HostArray:
-    low, high = np.zeros(shape[1:], np.int64), np.full(shape[1:], np.inf)
+    """The least value of each element of an example, and one more than the most: `(2, size)`."""
+    low, high = np.zeros(shape, np.int64), np.full(shape, np.inf)
     if given:
         low[...], high[...] = given
-    for bound in bounds:
+    for bound in (bound for bound in bounds if bound.input == node.name):
         low = np.where(bound.elements, np.maximum(low, bound.low), low)
         high = np.where(bound.elements, np.minimum(high, bound.high), high)
     if np.isinf(high).any() or (low >= high).any():
@@ -99,20 +103,34 @@ def _ids(
             f"Pass ranges={{{node.name!r}: (low, high)}}, where high is excluded."
         )
     high = np.minimum(high, np.iinfo(str(node.dtype)).max + 1).astype(np.int64)
-    sample = np.asarray(rng.integers(low, high, shape))
+    return np.stack([low.ravel(), high.ravel()])
+
+
+def _ids(
+    rng: np.random.Generator, rows: int, limits: Mapping[str, HostArray], bounds: list[Bound]
+) -> dict[str, HostArray]:
+    """All integer inputs, flat. They are drawn side by side, as a scatter may join several."""
+    low, high = np.hstack(list(limits.values()))
+    owners = np.repeat(list(limits), [each.shape[1] for each in limits.values()])
+    sample = rng.integers(low, high, (rows, len(low)))
+    unique: dict[int, HostArray] = {}
+    for bound in (bound for bound in bounds if bound.unique):
+        elements = unique.setdefault(bound.use, np.zeros(len(low), bool))
+        elements[owners == bound.input] = bound.elements.ravel()
     # Sets that overlap are drawn as one, so that a later draw cannot undo an earlier one.
     groups: list[HostArray] = []
-    for elements in (bound.elements for bound in bounds if bound.unique):
+    for elements in unique.values():
         touching = [group for group in groups if (group & elements).any()]
         groups = [group for group in groups if not (group & elements).any()]
         groups.append(np.logical_or.reduce([elements, *touching]))
     for group in groups:
         choices = np.arange(max(0, low[group].max()), high[group].min())
         if len(choices) < group.sum():
+            names = listing(map(repr, np.unique(owners[group]).tolist()))
             raise ConfigError(
-                f"input {node.name!r} needs {group.sum()} different indices in each example, but "
+                f"input {names} needs {group.sum()} different indices in each example, but "
                 f"only {len(choices)} are valid."
             )
-        for row in sample.reshape(len(sample), -1):
-            row[group.ravel()] = rng.choice(choices, group.sum(), replace=False)
-    return sample
+        for row in sample:
+            row[group] = rng.choice(choices, group.sum(), replace=False)
+    return {name: sample[:, owners == name] for name in limits}
