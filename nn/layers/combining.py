@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike, NDArray
 
-from axonal.errors import ConfigError, PrecisionError, ShapeError
+from axonal.errors import ConfigError, PrecisionError, ShapeError, brief
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Axis, Layer, Pointwise
 from axonal.nn.layers.arithmetic import check_broadcast
@@ -130,7 +130,11 @@ def Constant(value: ArrayLike, *, name: str | None = None) -> Node:
     It has no batch axis: for arithmetic with a batch, start its shape with 1. Floating values
     enter in the policy's full dtype; integers and bools keep their kind.
     """
-    return ConstantLayer(np.asarray(value), name=name)()
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"a constant holds numbers in one array ({brief(error)})") from None
+    return ConstantLayer(array, name=name)()
 
 
 def Parameter(

@@ -1,6 +1,7 @@
 """Reductions over axes given by number or by name. Masked positions take no part."""
 
 from collections.abc import Sequence
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +27,7 @@ class Reduction(Layer):
     axis: Axis | tuple[Axis, ...] = -1
     keepdims: bool = False
 
-    computes_in = "full"
+    computes_in: ClassVar[Literal["compute", "full", "input"]] = "full"
     mixes_rows = False
 
     @property

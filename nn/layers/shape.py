@@ -152,7 +152,8 @@ class Select(_Cut):
         seen = jnp.cumsum(real, 1, jnp.int32)
         chosen = real & (seen - 1 - (seen[:, -1:] if self.index < 0 else 0) == self.index)
         scope.require(chosen.any(1), f"a row has too few real positions for index {self.index}.")
-        return jax.vmap(lambda row, at: row.take(at, axis - 1))(x, chosen.argmax(1))
+        y: Array = jax.vmap(lambda row, at: row.take(at, axis - 1))(x, chosen.argmax(1))
+        return y
 
 
 class Split(_Cut):
@@ -267,5 +268,6 @@ class Resize(Layer):
             raise ShapeError(f"it resizes {len(old)} axes, so give one number, or one for each.")
         if self.size is None:
             # 0.29 * 100 falls just short of 29.
-            new = [math.floor(round(n * factor, 6)) for n, factor in zip(old, new, strict=True)]
-        return jax.image.resize(x, (x.shape[0], *new, x.shape[-1]), self.method, self.antialias)
+            new = tuple(math.floor(round(n * by, 6)) for n, by in zip(old, new, strict=True))
+        y: Array = jax.image.resize(x, (x.shape[0], *new, x.shape[-1]), self.method, self.antialias)
+        return y
