@@ -140,6 +140,11 @@ class Dataset:
         return self._plan.size > 0 or self.examples is None
 
     @property
+    def shuffled(self) -> bool:
+        """Whether the examples come in a random order."""
+        return self._plan.seed is not None
+
+    @property
     def batch_size(self) -> int | None:
         """The rows of a full batch, if known."""
         return self._plan.size or None

@@ -1,5 +1,6 @@
 """Prediction: check, batch, run and return NumPy."""
 
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,8 @@ import jax
 import numpy as np
 
 from axonal import devices
-from axonal.errors import ConfigError, DataError, ShapeError, unknown
+from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
+from axonal.mesh import Mesh, spans_hosts
 from axonal.nn import compiler
 from axonal.nn.values import HostArray, as_numbers, locate_from
 from axonal.nn.weights import Weights
@@ -30,6 +32,7 @@ class Predictor:
     def __init__(self, model: "Model") -> None:
         self._model = model
         self._compiled = jax.jit(self._infer)
+        self._on = functools.cache(self._compile_for)
         self._checked: Any = lambda: None
 
     def __call__(
@@ -43,18 +46,36 @@ class Predictor:
         # Serving calls this with the same weights again and again, so they are checked once.
         if weights is None or self._checked() is not weights:
             self._model.check(weights)
+            if any(map(spans_hosts, jax.tree.leaves(weights))):
+                weights = jax.tree.map(_own_copy, weights)
             self._checked = weakref.ref(weights)
         with self._model.precision.scope():
+            compiled = self._compiled
             if device is not None:
-                weights = jax.device_put(weights, devices.resolve(device)[0])
+                weights, compiled = self._place(weights, device)
             parts = [
-                self._run(weights, b, batch_size, mode) for b in self._split(inputs, batch_size)
+                self._run(compiled, weights, batch, batch_size, mode)
+                for batch in self._split(inputs, batch_size)
             ]
         if len(parts) == 1:
             return parts[0]
         if not parts:
             raise DataError("there is nothing to predict: the dataset has no batches.")
         return jax.tree.map(_join, *parts)
+
+    def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, Any]:
+        # Each host predicts its own inputs, so it can do so without the others.
+        chosen = tuple(d for d in devices.resolve(spec) if d.process_index == jax.process_index())
+        if not chosen:
+            raise DeviceError('device= names no device of this host. Pass device="all".')
+        if len(chosen) == 1:
+            return jax.device_put(weights, chosen[0]), self._compiled
+        mesh, compiled = self._on(chosen)
+        return jax.tree.map(mesh.take, weights), compiled
+
+    def _compile_for(self, chosen: tuple[devices.Device, ...]) -> tuple[Mesh, Any]:
+        mesh = Mesh(chosen)
+        return mesh, jax.jit(lambda weights, inputs: self._infer(weights, mesh.split(inputs)))
 
     def _split(self, inputs: Any, size: int) -> Iterator[dict[str, HostArray]]:
         boundary = self._model.boundary
@@ -63,7 +84,7 @@ class Predictor:
             if getattr(inputs, "shuffled", False):
                 raise DataError(
                     "this dataset is shuffled, so predictions would not line up with its rows.\n"
-                    "Predict on the dataset as it was before .shuffle()."
+                    "Predict on the dataset as it was before .shuffle(), or on each batch's x."
                 )
         else:
             named = {
@@ -82,7 +103,9 @@ class Predictor:
             row += _rows(batch)
             yield batch
 
-    def _run(self, weights: Weights, batch: dict[str, HostArray], limit: int, mode: str) -> Any:
+    def _run(
+        self, compiled: Any, weights: Weights, batch: dict[str, HostArray], limit: int, mode: str
+    ) -> Any:
         model, rows = self._model, _rows(batch)
         if mode == "compiled":
             padded = batch
@@ -90,7 +113,7 @@ class Predictor:
             size = max(rows, min(limit, 1 << (rows - 1).bit_length()))
             if size > rows and not model.graph.mixes_rows:
                 padded = {name: value[np.arange(size) % rows] for name, value in batch.items()}
-            outputs, failed = self._compiled(weights, padded)
+            outputs, failed = compiled(weights, padded)
             if failed is None or not np.asarray(failed):
                 return _to_numpy(outputs, rows)
         # Op by op, a condition that failed can raise with the value at fault.
@@ -102,6 +125,17 @@ class Predictor:
         model.check(weights)
         result = compiler.run(model.graph, model.precision, weights, inputs)
         return result.outputs(model.graph, model.precision), result.failed()
+
+
+def _own_copy(leaf: Any) -> Any:
+    if not spans_hosts(leaf):
+        return leaf
+    if not leaf.is_fully_replicated:
+        raise DeviceError(
+            "these weights are sharded across hosts, and predict runs on one host.\n"
+            "Use the weights that fit returns, or trainer.evaluate on every host."
+        )
+    return leaf.addressable_data(0)
 
 
 def _rows(batch: Mapping[str, HostArray]) -> int:

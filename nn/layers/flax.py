@@ -80,10 +80,12 @@ def _modes(function: Callable[..., Any], training: bool) -> dict[str, bool]:
 
 
 def _set_dtypes(module: Any, dtype: Any) -> None:
-    """Flax makes recurrent carries in `param_dtype`, so that must be the compute dtype too."""
-    for name in vars(module).keys() & {"dtype", "param_dtype"}:
-        if (own := getattr(module, name)) is None or is_float(own):
-            object.__setattr__(module, name, dtype)
+    # Cells make their carry in `param_dtype`. Elsewhere it only reaches initialisers, which linen
+    # traces on every call and some of which fail in half precision.
+    stored = dtype if hasattr(module, "initialize_carry") else jnp.float32
+    for name, value in (("dtype", dtype), ("param_dtype", stored)):
+        if name in vars(module) and ((own := getattr(module, name)) is None or is_float(own)):
+            object.__setattr__(module, name, value)
 
 
 def _call_linen(
@@ -180,7 +182,8 @@ def _run_nnx(module: Any, method: str, scope: Scope, inputs: Sequence[Array]) ->
         return scope.state(name, init.shape, init, jnp.result_type(value))
 
     kinds = nnx.Param, nnx.RngKey, nnx.RngCount, ...
-    structure, params, keys, counts, state = nnx.split(module, *kinds)
+    structure, *parts = nnx.split(module, *kinds)
+    params, keys, counts, state = parts
     twin = nnx.merge(
         structure,
         jax.tree.map_with_path(functools.partial(read, True), params),
@@ -195,7 +198,7 @@ def _run_nnx(module: Any, method: str, scope: Scope, inputs: Sequence[Array]) ->
                 if isinstance(vars(inner).get(name, ""), bool | None):
                     setattr(inner, name, scope.training == value)
             if getattr(inner, "attention_fn", None) is nnx.dot_product_attention:
-                inner.attention_fn = _attention
+                inner.attention_fn = _attention  # type: ignore[attr-defined]
     call = getattr(twin, method)
     options: dict[str, Any] = _modes(call, scope.training)
     if "rngs" in inspect.signature(call).parameters:

@@ -231,18 +231,19 @@ class _Adaptive(_Pool):
 
     def check(self) -> None:
         check_sizes(self, "size")
+        self.require("size", bool(np.max(self.size) <= 2**16), "at most 65536")
 
     def pool(self, x: Array, reduce: _Reduce) -> Array:
         counts = per_axis("size", self.size, spatial_rank(x.shape))
         # From the last axis back, so that a tie goes to the first position in row-major order.
         for axis, count in reversed(list(enumerate(counts, 1))):
-            size, bins = x.shape[axis], np.arange(count)[:, None]
+            size, bins = x.shape[axis], jnp.arange(count)[:, None]
             if size % count == 0:
                 shape = (*x.shape[:axis], count, size // count, *x.shape[axis + 1 :])
                 x = reduce(x.reshape(shape), axis + 1, None)
                 continue
             starts, stops = bins * size // count, -(-(bins + 1) * size // count)
-            index = starts + np.arange((stops - starts).max())
+            index = starts + jnp.arange(size // count + 2)
             real = jnp.expand_dims(index < stops, [*range(axis), *range(axis + 2, x.ndim + 1)])
             x = reduce(jnp.take(x, index, axis, mode="clip"), axis + 1, real)
         return x

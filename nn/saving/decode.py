@@ -53,6 +53,9 @@ def check_steps(description: Mapping[str, Any]) -> None:
     """Check a graph's size, and that each step uses only earlier ones."""
     steps = description["steps"]
     limits.check(max(len(steps), len(description["layers"])), "layers")
+    limits.check(len(description["names"]) + len(description["retired"]), "layers")
+    for name in (*(name for _, name in description["names"]), *description["retired"]):
+        limits.check_name(name)
     uses = [step["masks" if "input" in step else "inputs"] for step in steps]
     limits.check(sum(map(len, uses)) + len(description["outputs"]), "connections")
     axes = set()
@@ -62,6 +65,7 @@ def check_steps(description: Mapping[str, Any]) -> None:
         if "input" not in step:
             _at(description["layers"], step["layer"])
             continue
+        limits.check_name(step["input"])
         axes |= {size for size in step["shape"] if isinstance(size, str)}
         limits.check(len(axes), "named axes")
 

@@ -12,7 +12,7 @@ from axonal.errors import CheckpointError, ConfigError, brief
 from axonal.nn import weights as _weights
 from axonal.nn.model import Model
 from axonal.nn.precision import Precision
-from axonal.nn.saving import container
+from axonal.nn.saving import container, limits
 from axonal.nn.saving.container import FilePath, Tensors
 from axonal.nn.saving.decode import decode
 from axonal.nn.saving.encode import encode
@@ -35,6 +35,7 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
     policy = {role: getattr(model.precision, role).name for role in _ROLES}
     tensors = flatten(weights)
     try:
+        _check_pins(model.precision)
         graph, options = encode(model.graph, tensors)
     except CheckpointError as error:
         raise CheckpointError(f"cannot save this model: {error}") from None
@@ -55,7 +56,7 @@ def load(path: FilePath) -> tuple[Model, Weights]:
                 "it holds weights alone. Build the model, and call nn.load_weights(path)."
             )
         tensors = container.read_tensors(file, document)
-        precision = Precision(**document["precision"])
+        precision = _check_pins(Precision(**document["precision"]))
         model, weights = Model(decode(document["graph"], tensors), precision), _nest(tensors)
         model.check(weights)
     return model, _weights.on_device(weights, precision)
@@ -96,6 +97,13 @@ def flatten(weights: Weights) -> dict[str, Any]:
         for layer, arrays in tree.items()
         for name, leaf in arrays.items()
     }
+
+
+def _check_pins(precision: Precision) -> Precision:
+    limits.check(len(precision.pinned), "pinned patterns")
+    for pattern in precision.pinned:
+        limits.check_name(pattern)
+    return precision
 
 
 def _nest(tensors: Tensors) -> Weights:

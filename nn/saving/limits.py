@@ -11,7 +11,8 @@ LIMITS = {
     "connections": 200_000,
     "levels of nesting": 32,
     "axes in a node": 16,
-    "letters in the name of an axis": 1024,
+    "letters in a name": 1024,
+    "pinned patterns": 1024,
     "named axes": 32,
     "entries in a layer's options": 65_536,
 }
@@ -33,12 +34,18 @@ def check_size(size: int, largest: int) -> None:
         )
 
 
+def check_name(name: str) -> None:
+    """Check the name of a layer, an input or an axis."""
+    check(len(name), "letters in a name")
+    check(name.count("/"), "levels of nesting")
+
+
 def check_shape(shape: Sequence[Any], largest: int) -> None:
     """Check the shape of an input or of a layer's output."""
     check(len(shape), "axes in a node")
     for size in shape:
         if isinstance(size, str):
-            check(len(size), "letters in the name of an axis")
+            check_name(size)
         elif size is not None:
             check_size(size, largest)
 
