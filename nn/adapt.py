@@ -38,9 +38,16 @@ def require_fitted(graph: Graph, weights: Weights) -> None:
 
 
 def adapt(
-    model: "Model", weights: Weights, batches: Callable[[], Iterable[Any]], calls: list[Call]
+    model: "Model",
+    weights: Weights,
+    batches: Callable[[], Iterable[Any]],
+    calls: list[Call],
+    gather: Callable[[Any], list[Any]] = lambda own: [own],
 ) -> Weights:
-    """Fit these scalers, with one pass over `batches()` for each that feeds another."""
+    """Fit these scalers, with one pass over `batches()` for each that feeds another.
+
+    If hosts share the data, `gather` turns this host's sums into a list of every host's.
+    """
     graph, pending = model.graph, list(calls)
     while pending:
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
@@ -56,7 +63,10 @@ def adapt(
             row += len(next(iter(found.values())))
         state = dict(weights.state)
         for name, seen in moments.items():
-            state[name] = seen.finish(name, state[name])
+            pooled = _Moments()
+            for part in gather(dataclasses.astuple(seen)):
+                pooled.merge(*map(np.asarray, part))
+            state[name] = pooled.finish(name, state[name])
         weights = on_device(Weights(weights.params, state), model.precision)
         pending = [call for call in pending if call not in ready]
     return weights
@@ -151,7 +161,9 @@ class _Moments:
 
         count = total(real)
         mean = total(x) / np.maximum(count, 1)
-        squares = total(np.square((x - mean[groups, None]) * real))
+        self.merge(count, mean, total(np.square((x - mean[groups, None]) * real)))
+
+    def merge(self, count: HostArray, mean: HostArray, squares: HostArray) -> None:
         share, gap = count / np.maximum(self.count + count, 1), mean - self.mean
         self.squares += squares + gap**2 * self.count * share
         self.mean += gap * share
@@ -164,7 +176,8 @@ class _Moments:
         pooled = (self.count * self.mean).sum(0) / count
         spread = (self.squares + self.count * (self.mean - pooled) ** 2).sum(0) / count
         unseen = self.count == 0
-        if unseen.any():
+        # Group 0 is a table's id for unseen text, so it is normally empty in training.
+        if unseen[1:].any():
             warnings.warn(
                 f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen.any(1)))}, and "
                 "scales those by the statistics of all groups.",

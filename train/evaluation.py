@@ -30,7 +30,8 @@ def evaluate(program: Program, weights: Any, feed: Feed, *, eager: bool = False)
                 _, totals, start, healthy = kernel(weights, totals, chunk, start, stop)
                 if not healthy:
                     # Op by op, the condition that failed raises its own error.
-                    program.measure(weights, *program.evaluation.batch(weights, chunk, start - 1))
+                    batch = program.evaluation.batch(weights, chunk, start - 1)
+                    program.measure(*program.layout.release((weights, *batch)))
                     raise DataError(f"batch {start - 1} is not valid for this model.")
     assert totals
     return read_logs(program, totals)

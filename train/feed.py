@@ -3,23 +3,21 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
 from axonal.data import Batch, Dataset
-from axonal.data.batch import count, row_bytes
+from axonal.data.batch import count, portion, row_bytes
 from axonal.data.dataset import Batches, Resident
 from axonal.data.prefetch import prefetch
 from axonal.errors import DataError
 from axonal.nn import values
+from axonal.train import shares
 from axonal.train.batches import Where, by_row
 from axonal.train.program import Program
-
-# A stream's chunk is large enough to hide the cost of a call, and small enough to stay in cache.
-CHUNK_BYTES, CHUNK_STEPS, CHUNK_SECONDS = 8 << 20, 256, 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +42,24 @@ class Chunk:
 
 
 class Feed:
-    """A dataset on its way to a program. Data in memory is checked whole, and placed once."""
+    """A dataset on its way to a program. Data in memory is checked whole, and placed once.
+
+    Across hosts every dataset is a stream, of which each host reads and checks its share.
+    """
 
     def __init__(self, dataset: Dataset, program: Program, *, trains: bool) -> None:
         dataset.batches().close()  # Refuses a dataset that is not batched.
         self.dataset, self._program = dataset, program
         self._augmentations = dataset.augmentations if trains else ()
-        self._resident = dataset.resident()
-        if self._resident:
+        self._resident, self._share = dataset.resident(), program.layout.share
+        if self._share:
+            shares.require_same(program.layout, {"batches": dataset.steps, **dataset.signature()})
+        if self._resident and self._share:
+            ids = self._resident.ids[portion(len(self._resident.ids), self._share)]
+            for batch, where in self._blocks(dataclasses.replace(self._resident, ids=ids)):
+                program.check(batch, where)
+            self._resident = None
+        elif self._resident:
             self._arrays = program.layout.place(self._check_all(self._resident))
 
     def check_first(self) -> None:
@@ -61,16 +69,25 @@ class Feed:
                 next(batches)
 
     def host_batches(self) -> Iterator[Batch]:
-        """Every example once, in NumPy, for fitting statistics."""
+        """Each of this host's examples once, in NumPy, for fitting statistics."""
         if not self._resident:
-            return self._checked(0, 0)
+            return (batch for batch in self._checked(0, 0) if count(batch))
         return (batch for batch, _ in self._blocks(self._resident))
 
     def epoch(self, epoch: int, start: int) -> AbstractContextManager[Iterator[Chunk]]:
         """The chunks of an epoch, from batch `start` on."""
         if self._resident:
             return nullcontext(self._gathered(self._resident, epoch, start))
+        if self._share:
+            return self._joined(epoch, start)
         return prefetch(self._stacked(epoch, start), 1)
+
+    @contextmanager
+    def _joined(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
+        # Only the reading is in the background: hosts must talk in one order, on one thread.
+        with prefetch(shares.grouped(self._checked(epoch, start)), 1) as groups:
+            stacks = shares.joined(groups, self._program.layout, start)
+            yield (self._chunk(arrays, join, None, steps) for arrays, join, steps in stacks)
 
     def _blocks(self, resident: Resident) -> Iterator[tuple[Batch, Where]]:
         # The first block is one batch, so that an error about shapes shows that batch's.
@@ -117,18 +134,20 @@ class Feed:
             start = max(0, start - len(ids))
 
     def _checked(self, epoch: int, start: int) -> Batches:
-        row = 0
-        with closing(self.dataset.batches(epoch, start)) as batches:
+        row, step = 0, None
+        with closing(self.dataset.batches(epoch, start, self._share)) as batches:
             for step, batch in enumerate(batches, start):
                 try:
-                    yield self._program.check(batch, by_row(row))
+                    # A short batch can leave a host without a row.
+                    yield self._program.check(batch, by_row(row)) if count(batch) else batch
                 except DataError as error:
-                    note = (
-                        f"That is in batch {step}; rows count on from batch {start}, as they come."
+                    how = (
+                        f"in the share of host {self._share[0]}" if self._share else "as they come"
                     )
+                    note = f"That is in batch {step}; rows count on from batch {start}, {how}."
                     raise DataError(f"{error}\n{note}") from None
                 row += count(batch)
-        if row == 0 and start == 0:
+        if step is None and start == 0:
             raise DataError("the dataset gave no batches. A factory must return a fresh iterator.")
 
     def _stacked(self, epoch: int, start: int) -> Iterator[Chunk]:
@@ -137,25 +156,26 @@ class Feed:
         with closing(self._checked(epoch, start)) as batches:
             for batch in batches:
                 if stack and not stack.takes(batch):
-                    yield self._chunk(stack)
+                    yield self._placed(stack)
                     stack = None
                 stack = stack or _Stack(batch, size)
                 stack.add(batch)
                 if stack.is_due():
-                    yield self._chunk(stack)
+                    yield self._placed(stack)
                     stack = None
         if stack:
-            yield self._chunk(stack)
+            yield self._placed(stack)
 
-    def _chunk(self, stack: "_Stack") -> Chunk:
-        ids = np.arange(len(stack.rows), dtype=np.int32)
+    def _placed(self, stack: "_Stack") -> Chunk:
         # 64-bit mode is per thread, and this runs in the background.
         with self._program.precision.scope():
-            arrays, ids, rows = self._program.layout.place(
-                (stack.arrays, ids, stack.rows if stack.padded else None)
-            )
+            arrays = self._program.layout.place_stack(stack.arrays)
+        return self._chunk(arrays, _take, stack.rows if stack.padded else None, stack.steps)
+
+    def _chunk(self, arrays: Batch, gather: Any, rows: Any, steps: int) -> Chunk:
+        ids, rows = self._program.layout.place((np.arange(count(arrays), dtype=np.int32), rows))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
-        return Chunk(arrays, _take, ids, rows, 0, stack.steps, self._augmentations, size)
+        return Chunk(arrays, gather, ids, rows, 0, steps, self._augmentations, size)
 
 
 def _take(arrays: Batch, index: Any) -> Batch:
@@ -170,12 +190,12 @@ class _Stack:
         self.padded, self._size = size is not None, size or 0
         self._form = self._form_of(first)
         rows = max(count(first), self._size)
-        capacity = min(CHUNK_STEPS, max(1, CHUNK_BYTES // (row_bytes(first) * rows)))
+        capacity = shares.capacity(row_bytes(first) * rows)
         self.arrays = jax.tree.map(
             lambda x: _aligned((capacity, rows, *x.shape[1:]), x.dtype), first
         )
         self.rows, self.steps = np.zeros(capacity, np.int32), 0
-        self._deadline = time.monotonic() + CHUNK_SECONDS
+        self._deadline = time.monotonic() + shares.CHUNK_SECONDS
 
     def _form_of(self, batch: Batch) -> Any:
         leaves, structure = jax.tree.flatten(batch)

@@ -29,7 +29,7 @@ def fit(
     """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments."""
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
     epochs, handlers = whole("epochs", epochs), as_handlers(handlers)
-    with program.precision.scope():
+    with program.precision.scope(), program.layout.together():
         feed = Feed(as_dataset(dataset), program, trains=True)
         held_out = None
         if validation is not None:

@@ -19,7 +19,7 @@ from axonal.train.feed import Chunk
 from axonal.train.program import Program
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.totals import Statistics, Totals
-from axonal.train.update import all_finite
+from axonal.train.update import is_sound
 
 CALL_SECONDS = 0.2
 """How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
@@ -88,10 +88,11 @@ class Fused:
 
     def batch(self, state: Any, chunk: Chunk, index: Any) -> tuple[Batch, Array | None]:
         """The batch that a step sees, and which of its rows are real."""
-        batch = chunk.gather(chunk.arrays, chunk.ids[index])
+        split = self._program.layout.split
+        batch = chunk.gather(chunk.arrays, split(chunk.ids[index]))
         size = len(jax.tree.leaves(batch)[0])
         real = None if chunk.rows is None else jnp.arange(size, dtype=jnp.int32) < chunk.rows[index]
-        batch, real = self._program.layout.split((batch, real))
+        batch, real = split((batch, real))
         if chunk.augmentations:
             batch = _augment(state, self._program.widen(batch), chunk.augmentations)
         return batch, real
@@ -124,11 +125,12 @@ class Fused:
 
     def _loop(self, once: Any, state: Any, totals: Totals, *arguments: Any) -> Any:
         *data, (start, stop) = arguments
+        layout = self._program.layout
 
         def body(carry: Any) -> Any:
             index, _, current, totals = carry
             new, statistics, healthy = once(current if self._trains else state, data, index)
-            return index + 1, healthy, new, sums.add(totals, statistics)
+            return index + 1, healthy, layout.keep(new), sums.add(totals, statistics)
 
         first = start, jnp.array(True), state if self._trains else None, totals
         index, healthy, new, totals = jax.lax.while_loop(
@@ -136,8 +138,9 @@ class Fused:
         )
         if new is not None:
             # Once per call, as a bad gradient in its last step has not yet reached a loss.
-            healthy &= all_finite(new.weights)
-        return new, totals, jnp.stack([index, healthy.astype(index.dtype)])
+            healthy &= is_sound(new)
+        status = jnp.stack([index, healthy.astype(index.dtype)])
+        return layout.keep(new), *layout.whole((totals, status))
 
 
 def _augment(state: TrainState, batch: Batch, functions: tuple[Callable[..., Any], ...]) -> Batch:

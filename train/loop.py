@@ -100,11 +100,11 @@ class Loop:
     def result(self) -> Run:
         """The run so far."""
         state = at_position(self._state, self.program, self.epoch, self.batch)
-        return Run(state, History(self.progress.history))
+        return Run(self.program.layout.release(state), History(self.progress.history))
 
     def run(self) -> Run:
         """Train until `epochs` are complete or a handler stops the run."""
-        with self._interrupts, ExitStack() as closing:
+        with self._interrupts, ExitStack() as closing, self.program.layout.together():
             closing.callback(self._display.close)
             for handler in reversed(self.handlers):
                 closing.callback(self._announce, "on_close", [handler])
@@ -115,7 +115,7 @@ class Loop:
                     self._epoch()
             except (KeyboardInterrupt, SystemExit) as interrupt:
                 # A second signal may have broken into a call, which leaves nothing sound to keep.
-                if self._whole:
+                if self._whole and self.program.layout.all_raise(interrupt):
                     interrupt.run = self.result()  # type: ignore[union-attr]
                     self._announce("on_interrupt")
                 raise

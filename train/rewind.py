@@ -61,16 +61,15 @@ class Rewind:
             else:
                 stop = outcome.stop
         batch += good - start
-        layer, cause = self._program.diagnose(
-            state, *self._program.training.batch(state, chunk, good)
-        )
+        state, seen = layout.release((state, self._program.training.batch(state, chunk, good)))
+        layer, cause = self._program.diagnose(state, *seen)
         step = int(state.step)
         return DivergenceError(
             f"training diverged at step {step} (epoch {epoch + 1}, batch {batch}): {cause}\n"
             "The last good state is this error's .state.",
             step=step,
             layer=layer,
-            state=at_position(state, self._program, epoch, batch),
+            state=layout.release(at_position(state, self._program, epoch, batch)),
         )
 
 

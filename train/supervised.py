@@ -13,9 +13,10 @@ from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.nn import Weights
 from axonal.nn.plan import Plan, default_plan
-from axonal.nn.precision import cast_floats
+from axonal.nn.precision import cast_floats, is_traced
 from axonal.train import diagnosis, validation
 from axonal.train.batches import BatchCheck, Where
+from axonal.train.eager import EagerStep
 from axonal.train.layout import Layout
 from axonal.train.objective import Objective
 from axonal.train.program import Program
@@ -43,8 +44,11 @@ class Supervised(Program):
         self.definition = Step(objective, update, accumulate, self.plan)
         self.batch_check = BatchCheck(objective)
         self._plan = plan
-        self._flush = jax.jit(self.definition.flush, donate_argnums=0)
-        self._first = jax.jit(lambda w: (update.init(w), self.definition.empty_accumulator(w)))
+        self._eager = EagerStep(self.definition)
+        self._flush = jax.jit(lambda s: layout.keep(self.definition.flush(s)), donate_argnums=0)
+        self._first = jax.jit(
+            lambda w: layout.keep((update.init(w), self.definition.empty_accumulator(w)))
+        )
         self._validate = functools.lru_cache(8)(self._validate_form)
         if plan and plan.tile and not self.pads:
             raise ConfigError("this plan has tiles, but a layer, loss or metric mixes rows.")
@@ -109,6 +113,8 @@ class Supervised(Program):
     def step(
         self, state: TrainState, batch: Batch, real: Array | None
     ) -> tuple[TrainState, Statistics, Array]:
+        if not is_traced(state):
+            return self._eager(state, batch, real)
         return self.definition(state, batch, real)
 
     def measure(self, weights: Any, batch: Batch, real: Array | None) -> tuple[Statistics, Array]:

@@ -110,7 +110,9 @@ class Trainer:
                 batch = self._program.check(from_item(batch, ""), by_row())
             if not is_traced(state):
                 adapt.require_fitted(self.model.graph, state.weights)
-            result: tuple[TrainState, Any] = self._step(state, batch)
+            result: tuple[TrainState, Any] = self._step(
+                *self._program.layout.place_step(state, batch)
+            )
             return result
 
     def fit(
@@ -153,7 +155,9 @@ class Trainer:
             first = self.init(seed, weights) if state is None else state
             self.validate(first)
             if pending := adapt.unfitted(self.model.graph, first.weights):
-                fitted = adapt.adapt(self.model, first.weights, feed.host_batches, pending)
+                layout = self._program.layout
+                own = layout.release(first.weights)
+                fitted = adapt.adapt(self.model, own, feed.host_batches, pending, layout.gather)
                 first = first.replace(weights=fitted)
             return first
 
@@ -173,7 +177,7 @@ class Trainer:
         """The loss and the metrics over a dataset, exact whatever its batch size."""
         self.model.check(weights)
         program = self._program
-        with program.precision.scope():
+        with program.precision.scope(), program.layout.together():
             feed = Feed(as_dataset(dataset), program, trains=False)
             return evaluate(program, program.layout.place_state(weights), feed)
 
@@ -248,6 +252,6 @@ class Trainer:
         def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
             new, statistics, _ = program.step(state, program.layout.split(batch), None)
             validation.check_fixed_point(state, new)
-            return new, program.logs(statistics)
+            return program.layout.keep(new), program.layout.whole(program.logs(statistics))
 
         return jax.jit(step, inline=True)

@@ -1,0 +1,52 @@
+"""A small problem that the tests of several devices and hosts share."""
+
+import jax
+import numpy as np
+import optax
+
+from axonal import data, nn, train
+
+rng = np.random.default_rng(0)
+# The drift gives each run of rows its own statistics, so that a host's own would be wrong.
+X = rng.normal(size=(41, 16)) + np.linspace(0, 3, 41)[:, None]
+Y = X[:, :1] * 2 + rng.normal(size=(41, 1))
+
+
+def model(*middle, precision="float32"):
+    node = nn.Input("x", (None, 16)) >> nn.Standardize() >> nn.Dense(64)
+    for layer in middle:
+        node = node >> layer
+    return nn.Model(node >> nn.Tanh() >> nn.Dense(1), precision=precision)
+
+
+def trainer(model, **options):
+    # Adam would turn the rounding noise in a gradient of zero into a full step.
+    return train.Trainer(model, "mse", optax.sgd(0.02, momentum=0.9), ["mae"], **options)
+
+
+def dataset(size):
+    return data.from_arrays(X, Y).shuffle(seed=1).batch(size)
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    def compare(a, b):
+        a, b = np.asarray(a), np.asarray(b)
+        assert a.dtype == b.dtype
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+    jax.tree.map(compare, found, expected)
+
+
+def assert_same_run(found, expected, tolerance=2e-5):
+    assert_close(
+        (found.state, dict(found.history)), (expected.state, dict(expected.history)), tolerance
+    )
+
+
+def bytes_per_device(tree):
+    """The most that any device of this host holds."""
+    held = {}
+    for leaf in jax.tree.leaves(tree):
+        for shard in leaf.addressable_shards:
+            held[shard.device] = held.get(shard.device, 0) + shard.data.nbytes
+    return max(held.values())
