@@ -24,6 +24,7 @@ def windows(
     time: str | None = None,
     group: str | None = None,
     stride: int = 1,
+    per_step: bool = False,
     duplicates: str = "raise",
     encoding: Mapping[str, Any] | None = None,
     missing: str = "raise",
@@ -43,13 +44,15 @@ def windows(
         time: The column of dates or numbers that orders the rows.
         group: The column that tells series apart. No window crosses from one to the next.
         stride: The rows from the start of one window to the start of the next.
+        per_step: Give every row of a window a target, `horizon` steps after that row, as a
+            language model needs: `y` is `(batch, length, ...)`.
         duplicates: For a time repeated in a group: "raise", or keep the "first" or "last" row.
         encoding: As in `from_table`.
         missing: As in `from_table`; "drop" leaves out each window that needs a missing value.
         fill: As in `from_table`.
         **options: The options of `read_table`.
     """
-    window, stride = Window.checked(length, horizon), whole("stride", stride)
+    window, stride = Window.checked(length, horizon, per_step), whole("stride", stride)
     lookup("choice for duplicates", duplicates, dict.fromkeys(("raise", "first", "last")))
     for option, key in (("time", time), ("group", group)):
         if not isinstance(key, str | None):
@@ -58,15 +61,15 @@ def windows(
     if not (_is_table(source) or (tabular and isinstance(source, Mapping))):
         if tabular:
             raise ConfigError(
-                "windows over an array take only features, target and stride.\n"
+                "windows over an array take only features, target, stride and per_step.\n"
                 "For the other options, pass a table or a dict of columns."
             )
         return Dataset(_over_arrays(source, window, stride, features, target))
 
     from axonal.data.table import build, chunks
 
-    own = ("features", "target", "time", "group", "stride", "duplicates", "missing", "fill")
-    reading = chunks.Options.checked(options, own)
+    own = ("features", "target", "time", "group", "stride", "per_step")
+    reading = chunks.Options.checked(options, (*own, "duplicates", "missing", "fill"))
     if encoding is not None:
         target = Encoding(encoding)["target"] if target is None else target
     elif features is None:

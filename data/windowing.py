@@ -20,14 +20,16 @@ class Window:
         length: The rows of input.
         horizon: The steps from the last of them to the target, or to each of several.
         constant: The inputs that are given once per window rather than once per row.
+        per_step: Whether every row of input has a target, `horizon` steps after it.
     """
 
     length: int
     horizon: int | tuple[int, ...] | None
     constant: tuple[str, ...] = ()
+    per_step: bool = False
 
     @classmethod
-    def checked(cls, length: Any, horizon: Any) -> "Window":
+    def checked(cls, length: Any, horizon: Any, per_step: bool) -> "Window":
         """A window from a user's options."""
         if isinstance(horizon, range | list | tuple | np.ndarray):
             horizon = tuple(whole("each step of horizon", step, 0) for step in horizon)
@@ -35,12 +37,15 @@ class Window:
                 raise ConfigError("horizon lists no steps. For no targets, pass horizon=None.")
         elif horizon is not None:
             horizon = whole("horizon", horizon, 0)
-        return cls(whole("the window length", length), horizon)
+        if per_step and not isinstance(horizon, int):
+            raise ConfigError("per_step=True gives each row one target, so horizon is one number.")
+        return cls(whole("the window length", length), horizon, per_step=bool(per_step))
 
     @property
     def ahead(self) -> Array:
         """The rows of the targets, counted from the window's first."""
-        return np.asarray(np.add(self.horizon or 0, self.length - 1), np.int32)
+        origin = np.arange(self.length) if self.per_step else self.length - 1
+        return np.asarray(np.add(self.horizon or 0, origin), np.int32)
 
     @property
     def span(self) -> int:
@@ -73,6 +78,7 @@ class Windows(Indexed):
             "length": self.gather.length,
             "horizon": list(horizon) if isinstance(horizon, tuple) else horizon,
             "stride": self.stride,
+            "per_step": self.gather.per_step,
         }
 
     def locate(self, id: int, field: str, name: str | None, index: tuple[int, ...]) -> str:

@@ -18,6 +18,18 @@ def test_windows_of_three_over_ten_rows_make_seven_pairs():
     assert y.tolist() == [3, 4, 5, 6, 7, 8, 9]
 
 
+@pytest.mark.parametrize("table", [False, True])
+def test_each_row_can_have_a_target_and_no_target_is_on_both_sides_of_a_split(table):
+    source, features = (pa.table({"n": range(12)}), "n") if table else (np.arange(12), None)
+    past, future = data.windows(source, 3, features=features, per_step=True).split(at=7)
+    for part, starts in ((past, range(4)), (future, range(6, 9))):
+        x, y, _ = everything(part)
+        assert x.tolist() == [[i, i + 1, i + 2] for i in starts]
+        assert y.tolist() == (x + 1).tolist()
+    with pytest.raises(ConfigError, match="horizon is one number"):
+        data.windows(source, 3, [1, 2], per_step=True)
+
+
 def test_stride_columns_and_several_steps_agree_on_host_and_device():
     series = np.arange(60, dtype=np.float32).reshape(20, 3)
     dataset = data.windows(series, 4, [1, 3], features=[0, 2], target=1, stride=5)
