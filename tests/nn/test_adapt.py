@@ -34,6 +34,14 @@ def test_an_unseen_group_takes_the_pooled_statistics_with_a_warning():
     np.testing.assert_allclose([mean[2], std[2]], [X.mean((0, 1)), X.std((0, 1))], rtol=1e-9)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_id_of_unseen_text_takes_the_pooled_statistics_without_a_warning():
+    x, group = nn.Input("x", (None, 5, 2)), nn.Input("group", (None,), "int32")
+    model = nn.Model(nn.Standardize(groups=3)(x, group), "float64")
+    weights = model.adapt(model.init(), data.from_arrays({"x": X, "group": 1 + np.arange(30) % 2}))
+    np.testing.assert_allclose(statistics(weights)[0][0], X.mean((0, 1)), rtol=1e-9)
+
+
 def test_padding_is_left_out_and_a_constant_feature_is_only_centred():
     real = nn.Input("real", (None, "time"), bool)
     model = nn.Model(nn.Input("x", (None, "time", 2), mask=real) >> nn.Standardize())
