@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from axonal.data import Batch
-from axonal.errors import ShapeError
+from axonal.errors import DataError, ShapeError
 from axonal.nn import compiler, values
 from axonal.nn.node import Input
 from axonal.nn.scope import spread_masks
@@ -15,7 +15,8 @@ from axonal.nn.values import HostArray, Locate
 from axonal.train import targets
 from axonal.train.heads import Head
 from axonal.train.objective import Objective
-from axonal.train.targets import Dims, can_lead, lead
+from axonal.train.targets import Dims
+from axonal.train.views import counted
 
 Where = Callable[[str, str | None], Locate]
 """From a batch's field (`x`, `y` or `weight`) and dict key to the wording of places in it."""
@@ -84,24 +85,23 @@ class BatchCheck:
         integer = any(need.integer or (need.integer is None and whole) for need in needs)
         dtype = _LABEL if integer else self._model.precision.full
 
-        flags = [] if weight is None else [weight != 0]
         masks = {
             axis: inputs[mask.name] != 0
             for axis, mask in head.node.masks.items()
             if isinstance(mask, Input) and mask.name in inputs
         }
-        if masks and len(masks) == len(head.node.masks) and not head.scores[0].reads_mask:
-            flags.append(spread_masks(head.node, masks))
-        if needs[0].ignore is not None:
-            flags.append(y != needs[0].ignore)
-        flags = [lead(f, y.ndim) for f in flags if can_lead(f.shape, y.shape, broadcast=True)]
-        for need in needs:
-            counted = y
-            if flags:
+        mask = spread_masks(head.node, masks) if len(masks) == len(head.node.masks) else None
+        weighed = [] if weight is None else [weight != 0]
+        for score, need in zip(head.scores, needs, strict=True):
+            counts = counted(weighed + head.flags(score, prediction, y, mask), y.shape)
+            kept = y
+            if counts is not None:
                 filler = np.array(targets.filler(need), None if need.sums_to_one else y.dtype)
-                counted = np.where(functools.reduce(np.logical_and, flags), y, filler)
-            values.convert(counted, dtype, what, locate)
-            targets.check(counted, need, what, locate)
+                kept = np.where(counts, y, filler)
+            values.convert(kept, dtype, what, locate)
+            targets.check(kept, need, what, locate)
+            if refusal := score.refusal(prediction, kept, mask):
+                raise DataError(f"{what} at {locate(refusal[:1])}: {refusal[1]}")
         return values.narrow(y, dtype)
 
 

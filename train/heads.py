@@ -4,21 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import AxonalError, ConfigError, ShapeError
+from axonal.errors import AxonalError, ConfigError
 from axonal.nn.compiler import Result, spoil
 from axonal.nn.inference import explain
-from axonal.nn.layer import Layer
-from axonal.nn.layers.activations import LogSoftmax, Sigmoid, Softmax
-from axonal.nn.layers.scaling import Unstandardize
 from axonal.nn.node import Node
 from axonal.nn.precision import DType
-from axonal.train import targets
-from axonal.train.scores import Loss, Metric, Score, Task, weighted
-from axonal.train.targets import Dims, Target, can_lead, lead
+from axonal.train import endings
+from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, is_number, weighted
+from axonal.train.targets import Dims, Target, lead
+from axonal.train.views import View
 
 
 class Term(NamedTuple):
@@ -36,48 +35,12 @@ class Term(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What a head takes from a pass over the graph. Each array has a row per example."""
+    """What a head takes from a pass: the nodes of its `Ending`. Each has a row per example."""
 
     output: Array
-    logits: Array
+    inner: Array
     mask: Array | None
-    units: tuple[Array, Array] | None
-
-
-class _Units(Layer):
-    """The mean and standard deviation that an `Unstandardize` applies, for each element."""
-
-    scaler: Unstandardize
-
-    computes_in = "full"
-    mixes_rows = False
-    mixed_axes = ()
-
-    @property
-    def owner(self) -> Layer:
-        return self.scaler
-
-    def forward(self, scope: Any, x: Array, group: Array | None = None) -> tuple[Array, ...]:
-        statistics = self.scaler.statistics(scope, x, group)
-        return tuple(jnp.broadcast_to(part, x.shape) for part in statistics)
-
-
-def find_logits(node: Node) -> tuple[Layer | None, Node]:
-    """A final `Softmax` or `Sigmoid`, seen through reshapes, and a node of its logits."""
-    tail, end = [], node
-    while (call := end.call) and call.layer.keeps_values and len(call.inputs + call.outputs) == 2:
-        tail.append(call.layer)
-        end = call.inputs[0]
-    if not (call and isinstance(call.layer, Softmax | Sigmoid)):
-        return None, node
-    logits = call.inputs[0]
-    plain = not tail and not logits.masks
-    if isinstance(call.layer, Softmax) and not (plain and call.layer.axis == -1):
-        # Log-probabilities are logits that stay right along any axis and under any mask.
-        logits = logits >> LogSoftmax(call.layer.axis)
-    for layer in reversed(tail):
-        logits = logits >> layer
-    return call.layer, logits
+    units: tuple[Array, ...]
 
 
 @dataclasses.dataclass
@@ -98,23 +61,21 @@ class Head:
     full: DType
 
     def __post_init__(self) -> None:
-        self.activation, self.logits = find_logits(self.node)
-        self.task: Task = self.loss.task if self.loss else "values"
-        if self.activation:
-            self.task = "binary" if isinstance(self.activation, Sigmoid) else "classes"
-        self.metrics = {key: metric.for_task(self.task) for key, metric in self.metrics.items()}
+        self.ending = endings.find(self.node)
+        self.task: Task | None = self.loss.task if self.loss else None
+        if self.ending.activation:
+            self.task = "binary" if isinstance(self.ending.activation, SIGMOID) else "classes"
+        self.metrics = {
+            k: m.for_output(self.task, self.node.shape) for k, m in self.metrics.items()
+        }
         self.scores: list[Score] = [*([self.loss] if self.loss else []), *self.metrics.values()]
         for score in self.scores:
-            if self.activation and score.undoes and not isinstance(self.activation, score.undoes):
-                raise ConfigError(
-                    f"{score.label!r} takes logits or the output of {score.undoes[0].__name__}, "
-                    f"but {self.title} ends in {type(self.activation).__name__}.\n"
-                    "Use Softmax with 'cross_entropy', and Sigmoid with 'binary_cross_entropy'."
-                )
-        call = self.node.call
-        self.units: tuple[Node, ...] = ()
-        if call and isinstance(call.layer, Unstandardize):
-            self.logits, self.units = call.inputs[0], tuple(_Units(call.layer)(*call.inputs))
+            self._check_ending(score)
+        if self.loss and self.node.dtype is not None:
+            raise ConfigError(
+                f"{self.title} holds {self.node.dtype} values, so its loss has no gradient.\n"
+                "Train on the scores, and leave ArgMax or the cast to prediction time."
+            )
         self._class_table = None if self.class_weight is None else self._weights_by_class()
 
     @property
@@ -124,12 +85,12 @@ class Head:
 
     def nodes(self) -> list[Node]:
         """The nodes that `read` needs."""
-        return [self.node, self.logits, *self.units]
+        return [self.node, self.ending.inner, *self.ending.units]
 
     def read(self, result: Result) -> Reading:
         """Take this head's values from a pass, in full precision."""
-        output, logits, *units = (result.values[node].astype(self.full) for node in self.nodes())
-        return Reading(output, logits, result.mask(self.node), tuple(units) or None)  # type: ignore[arg-type]
+        output, inner, *units = (result.values[node].astype(self.full) for node in self.nodes())
+        return Reading(output, inner, result.mask(self.node), tuple(units))
 
     def target(self, score: Score, prediction: Dims, given: Dims) -> Target:
         """What a score needs of the target, or a `ShapeError` that names the score."""
@@ -138,20 +99,37 @@ class Head:
         except AxonalError as error:
             raise explain(error, f"{score.label!r} on {self.title}") from None
 
+    def flags(self, score: Score, prediction: Dims, y: Any, mask: Any) -> list[Any]:
+        """Arrays, on the host or the device, that are false at masked and ignored positions."""
+        if score.reads_mask:
+            return []
+        flags = []
+        if mask is not None:
+            # A softmax has already honoured a mask on its own axis.
+            chosen = isinstance(self.ending.activation, SOFTMAX) and score.undoes
+            flags.append(mask.any(-1) if chosen and mask.shape[-1] > 1 else mask)
+        for source in [score] if self.loss is None or self.loss is score else [score, self.loss]:
+            need = self.target(source, prediction, y.shape)
+            if need.ignore is not None:
+                # A narrow type would wrap the ignored label onto a real one.
+                labels = y.astype(np.int32) if y.dtype.itemsize < 4 or y.dtype.kind == "u" else y
+                flags.append(labels.reshape(need.shape) != need.ignore)
+        return flags
+
     def term(self, reading: Reading, y: Array, weight: Any, real: Any, training: bool) -> Term:
         """The loss on a batch. `real` marks the rows that are not padding."""
         assert self.loss
-        view = _View(self, self.loss, reading, y, weight, real)
-        if reading.units and view.target.shape == reading.output.shape:
+        view = self._view(self.loss, reading, y, weight, real)
+        shape = view.target.shape
+        lines_up = shape in (reading.output.shape, (*reading.output.shape[:-1], 1))
+        if reading.units and self.loss.standardized and lines_up:
             mean, std = reading.units
-            view.prediction, view.target = reading.logits, (view.target - mean) / std
+            view.prediction, view.target = reading.inner, (view.target - mean) / std
         values = view.values()
         weights, count = view.weights(values.shape)
         if training and self._class_table is not None:
-            factors = lead(self._class_factors(view.target), values.ndim)
-            weights = jnp.broadcast_to(
-                factors if weights is None else weights * factors, values.shape
-            )
+            factors = self._class_factors(view.target, values.shape)
+            weights = factors if weights is None else weights * factors
         total, weight = weighted(values, weights)["mean"]
         return Term(total if view.invalid is None else spoil(total, view.invalid), weight, count)
 
@@ -159,22 +137,60 @@ class Head:
         """Each metric's statistics on a batch."""
         statistics = {}
         for key, metric in self.metrics.items():
-            view = _View(self, metric, reading, y, weight, real)
-            if metric.is_mean:
-                values = view.values()
-                statistics[key] = weighted(values, view.weights(values.shape)[0])
-            else:
-                shape = metric.positions(view.prediction.shape, view.target.shape)
-                weights = view.weights(shape)[0]
-                weights = jnp.ones(shape, self.full) if weights is None else weights
-                statistics[key] = view.call(metric.statistics, weights)
+            view = self._view(metric, reading, y, weight, real)
+            statistics[key] = view.statistics(metric)
+            # A loss over classes already answers a bad label with NaN.
+            if view.invalid is not None and not (self.loss and self.loss.task == "classes"):
+                factor = spoil(jnp.ones((), self.full), view.invalid)
+                statistics[key] = jax.tree.map(factor.__mul__, statistics[key])
         return statistics
 
-    def _weights_by_class(self) -> np.ndarray[Any, Any]:
-        size = self.node.shape[-1] if self.task == "classes" else 2
-        if self.task == "values" or not isinstance(size, int):
+    def _view(self, score: Score, reading: Reading, y: Array, weight: Any, real: Any) -> View:
+        shape = reading.output.shape
+        prediction = reading.inner if score.undoes and self.ending.activation else reading.output
+        need = self.target(score, shape, y.shape)
+        flags = self.flags(score, shape, y, reading.mask)
+        return View(
+            score, prediction, y, need, flags=flags, mask=reading.mask, weight=weight, real=real
+        )
+
+    def _check_ending(self, score: Score) -> None:
+        if not score.undoes:
+            return
+        activation, takes = self.ending.activation, f"{score.label!r} takes logits"
+        if activation and not isinstance(activation, score.undoes):
             raise ConfigError(
-                "class_weight needs a classification loss and a fixed set of classes."
+                f"{takes} or the output of {score.undoes[0].__name__}, but {self.title} ends in "
+                f"{type(activation).__name__}.\n"
+                "Use Softmax with 'cross_entropy', and Sigmoid with 'binary_cross_entropy'."
+            )
+        if self.ending.misaligned:
+            raise ConfigError(
+                f"{takes} with the classes on the last axis, but the softmax of {self.title} is "
+                "over another axis.\nTranspose the classes to the end."
+            )
+        if self.ending.units and score is self.loss:
+            raise ConfigError(
+                f"{takes}, but {self.title} ends in Unstandardize. Remove that layer."
+            )
+        # A metric is told what it gets by `for_output`, and so can take probabilities.
+        needs_logits = getattr(score, "task", "classes") in ("binary", "classes")
+        blended = endings.holds_probabilities(self.node)
+        if (needs_logits or score is self.loss) and not activation and blended:
+            raise ConfigError(
+                f"{takes}, but {self.title} holds probabilities whose logits are out of reach.\n"
+                "Make Softmax or Sigmoid the last layer, or turn them back into logits with a "
+                "final\nLambda of jnp.log for classes, or of jax.scipy.special.logit for yes-or-no."
+            )
+
+    def _weights_by_class(self) -> np.ndarray[Any, Any]:
+        task = self.loss.task if self.loss else None
+        size = self.node.shape[-1] if task == "classes" else 2
+        if task not in ("binary", "classes") or not isinstance(size, int):
+            raise ConfigError(
+                f"class_weight on {self.title} needs a classification loss, such as "
+                "'cross_entropy', and a fixed set of classes.\n"
+                "Otherwise give the dataset weights: from_arrays(x, y, weight)."
             )
         if not isinstance(self.class_weight, Mapping):
             raise ConfigError("class_weight maps classes to weights, as in {0: 1.0, 1: 5.0}.")
@@ -185,79 +201,19 @@ class Head:
                     f"class_weight names class {label!r}, but {self.title} has {size} classes, "
                     f"0 to {size - 1}."
                 )
-            if not isinstance(weight, int | float | np.number) or not 0 <= weight < np.inf:
+            if not is_number(weight):
                 raise ConfigError(f"the weight of class {label} must be 0 or more, not {weight!r}.")
             table[int(label)] = weight
         return table
 
-    def _class_factors(self, target: Array) -> Array:
+    def _class_factors(self, target: Array, shape: Dims) -> Array:
         table = jnp.asarray(self._class_table)
         if self.task == "binary":
             share = jnp.clip(target, 0, 1)
-            return table[0] * (1 - share) + table[1] * share
-        return (target * table).sum(-1) if target.ndim == len(self.node.shape) else table[target]
-
-
-class _View:
-    """A batch as one score sees it: its prediction, its target and the positions that count."""
-
-    def __init__(
-        self, head: Head, score: Score, reading: Reading, y: Array, weight: Any, real: Any
-    ) -> None:
-        self.head, self.score, self.mask = head, score, reading.mask
-        self.weight = None if weight is None else weight.astype(head.full)
-        self.prediction = reading.logits if score.undoes and head.activation else reading.output
-        needed = head.target(score, reading.output.shape, y.shape)
-        self.flags = [] if real is None else [real]
-        excused = [] if weight is None else [weight != 0]
-        if self.mask is not None and not score.reads_mask:
-            if isinstance(head.activation, Softmax) and self.mask.shape[-1] > 1 and score.undoes:
-                self.mask = self.mask.any(-1)  # The softmax has already honoured that axis.
-            self.flags.append(self.mask)
-            excused.append(self.mask)
-        labels = head.target(head.scores[0], reading.output.shape, y.shape)
-        if labels.ignore is not None and not score.reads_mask:
-            kept = y.reshape(labels.shape).astype(jnp.int32) != labels.ignore
-            self.flags.append(kept)
-            excused.append(kept)
-        counts = None
-        for flags in excused:
-            if can_lead(flags.shape, needed.shape, broadcast=True):
-                flags = lead(flags, len(needed.shape))
-                counts = flags if counts is None else counts & flags
-        self.target, self.invalid = targets.enter(y, needed, counts, head.full)
-
-    def call(self, function: Any, *rest: Array) -> Any:
-        keywords = {"mask": self.mask} if self.score.reads_mask else {}
-        try:
-            return function(self.prediction, self.target, *rest, **keywords)
-        except Exception as error:
-            shapes = f"prediction {self.prediction.shape} and target {self.target.shape}"
-            raise explain(error, f"{self.score.label!r} failed on {shapes}") from error
-
-    def values(self) -> Array:
-        values: Array = self.call(self.score).astype(self.head.full)
-        return values
-
-    def weights(self, shape: Dims) -> tuple[Array | None, Array]:
-        """The weight of each position, or `None` if all are 1, and the number of real ones."""
-        label, full = self.score.label, self.head.full
-        weights = None
-        for flags in self.flags:
-            if not can_lead(flags.shape, shape, broadcast=True):
-                raise ShapeError(
-                    f"{label!r} gives values of shape {shape}, so it has mixed masked or ignored "
-                    f"positions into them.\nIt needs a value for each position of {flags.shape}."
-                )
-            factor = jnp.broadcast_to(lead(flags, len(shape)), shape).astype(full)
-            weights = factor if weights is None else weights * factor
-        count = jnp.asarray(np.prod(shape), full) if weights is None else weights.sum()
-        if self.weight is not None:
-            if not can_lead(self.weight.shape, shape):
-                raise ShapeError(
-                    f"the weights have shape {self.weight.shape}, but {label!r} gives values of "
-                    f"shape {shape}.\nGive one weight for each example, or for each position."
-                )
-            factor = jnp.broadcast_to(lead(self.weight, len(shape)), shape)
-            weights = factor if weights is None else weights * factor
-        return weights, count
+            factors = table[0] * (1 - share) + table[1] * share
+        else:
+            soft = target.ndim == len(self.node.shape)
+            factors = (target * table).sum(-1) if soft else table[target]
+        if factors.size > np.prod(shape):
+            raise ConfigError(f"class_weight needs a loss for each label, but got shape {shape}.")
+        return jnp.broadcast_to(lead(factors, len(shape)), shape)

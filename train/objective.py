@@ -11,10 +11,11 @@ from axonal.data import Batch
 from axonal.errors import ConfigError, DataError, listing, unknown
 from axonal.nn import Model, Weights, compiler
 from axonal.nn.graph import Graph
+from axonal.nn.inference import explain
 from axonal.train import losses, metrics
 from axonal.train.heads import Head, Reading, Term
 from axonal.train.penalties import Penalty
-from axonal.train.scores import Metric, mean, weighted
+from axonal.train.scores import Metric, is_number, library, mean, share, weighted
 from axonal.train.totals import Statistics
 
 EXTRA, PENALTY = "extra_loss", "penalty"
@@ -50,19 +51,27 @@ class Objective:
         self.heads = _heads(model, loss, metrics, class_weight)
         nodes = [*model.graph.outputs.values(), *(n for head in self.heads for n in head.nodes())]
         self.graph = Graph({str(i): node for i, node in enumerate(nodes)}, model.graph.names)
+        penalties = penalties if isinstance(penalties, Sequence) else [penalties]
         if not all(isinstance(penalty, Penalty) for penalty in penalties):
             raise ConfigError("penalties is a list of train.Penalty(l1=..., l2=...).")
         self._penalties = [(p, *pair) for p in penalties for pair in p.select(model.graph)]
         self.factors = {_key(h.name, "loss"): 1.0 for h in self.heads if h.loss}
+        if any(call.facts.adds_loss for call in model.graph.calls):
+            if EXTRA in self.factors:
+                raise ConfigError(
+                    "the name 'extra' stands for the layers' loss. Rename the output."
+                )
+            self.factors[EXTRA] = 1.0
+        if not isinstance(loss_weights, Mapping | None):
+            raise ConfigError("loss_weights is a dict by output name, as in {'price': 0.5}.")
         for name, factor in (loss_weights or {}).items():
             if f"{name}_loss" not in self.factors:
-                raise ConfigError(unknown("output", name, [h.name or "" for h in self.heads]))
-            if not isinstance(factor, int | float) or not 0 <= factor < float("inf"):
+                known = [key.removesuffix("_loss") for key in self.factors if key != "loss"]
+                raise ConfigError(f"in loss_weights: {unknown('output', name, known)}")
+            if not is_number(factor):
                 raise ConfigError(f"the loss weight of {name!r} must be 0 or more, not {factor!r}.")
             self.factors[f"{name}_loss"] = float(factor)
-        if any(call.facts.adds_loss for call in model.graph.calls):
-            self.factors[EXTRA] = 1.0
-        if not self.factors:
+        if not any(self.factors.values()):
             raise ConfigError("there is nothing to minimise. Give a loss, such as loss='mse'.")
         if self._penalties:
             self.factors[PENALTY] = 1.0
@@ -146,9 +155,21 @@ class Objective:
     def logs(self, totals: Statistics) -> dict[str, Any]:
         """The loss and the metrics, from summed statistics."""
         values = {key: mean(totals[key]) for key in self.factors}
-        values["loss"] = sum(factor * values[key] for key, factor in self.factors.items())
-        values |= {key: metric.result(totals[key]) for key, metric in self.metrics.items()}
+        values["loss"] = self._total(totals)
+        for key, metric in self.metrics.items():
+            try:
+                values[key] = metric.result(totals[key])
+            except Exception as error:
+                raise explain(error, f"the result of metric {key!r} failed") from error
         return {name: values[name] for name in self.log_names}
+
+    def _total(self, totals: Statistics) -> Any:
+        """The weighted sum of the terms. One with no targets adds nothing; if all, it is NaN."""
+        if len(self.factors) == 1:
+            return next(factor * mean(totals[key]) for key, factor in self.factors.items())
+        total = sum(factor * share(*totals[key]["mean"]) for key, factor in self.factors.items())
+        counted = sum(totals[key]["mean"][1] for key in self.factors if key != PENALTY)
+        return library(total).where(counted > 0, total, float("nan"))
 
     def _parts(self, batch: Batch, head: Head) -> tuple[Any, Any]:
         return self.part(batch.y, head, "y"), self.part(batch.weight, head, "weight")
@@ -182,7 +203,7 @@ def _heads(model: Model, loss: Any, metrics: Any, class_weight: Any) -> list[Hea
         for metric in _metrics(measured.get(name, ())):
             if scores.setdefault(_key(prefix, metric.label), metric) is not metric:
                 raise ConfigError(f"two metrics are named {metric.label!r}. Pass name= to one.")
-        if own or scores:
+        if own or scores or (per_output and name in classes):
             heads.append(Head(name, node, own, scores, classes.get(name), model.precision.full))
     return heads
 

@@ -1,20 +1,28 @@
-"""The base classes of losses and metrics, and how names and functions become them."""
+"""The base classes of losses and metrics."""
 
 import dataclasses
+import math
+import numbers
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.errors import ConfigError
 from axonal.nn.layer import Layer
+from axonal.nn.layers.activations import LogSigmoid, LogSoftmax, Sigmoid, Softmax
+from axonal.nn.values import HostArray
 from axonal.train import targets
 from axonal.train.targets import Dims, Target
 
 Task = Literal["values", "binary", "classes"]
 """What an output holds: plain values, a logit for each yes-or-no, or logits over classes."""
+
+SOFTMAX: tuple[type[Layer], ...] = (Softmax, LogSoftmax)
+SIGMOID: tuple[type[Layer], ...] = (Sigmoid, LogSigmoid)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -24,7 +32,7 @@ class _Options:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        dataclasses.dataclass(frozen=True)(cls)
+        dataclasses.dataclass(frozen=True, init="__init__" not in vars(cls))(cls)
 
 
 class Score(_Options):
@@ -32,15 +40,26 @@ class Score(_Options):
 
     Attributes:
         name: The key in logs and history. The default is the class name in snake case.
-        undoes: Final layers whose input, the logits, is read in place of their output.
         reads_mask: Whether it takes the prediction's mask as the keyword `mask`, because it
             reduces the masked axis itself.
     """
 
     name: str | None = dataclasses.field(default=None, kw_only=True)
 
-    undoes: ClassVar[tuple[type[Layer], ...]] = ()
     reads_mask: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.require("name", self.name is None or isinstance(self.name, str), "text")
+        self.check()
+
+    def check(self) -> None:
+        """Validate the options, usually with `require`. Called on construction."""
+
+    def require(self, option: str, valid: bool, expected: str) -> None:
+        """Raise a `ConfigError` about an option unless `valid`."""
+        if not valid:
+            owner, value = type(self).__name__, getattr(self, option)
+            raise ConfigError(f"{owner}: {option} must be {expected}, but is {value!r}.")
 
     @property
     def mixes_rows(self) -> bool:
@@ -48,28 +67,58 @@ class Score(_Options):
         return True
 
     @property
+    def undoes(self) -> tuple[type[Layer], ...]:
+        """Final layers whose input, the logits, is read in place of their output."""
+        return ()
+
+    @property
     def label(self) -> str:
         """The key in logs and history."""
-        snake = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", type(self).__name__)
-        return self.name or snake.lower()
+        words = re.findall(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z\d]+", type(self).__name__)
+        return self.name or "_".join(words).lower()
 
     def target(self, prediction: Dims, given: Dims) -> Target:
         """What it needs of a target of the given shape; a `ShapeError` if that cannot fit."""
         return targets.like_prediction(prediction, given)
+
+    def refusal(
+        self, prediction: Dims, target: HostArray, mask: HostArray | None
+    ) -> tuple[int, str] | None:
+        """A row of a host target that is in range and yet cannot be scored, and the reason."""
+        return None
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         """One value for each example or position: the leading axes of the prediction."""
         raise NotImplementedError(f"{type(self).__name__} needs __call__(prediction, target)")
 
 
+class BuiltIn(Score):
+    """One of Axonal's own scores, which keep rows apart and need no check of their arithmetic."""
+
+    mixes_rows = False
+
+
 class Loss(Score):
     """A loss. Subclasses define `__call__(prediction, target)`, with one value per position.
 
     Attributes:
-        task: What the loss takes the prediction to be, which metrics follow.
+        task: What the loss takes the prediction to be. Under `"binary"` and `"classes"` it gets
+            logits and checked labels, takes class weights, and tells the metrics so.
+        standardized: Whether it works in standard units after an `Unstandardize`.
     """
 
-    task: ClassVar[Task] = "values"
+    task: ClassVar[Task | None] = None
+    standardized: ClassVar[bool] = True
+
+    @property
+    def undoes(self) -> tuple[type[Layer], ...]:
+        return SOFTMAX if self.task == "classes" else SIGMOID if self.task == "binary" else ()
+
+    def target(self, prediction: Dims, given: Dims) -> Target:
+        if self.task == "classes":
+            return targets.classes(prediction, given)
+        limits = {"low": 0, "high": 1} if self.task == "binary" else {}
+        return targets.like_prediction(prediction, given, **limits)
 
 
 class Metric(Score):
@@ -79,8 +128,8 @@ class Metric(Score):
     `statistics`, which are summed over the batches, and `result`.
     """
 
-    def for_task(self, task: Task) -> "Metric":
-        """The form of this metric for an output that holds this."""
+    def for_output(self, task: Task | None, shape: tuple[int | str | None, ...]) -> "Metric":
+        """The form of this metric for an output that holds this, in this declared shape."""
         return self
 
     def positions(self, prediction: Dims, target: Dims) -> Dims:
@@ -100,8 +149,16 @@ class Metric(Score):
 
     @property
     def is_mean(self) -> bool:
-        """Whether it is the weighted mean of `__call__`."""
+        """Whether its statistics are the weighted mean of `__call__`."""
         return type(self).statistics is Metric.statistics
+
+
+def is_number(value: Any, low: float = 0, high: float = math.inf, *, whole: bool = False) -> bool:
+    """Whether an option is a finite number from `low` to `high`."""
+    kind: Any = numbers.Integral if whole else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, kind):
+        return False
+    return math.isfinite(value) and bool(low <= value <= high)
 
 
 def weighted(values: Array, weight: Array | None) -> dict[str, Array]:
@@ -112,67 +169,15 @@ def weighted(values: Array, weight: Array | None) -> dict[str, Array]:
 
 
 def mean(totals: Mapping[str, Any]) -> Any:
-    """The weighted mean from the sums of `weighted`."""
+    """The weighted mean from the sums of `weighted`. It is NaN if nothing counted."""
     return totals["mean"][0] / totals["mean"][1]
 
 
-class _Function(Score):
-    """A user's `fn(prediction, target)`."""
-
-    fn: Callable[..., Any]
-
-    @property
-    def label(self) -> str:
-        name = getattr(getattr(self.fn, "func", self.fn), "__name__", type(self.fn).__name__)
-        return self.name or name.strip("<>")
-
-    def target(self, prediction: Dims, given: Dims) -> Target:
-        # (n,) against (n, 1) would broadcast to (n, n) and give a plausible, wrong number.
-        return Target(prediction if targets.matches(prediction, given) else given, integer=None)
-
-    def __call__(self, prediction: Array, target: Array) -> Array:
-        values = jnp.asarray(self.fn(prediction, target))
-        if values.ndim == 0 or not any(
-            targets.can_lead(values.shape, shape) for shape in (prediction.shape, target.shape)
-        ):
-            raise ShapeError(
-                f"it returned shape {values.shape}, but must give one value for each example or "
-                "position.\nLeave the mean over the batch out: Axonal takes it, with the weights."
-            )
-        return values
+def library(value: Any) -> Any:
+    """`jax.numpy` for a device array and else NumPy, so that an epoch's totals stay float64."""
+    return jnp if isinstance(value, Array) else np
 
 
-class FunctionLoss(_Function, Loss):
-    """A function used as a loss."""
-
-
-class FunctionMetric(_Function, Metric):
-    """A function used as a metric: the weighted mean of its values."""
-
-
-class LossMetric(Metric):
-    """A loss reported as a metric."""
-
-    loss: Loss
-
-    @property
-    def undoes(self) -> tuple[type[Layer], ...]:  # type: ignore[override]
-        return self.loss.undoes
-
-    @property
-    def reads_mask(self) -> bool:  # type: ignore[override]
-        return self.loss.reads_mask
-
-    @property
-    def mixes_rows(self) -> bool:
-        return self.loss.mixes_rows
-
-    @property
-    def label(self) -> str:
-        return self.name or self.loss.label
-
-    def target(self, prediction: Dims, given: Dims) -> Target:
-        return self.loss.target(prediction, given)
-
-    def __call__(self, prediction: Array, target: Array, **mask: Any) -> Array:
-        return self.loss(prediction, target, **mask)
+def share(part: Any, whole: Any) -> Any:
+    """`part / whole`, or 0 where both are 0."""
+    return part / (whole + (whole == 0))

@@ -26,6 +26,7 @@ class Target(NamedTuple):
         ignore: A label that marks positions which do not count.
         sums_to_one: Whether each row on the last axis is a probability distribution.
         choices: The only valid values, if there are just a few.
+        fill: What stands in at positions that do not count, if not the usual value.
     """
 
     shape: Dims
@@ -35,6 +36,7 @@ class Target(NamedTuple):
     ignore: int | None = None
     sums_to_one: bool = False
     choices: tuple[float, ...] = ()
+    fill: float | None = None
 
 
 def matches(a: Dims, b: Dims) -> bool:
@@ -69,6 +71,11 @@ def classes(prediction: Dims, given: Dims, ignore: int | None = None) -> Target:
     return Target(prediction[:-1], True, 0, prediction[-1] - 1, ignore)
 
 
+def labels(prediction: Array, target: Array) -> Array:
+    """The class at each position: the label, or the most probable one of a row."""
+    return target if target.ndim < prediction.ndim else target.argmax(-1)
+
+
 def lead(array: Any, ndim: int) -> Any:
     """An array with axes of size 1 added or removed at the end, so that it matches leading axes."""
     return array.reshape((*array.shape, *(1,) * ndim)[:ndim])
@@ -88,6 +95,8 @@ def check(y: HostArray, target: Target, what: str, locate: Locate) -> None:
     if target.integer:
         valid = f"the labels of {int(target.high) + 1} classes are 0 to {int(target.high)}."
         fix = f"{valid} Fix the label, or give the last layer more units."
+    elif target.high == math.inf:
+        fix = f"values must be {target.low:g} or more."
     else:
         fix = f"values must lie between {target.low:g} and {target.high:g}."
     if target.low > -math.inf or target.high < math.inf:
@@ -104,6 +113,8 @@ def check(y: HostArray, target: Target, what: str, locate: Locate) -> None:
 
 def filler(target: Target) -> float:
     """A harmless value for positions that do not count: 1 is safe to divide by and to log."""
+    if target.fill is not None:
+        return target.fill
     if target.sums_to_one:
         return 1 / target.shape[-1]
     return 0 if target.integer else min(max(1, target.low), target.high)
@@ -122,11 +133,12 @@ def enter(y: Array, target: Target, counts: Array | None, full: DType) -> tuple[
     if target.integer is False or (target.integer is None and is_float(y.dtype)):
         y = y.astype(full)
     elif y.dtype.itemsize < 4:
-        y = y.astype(jnp.int32)
-    if counts is not None and can_lead(counts.shape, y.shape, broadcast=True):
-        y = jnp.where(lead(counts, y.ndim), y, jnp.asarray(filler(target)).astype(y.dtype))
+        y = y.astype(full if is_float(y.dtype) else jnp.int32)
+    if counts is not None:
+        y = jnp.where(counts, y, jnp.asarray(filler(target)).astype(y.dtype))
     if not target.integer:
         return y, None
-    valid = (y >= int(target.low)) & (y <= int(target.high))
+    low = max(int(target.low), 0) if y.dtype.kind == "u" else int(target.low)
+    valid = (y >= low) & (y <= int(target.high))
     valid = valid & (y == jnp.round(y)) if is_float(y.dtype) else valid
     return jnp.where(valid, y, 0).astype(jnp.int32), ~valid.all()

@@ -31,8 +31,11 @@ class Moments(NamedTuple):
     @staticmethod
     def of(values: Array, weight: Array, axis: int | tuple[int, ...] | None = None) -> "Moments":
         """The moments of values with weights of the same shape."""
-        total = weight.sum(axis, keepdims=True)
-        mean = (weight * values).sum(axis, keepdims=True) / jnp.where(total > 0, total, 1)
+        values, total = jnp.where(weight != 0, values, 0), weight.sum(axis, keepdims=True)
+        divisor = jnp.where(total > 0, total, 1)
+        mean = (weight * values).sum(axis, keepdims=True) / divisor
+        # A second pass takes out the rounding of the first, so constant values have no spread.
+        mean += (weight * (values - mean)).sum(axis, keepdims=True) / divisor
         squares = (weight * jnp.square(values - mean)).sum(axis)
         return Moments(total.squeeze(axis), mean.squeeze(axis), squares)
 

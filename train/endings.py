@@ -1,0 +1,101 @@
+"""How an output's graph ends: where its logits are, and which units it is in."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal import nn
+from axonal.nn.layer import Layer
+from axonal.nn.node import Node
+from axonal.train.scores import SIGMOID
+
+_BLENDS = (nn.Add, nn.Multiply, nn.Divide, nn.Concatenate, nn.Dropout, nn.Mean, nn.Max, nn.Slice)
+_POOLS = (nn.Select, nn.GlobalAveragePool, nn.GlobalMaxPool, nn.AveragePool, nn.MaxPool)
+
+
+class Ending(NamedTuple):
+    """An output's last layer, seen through reshapes.
+
+    Attributes:
+        inner: The output before an activation or an `Unstandardize`, and else the output.
+        activation: A final softmax or sigmoid, or the logarithm of one.
+        units: The mean and standard deviation that a final `Unstandardize` applies.
+        misaligned: Whether a final softmax is over another axis than the output's last.
+    """
+
+    inner: Node
+    activation: Layer | None = None
+    units: tuple[Node, ...] = ()
+    misaligned: bool = False
+
+
+class _Units(Layer):
+    """The mean and standard deviation that an `Unstandardize` applies, for each element."""
+
+    scaler: nn.Unstandardize
+
+    computes_in = "full"
+    mixes_rows = False
+    mixed_axes = ()
+
+    @property
+    def owner(self) -> Layer:
+        return self.scaler
+
+    def forward(self, scope: Any, x: Array, group: Array | None = None) -> tuple[Array, ...]:
+        statistics = self.scaler.statistics(scope, x, group)
+        return tuple(jnp.broadcast_to(part, x.shape) for part in statistics)
+
+
+def find(output: Node) -> Ending:
+    """The ending of an output."""
+    tail: list[Layer] = []
+    end = output
+    while (call := end.call) and call.layer.keeps_values and len(call.inputs + call.outputs) == 2:
+        tail.insert(0, call.layer)
+        end = call.inputs[0]
+
+    def rearranged(node: Node) -> Node:
+        for layer in tail:
+            node = node >> layer
+        return node
+
+    if call is None:
+        return Ending(output)
+    layer = call.layer
+    if isinstance(layer, nn.Unstandardize):
+        units: Any = _Units(layer)(*call.inputs)
+        return Ending(rearranged(call.inputs[0]), units=tuple(map(rearranged, units)))
+    if isinstance(layer, nn.Softmax | nn.LogSoftmax):
+        inner, axis = call.inputs[0], end.axis(layer.axis)
+        last = axis % len(end.shape) == len(end.shape) - 1
+        if tail or inner.masks or not last:
+            # Log-probabilities are logits that stay right when moved, and under any mask.
+            inner = inner >> nn.LogSoftmax(layer.axis)
+        aligned = end.shape[axis] == output.shape[-1] if tail else last
+        return Ending(rearranged(inner), layer, misaligned=not aligned)
+    if isinstance(layer, SIGMOID):
+        return Ending(rearranged(call.inputs[0]), layer)
+    return Ending(output)
+
+
+def holds_probabilities(output: Node) -> bool:
+    """Whether an output only blends probabilities, as an ensemble does, and so has no logits."""
+    pending, seen = [output], {output}
+    while pending:
+        call = pending.pop().call
+        if call is None:
+            return False
+        layer = call.layer
+        wrapped = layer.fn if isinstance(layer, nn.Lambda) else None
+        if wrapped in (jax.nn.softmax, jax.nn.sigmoid):
+            continue
+        if isinstance(layer, nn.Softmax | nn.Sigmoid | nn.HardSigmoid):
+            continue
+        if not (call.inputs and (layer.keeps_values or isinstance(layer, _BLENDS + _POOLS))):
+            return False
+        pending += [node for node in call.inputs if node not in seen]
+        seen.update(call.inputs)
+    return True

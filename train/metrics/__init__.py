@@ -1,0 +1,35 @@
+"""The built-in metrics. Each is exact over an epoch, not a mean of batch means."""
+
+from collections.abc import Callable
+from typing import Any
+
+from axonal.errors import ConfigError, lookup
+from axonal.train import losses
+from axonal.train.functions import FunctionMetric
+from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, Specificity
+from axonal.train.metrics.curves import PrAuc, RocAuc
+from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
+from axonal.train.metrics.errors import R2, RMSE, LossMetric, Perplexity
+from axonal.train.scores import Loss, Metric
+
+MetricLike = str | Metric | Loss | Callable[[Any, Any], Any]
+
+NAMED: dict[str, Metric] = {
+    metric.label: metric
+    for metric in (
+        *(Accuracy(), RMSE(), R2(), Precision(), Recall(), Specificity(), F1()),
+        *(RocAuc(), PrAuc(), ConfusionMatrix(), Perplexity(), *map(TopKAccuracy, (2, 3, 5, 10))),
+    )
+}
+
+
+def resolve(metric: MetricLike) -> Metric:
+    """The metric that a name, an object or a function stands for. Any loss is one too."""
+    if isinstance(metric, type):
+        name = metric.__name__
+        raise ConfigError(f"{name} is a class. Write {name}(), with parentheses.")
+    if not callable(metric):
+        metric = lookup("metric", metric, NAMED | losses.NAMED)
+    if isinstance(metric, Metric):
+        return metric
+    return LossMetric(metric) if isinstance(metric, Loss) else FunctionMetric(metric)

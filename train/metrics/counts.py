@@ -1,0 +1,135 @@
+"""Metrics of the counts of true and false positives and negatives."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.train.metrics.decisions import Classifying, Deciding, spoilt
+from axonal.train.scores import is_number, library, share
+from axonal.train.targets import Dims, Target
+
+
+class Averaged(Classifying):
+    """A metric with a value for each class or label, each taken against the rest.
+
+    Attributes:
+        average: `"macro"` for their mean, `"weighted"` to weigh them by their true counts,
+            `"micro"` for the value of the pooled counts, or `None` for a list.
+        positive: Report this one class or label instead.
+    """
+
+    average: str | None = dataclasses.field(default="macro", kw_only=True)
+    positive: int | None = dataclasses.field(default=None, kw_only=True)
+
+    def check(self) -> None:
+        super().check()
+        valid = self.average in ("macro", "micro", "weighted", None)
+        self.require("average", valid, "'macro', 'micro', 'weighted' or None")
+        valid = self.positive is None or is_number(self.positive, whole=True)
+        self.require("positive", valid, "a class, from 0 on")
+        self.require("average", self.positive is None or self.average == "macro", "left out")
+
+    def target(self, prediction: Dims, given: Dims) -> Target:
+        if self.positive is not None:
+            size = self.columns(prediction)
+            self.require("positive", size > 1, "left out for a single yes-or-no")
+            self.require("positive", self.positive < size, f"from 0 to {size - 1}")
+        return super().target(prediction, given)
+
+    def combine(self, values: Any, support: Any, included: Any) -> Any:
+        """One result from each column's value, its true count, and whether it takes part."""
+        if self.positive is not None:
+            return values[self.positive]
+        if self.average is None:
+            return values
+        if len(values) == 1:
+            return values[0]
+        xp = library(values)
+        weights = support if self.average == "weighted" else included
+        return xp.where(weights != 0, weights * values, 0).sum() / weights.sum()
+
+
+def _outcomes(metric: Deciding, prediction: Array, target: Array, weight: Array) -> Array:
+    """The weights of true negatives, false positives, false negatives and true positives."""
+    answer, truth, broken = metric.decide(prediction, target)
+    weight, size = spoilt(weight, broken), metric.columns(prediction.shape)
+    if metric.is_binary(prediction.shape):
+        cells = (~truth & ~answer, ~truth & answer, truth & ~answer, truth & answer)
+        return jnp.stack([(weight * cell).reshape(-1, size).sum(0) for cell in cells])
+    right = answer == truth
+    fp, fn, tp = (
+        jnp.zeros(size, weight.dtype).at[index].add(weight * flags)
+        for index, flags in ((answer, ~right), (truth, ~right), (truth, right))
+    )
+    return jnp.stack([jnp.maximum(weight.sum() - fp - fn - tp, 0), fp, fn, tp])
+
+
+class _Ratio(Averaged, Deciding):
+    """A ratio of counts. As in scikit-learn, it is 0 where its denominator is."""
+
+    def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        raise NotImplementedError
+
+    def statistics(self, prediction: Array, target: Array, weight: Array) -> dict[str, Any]:
+        key = "labels" if self.is_binary(prediction.shape) else "classes"
+        return {key: _outcomes(self, prediction, target, weight)}
+
+    def result(self, totals: Mapping[str, Any]) -> Any:
+        ((key, counts),) = totals.items()
+        if self.average == "micro":
+            counts = counts.sum(1, keepdims=True)
+        _, fp, fn, tp = counts
+        # A class that is neither true nor predicted anywhere says nothing about the model.
+        included = (fp + fn + tp != 0) | (key == "labels")
+        value, xp = self.combine(self.ratio(*counts), fn + tp, included), library(counts)
+        return xp.where(counts.sum() > 0, value, xp.nan)
+
+
+class Precision(_Ratio):
+    """The share of positive answers that are right."""
+
+    def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        return share(tp, tp + fp)
+
+
+class Recall(_Ratio):
+    """The share of positives that are found."""
+
+    def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        return share(tp, tp + fn)
+
+
+class Specificity(_Ratio):
+    """The share of negatives that are answered as such."""
+
+    def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        return share(tn, tn + fp)
+
+
+class F1(_Ratio):
+    """The harmonic mean of precision and recall."""
+
+    def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        return share(2 * tp, 2 * tp + fp + fn)
+
+
+class ConfusionMatrix(Deciding):
+    """Summed weights, with a row for each true class and a column for each answer.
+
+    With several labels a row it is `(labels, 2, 2)`.
+    """
+
+    def statistics(self, prediction: Array, target: Array, weight: Array) -> dict[str, Any]:
+        size = self.columns(prediction.shape)
+        if self.is_binary(prediction.shape):
+            matrices = _outcomes(self, prediction, target, weight).T.reshape(size, 2, 2)
+            return {"matrix": matrices[0] if size == 1 else matrices}
+        answer, truth, broken = self.decide(prediction, target)
+        empty = jnp.zeros((size, size), weight.dtype)
+        return {"matrix": empty.at[truth, answer].add(spoilt(weight, broken))}
+
+    def result(self, totals: Mapping[str, Any]) -> Any:
+        return totals["matrix"]
