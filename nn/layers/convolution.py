@@ -30,12 +30,15 @@ from axonal.nn.scope import Scope
 
 def convolve(x: Array, kernel: Array, geometry: Geometry, spread: Sequence[int] = ()) -> Array:
     """Cross-correlate with a `(*window, in / groups, out)` kernel; `spread` dilates `x` first."""
-    positions = "DHW"[2 - x.ndim :]
+    positions, padding = "DHW"[2 - x.ndim :], geometry.padding
+    if not all(isinstance(width, int) for pair in padding for width in pair):
+        # In an exported model the widths can depend on a varying size, which only a pad allows.
+        x, padding = jnp.pad(x, ((0, 0), *padding, (0, 0))), ((0, 0),) * len(positions)
     return jax.lax.conv_general_dilated(
         x,
         kernel,
         geometry.strides,
-        geometry.padding,
+        padding,
         spread or None,
         geometry.dilations,
         (f"N{positions}C", f"{positions}IO", f"N{positions}C"),

@@ -97,7 +97,7 @@ def padded(geometry: Geometry, shape: Sequence[int], padding: Padding) -> Geomet
     """`geometry` with its padding worked out for an input that must hold at least one window."""
     sizes, spans = shape[1:-1], geometry.spans
     totals = [
-        max(span - 1 - (size - 1) % stride, 0)
+        max(span - 1 - (size - 1) % stride, 0) if span > 1 else 0
         for size, span, stride in zip(sizes, spans, geometry.strides, strict=True)
     ]
     widths = pairs(padding, totals)

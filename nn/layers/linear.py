@@ -9,9 +9,7 @@ from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.scope import Scope
 
 
-class Dense(Layer):
-    """An affine map of the last axis: `(..., n) -> (..., units)`."""
-
+class _Affine(Layer):
     units: int
     use_bias: bool = True
     kernel_init: Init = "glorot_uniform"
@@ -24,25 +22,20 @@ class Dense(Layer):
     def check(self) -> None:
         self.require_positive("units")
 
-    def forward(self, scope: Scope, x: Array) -> Array:
-        y = x @ scope.param("kernel", (x.shape[-1], self.units), self.kernel_init)
+    def add_bias(self, scope: Scope, y: Array) -> Array:
         return y + scope.param("bias", (self.units,), self.bias_init) if self.use_bias else y
 
 
-class Bilinear(Layer):
+class Dense(_Affine):
+    """An affine map of the last axis: `(..., n) -> (..., units)`."""
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        y = x @ scope.param("kernel", (x.shape[-1], self.units), self.kernel_init)
+        return self.add_bias(scope, y)
+
+
+class Bilinear(_Affine):
     """`y[k] = a @ kernel[:, :, k] @ b + bias[k]`: `(..., n), (..., m) -> (..., units)`."""
-
-    units: int
-    use_bias: bool = True
-    kernel_init: Init = "glorot_uniform"
-    bias_init: Init = "zeros"
-
-    floats_only = True
-    mixes_rows = False
-    mixed_axes = (-1,)
-
-    def check(self) -> None:
-        self.require_positive("units")
 
     def forward(self, scope: Scope, a: Array, b: Array) -> Array:
         if a.shape[:-1] != b.shape[:-1]:
@@ -51,7 +44,7 @@ class Bilinear(Layer):
             raise ShapeError(f"the second input is {b.dtype}. Pass ids through nn.Embedding.")
         kernel = scope.param("kernel", (a.shape[-1], b.shape[-1], self.units), self.kernel_init)
         y = jnp.einsum("...i,ijk,...j->...k", a, kernel, b)
-        return y + scope.param("bias", (self.units,), self.bias_init) if self.use_bias else y
+        return self.add_bias(scope, y)
 
 
 class Bias(Pointwise):

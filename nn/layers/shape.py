@@ -250,7 +250,7 @@ class Resize(Layer):
     method: Literal["nearest", "linear", "cubic"] = "nearest"
     antialias: bool = False
 
-    computes_in = "input"
+    computes_in = "full"
     floats_only = True
     mixes_rows = False
 

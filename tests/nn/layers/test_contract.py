@@ -1,5 +1,6 @@
 """What every exported layer promises. A new layer adds a row to a module in `rows/`."""
 
+import dataclasses
 import functools
 import importlib
 import re
@@ -12,7 +13,7 @@ import pytest
 from contract import SEQUENCE, Row
 from harness import disturbed, floats, is_float, jit
 
-from axonal import CheckpointError, ShapeError, nn
+from axonal import CheckpointError, ShapeError, nn, train
 
 ROWS = [
     row
@@ -228,6 +229,21 @@ def test_every_preset_keeps_its_dtypes(case, preset):
         outputs, updated = jax.eval_shape(model.forward, specs, case.inputs, jax.random.key(0))
     assert {y.dtype for y in floats(outputs).values()} <= {policy.output}
     model.check(updated)
+
+
+def test_a_training_step_has_a_clean_audit(case, preset_in_turn):
+    def trained_before(layer, *inputs):
+        # A parameter ahead of the layer brings its backward pass into the step.
+        return case.row.wire(layer, *(x >> nn.Bias() if x.dtype is None else x for x in inputs))
+
+    outputs = dataclasses.replace(case.row, wire=trained_before).outputs(prefix="z")
+    outputs |= case.model.graph.outputs
+    # A loss needs a floating output, which ArgMax does not give.
+    outputs = {k: y if y.dtype is None else nn.Bias()(y * 1.0) for k, y in outputs.items()}
+    trainer = train.Trainer(nn.Model(outputs, preset_in_turn), "mse", "sgd")
+    assert (
+        trainer.audit(batch_size=BATCH, sizes=dict.fromkeys(case.row.axes, LENGTH)).findings == ()
+    )
 
 
 def test_a_shared_layer_survives_saving(case, preset_in_turn, tmp_path):

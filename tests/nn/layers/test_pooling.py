@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from harness import column, run
@@ -100,3 +101,14 @@ def test_a_strided_pool_refuses_a_mask_that_could_not_follow_it():
     x = nn.Input("x", (None, "time", 2), mask=nn.Input("mask", (None, "time"), bool))
     with pytest.raises(ShapeError, match="cannot follow a change of that axis's size"):
         nn.MaxPool(2)(x)
+
+
+def test_strided_and_adaptive_layers_export_for_any_length():
+    strided = nn.Conv(2, 3, 2, "same") >> nn.Conv(2, 1, 2, "same") >> nn.BlurPool()
+    series = nn.Input("x", (None, "time", 1))
+    model = nn.Model({"strided": strided(series), "adaptive": nn.AdaptiveMaxPool(3)(series)})
+    weights, x = model.init(), column(*np.sin(np.arange(29))).astype(np.float32)
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, time, 1"), x.dtype)
+    exported = jax.export.export(jax.jit(lambda x: model.apply(weights, x)))(spec)
+    for name, expected in model.predict(weights, x).items():
+        np.testing.assert_allclose(exported.call(x)[name], expected, atol=1e-6)
