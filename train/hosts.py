@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -65,8 +66,8 @@ class Hosts:
             self._signal, self._interrupted, self._known = 0, False, None
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                if callable(signal.getsignal(number)):
-                    self._previous[number] = signal.signal(number, self._note)
+                if callable(handler := signal.getsignal(number)):
+                    self._previous[number] = signal.signal(number, partial(self._note, handler))
         try:
             yield
             self.gather(None)
@@ -85,7 +86,11 @@ class Hosts:
             self._known = None
         return alike
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, handler: Any, number: int, frame: Any) -> None:
+        if self._interrupted and frame is None:
+            # Not a new signal: an inner stretch is handing on the one that all have agreed on.
+            handler(number, frame)
+            return
         self._signal = number
         # A second signal ends the process, even inside a collective, where Python cannot act.
         signal.signal(number, signal.SIG_DFL)
