@@ -106,6 +106,12 @@ class Feed:
         for batch, where in self._blocks(resident):
             checked = self._program.check(batch, where)
 
+        weight, y = resident.arrays.weight, resident.arrays.y
+        # An output that a dict of weights leaves out has weight 1.
+        covers = not isinstance(weight, Mapping) or len(weight) >= len(jax.tree.leaves(y))
+        if weight is not None and covers and not any(map(np.any, jax.tree.leaves(weight))):
+            raise DataError("every weight is 0, so no row counts. Give some rows a weight above 0.")
+
         def narrow(base: Any, like: Any) -> Any:
             if isinstance(base, Mapping):
                 return {key: narrow(base[key], (like or {}).get(key)) for key in base}
