@@ -1,5 +1,6 @@
 """Graphs of layers, models, weights and precision."""
 
+from axonal.nn.backends import check_backends
 from axonal.nn.composite import Block, Composite, Residual
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.layers.activations import (
@@ -61,6 +62,7 @@ from axonal.nn.layers.shape import Flatten, Pad, Reshape, Resize, Select, Slice,
 from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
+from axonal.nn.numerics import compare_precision
 from axonal.nn.precision import Precision
 from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
@@ -173,6 +175,8 @@ __all__ = [
     "Variance",
     "Weights",
     "Where",
+    "check_backends",
+    "compare_precision",
     "export",
     "import_weights",
     "load",

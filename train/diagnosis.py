@@ -73,7 +73,7 @@ def _watch(step: Step, nodes: list[Node], state: TrainState, batch: Batch, real:
         failed = False if done.failed is None else done.failed
         return value, ([seen[node] for node in nodes], jnp.isfinite(value), failed)
 
-    params = step.update.trained(state.weights, step.update.precision.full)
+    params = step.update.point(state, step.update.precision.full)
     probes = [jnp.zeros((), jnp.float32)] * len(nodes)
     (grads, flags), forward = jax.grad(loss, (0, 1), has_aux=True)(params, probes)
     by_layer = {layer: all_finite(grad) for layer, grad in grads.items()}

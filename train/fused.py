@@ -19,7 +19,6 @@ from axonal.train.feed import Chunk
 from axonal.train.program import Program
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.totals import Statistics, Totals
-from axonal.train.update import is_sound
 
 CALL_SECONDS = 0.2
 """How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
@@ -138,7 +137,7 @@ class Fused:
         )
         if new is not None:
             # Once per call, as a bad gradient in its last step has not yet reached a loss.
-            healthy &= is_sound(new)
+            healthy &= self._program.is_sound(new)
         status = jnp.stack([index, healthy.astype(index.dtype)])
         return layout.keep(new), *layout.whole((totals, status))
 

@@ -38,7 +38,9 @@ class Place(NamedTuple):
         # A name may itself hold slashes and brackets, so take the longest that fits.
         fits = (rest[:i] for i in range(len(rest), 0, -1) if rest[i : i + 1] in "/)")
         if owner not in layers:
-            outside = OPTIMIZER if "optimizer" in before else owner
+            outside = (
+                LOSS if "objective" in before else OPTIMIZER if "optimizer" in before else owner
+            )
             owner = next((name for name in fits if found and name in layers), outside)
         return Place(owner, self.backward or "transpose(" in before)
 

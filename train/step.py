@@ -45,7 +45,7 @@ class Step:
         """
         factors, scaling = self.objective.factors, state.loss_scale
         gradient = self.gradient(state, batch, real)
-        params = self.update.trained(state.weights, self.objective.model.precision.full)
+        params = self.update.point(state, self.objective.model.precision.full)
         grads, done = {}, None
         # With accumulation each term needs its own gradient; see `Accumulator`.
         for term in factors if state.accumulator else [""]:

@@ -13,6 +13,7 @@ from jax import Array
 from axonal.nn import Precision, Weights, random
 from axonal.nn.precision import DType, cast_floats
 from axonal.nn.weights import Tree
+from axonal.train import optimizers
 from axonal.train.state import ROUNDING, LossScale, TrainState
 
 INITIAL_SCALE, GROWTH_INTERVAL = 2.0**15, 2000
@@ -46,29 +47,63 @@ class Update:
         """The optimizer's first state."""
         return strong(self.optimizer.init(self.trained(weights, self.dtype)))
 
+    def point(self, state: TrainState, dtype: DType) -> Tree:
+        """The trained parameters at which the optimizer wants the gradient, in `dtype`."""
+        params = self.trained(state.weights, dtype)
+        return optimizers.schedule_free(params, state.opt_state, to_average=False)
+
+    def propose(
+        self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
+    ) -> tuple[Tree, Any]:
+        """The optimizer's updates and next state, with the extra arguments that some need."""
+
+        @jax.named_scope("objective")  # Tells the audit that this is not the optimizer's work.
+        def loss(params: Tree) -> Array:
+            if not state.loss_scale:
+                return value_fn(params).astype(self.dtype)
+            # The optimizer may differentiate this, which needs the loss scale as much as we do.
+            scale = state.loss_scale.scale
+            params = jax.tree.map(lambda param: _scale_gradient(param, 1 / scale), params)
+            return _scale_gradient(value_fn(params), scale).astype(self.dtype)
+
+        grads = cast_floats(grads, self.dtype)
+        updates, opt_state = self.optimizer.update(
+            grads,
+            state.opt_state,
+            self.point(state, self.dtype),
+            value=value.astype(self.dtype),
+            grad=grads,
+            value_fn=loss,
+            obj_fn=loss,
+            grad_fn=lambda params, _: jax.grad(loss)(params),
+        )
+        return updates, strong(opt_state)
+
     def __call__(
         self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
     ) -> TrainState:
         """Apply gradients. The loss and its function serve line searches and the like."""
-        params, grads = self.trained(state.weights, self.dtype), cast_floats(grads, self.dtype)
-        updates, opt_state = self.optimizer.update(
-            grads,
-            state.opt_state,
-            params,
-            value=value.astype(self.dtype),
-            grad=grads,
-            value_fn=lambda params: value_fn(params).astype(self.dtype),
-        )
+        updates, opt_state = self.propose(state, grads, value, value_fn)
         # Parameters wider than the optimizer keep their own digits.
         wide = jnp.promote_types(self.dtype, self.precision.params)
         new = jax.tree.map(
             lambda param, update: param + (state.lr_scale * update).astype(wide),
-            self.trained(state.weights, wide),
+            self.point(state, wide),
             updates,
         )
+        new = optimizers.schedule_free(new, opt_state, to_average=True)
         stored = _store(new, self.precision.params, state)
         weights = Weights(state.weights.params | stored, state.weights.state)
-        return state.replace(weights=weights, opt_state=strong(opt_state))
+        return state.replace(weights=weights, opt_state=opt_state)
+
+
+@jax.custom_jvp
+def _scale_gradient(x: Array, factor: Array) -> Array:
+    """`x`, with its gradient multiplied by `factor`."""
+    return x
+
+
+_scale_gradient.defjvps(lambda dx, _, x, factor: dx * factor.astype(dx.dtype), None)
 
 
 def strong(tree: Any) -> Any:
@@ -76,7 +111,7 @@ def strong(tree: Any) -> Any:
 
     def leaf(x: Any) -> Any:
         x = jnp.asarray(x)
-        return jnp.asarray(x, x.dtype) if x.weak_type else x
+        return jnp.asarray(x, x.dtype) if getattr(x, "weak_type", False) else x
 
     return jax.tree.map(leaf, tree)
 
@@ -119,6 +154,16 @@ def all_finite(tree: Any) -> Array:
     return functools.reduce(
         jnp.logical_and, (jnp.isfinite(x).all() for x in leaves), jnp.array(True)
     )
+
+
+def is_sound(state: TrainState) -> Array:
+    """Whether the weights, and what will be added to them, are finite.
+
+    An infinite second moment would stop a parameter for good, and show in no loss. An optimizer's
+    scalars are left out, as some start at infinity.
+    """
+    arrays = [x for x in jax.tree.leaves((state.opt_state, state.accumulator)) if x.ndim]
+    return all_finite((state.weights, arrays))
 
 
 def first_scale(precision: Precision) -> LossScale | None:

@@ -1,6 +1,8 @@
 """Attention and positions, on sequences of shape `(batch, time, features)`."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,21 @@ from axonal.errors import ShapeError
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer
 from axonal.nn.scope import Scope
+
+_SCORES = "bqghd,bkgd->bghqk"
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _logits(query: Array, key: Array, full: Any) -> Array:
+    return jnp.einsum(_SCORES, query, key, preferred_element_type=full)
+
+
+@_logits.defjvp
+def _logits_jvp(full: Any, inputs: Any, tangents: Any) -> tuple[Array, Array]:
+    # Left to itself, JAX would run the two products of the backward pass in the full dtype.
+    (query, key), (d_query, d_key) = inputs, tangents
+    change = jnp.einsum(_SCORES, d_query, key) + jnp.einsum(_SCORES, query, d_key)
+    return _logits(query, key, full), change.astype(full)
 
 
 class _OnSequences(Layer):
@@ -68,7 +85,7 @@ class Attention(_OnSequences):
 
         query = (query / math.sqrt(size)).reshape(batch, queries, groups, -1, size)
         key, value = (x.reshape(batch, keys, groups, -1) for x in (key, value))
-        logits = jnp.einsum("bqghd,bkgd->bghqk", query, key, preferred_element_type=scope.full)
+        logits = _logits(query, key, scope.full)
         if allowed is not None:
             logits = jnp.where(allowed[:, None, None], logits, jnp.finfo(scope.full).min / 4)
         weights = jax.nn.softmax(logits).astype(scope.dtype)
