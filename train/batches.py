@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from axonal.data import Batch
@@ -13,7 +14,7 @@ from axonal.nn.node import Input
 from axonal.nn.scope import spread_masks
 from axonal.nn.values import HostArray, Locate
 from axonal.train import targets
-from axonal.train.heads import Head
+from axonal.train.heads import Head, Reading
 from axonal.train.objective import Objective
 from axonal.train.targets import Dims
 from axonal.train.views import counted
@@ -35,6 +36,7 @@ class BatchCheck:
     def __init__(self, objective: Objective) -> None:
         self._objective, self._model = objective, objective.model
         self.output_shapes = functools.lru_cache(64)(self._output_shapes)
+        self._check_weight_shape = functools.lru_cache(64)(self._trace_scores)
 
     def __call__(self, batch: Batch, where: Where) -> Batch:
         """The batch in the structure that it came in, less targets that nothing reads."""
@@ -43,13 +45,15 @@ class BatchCheck:
         rows = len(next(iter(inputs.values())))
         shapes = self.output_shapes(tuple((name, x.shape[1:]) for name, x in inputs.items()))
         ys, weights = {}, {}
-        for head, shape in zip(self._objective.heads, shapes, strict=True):
+        for number, (head, shape) in enumerate(zip(self._objective.heads, shapes, strict=True)):
             y_key, weight_key = _key(batch.y, head), _key(batch.weight, head)
             weight = self._objective.part(batch.weight, head, "weight")
             if weight is not None:
                 weight = weights[weight_key] = self._weight(weight, where("weight", weight_key))
             y = self._objective.part(batch.y, head, "y")
-            ys[y_key] = self._target(head, (rows, *shape), y, weight, inputs, where("y", y_key))
+            y = ys[y_key] = self._target(head, (rows, *shape), y, weight, inputs, where("y", y_key))
+            if weight is not None and weight.shape != (rows,):
+                self._check_weight_shape(number, (rows, *shape), y.shape, y.dtype, weight.shape)
         x = inputs if named else next(iter(inputs.values()))
         return Batch(x, ys.get(None, ys or None), weights.get(None, weights or None))
 
@@ -60,6 +64,20 @@ class BatchCheck:
         shapes = {name: (1, *shape) for name, shape in examples}
         found = compiler.trace(self._model.graph, self._model.precision, shapes, nodes).values
         return [found[node].shape[1:] for node in nodes]
+
+    def _trace_scores(self, number: int, output: Dims, y: Dims, dtype: Any, weight: Dims) -> None:
+        """Score abstractly: only a score's values tell which shapes of weights fit them."""
+        head, precision = self._objective.heads[number], self._model.precision
+
+        def score(output: Any, y: Any, weight: Any) -> None:
+            reading = Reading(output, output, None, ())
+            if head.loss:
+                head.term(reading, y, weight, None, training=False)
+            head.statistics(reading, y, weight, None)
+
+        specs = (output, precision.full), (y, dtype), (weight, precision.full)
+        with precision.scope():
+            jax.eval_shape(score, *(jax.ShapeDtypeStruct(*spec) for spec in specs))
 
     def _weight(self, weight: Any, locate: Locate) -> HostArray:
         array = values.as_numbers(weight, "the weight")

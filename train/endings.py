@@ -8,11 +8,14 @@ from jax import Array
 
 from axonal import nn
 from axonal.nn.layer import Layer
+from axonal.nn.layers.arithmetic import Arithmetic
 from axonal.nn.node import Node
 from axonal.train.scores import SIGMOID
 
-_BLENDS = (nn.Add, nn.Multiply, nn.Divide, nn.Concatenate, nn.Dropout, nn.Mean, nn.Max, nn.Slice)
-_POOLS = (nn.Select, nn.GlobalAveragePool, nn.GlobalMaxPool, nn.AveragePool, nn.MaxPool)
+_BLENDS = (
+    *(nn.Add, nn.Multiply, nn.Concatenate, nn.Dropout, nn.Mean, nn.Max, nn.Slice, nn.Select),
+    *(nn.GlobalAveragePool, nn.GlobalMaxPool, nn.AveragePool, nn.MaxPool),
+)
 
 
 class Ending(NamedTuple):
@@ -81,6 +84,14 @@ def find(output: Node) -> Ending:
     return Ending(output)
 
 
+def _blends(layer: Layer) -> bool:
+    if isinstance(layer, Arithmetic):
+        # Scaling a sigmoid up, or shifting it, is a way to bound logits.
+        divides = layer.symbol == "/" and layer.scalar >= 1 and not layer.reflected
+        return divides or (layer.symbol == "*" and 0 < layer.scalar <= 1)
+    return layer.keeps_values or isinstance(layer, _BLENDS)
+
+
 def holds_probabilities(output: Node) -> bool:
     """Whether an output only blends probabilities, as an ensemble does, and so has no logits."""
     pending, seen = [output], {output}
@@ -94,7 +105,7 @@ def holds_probabilities(output: Node) -> bool:
             continue
         if isinstance(layer, nn.Softmax | nn.Sigmoid | nn.HardSigmoid):
             continue
-        if not (call.inputs and (layer.keeps_values or isinstance(layer, _BLENDS + _POOLS))):
+        if not (call.inputs and _blends(layer)):
             return False
         pending += [node for node in call.inputs if node not in seen]
         seen.update(call.inputs)

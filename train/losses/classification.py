@@ -55,7 +55,7 @@ class CrossEntropy(OverClasses):
         target = distribution(prediction, target)
         if smoothing := float(self.label_smoothing):
             # Classes that a mask rules out get no share, or the loss would be infinite.
-            allowed = (prediction > jnp.finfo(prediction.dtype).min / 2).astype(target.dtype)
+            allowed = (prediction > jnp.finfo(prediction.dtype).min / 8).astype(target.dtype)
             even = allowed / jnp.maximum(allowed.sum(-1, keepdims=True), 1)
             target = (1 - smoothing) * target + smoothing * even
         return -_expected(target, jax.nn.log_softmax(prediction))
