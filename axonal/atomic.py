@@ -25,14 +25,22 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         # Read before the writer runs, as some writers make the file anew with mode 0600.
         mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
         yield temporary
-        _sync(temporary, os.O_RDWR)
+        sync(temporary)
         with contextlib.suppress(PermissionError):  # Some file systems have no permissions.
             temporary.chmod(mode)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+    sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if not path.is_dir():
+        _sync(path, os.O_RDWR)
+        return
     with contextlib.suppress(OSError):  # Windows and some network mounts cannot sync a folder.
-        _sync(target.parent, os.O_RDONLY)
+        _sync(path, os.O_RDONLY)
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -1,8 +1,15 @@
 """Training: the trainer, losses, metrics and handlers."""
 
 from axonal.train.audit import Audit
-from axonal.train.events import Event, Handler
+from axonal.train.checkpoints.reading import load_weights
+from axonal.train.custom import CustomTrainer
+from axonal.train.events import Event, Handler, on
 from axonal.train.functions import row_wise
+from axonal.train.handlers.boards import LivePlot, TensorBoard
+from axonal.train.handlers.checkpoint import Checkpoint
+from axonal.train.handlers.logs import CSVLog, JSONLog
+from axonal.train.handlers.steering import AverageWeights, EarlyStopping, ReduceOnPlateau, TimeLimit
+from axonal.train.handlers.validate import Validate
 from axonal.train.losses.classification import (
     BinaryCrossEntropy,
     BinaryFocal,
@@ -18,7 +25,8 @@ from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, Perplexity
 from axonal.train.penalties import Penalty
-from axonal.train.run import History, Run
+from axonal.train.rates import RateSweep, find_learning_rate
+from axonal.train.run import History, Run, interrupted_run
 from axonal.train.scores import Loss, Metric
 from axonal.train.state import TrainState
 from axonal.train.totals import Moments
@@ -33,19 +41,26 @@ __all__ = [
     "RMSE",
     "Accuracy",
     "Audit",
+    "AverageWeights",
     "BinaryCrossEntropy",
     "BinaryFocal",
+    "CSVLog",
     "CategoricalHinge",
+    "Checkpoint",
     "ConfusionMatrix",
     "Cosine",
     "CrossEntropy",
+    "CustomTrainer",
+    "EarlyStopping",
     "Event",
     "Focal",
     "Handler",
     "Hinge",
     "History",
     "Huber",
+    "JSONLog",
     "KLDivergence",
+    "LivePlot",
     "LogCosh",
     "Loss",
     "MarginRanking",
@@ -57,13 +72,22 @@ __all__ = [
     "PrAuc",
     "Precision",
     "Quantile",
+    "RateSweep",
     "Recall",
+    "ReduceOnPlateau",
     "RocAuc",
     "Run",
     "SoftMargin",
     "Specificity",
+    "TensorBoard",
+    "TimeLimit",
     "TopKAccuracy",
     "TrainState",
     "Trainer",
+    "Validate",
+    "find_learning_rate",
+    "interrupted_run",
+    "load_weights",
+    "on",
     "row_wise",
 ]

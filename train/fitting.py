@@ -1,14 +1,17 @@
 """What `fit` does before its first step, for any program."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
 from axonal.data.batch import whole
 from axonal.data.sources import as_dataset
 from axonal.errors import ConfigError, DataError, ShapeError, lookup
+from axonal.train.checkpoints import reading, store
 from axonal.train.events import as_handlers
 from axonal.train.feed import Feed
-from axonal.train.loop import Loop
+from axonal.train.handlers.checkpoint import Checkpoint, PacedCheckpoint
+from axonal.train.loop import Loop, Progress
 from axonal.train.program import Program
 from axonal.train.run import Run
 from axonal.train.state import TrainState
@@ -29,19 +32,23 @@ def fit(
     """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments."""
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
     epochs, handlers = whole("epochs", epochs), as_handlers(handlers)
+    directory = None if resume is None else store.as_directory("resume", resume)
+    if directory and not any(isinstance(handler, Checkpoint) for handler in handlers.values()):
+        handlers["Checkpoint"] = PacedCheckpoint(directory)
     with program.precision.scope(), program.layout.together():
         feed = Feed(as_dataset(dataset), program, trains=True)
-        held_out = None
-        if validation is not None:
-            held_out = validation_feed(validation, program)
-        loop = Loop(program, feed, held_out, handlers, epochs, eager, progress)
         state = first_state(feed)
-        if int(state.epoch) >= epochs:
-            raise ConfigError(
-                f"this state has completed {int(state.epoch)} epochs, and epochs={epochs} is the "
-                f"total.\nPass epochs={int(state.epoch) + epochs} to train for {epochs} more."
-            )
-        loop.start_from(state)
+        held_out = None if validation is None else validation_feed(validation, program)
+        loop = Loop(program, feed, held_out, handlers, epochs, eager, progress)
+        if not (directory and reading.resume(loop, directory, state)):
+            if int(state.epoch) >= epochs:
+                raise ConfigError(
+                    f"this state has completed {int(state.epoch)} epochs, and epochs={epochs} is "
+                    f"the total.\nPass epochs={int(state.epoch) + epochs} to train for {epochs} "
+                    "more."
+                )
+            loop.run_id = secrets.token_hex(8)
+            loop.start_from(state, Progress())
         del state
         return loop.run()
 

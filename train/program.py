@@ -13,6 +13,7 @@ from axonal.train.batches import Where
 from axonal.train.layout import Layout
 from axonal.train.state import TrainState
 from axonal.train.totals import Statistics
+from axonal.train.update import is_sound
 
 if TYPE_CHECKING:
     from axonal.train.fused import Fused
@@ -23,6 +24,7 @@ class Program(ABC):
 
     Attributes:
         pads: Whether a short batch may be filled up with rows that do not count.
+        scales_updates: Whether the step heeds `TrainState.lr_scale`.
         log_names: The keys of `logs` in training.
         measure_names: The keys of `logs` in evaluation.
     """
@@ -30,6 +32,7 @@ class Program(ABC):
     precision: Precision
     layout: Layout
     pads: bool
+    scales_updates = True
     log_names: Sequence[str]
     measure_names: Sequence[str]
 
@@ -66,6 +69,10 @@ class Program(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """What a resumed run must find unchanged, besides the state's own form, as JSON."""
+
+    def is_sound(self, state: TrainState) -> Array:
+        """Whether the values of a traced state let training go on."""
+        return is_sound(state)
 
     def end_epoch(self, state: TrainState) -> TrainState:
         """The state once an epoch's last batch is done."""

@@ -1,14 +1,18 @@
 """The progress display: a bar in a terminal or notebook, and one plain line per epoch anywhere."""
 
 import importlib.util
+import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from axonal.report import printable
+from axonal.train.plots import in_notebook
 
 _REFRESH_SECONDS = 0.1
+_BAR = 20
+_AROUND_BAR = len("  100% || 00:00:00 left ")
 
 
 class Display:
@@ -17,7 +21,8 @@ class Display:
     def __init__(self, enabled: bool, device: str, epochs: int, steps: int | None) -> None:
         self._enabled, self._device, self._epochs, self._steps = enabled, device, epochs, steps
         self._bar: Any = None
-        self._live = enabled and (_in_notebook() or sys.stdout.isatty())
+        self._live = enabled and (in_notebook() or bool(sys.stdout and sys.stdout.isatty()))
+        self._widget = self._live and in_notebook() and importlib.util.find_spec("ipywidgets")
         self._drawn = 0.0
         self._seconds, self._counted = 0.0, 0
 
@@ -35,24 +40,41 @@ class Display:
             return
         self._drawn = time.monotonic()
         done = epoch * self._steps + batch if self._steps else batch
-        self._bar = self._bar or self._open(done)
-        self._bar.n = done
-        self._bar.set_description_str(self._title(epoch), refresh=False)
-        self._bar.set_postfix_str(f"{_show(logs())}  {self._rate()}")
+        title, facts = self._title(epoch), [*_show(logs()), self._rate()]
+        # The bar keeps its width, and the facts that do not fit beside it are left out.
+        width = 120 if in_notebook() else shutil.get_terminal_size().columns
+        room = width - len(title) - _AROUND_BAR - _BAR * bool(self._steps)
+        while facts and len("  ".join(facts)) > room:
+            facts.pop()
+        if self._bar is None:
+            self._bar = self._open(done)
+        self._bar.n, self._bar.desc, self._bar.unit = done, title, "  ".join(facts)
+        self._bar.refresh()
 
     def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
-        """Print the line of the epoch that has just ended, counted from 0."""
-        line = f"{self._title(epoch)}  {_show(logs)}  {self._rate()}"
+        """Print the line of the epoch that has just ended, counted from 0.
+
+        The bar stays away until `redraw`, so that handlers can print lines of their own.
+        """
+        if self._bar is not None and not self._widget:
+            self._bar.clear()
+        if self._enabled:
+            rate = [self._rate()] if self._counted else []
+            print(self._title(epoch), *_show(logs), *rate, sep="  ", flush=True)
         self._seconds, self._counted = 0.0, 0
-        if self._bar is not None:
-            self._bar.write(line, file=sys.stdout)
-        elif self._enabled:
-            print(line, flush=True)
+
+    def redraw(self) -> None:
+        """Bring the bar back after an epoch's line."""
+        if self._bar is not None and not self._widget:
+            self._bar.refresh()
 
     def close(self) -> None:
         """Take the bar away."""
         if self._bar is not None:
+            if self._widget:
+                self._bar.n = self._bar.total or 0  # Or it would stay behind, in red.
             self._bar.close()
+        self._bar = None
 
     def _title(self, epoch: int) -> str:
         return f"{self._device} epoch {epoch + 1:>{len(str(self._epochs))}}/{self._epochs}"
@@ -62,25 +84,20 @@ class Display:
         return f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s"
 
     def _open(self, done: int) -> Any:
-        widgets = _in_notebook() and importlib.util.find_spec("ipywidgets")
-        tqdm = importlib.import_module("tqdm.notebook" if widgets else "tqdm.std").tqdm
-        layout = "{desc} |{bar}| {remaining}{postfix}" if self._steps else "{desc} {n}{postfix}"
-        total = self._steps and self._steps * self._epochs
+        tqdm = importlib.import_module("tqdm.notebook" if self._widget else "tqdm.std").tqdm
+        bar = "{bar}" if self._widget else f"|{{bar:{_BAR}}}|"
+        # The facts go in `unit`, as tqdm puts a comma before a postfix.
+        known = f"{{desc}}  {{percentage:3.0f}}% {bar} {{remaining}} left  {{unit}}"
         return tqdm(
-            total=total,
+            total=self._steps and self._steps * self._epochs,
             initial=done,
+            unit="",
             file=sys.stdout,
             leave=False,
-            dynamic_ncols=True,
-            bar_format=layout,
+            dynamic_ncols=not in_notebook(),
+            bar_format=known if self._steps else "{desc}  step {n}  {unit}",
         )
 
 
-def _in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
-
-
-def _show(logs: Mapping[str, Any]) -> str:
-    numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
-    return printable("  ".join(f"{name} {value:.4g}" for name, value in numbers.items()))
+def _show(logs: Mapping[str, Any]) -> list[str]:
+    return [printable(f"{n} {value:.4g}") for n, value in logs.items() if isinstance(value, float)]

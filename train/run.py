@@ -1,18 +1,35 @@
 """What `fit` returns."""
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from axonal.errors import unknown
+from axonal.errors import ConfigError, unknown
+from axonal.extras import require
+from axonal.train import plots
 from axonal.train.state import TrainState
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Table = Mapping[str, Sequence[Any]]
 
 
 class History(Mapping[str, list[Any]]):
-    """The logs of each completed epoch: `history["val_loss"]` is a list of floats."""
+    """The logs of each completed epoch: `history["val_loss"]` is a list of floats.
 
-    def __init__(self, columns: Mapping[str, Sequence[Any]]) -> None:
+    Attributes:
+        epochs: The number of each of those epochs, counted from 1.
+        by_step: The logs at the steps at which `Validate` or `event.log` added some, as lists by
+            name. `by_step["step"]` has the steps.
+    """
+
+    def __init__(self, columns: Table, by_step: Table | None = None, *, epochs: int = 0) -> None:
         self._columns = {name: list(values) for name, values in columns.items()}
+        self.by_step = {name: list(values) for name, values in (by_step or {}).items()}
+        rows = len(next(iter(self._columns.values()), ()))
+        self.epochs = range(max(epochs, rows) - rows + 1, max(epochs, rows) + 1)
 
     def __getitem__(self, name: str) -> list[Any]:
         if name not in self._columns:
@@ -28,6 +45,25 @@ class History(Mapping[str, list[Any]]):
     def __repr__(self) -> str:
         return f"History({self._columns})"
 
+    def to_dataframe(self) -> Any:
+        """A pandas frame with a column for each log, indexed by `epoch`."""
+        pandas = require("pandas", "pandas")
+        return pandas.DataFrame(self._columns, pandas.Index(self.epochs, name="epoch"))
+
+    def plot(self, *names: str, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """A Matplotlib figure with a panel for each log, which its `val_` curve shares.
+
+        Args:
+            names: The logs to draw. By default, all that are numbers.
+            path: An image file to write.
+        """
+        for name in names:
+            if name not in self._columns:
+                raise ConfigError(unknown("log", name, self._columns))
+        figure = plots.new_figure(shown=path is None)
+        plots.draw_history(figure, self.epochs, self._columns, names)
+        return plots.save(figure, path)
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Run:
@@ -38,8 +74,30 @@ class Run:
 
     @property
     def weights(self) -> Any:
-        """The trained weights."""
+        """The trained weights or, after a custom step, your own state."""
         return self.state.weights
 
     def __repr__(self) -> str:
         return f"<Run of {int(self.state.epoch)} epochs and {int(self.state.step)} steps>"
+
+
+_interrupted: Run | None = None
+
+
+def remember(run: Run | None) -> None:
+    """Keep a run that did not return, or let go of it."""
+    global _interrupted
+    _interrupted = run
+
+
+def interrupted_run() -> Run:
+    """The run so far of the latest `fit`, if Ctrl-C or an error kept it from returning.
+
+    It is kept until the next `fit` starts to train.
+    """
+    if _interrupted is None:
+        raise ConfigError(
+            "the latest fit left no run behind: it returned, made no step, diverged (see that "
+            "error's .state), or was broken off in mid-step by a second Ctrl-C."
+        )
+    return _interrupted

@@ -1,0 +1,1 @@
+"""Checkpoints: their folders on disk, their contents, and resuming from them."""

@@ -1,0 +1,156 @@
+"""A run as JSON and a flat dict of arrays, and back. Nothing in a checkpoint names code to run."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from axonal.errors import ConfigError
+from axonal.mesh import is_key, put
+from axonal.train.state import TrainState
+
+if TYPE_CHECKING:
+    from axonal.train.loop import Loop
+
+
+def describe(loop: "Loop") -> dict[str, str]:
+    """What a resumed run must find unchanged, besides the form of its state."""
+    batching = {f"data {name}": value for name, value in loop.feed.dataset.signature().items()}
+    facts = loop.program.describe() | batching
+    return {name: re.sub(r" at 0x\w+", "", str(value)) for name, value in facts.items()}
+
+
+def named(tree: Any) -> list[tuple[list[str], Any]]:
+    """Each leaf with its path."""
+    return [
+        ([jax.tree_util.keystr((key,), simple=True) for key in path], leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def _templates(state: TrainState) -> dict[str, Any]:
+    return {"state": state, "weights": state.weights, "opt_state": state.opt_state}
+
+
+class Packer:
+    """Turns values into JSON that points into `arrays`."""
+
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        self._arrays: dict[str, Any] = {}
+
+    def arrays(self) -> dict[str, Any]:
+        """The arrays so far: in NumPy, but for those that are divided among devices."""
+        return {
+            name: np.asarray(x) if getattr(x, "is_fully_replicated", False) else x
+            for name, x in self._arrays.items()
+        }
+
+    def leaves(self, tree: Any) -> list[dict[str, Any]]:
+        """A record for each leaf of a tree of arrays."""
+        return [{"path": path, **self._array(leaf)} for path, leaf in named(tree)]
+
+    def value(self, value: Any, where: str) -> Any:
+        """A handler's memory, or any other nest of JSON values, arrays and known trees."""
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            if is_key(value) or value.dtype.kind not in "OSUMm":
+                return {"array": self._array(value), "device": isinstance(value, jax.Array)}
+        elif value is None or isinstance(value, bool | int | float | str):
+            return value
+        for name, template in _templates(self._state).items():
+            if _alike(value, template):
+                return {"like": name, "leaves": self.leaves(value)}
+        if type(value) in (list, tuple):
+            return {type(value).__name__: [self.value(item, where) for item in value]}
+        if type(value) is dict:
+            return {"dict": [[self.value(part, where) for part in item] for item in value.items()]}
+        raise ConfigError(
+            f"{where} holds a {type(value).__name__}, which a checkpoint cannot store.\n"
+            "Keep numbers, text, lists, dicts, arrays, event.weights or event.state in "
+            "event.memory, and anything else in event.scratch."
+        )
+
+    def _array(self, leaf: Any) -> dict[str, Any]:
+        record = {"shape": list(leaf.shape), "dtype": str(leaf.dtype), "array": None}
+        if is_key(leaf):
+            record["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+        if leaf.size:  # Orbax refuses empty arrays.
+            record["array"] = name = str(len(self._arrays))
+            self._arrays[name] = leaf if isinstance(leaf, jax.Array) else np.array(leaf)
+        return record
+
+
+def _alike(value: Any, template: Any) -> bool:
+    if type(value) is not type(template):
+        return False
+    theirs, structure = jax.tree.flatten(template)
+    try:
+        ours = structure.flatten_up_to(value)
+    except (ValueError, TypeError):
+        return False
+    return bool(ours) and all(
+        isinstance(x, jax.Array) and x.shape == y.shape for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def host_array(record: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
+    """The array of a record: NumPy's, or a typed key."""
+    if record["array"] is None:
+        return np.zeros(record["shape"], jax.numpy.dtype(record["dtype"]))
+    array = np.asarray(arrays[record["array"]])
+    return jax.random.wrap_key_data(array, impl=record["key"]) if "key" in record else array
+
+
+class Unpacker:
+    """Undoes a `Packer`, onto the devices of a placed state of the same form."""
+
+    def __init__(self, state: TrainState, arrays: Mapping[str, Any], place: Any) -> None:
+        self._state, self._arrays, self._place = state, arrays, place
+
+    def tree(self, name: str, records: list[dict[str, Any]]) -> Any:
+        """A tree like the state or one of its parts, with the same shardings."""
+        template = _templates(self._state)[name]
+        by_path = {tuple(record["path"]): record for record in records}
+        leaves = (
+            put(host_array(by_path[tuple(path)], self._arrays), like.sharding)
+            for path, like in named(template)
+        )
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+    def value(self, packed: Any) -> Any:
+        """What `Packer.value` was given."""
+        if not isinstance(packed, dict):
+            return packed
+        if "array" in packed:
+            array = host_array(packed["array"], self._arrays)
+            return self._place(array) if packed["device"] else array
+        if "like" in packed:
+            return self.tree(packed["like"], packed["leaves"])
+        if "dict" in packed:
+            return {self.value(key): self.value(value) for key, value in packed["dict"]}
+        items = map(self.value, *packed.values())
+        return list(items) if "list" in packed else tuple(items)
+
+
+def pack(loop: "Loop", state: TrainState) -> tuple[Packer, dict[str, Any]]:
+    """The run as it stands, sharing nothing that the run goes on to change."""
+    packer, progress = Packer(state), loop.progress
+    return packer, {
+        "run": loop.run_id,
+        "step": loop.step,
+        "epoch": loop.epoch,
+        "batch": loop.batch,
+        "in_epoch": progress.in_epoch,
+        "stop_epoch": progress.stop_epoch,
+        "finished": progress.finished,
+        "state": packer.leaves(state),
+        "history": {name: list(column) for name, column in progress.history.items()},
+        "by_step": {name: list(column) for name, column in progress.by_step.items()},
+        "totals": packer.value(progress.totals, "the metrics"),
+        "memories": {
+            name: packer.value(memory, f"the memory of the handler {name}")
+            for name, memory in progress.memories.items()
+        },
+    }

@@ -1,0 +1,141 @@
+"""Resuming from a directory of checkpoints, and reading weights from one."""
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from axonal.errors import CheckpointError, ConfigError, columns, lookup
+from axonal.nn import Weights
+from axonal.train.checkpoints import contents, store
+from axonal.train.checkpoints.store import Damaged, Manifest
+from axonal.train.loop import Loop, Progress
+from axonal.train.state import TrainState
+
+
+def resume(loop: Loop, directory: Path, fresh: TrainState) -> bool:
+    """Start the loop from the directory's newest good checkpoint, unless it has none at all."""
+    if not (folders := store.folders(directory)):
+        return False
+    folder, manifest = _newest_good(folders)
+    ours = contents.describe(loop) | _forms(_records(fresh))
+    _require_same(folder, manifest["description"] | _forms(manifest["state"]), ours)
+    layout = loop.program.layout
+    arrays = store.read_arrays(folder, manifest)
+    unpacker = contents.Unpacker(layout.place_state(fresh), arrays, layout.place)
+    state = unpacker.tree("state", manifest["state"])
+    loop.program.validate(state)
+    if not np.array_equal(state.key, fresh.key):
+        warnings.warn(
+            f"{directory} holds a run with another seed, which goes on with that seed. "
+            "Give each run a directory of its own.",
+            stacklevel=4,
+        )
+    memories = {name: unpacker.value(memory) for name, memory in manifest["memories"].items()}
+    flags = {name: manifest[name] for name in ("in_epoch", "stop_epoch", "finished")}
+    totals = unpacker.value(manifest["totals"])
+    loop.run_id, loop.resumed_from = manifest["run"], directory
+    loop.start_from(
+        state, Progress(manifest["history"], manifest["by_step"], memories, totals, **flags)
+    )
+    # Set aside, so that they are neither deleted nor counted among the checkpoints to keep.
+    for damaged in folders[: folders.index(folder)] if layout.is_main else ():
+        with contextlib.suppress(OSError):
+            damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
+    return True
+
+
+def load_weights(
+    directory: str | os.PathLike[str],
+    which: Literal["latest", "best"] = "latest",
+    *,
+    like: Any = None,
+) -> Any:
+    """The weights of a checkpoint, as NumPy arrays of the dtypes that they were saved in.
+
+    Args:
+        directory: Where `Checkpoint` or `resume=` wrote.
+        which: The newest good checkpoint, or the best by the `monitor` of its `Checkpoint`.
+        like: For a custom step: a state of your own, whose structure the result gets.
+    """
+    best = lookup("checkpoint", which, {"latest": False, "best": True})
+    path = store.as_directory("directory", directory)
+    if not (folders := store.folders(path)):
+        raise CheckpointError(f"there is no checkpoint in {path}.")
+    folder, manifest = _newest_good(folders)
+    if best and manifest["best"] != folder.name:
+        if manifest["best"] not in [other.name for other in folders]:
+            raise CheckpointError(
+                f"{path} has no best checkpoint. Train with Checkpoint(directory, "
+                "monitor='val_loss') to keep one."
+            )
+        folder, manifest = _newest_good([path / manifest["best"]])
+    records = [r | {"path": r["path"][1:]} for r in manifest["state"] if r["path"][0] == "weights"]
+    arrays = store.read_arrays(folder, manifest)
+    found = {tuple(record["path"]): contents.host_array(record, arrays) for record in records}
+    if like is not None:
+        shapes = {".".join(key): str(leaf.shape) for key, leaf in found.items()}
+        named = contents.named(like)
+        _require_same(folder, shapes, {".".join(k): str(np.shape(x)) for k, x in named}, "like=")
+        return jax.tree.unflatten(jax.tree.structure(like), [found[tuple(k)] for k, _ in named])
+    if manifest["description"].get("step") == "custom":
+        raise ConfigError(f"{path} holds the state of a custom step. Pass one of yours as like=.")
+    weights = Weights({}, {})
+    for (part, layer, name), array in found.items():
+        getattr(weights, part).setdefault(layer, {})[name] = array
+    return weights
+
+
+def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
+    problems = []
+    for folder in folders:
+        try:
+            manifest = store.verify(folder)
+        except Damaged as error:
+            problems.append(f"{folder.name} is damaged: {error}")
+            continue
+        for problem in problems:
+            warnings.warn(f"checkpoint {problem}. Using {folder} instead.", stacklevel=5)
+        return folder, manifest
+    raise CheckpointError(
+        f"no usable checkpoint in {folders[0].parent}:\n"
+        + "".join(f"  {problem}\n" for problem in problems[:10])
+        + "Restore a copy, or move the directory away to start afresh."
+    )
+
+
+def _records(state: TrainState) -> list[dict[str, Any]]:
+    return [{"path": p, "shape": x.shape, "dtype": x.dtype} for p, x in contents.named(state)]
+
+
+def _forms(records: list[dict[str, Any]]) -> dict[str, str]:
+    return {".".join(r["path"]): f"{r['dtype']}{list(r['shape'])}" for r in records}
+
+
+def _require_same(
+    folder: Path, saved: dict[str, str], ours: dict[str, str], side: str = "this run"
+) -> None:
+    pairs = {name: (saved.get(name, "absent"), ours.get(name, "absent")) for name in saved | ours}
+    if rows := [(name, *_contrast(*pair)) for name, pair in pairs.items() if pair[0] != pair[1]]:
+        # The description comes first, since a change in it explains many changed leaves.
+        rows.sort(key=lambda row: row[0].partition(".")[0] in TrainState.__dataclass_fields__)
+        raise CheckpointError(
+            f"the checkpoint {folder} does not fit {side}\n\n"
+            f"{columns([('what differs', 'checkpoint', side), *rows], 12)}\n\n"
+            "Undo the change to resume, or choose another directory for a new run.\n"
+            "train.load_weights(directory) gives the weights alone, to start from."
+        )
+
+
+def _contrast(first: str, second: str) -> tuple[str, ...]:
+    """Two long texts, cut down to where they begin to differ."""
+    if max(len(first), len(second)) <= 44:
+        return first, second
+    same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
+    start = first[:same][: len(second)].rfind(" ") + 1
+    texts = ("..." * bool(start) + text[start:] for text in (first, second))
+    return tuple(text if len(text) <= 44 else f"{text[:41]}..." for text in texts)

@@ -1,0 +1,129 @@
+"""Curves to watch while a run goes on: in TensorBoard, in a notebook or in an image file."""
+
+import dataclasses
+import importlib
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from axonal.errors import ConfigError, brief, unknown
+from axonal.extras import require
+from axonal.train import plots
+from axonal.train.events import Event, Handler, check_periods, loop_of
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorBoard(Handler):
+    """Writes the logs for TensorBoard, against the step: as `epoch/loss` and so on after each
+    epoch, and as `step/loss` every `every_steps` or `every_seconds`.
+
+    A resumed run has TensorBoard drop what was written after its checkpoint. A new run does the
+    same to an earlier run's curves, whose file stays, so give each run a directory of its own.
+    """
+
+    directory: str | os.PathLike[str]
+    every_steps: int | None = None
+    every_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.directory, str | os.PathLike):
+            raise ConfigError(f"TensorBoard takes the path of a folder, not {self.directory!r}.")
+        check_periods(self)
+
+    def on_run_start(self, event: Event) -> None:
+        records = require("tensorboard.summary.writer.record_writer", "tensorboard")
+        event.scratch["protos"] = require("tensorboard.compat.proto.event_pb2", "tensorboard")
+        if not event.is_main:
+            return
+        directory, (seconds, rest) = (
+            Path(self.directory).expanduser(),
+            divmod(time.time_ns(), 10**9),
+        )
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            file = (directory / f"events.out.tfevents.{seconds}.{rest:09d}").open("xb")
+        except OSError as error:
+            raise self._failure(error) from None
+        event.scratch["writer"] = records.RecordWriter(file)
+        self._write(event, file_version="brain.Event:2")
+        self._write(event, step=event.step + 1, session_log={"status": "START"})
+
+    def on_step(self, event: Event) -> None:
+        self._scalars(event, "step")
+
+    def on_epoch_end(self, event: Event) -> None:
+        self._scalars(event, "epoch")
+
+    def on_close(self, event: Event) -> None:
+        if "writer" in event.scratch:
+            event.scratch["writer"].close()
+
+    def _scalars(self, event: Event, group: str) -> None:
+        if event.is_main:
+            numbers = {
+                name: value for name, value in event.logs.items() if isinstance(value, float)
+            }
+            values = [{"tag": f"{group}/{n}", "simple_value": v} for n, v in numbers.items()]
+            self._write(event, step=event.step, summary={"value": values})
+
+    def _write(self, event: Event, **fields: Any) -> None:
+        record = event.scratch["protos"].Event(wall_time=time.time(), **fields)
+        try:
+            event.scratch["writer"].write(record.SerializeToString())
+            event.scratch["writer"].flush()
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> ConfigError:
+        return ConfigError(f"cannot write to {os.fspath(self.directory)} ({brief(error)}).")
+
+
+class LivePlot(Handler):
+    """Redraws the history as it grows, in a notebook's cell or in an image file.
+
+    Args:
+        names: The logs to draw. By default, all that are numbers.
+        path: An image file to keep up to date.
+    """
+
+    def __init__(self, *names: str, path: str | os.PathLike[str] | None = None) -> None:
+        self.names: Sequence[str] = names
+        self.path = path
+
+    def on_run_start(self, event: Event) -> None:
+        require("matplotlib.figure", "plot")
+        known = loop_of(event).log_names
+        for name in self.names:
+            if name not in known:
+                raise ConfigError(f"LivePlot: {unknown('log', name, known)}")
+        visible = self.path is not None or plots.in_notebook()
+        if not visible:
+            warnings.warn("LivePlot shows nothing outside a notebook; pass path=.", stacklevel=7)
+        event.scratch.update(active=visible and event.is_main, due=0.0)
+
+    def on_epoch_end(self, event: Event) -> None:
+        if event.scratch["active"] and (began := time.monotonic()) >= event.scratch["due"]:
+            self._draw(event, loop_of(event).epochs)
+            # Drawing takes at most a tenth of the time.
+            event.scratch["due"] = began + 10 * (time.monotonic() - began)
+
+    def on_run_end(self, event: Event) -> None:
+        if event.scratch["active"]:
+            self._draw(event, None)
+
+    on_interrupt = on_run_end
+
+    def _draw(self, event: Event, until: int | None) -> None:
+        history, figure = event.history, plots.new_figure(shown=False)
+        plots.draw_history(figure, history.epochs, history, self.names, until)
+        plots.save(figure, self.path)
+        if plots.in_notebook():
+            display = importlib.import_module("IPython.display")
+            image = display.Image(plots.png(figure))
+            if "handle" in event.scratch:
+                event.scratch["handle"].update(image)
+            else:
+                event.scratch["handle"] = display.display(image, display_id=True)

@@ -1,0 +1,152 @@
+"""The handler that saves a run."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any, ClassVar
+
+from axonal.data.batch import whole
+from axonal.errors import CheckpointError
+from axonal.train.checkpoints import contents, store
+from axonal.train.events import SAVES, Event, Handler, check_periods, loop_of
+from axonal.train.handlers.monitor import Mode, Monitor
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint(Handler):
+    """Saves the run in the background, so that `fit(resume=directory)` can continue it exactly.
+
+    It saves after each epoch, unless a period is given, and always at the run's end, on Ctrl-C
+    and on SIGTERM.
+
+    Attributes:
+        directory: Where to save. It must not hold the checkpoints of another run.
+        every_steps: Save after each multiple of this many steps.
+        keep: How many of the latest checkpoints stay; `None` keeps all.
+        every_seconds: Save about this often.
+        monitor: Also save whenever this log is at its best, and keep the best checkpoint.
+        mode: Whether the best is the `"min"` or the `"max"`. By default, the name decides.
+    """
+
+    directory: str | os.PathLike[str]
+    every_steps: int | None = None
+    keep: int | None = 3
+    _: dataclasses.KW_ONLY
+    every_seconds: float | None = None
+    monitor: str | None = None
+    mode: Mode = None
+    _stage = SAVES
+
+    def __post_init__(self) -> None:
+        store.as_directory("directory", self.directory)
+        check_periods(self)
+        if self.keep is not None:
+            whole("keep", self.keep)
+        if self.monitor is not None:
+            Monitor(self.monitor, self.mode)
+
+    def on_run_start(self, event: Event) -> None:
+        loop, memory = loop_of(event), event.memory
+        directory = store.as_directory("directory", self.directory)
+        folders = store.folders(directory)
+        if folders and not (loop.resumed_from and _run_of(folders) == loop.run_id):
+            raise CheckpointError(
+                f"{directory} holds the checkpoints of another run (the latest is "
+                f"{folders[0].name}).\nPass resume={os.fspath(self.directory)!r} to continue that "
+                "run, or choose another directory."
+            )
+        if memory.get("folder") not in [folder.name for folder in folders]:
+            memory.clear()
+        if self.monitor:
+            Monitor(self.monitor, self.mode).start(event)
+        event.scratch["writer"] = store.Writer(directory, event.is_main)
+        event.scratch["description"] = contents.describe(loop)
+        event.scratch["saved"] = _position(event) if loop.resumed_from == directory else None
+        loop.program.layout.agree(0)  # No process saves before the first has swept the directory.
+
+    def on_step(self, event: Event) -> None:
+        # Only what a handler has just measured is fit to compare with an epoch's value.
+        self._judge(event, self.monitor not in loop_of(event).program.log_names)
+        self._save(event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        event.scratch["writer"].check()
+        if self._judge(event, True) or not (self.every_steps or self.every_seconds):
+            self._save(event)
+
+    def on_run_end(self, event: Event) -> None:
+        if event.scratch["saved"] != _position(event):
+            self._save(event)
+
+    on_interrupt = on_run_end
+
+    def on_close(self, event: Event) -> None:
+        if "writer" in event.scratch:
+            event.scratch["writer"].close()
+
+    def _judge(self, event: Event, comparable: bool) -> bool:
+        if not (self.monitor and comparable and self.monitor in event.logs):
+            return False
+        if best := Monitor(self.monitor, self.mode).improved(event):
+            event.memory["folder"] = event.scratch["writer"].next_name(event.step)
+        return best
+
+    def _save(self, event: Event) -> None:
+        self._write(event, *self._pack(event))
+        event.scratch["saved"] = _position(event)
+
+    def _pack(self, event: Event) -> tuple[contents.Packer, dict[str, Any]]:
+        packer, manifest = contents.pack(loop_of(event), event.state)
+        about = {"best": event.memory.get("folder"), "description": event.scratch["description"]}
+        return packer, manifest | about
+
+    def _write(self, event: Event, packer: contents.Packer, manifest: dict[str, Any]) -> None:
+        event.scratch["writer"].wait()
+        loop_of(event).program.layout.agree(0)  # If one host's save has failed, all stop here.
+        event.scratch["writer"].save(packer.arrays(), manifest, self.keep)
+
+
+@dataclasses.dataclass(frozen=True)
+class PacedCheckpoint(Checkpoint):
+    """What `resume=` alone brings: it saves after epochs, but lets short ones pass.
+
+    An epoch that it has let pass is held in memory, and written if the run then fails.
+    """
+
+    every_seconds: float | None = dataclasses.field(default=600, kw_only=True)
+    _PAUSE: ClassVar[float] = 10.0
+
+    def on_epoch_end(self, event: Event) -> None:
+        event.scratch["writer"].check()
+        waited = time.monotonic() - event.scratch.get("written", -math.inf)
+        if loop_of(event).program.layout.agree(waited >= self._PAUSE):
+            self._save(event)
+        elif not loop_of(event).program.layout.share:  # A failed host cannot call on the others.
+            event.scratch["held"] = self._pack(event)
+
+    def on_close(self, event: Event) -> None:
+        try:
+            if "held" in event.scratch:
+                self._write(event, *event.scratch["held"])
+        finally:
+            super().on_close(event)
+
+    def _write(self, event: Event, packer: contents.Packer, manifest: dict[str, Any]) -> None:
+        event.scratch.pop("held", None)
+        super()._write(event, packer, manifest)
+        event.scratch["written"] = time.monotonic()
+
+
+def _position(event: Event) -> tuple[int, ...]:
+    progress = loop_of(event).progress
+    return event.step, event.epoch, progress.in_epoch, progress.stop_epoch, progress.finished
+
+
+def _run_of(folders: list[Path]) -> Any:
+    for folder in folders:
+        with contextlib.suppress(store.Damaged):
+            return store.read_manifest(folder)["run"]
+    return None

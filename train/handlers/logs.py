@@ -1,0 +1,138 @@
+"""Logs in CSV and JSON Lines files, which stay right when a run is resumed."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from axonal.errors import ConfigError, brief
+from axonal.train.events import Event, Handler, check_periods, loop_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Log(Handler):
+    """A row for each epoch, and for each period of steps or seconds if one is given.
+
+    The memory has the size and checksum of what was written. A resumed run cuts the file back to
+    that, since it repeats whatever came after its checkpoint.
+    """
+
+    path: str | os.PathLike[str]
+    every_steps: int | None = None
+    every_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise ConfigError(f"{type(self).__name__} takes the path of a file, not {self.path!r}.")
+        check_periods(self)
+
+    def _header(self, names: list[str]) -> str:
+        return ""
+
+    def _row(self, names: list[str], values: dict[str, Any]) -> str:
+        raise NotImplementedError
+
+    def on_run_start(self, event: Event) -> None:
+        if not event.is_main:
+            return
+        event.scratch["names"] = ["event", "epoch", "step", *loop_of(event).log_names]
+        header = self._header(event.scratch["names"]).encode()
+        path = Path(self.path).expanduser()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            found = path.read_bytes() if path.is_file() else b""
+            kept = found[: event.memory.get("size")]
+            if "size" in event.memory:
+                ours = zlib.crc32(kept) == event.memory["crc"]
+            else:
+                ours = event.step > 0  # A run that `state=` continues.
+            if not (ours and kept.startswith(header)):
+                kept = b""
+                if found != header and found:
+                    path.rename(_unused(path))
+            file = event.scratch["file"] = path.open("ab", buffering=0)
+            if path.is_file():
+                file.truncate(len(kept))
+        except OSError as error:
+            raise self._failure(error) from None
+        event.memory.update(size=len(kept), crc=zlib.crc32(kept))
+        self._write(event, b"" if kept else header)
+
+    def on_step(self, event: Event) -> None:
+        self._record(event, "step", event.epoch + 1)
+
+    def on_epoch_end(self, event: Event) -> None:
+        self._record(event, "epoch", event.epoch)
+
+    def on_close(self, event: Event) -> None:
+        if "file" in event.scratch:
+            event.scratch["file"].close()
+
+    def _record(self, event: Event, kind: str, epoch: int) -> None:
+        if event.is_main:
+            values = {**event.logs, "event": kind, "epoch": epoch, "step": event.step}
+            self._write(event, self._row(event.scratch["names"], values).encode())
+
+    def _write(self, event: Event, data: bytes) -> None:
+        try:
+            rest = data
+            while rest:
+                rest = rest[event.scratch["file"].write(rest) :]
+        except OSError as error:
+            raise self._failure(error) from None
+        memory = event.memory
+        memory.update(size=memory["size"] + len(data), crc=zlib.crc32(data, memory["crc"]))
+
+    def _failure(self, error: OSError) -> ConfigError:
+        return ConfigError(f"cannot write the log {os.fspath(self.path)} ({brief(error)}).")
+
+
+class CSVLog(_Log):
+    """Writes the logs to a CSV file, after each epoch and every `every_steps` or `every_seconds`.
+
+    The columns are `event` (`epoch` or `step`), `epoch`, `step` and the logs. A file left by
+    another run is renamed, as in `log.1.csv`.
+    """
+
+    def _header(self, names: list[str]) -> str:
+        # A spreadsheet would run a cell that starts like a formula.
+        risky = ("=", "+", "-", "@", "\t", "\r", "\n")
+        return _line("'" * (n.startswith(risky) or n.lstrip().startswith(risky)) + n for n in names)
+
+    def _row(self, names: list[str], values: dict[str, Any]) -> str:
+        return _line(values.get(name, "") for name in names)
+
+
+class JSONLog(_Log):
+    """Writes the logs as JSON Lines, after each epoch and every `every_steps` or `every_seconds`.
+
+    Each line has `event` (`epoch` or `step`), `epoch`, `step` and the logs, with `null` for a value
+    that is not finite. A file left by another run is renamed, as in `log.1.jsonl`.
+    """
+
+    def _row(self, names: list[str], values: dict[str, Any]) -> str:
+        return json.dumps({name: _finite(values[name]) for name in names if name in values}) + "\n"
+
+
+def _line(cells: Iterable[Any]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _unused(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+    return next(name for name in names if not name.exists())

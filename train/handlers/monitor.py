@@ -1,0 +1,77 @@
+"""Following one log for improvement, which several handlers do."""
+
+import dataclasses
+import math
+import re
+from typing import Literal
+
+from axonal.errors import ConfigError, lookup, unknown
+from axonal.train.events import Event, loop_of, number
+from axonal.train.handlers.validate import Validate
+
+Mode = Literal["min", "max"] | None
+
+_LOWER = "loss|error|mse|mae|rmse|msle|mape|smape|huber|entropy|perplexity|nll|kl|cosh"
+_HIGHER = "accuracy|acc|auc|auroc|auprc|f1|fbeta|r2|precision|recall|iou|dice|correlation|reward"
+
+
+@dataclasses.dataclass(frozen=True)
+class Monitor:
+    """A log, and the way in which it gets better. The best so far is in the handler's memory."""
+
+    name: str
+    mode: Mode = None
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        number("min_delta", self.min_delta, 0, on=True)
+        if not isinstance(self.name, str):
+            raise ConfigError(
+                f"monitor is the name of a log, such as 'val_loss', not {self.name!r}."
+            )
+        if self.mode is not None:
+            lookup("mode", self.mode, {"min": 1, "max": -1})
+
+    def start(self, event: Event, every_steps: int | None = None) -> None:
+        """Before the first step: raise unless the log will be there whenever it is read."""
+        loop = loop_of(event)
+        measured = self.name in [f"val_{name}" for name in loop.program.measure_names]
+        if self.name not in loop.log_names:
+            if measured:
+                raise ConfigError(
+                    f"monitor={self.name!r} needs validation data.\n"
+                    f"Pass validation= to fit, or use monitor={self.name.removeprefix('val_')!r}."
+                )
+            raise ConfigError(f"monitor: {unknown('log', self.name, loop.log_names)}")
+        periods = [h.every_steps for h in loop.handlers.values() if isinstance(h, Validate)]
+        if every_steps and measured and all(every_steps % period for period in periods):
+            raise ConfigError(
+                f"{self.name!r} is not measured every {every_steps} steps.\n"
+                f"Add train.Validate(every_steps={every_steps}) to the handlers."
+            )
+        # The best value of another log means nothing, should a resumed run monitor a new one.
+        watched = [self.name, self._sign()]
+        if event.memory.get("monitor") != watched:
+            event.memory.update(monitor=watched, best=None, waited=0)
+
+    def improved(self, event: Event) -> bool:
+        """Whether this event's value is the best yet. `memory["waited"]` counts the others."""
+        value, memory = event.logs.get(self.name), event.memory
+        if not isinstance(value, float):
+            found = "absent at this step" if value is None else "not a single number"
+            raise ConfigError(f"cannot monitor {self.name!r}, which is {found}.")
+        sign, best = memory["monitor"][1], memory["best"]
+        better = math.isfinite(value) and (best is None or sign * (best - value) > self.min_delta)
+        memory.update(best=value if better else best, waited=0 if better else memory["waited"] + 1)
+        return better
+
+    def _sign(self) -> int:
+        if self.mode:
+            return 1 if self.mode == "min" else -1
+        # The last word decides, as in `val_price_mae` or `accuracy_loss`.
+        for word in reversed(re.split(r"[^a-z0-9]+", self.name.lower())):
+            if re.fullmatch(f"{_LOWER}|{_HIGHER}", word):
+                return 1 if re.fullmatch(_LOWER, word) else -1
+        raise ConfigError(
+            f"is a lower or a higher {self.name!r} better? Pass mode='min' or mode='max'."
+        )

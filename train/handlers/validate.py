@@ -1,0 +1,29 @@
+"""Validation within an epoch."""
+
+import dataclasses
+
+from axonal.data.batch import whole
+from axonal.errors import ConfigError
+from axonal.train.events import MEASURES, Event, Handler, loop_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Validate(Handler):
+    """Evaluates the `validation` data of `fit` every so many steps, as well as after each epoch.
+
+    The `val_` logs reach the other handlers of that step, and `history.by_step`.
+    """
+
+    every_steps: int = dataclasses.field()
+    _stage = MEASURES
+
+    def __post_init__(self) -> None:
+        whole("every_steps", self.every_steps)
+
+    def on_run_start(self, event: Event) -> None:
+        if loop_of(event).validation is None:
+            raise ConfigError("Validate needs validation data. Pass validation= to fit.")
+
+    def on_step(self, event: Event) -> None:
+        loop = loop_of(event)
+        loop.log(loop.validate(), declared=True)
