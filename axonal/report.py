@@ -16,12 +16,17 @@ _BREAK = re.compile(r"(?<=[ /=])|(?<=\w\()")
 
 
 class Table(NamedTuple):
-    """Plain text to lay out. A cell may hold several lines."""
+    """Plain text to lay out. A cell may hold several lines.
+
+    Attributes:
+        narrow: The header and rows again in fewer columns, for a terminal that the others overflow.
+    """
 
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    narrow: Sequence[Sequence[str]] = ()
 
 
 class Report:
@@ -48,6 +53,8 @@ def printable(text: str) -> str:
 def to_text(table: Table, width: int) -> str:
     """The table within `width` columns, ruled in ASCII."""
     cells = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
+    if table.narrow and _full_width(cells) > width:
+        cells = [[printable(cell) for cell in row] for row in table.narrow]
     widths = _fit(list(zip(*cells, strict=True)), width)
     blocks = []
     for row in cells:
@@ -65,6 +72,11 @@ def to_text(table: Table, width: int) -> str:
     rule = "=" * total
     lines = [*title, rule, *blocks[0], rule, *body, rule]
     return "\n".join(lines + [line for note in notes for line in note])
+
+
+def _full_width(cells: list[list[str]]) -> int:
+    columns = ("\n".join(column).split("\n") for column in zip(*cells, strict=True))
+    return sum(max(map(cell_len, lines)) + _GAP for lines in columns) - _GAP
 
 
 def _wrap(text: str, width: int) -> list[str]:

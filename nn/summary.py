@@ -72,15 +72,21 @@ class Summary(Report):
     def table(self) -> Table:
         inputs = "; ".join(f"{name} {text}" for name, text in self.inputs.items())
         fixed = self.total_params - self.trainable_params
+        cells = [self._cells(row) for row in self.rows]
+        narrow = [
+            (f"{layer}\n{options}".strip(), f"{before}\n-> {after}", arrays)
+            for layer, before, after, options, arrays in cells
+        ]
         return Table(
             f"Model ({self.precision.name}) on {inputs}",
             ("Layer", "Input shape", "Output shape", "Options", "Parameters"),
-            [self._cells(row) for row in self.rows],
+            cells,
             (
                 f"Parameters: {self.total_params:,} "
                 f"({self.trainable_params:,} trainable, {fixed:,} not trainable)",
                 f"Memory: {size(self.param_bytes)}",
             ),
+            [("Layer and options", "Shape in -> out", "Parameters"), *narrow],
         )
 
     def _cells(self, row: Row) -> list[str]:
@@ -91,9 +97,7 @@ class Summary(Report):
             for name, spec in (*row.params.items(), *row.state.items())
         ]
         arrays += ["(shared)"] * row.shared + ["(frozen)"] * (row.frozen and bool(arrays))
-        # Within a block, the block's own name would only repeat.
-        block = row.name[: row.name.rfind("/") + 1]
-        sources = ", ".join(name.removeprefix(block) for name in row.inputs)
+        sources = ", ".join(_seen_from(row.name, name) for name in row.inputs)
         return [
             f"{row.name}\n{row.op}({sources})",
             "\n".join(map(_shape, row.input_shapes)),
@@ -101,6 +105,15 @@ class Summary(Report):
             "\n".join(options),
             "\n".join(arrays),
         ]
+
+
+def _seen_from(layer: str, source: str) -> str:
+    """A source's name without the blocks that hold both, whose names would only repeat."""
+    for block in layer.split("/")[:-1]:
+        if not source.startswith(f"{block}/"):
+            break
+        source = source.removeprefix(f"{block}/")
+    return source
 
 
 def _shape(shape: Shape) -> str:

@@ -58,6 +58,15 @@ def test_the_table_fits_80_columns_on_any_terminal(forecast, awkward, monkeypatc
         assert text.isascii() == (model is forecast or encoding == "ascii")
 
 
+def test_a_narrow_terminal_gets_fewer_columns_instead_of_broken_cells(monkeypatch):
+    model = nn.Model(nn.Input("image", (None, 28, 28, 1)) >> nn.Conv(32, 3, padding="same"))
+    for columns, header in (("80", "Shape in -> out"), ("120", "Output shape")):
+        monkeypatch.setenv("COLUMNS", columns)
+        text = str(model.summary())
+        for whole in (header, "(None, 28, 28, 32)", "padding='same'", "kernel: f32[3][3][1][32]"):
+            assert whole in text
+
+
 def test_html_keeps_names_as_text(awkward):
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.add(tag)
