@@ -1,0 +1,80 @@
+"""The code in the README, CONTRIBUTING and the manual runs, and prints what they show."""
+
+import html
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import axonal
+from axonal import data, nn, train
+
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+TOUR = ROOT / "docs" / "index.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S))
+
+
+def run(page, folder):
+    """Run a page's blocks as one script, with the page's line numbers, and return its output.
+
+    It has a process of its own, since a page may register names or configure devices.
+    """
+    script = ""
+    for block in blocks(page, "python"):
+        line = block.string.count("\n", 0, block.start(1))
+        script += "\n" * (line - script.count("\n")) + block[1]
+    path = folder / f"{page.name}.py"
+    path.write_text(script, "utf-8")
+    (folder / "empty").mkdir()
+    done = subprocess.run(
+        [sys.executable, path],
+        cwd=folder / "empty",
+        env=os.environ | {"COLUMNS": "80", "MPLBACKEND": "agg", "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [README, pytest.param(TOUR, marks=pytest.mark.slow)], ids=lambda page: page.name
+)
+def test_the_first_pages_show_what_their_programs_print(page, tmp_path):
+    assert blocks(page, "text")[0][1] in run(page, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page not in (README, TOUR) and blocks(page, "python")],
+    ids=lambda page: page.name,
+)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    run(page, tmp_path)
+
+
+def test_the_readme_links_to_every_page_and_notebook_and_to_nothing_missing():
+    linked = {ROOT / path for path in re.findall(r"\]\(([\w./-]+)[#)]", README.read_text("utf-8"))}
+    assert {*PAGES, *ROOT.glob("notebooks/*.ipynb")} - linked == {README}
+    assert [path for path in linked if not path.exists()] == []
+
+
+@pytest.mark.slow
+def test_the_reference_has_every_export_with_its_options(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    site = "".join(page.read_text("utf-8") for page in (tmp_path / "api").glob("*.html"))
+    exports = {f"{m.__name__}.{name}" for m in (axonal, data, nn, train) for name in m.__all__}
+    assert exports - set(re.findall(r'<h2 id="([\w.]+)"', site)) == set()
+    text = re.sub(r"\s", "", html.unescape(re.sub(r"<[^>]+>", "", site)))
+    assert "Dense(units,use_bias=True," in text
