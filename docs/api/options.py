@@ -8,15 +8,19 @@ import inspect
 
 import griffe
 
+from axonal import nn
+
 
 class Options(griffe.Extension):
     """Gives each dataclass its real signature, and its bases' descriptions of those options."""
 
     def on_class_members(self, *, cls, **_):
-        if "__init__" in cls.members:
-            return
         real = griffe.dynamic_import(cls.path)
-        if not dataclasses.is_dataclass(real):
+        if issubclass(real, nn.Layer) and real not in (nn.Layer, nn.Composite):
+            # A layer is used through its options; its methods are how it works.
+            for member in cls.functions.values():
+                member.public = member.name == "__init__"
+        if "__init__" in cls.members or not dataclasses.is_dataclass(real):
             return
         options = inspect.signature(real).parameters
         parameters = griffe.Parameters(griffe.Parameter("self"), *map(_parameter, options.values()))
