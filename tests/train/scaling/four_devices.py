@@ -6,7 +6,18 @@ import jax
 import numpy as np
 import optax
 import pytest
-from problem import X, Y, assert_close, assert_same_run, bytes_per_device, dataset, model, trainer
+from problem import (
+    X,
+    Y,
+    assert_close,
+    assert_same_run,
+    bytes_per_device,
+    dataset,
+    model,
+    steering,
+    stop_at,
+    trainer,
+)
 
 from axonal import DataError, DivergenceError, data, nn, train
 
@@ -77,6 +88,20 @@ def test_sharded_weights_evaluate_predict_save_and_train_anywhere(plain, sharded
         )
     moved = fit(one, dataset(8), 3, state=run.state)
     assert_same_run(moved, fit(four, dataset(8), 3, state=run.state))
+
+
+def test_a_checkpoint_resumes_on_another_number_of_devices(plain, sharded, tmp_path):
+    one, four = plain[1], sharded[0]
+    options = {"dataset": dataset(8), "validation": dataset(8)}
+    for each, step in (four, 4), (one, 9):
+        part = fit(each, handlers=[*steering(), stop_at(step)], resume=tmp_path, **options)
+        assert part.state.step == step
+    seen = []
+    watch = train.on("run_start", lambda event: seen.append(event.step))
+    run = fit(four, handlers=[*steering(), watch], resume=tmp_path, **options)
+    assert seen == [9]
+    assert_same_run(run, fit(one, handlers=steering(), **options))
+    assert bytes_per_device(run.state) == bytes_per_device(sharded[1].state)
 
 
 def test_sharding_divides_the_bytes_per_device_before_and_after_training():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from problem import X, Y, bytes_per_device, dataset, model, trainer
+from problem import X, Y, bytes_per_device, dataset, model, steering, trainer
 
 from axonal import data, nn, train
 from axonal.data import mapped
@@ -98,6 +98,15 @@ def results(host, folder):
     options = {"validation": dataset(8), "resume": folder / "interrupted", **QUIET}
     interrupt = caught(sharded.fit, dataset(8), 2, handlers=[ctrl_c], **options)
     seen["interrupt"] = type(interrupt), int(interrupt.run.state.step)
+
+    term = At(2, on_one(lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    options["resume"] = folder / "terminated"
+    stopped = caught(sharded.fit, dataset(8), 2, handlers=[term], **options)
+    seen["terminated"] = type(stopped), int(stopped.run.state.step)
+
+    options["resume"] = folder / "one device"
+    handlers = [*steering(), train.CSVLog(folder / f"log-{host}.csv"), watch := At()]
+    seen["steered"] = plain(sharded.fit(dataset(8), 2, handlers=handlers, **options)), watch.seen
     return seen
 
 

@@ -28,6 +28,15 @@ def dataset(size):
     return data.from_arrays(X, Y).shuffle(seed=1).batch(size)
 
 
+def steering():
+    """Handlers that keep weights in their memory, and replace the state."""
+    return [train.AverageWeights(), train.EarlyStopping(patience=5)]
+
+
+def stop_at(step):
+    return train.on("step", lambda event: event.stop_run(resumable=True), every_steps=step)
+
+
 def assert_close(found, expected, tolerance=2e-5):
     def compare(a, b):
         a, b = np.asarray(a), np.asarray(b)

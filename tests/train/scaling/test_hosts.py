@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from host import HEARTBEAT_SECONDS, At, plain
 from launch import two_hosts
-from problem import X, Y, assert_close, bytes_per_device, dataset, model, trainer
+from problem import X, Y, assert_close, bytes_per_device, dataset, model, steering, stop_at, trainer
 
 from axonal import ConfigError, DataError, DeviceError, nn
 
@@ -28,7 +28,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def hosts(folder):
+def hosts(folder, one):
+    options = {"handlers": [*steering(), stop_at(8)], "resume": folder / "one device"}
+    one.fit(dataset(8), 2, validation=dataset(8), progress=False, **options)
     return finish("results", folder)
 
 
@@ -74,9 +76,10 @@ def test_each_host_reads_only_its_rows_from_disk(hosts):
         assert sorted(seen["read"]) == [row for row in range(41) if row % 8 // 4 == host]
 
 
-def test_only_the_first_host_prints(hosts, folder):
+def test_only_the_first_host_prints_and_writes_logs(hosts, folder):
     logs = [(folder / f"results-{host}.log").read_text() for host in range(2)]
     assert [log.count("4 x cpu on 2 hosts epoch") for log in logs] == [2, 0]
+    assert [path.name for path in folder.glob("log-*.csv")] == ["log-0.csv"]
 
 
 @pytest.mark.parametrize(
@@ -111,8 +114,16 @@ def test_divergence_gives_both_hosts_the_last_good_state(hosts):
         assert np.isfinite(predictions).all()
 
 
-def test_ctrl_c_on_one_host_stops_both_at_the_same_step(hosts):
+def test_a_signal_to_one_host_stops_both_at_the_same_step(hosts):
     assert [seen["interrupt"] for seen in hosts] == [(KeyboardInterrupt, 3)] * 2
+    assert [seen["terminated"] for seen in hosts] == [(SystemExit, 2)] * 2
+
+
+def test_a_checkpoint_of_one_device_resumes_on_two_hosts_with_its_handlers(hosts, one):
+    run = one.fit(dataset(8), 2, validation=dataset(8), handlers=steering(), progress=False)
+    for resumed, steps in (seen["steered"] for seen in hosts):
+        assert steps == [9, 10, 11, 12]
+        assert_close(resumed, plain(run))
 
 
 def test_a_checkpoint_of_two_hosts_resumes_on_one_device(hosts, folder, one, run):
