@@ -37,4 +37,6 @@ def test_a_notebook_runs_and_fails_only_where_it_means_to(name, tmp_path):
         shown.update(kind for output in outputs for kind in output.get("data", ()))
         if "except AxonalError" in cell.source:
             assert any("Error: " in output.get("text", "") for output in outputs), cell.source
+        if "train.LivePlot" in cell.source:
+            assert "image/png" in outputs[0].get("data", {}), "the plot comes before the epochs"
     assert shown >= SHOWS[name]

@@ -103,6 +103,10 @@ class LivePlot(Handler):
         if not visible:
             warnings.warn("LivePlot shows nothing outside a notebook; pass path=.", stacklevel=7)
         event.scratch.update(active=visible and event.is_main, due=0.0)
+        if event.scratch["active"] and plots.in_notebook():
+            # Take a place now, or the plot would land between the first two epochs' lines.
+            display = importlib.import_module("IPython.display").display
+            event.scratch["handle"] = display({"text/plain": ""}, raw=True, display_id=True)
 
     def on_epoch_end(self, event: Event) -> None:
         if event.scratch["active"] and (began := time.monotonic()) >= event.scratch["due"]:
@@ -121,9 +125,5 @@ class LivePlot(Handler):
         plots.draw_history(figure, history.epochs, history, self.names, until)
         plots.save(figure, self.path)
         if plots.in_notebook():
-            display = importlib.import_module("IPython.display")
-            image = display.Image(plots.png(figure))
-            if "handle" in event.scratch:
-                event.scratch["handle"].update(image)
-            else:
-                event.scratch["handle"] = display.display(image, display_id=True)
+            image = importlib.import_module("IPython.display").Image(plots.png(figure))
+            event.scratch["handle"].update(image)
