@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 EVENTS = ("run_start", "epoch_start", "step", "epoch_end", "run_end", "interrupt", "close")
 
 # Within an event, handlers that add logs run before those that may read them, and savers last.
-MEASURES, WATCHES, SAVES = range(3)
+VALIDATES, ADDS, ADJUSTS, WATCHES, SAVES = range(5)
 
 
 class Handler:
@@ -159,9 +159,11 @@ def as_handlers(handlers: Any) -> dict[str, Handler]:
         while name in named:
             name += "'"
         named[name] = handler
-    return dict(
-        sorted(named.items(), key=lambda item: MEASURES if item[1].adds else item[1]._stage)
-    )
+    return dict(sorted(named.items(), key=lambda item: _stage(item[1])))
+
+
+def _stage(handler: Handler) -> int:
+    return ADDS if handler.adds and handler._stage == WATCHES else handler._stage
 
 
 def hears(handler: Handler, event: str) -> bool:

@@ -238,7 +238,10 @@ class Loop:
                 self.step, self.batch = self.step + stop - start, self.batch + stop - start
                 self._whole, seconds = True, time.perf_counter() - self._mark
                 self._display.advance(self.epoch, self.batch, stop - start, seconds, self.logs)
-                self._announce("step", self._due())
+                if due := self._due():
+                    self._display.hide()
+                    self._announce("step", due)
+                    self._display.redraw()
                 self._mark = time.perf_counter()
             start = stop
 

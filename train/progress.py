@@ -1,6 +1,7 @@
 """The progress display: a bar in a terminal or notebook, and one plain line per epoch anywhere."""
 
 import importlib.util
+import math
 import shutil
 import sys
 import time
@@ -42,8 +43,7 @@ class Display:
         done = epoch * self._steps + batch if self._steps else batch
         title, facts = self._title(epoch), [*_show(logs()), self._rate()]
         # The bar keeps its width, and the facts that do not fit beside it are left out.
-        width = 120 if in_notebook() else shutil.get_terminal_size().columns
-        room = width - len(title) - _AROUND_BAR - _BAR * bool(self._steps)
+        room = min(self._width(), 120) - len(title) - _AROUND_BAR - _BAR * bool(self._steps)
         while facts and len("  ".join(facts)) > room:
             facts.pop()
         if self._bar is None:
@@ -56,15 +56,26 @@ class Display:
 
         The bar stays away until `redraw`, so that handlers can print lines of their own.
         """
-        if self._bar is not None and not self._widget:
-            self._bar.clear()
+        self.hide()
         if self._enabled:
-            rate = [self._rate()] if self._counted else []
-            print(self._title(epoch), *_show(logs), *rate, sep="  ", flush=True)
+            title, width = self._title(epoch), self._width()
+            lines = [title]
+            for fact in _show(logs):
+                if len(lines[-1]) + 2 + len(fact) > width:
+                    lines.append(" " * len(title))
+                lines[-1] += f"  {fact}"
+            rate = f"  {self._rate()}" if self._counted else ""
+            # The rate is not worth a line of its own.
+            print("\n".join(lines) + rate * (len(lines[-1] + rate) <= width), flush=True)
         self._seconds, self._counted = 0.0, 0
 
+    def hide(self) -> None:
+        """Clear the bar's line for other output."""
+        if self._bar is not None and not self._widget:
+            self._bar.clear()
+
     def redraw(self) -> None:
-        """Bring the bar back after an epoch's line."""
+        """Bring the bar back."""
         if self._bar is not None and not self._widget:
             self._bar.refresh()
 
@@ -75,6 +86,11 @@ class Display:
                 self._bar.n = self._bar.total or 0  # Or it would stay behind, in red.
             self._bar.close()
         self._bar = None
+
+    def _width(self) -> float:
+        """A terminal's columns. Elsewhere, lines may be of any length."""
+        terminal = self._live and not in_notebook()
+        return shutil.get_terminal_size().columns if terminal else math.inf
 
     def _title(self, epoch: int) -> str:
         return f"{self._device} epoch {epoch + 1:>{len(str(self._epochs))}}/{self._epochs}"

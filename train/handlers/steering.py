@@ -11,7 +11,7 @@ import numpy as np
 from axonal.data.batch import whole
 from axonal.errors import ConfigError
 from axonal.nn.precision import is_float
-from axonal.train.events import Event, Handler, check_periods, loop_of, number
+from axonal.train.events import ADJUSTS, Event, Handler, check_periods, loop_of, number
 from axonal.train.handlers.monitor import Mode, Monitor
 
 
@@ -96,6 +96,8 @@ class ReduceOnPlateau(_Periodic):
     min_delta: float = 0.0
     mode: Mode = None
     every_steps: int | None = None
+    adds = ("lr_scale",)
+    _stage = ADJUSTS
 
     def __post_init__(self) -> None:
         number("factor", self.factor, 0, 1)
@@ -104,7 +106,6 @@ class ReduceOnPlateau(_Periodic):
         whole("cooldown", self.cooldown, 0)
         check_periods(self)
         Monitor(self.monitor, self.mode, self.min_delta)
-        object.__setattr__(self, "adds", ("lr_scale",))
 
     def on_run_start(self, event: Event) -> None:
         if not loop_of(event).program.scales_updates:

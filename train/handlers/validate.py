@@ -4,7 +4,7 @@ import dataclasses
 
 from axonal.data.batch import whole
 from axonal.errors import ConfigError
-from axonal.train.events import MEASURES, Event, Handler, loop_of
+from axonal.train.events import VALIDATES, Event, Handler, loop_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Validate(Handler):
     """
 
     every_steps: int = dataclasses.field()
-    _stage = MEASURES
+    _stage = VALIDATES
 
     def __post_init__(self) -> None:
         whole("every_steps", self.every_steps)
