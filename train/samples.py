@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from axonal.data import Batch
-from axonal.errors import ConfigError, unknown
-from axonal.nn import samples
+from axonal.errors import ConfigError, brief, unknown
+from axonal.nn import Input, samples
 from axonal.nn.values import HostArray
 from axonal.train.heads import Head
+from axonal.train.scores import BuiltIn
 from axonal.train.supervised import Supervised
 from axonal.train.targets import Dims, Target
 
@@ -23,7 +24,7 @@ def batch_specs(program: Supervised, batch_size: int, sizes: Mapping[str, int]) 
     shapes = samples.input_shapes(program.model, batch_size, sizes)
     dtypes = program.model.boundary.dtypes
     x = {name: jax.ShapeDtypeStruct(shape, dtypes[name]) for name, shape in shapes.items()}
-    y = {head.name: _spec(head, target) for head, target in _targets(program, shapes)}
+    y = {head.name: _spec(head, target) for head, _, target in _targets(program, shapes)}
     return _batch(program, x, y)
 
 
@@ -44,10 +45,16 @@ def sample_batch(
         for name in given.keys() - set(names):
             raise ConfigError(unknown("output", name, filter(None, names)))
     rng = np.random.default_rng((seed, 1))
-    y = {
-        head.name: _draw(rng, head, target, given.get(head.name)).astype(_spec(head, target).dtype)
-        for head, target in _targets(program, {name: value.shape for name, value in x.items()})
-    }
+    y = {}
+    for head, output, target in _targets(program, {name: value.shape for name, value in x.items()}):
+        drawn = _draw(rng, head, target, given.get(head.name)).astype(_spec(head, target).dtype)
+        if any(score.reads_mask for score in head.scores):
+            # Such a loss aligns sequences, as CTC does, and needs fewer labels than real steps.
+            masks = (mask.name for mask in head.node.masks.values() if isinstance(mask, Input))
+            x |= {name: np.ones_like(x[name]) for name in masks}
+            while drawn.shape[-1] > 1 and head.scores[0].refusal(output, drawn, None):
+                drawn = drawn[..., : drawn.shape[-1] // 2]
+        y[head.name] = drawn
     return _batch(program, x, y)
 
 
@@ -63,19 +70,23 @@ def _spec(head: Head, target: Target) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(target.shape, np.int32 if target.integer else head.full)
 
 
-def _targets(program: Supervised, shapes: Mapping[str, Dims]) -> Iterator[tuple[Head, Target]]:
+def _targets(
+    program: Supervised, shapes: Mapping[str, Dims]
+) -> Iterator[tuple[Head, Dims, Target]]:
+    """Each head with the shape of its output and the form of its target."""
     rows = next(iter(shapes.values()))[0]
     outputs = program.batch_check.output_shapes(tuple((n, s[1:]) for n, s in shapes.items()))
     for head, shape in zip(program.objective.heads, outputs, strict=True):
         with program.precision.scope():
             target = _target(head, (rows, *shape))
-        yield head, target
+        yield head, (rows, *shape), target
 
 
 def _target(head: Head, prediction: Dims) -> Target:
     """The first of the usual forms of target that the head's loss and metrics all take."""
-    values = [(prediction, False), (prediction, True)]
+    values = [(prediction, False)]
     labels = [(prediction[:n], whole) for n in (-1, 1) for whole in (True, False)]
+    failures = []
     for shape, whole in labels + values if head.task == "classes" else values + labels:
         try:
             needs = [head.target(score, prediction, shape) for score in head.scores]
@@ -87,16 +98,18 @@ def _target(head: Head, prediction: Dims) -> Target:
                 sums_to_one=any(need.sums_to_one for need in needs),
                 choices=next((need.choices for need in needs if need.choices), ()),
             )
-            if needs[0].integer is None:
-                # A plain function states nothing, so all there is to do is to try it.
+            if not isinstance(head.scores[0], BuiltIn):
+                # A user's function states nothing, so all there is to do is to try it.
                 output = jax.ShapeDtypeStruct(prediction, head.full)
                 jax.eval_shape(head.scores[0].__call__, output, _spec(head, target))
-        except Exception:
-            continue
-        return target
+        except Exception as error:
+            failures.append(error)
+        else:
+            return target
     raise ConfigError(
         f"cannot tell what target {head.scores[0].label!r} takes for {head.title}, of shape "
-        f"{prediction}.\nPass a batch of your own data, or give the loss a `target` method."
+        f"{prediction} ({brief(failures[0])}).\n"
+        "Pass a batch of your own data, or give the loss a `target` method."
     )
 
 

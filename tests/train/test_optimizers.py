@@ -19,14 +19,19 @@ SCHEDULE = optax.warmup_cosine_decay_schedule(1e-3, 3e-2, 2, 50)
 ADAM = optax.adam(3e-2)
 FIRST = {"dense_0": True, "dense_1": False}
 
-# Whatever Optax defines beside Adam, and the variants that it builds from those.
+# Whatever Optax defines beside Adam, with options for those that a rate of 0.03 does not suit.
+OPTIONS = {
+    "adadelta": {"learning_rate": 1.0},
+    "lars": {"learning_rate": 3e-2, "trust_coefficient": 0.1},
+    "lbfgs": {},
+    "noisy_sgd": {"learning_rate": 3e-2, "key": 0},
+    "polyak_sgd": {},
+}
 ALIASES = {
-    name: {"noisy_sgd": functools.partial(optax.noisy_sgd, key=0)}.get(name, value)(
-        {"lbfgs": None, "adadelta": 1.0, "polyak_sgd": 1.0, "lars": 1.0}.get(name, 3e-2)
-    )
+    name: value(**OPTIONS.get(name, {"learning_rate": 3e-2}))
     for name, value in vars(optax).items()
     if getattr(getattr(value, "func", value), "__module__", "") == optax.adam.__module__
-    and name not in ("optimistic_adam", "MaskOrFn")  # The first is deprecated for its v2.
+    and name != "optimistic_adam"  # Deprecated for its v2.
 }
 CONTRIB = "acprop ademamix adopt cocob dadapt_adamw dog dowg momo momo_adam muon prodigy"
 WRAPPERS = {name: getattr(contrib, name)(3e-2) for name in CONTRIB.split()} | {
@@ -110,7 +115,7 @@ REAL = {
     ("inject_schedule", "float64"),
     ("multi_steps", "mixed_bfloat16"),
 }
-COMMON = "adamw sgd lbfgs noisy_sgd polyak_sgd".split()
+COMMON = ["adamw", "sgd", "lbfgs", "noisy_sgd", "polyak_sgd"]
 COMMON_WRAPPERS = "clipped inject_schedule multi_steps partition ema sam_opaque backtracking"
 
 
