@@ -139,6 +139,8 @@ def _target(graph: Graph, call: Call, y: Any, weight: Any) -> tuple[HostArray, H
     target = target[..., None] if target.ndim < len(node.shape) else target
     target = target[..., 0] if target.shape[len(node.shape) :] == (1,) else target
     sizes = list(zip(node.shape, target.shape, strict=False))
+    if getattr(call.layer, "axis", -1) is None and target.shape[-1] == 1:
+        sizes.pop()  # One scale serves several predictions of one target, such as quantiles.
     if target.ndim != len(node.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
         raise ShapeError(f"{name!r} gives shape {node.shape}, but the target has {np.shape(y)}.")
     real = np.array(True) if weight is None else np.asarray(weight) != 0
