@@ -68,9 +68,8 @@ def find(output: Node) -> Ending:
     if call is None:
         return Ending(output)
     layer = call.layer
-    if isinstance(layer, nn.Unstandardize):
-        units: Any = _Units(layer)(*call.inputs)
-        return Ending(rearranged(call.inputs[0]), units=tuple(map(rearranged, units)))
+    if isinstance(layer, nn.Unstandardize) and not tail:
+        return Ending(call.inputs[0], units=tuple(_Units(layer)(*call.inputs)))
     if isinstance(layer, nn.Softmax | nn.LogSoftmax):
         inner, axis = call.inputs[0], end.axis(layer.axis)
         last = axis % len(end.shape) == len(end.shape) - 1

@@ -69,6 +69,9 @@ class _Function(Score):
         return self.name or self._name
 
     def target(self, prediction: Dims, given: Dims) -> Target:
+        if self._name.endswith("with_integer_labels"):
+            # Optax would read a label of -1 as the last class.
+            return targets.classes(prediction, given)
         # (n,) against (n, 1) would broadcast to (n, n) and give a plausible, wrong number.
         if targets.matches(prediction, given):
             return Target(prediction)

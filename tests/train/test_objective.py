@@ -167,14 +167,14 @@ def test_the_loss_after_unstandardize_is_in_standard_units(plan):
     assert run.history["mse"][0] == pytest.approx(run.history["loss"][0] * VALUES.var())
 
 
-def test_quantiles_are_in_standard_units_through_a_reshape():
+def test_quantiles_of_one_target_are_in_standard_units():
     q, standard = np.array([0.1, 0.8]), (VALUES - VALUES.mean()) / VALUES.std()
 
     def terms(p, rows):
         under = standard[rows, None] - dense(p, X[rows])
         return [(1, np.maximum(q * under, (q - 1) * under), 1)]
 
-    graph = features() >> nn.Dense(2) >> nn.Unstandardize(axis=None) >> nn.Flatten()
+    graph = features() >> nn.Dense(2) >> nn.Unstandardize(axis=None)
     follows(graph, (X, VALUES), terms, train.Quantile(q))
 
 
@@ -234,6 +234,18 @@ def test_an_output_without_targets_in_a_batch_adds_nothing():
     assert logs["loss"] == logs["a_loss"] > 0
     assert np.isnan(logs["b_loss"])
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.weights))
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", lambda p, t: p.sum(1)])
+def test_a_traced_label_out_of_range_is_never_a_number(loss):
+    trainer = train.Trainer(nn.Model(features() >> nn.Dense(3)), loss, "sgd", ["accuracy"])
+    _, logs = trainer.step(trainer.init(), (jnp.asarray(X[:2]), jnp.asarray(np.int32([0, 3]))))
+    assert np.isnan(logs["loss" if loss == "cross_entropy" else "accuracy"])
+
+
+def test_labels_are_checked_for_an_optax_loss_too():
+    with pytest.raises(DataError, match="-1 at row 0"):
+        evaluate([[1, 2]], [-1], optax.softmax_cross_entropy_with_integer_labels)
 
 
 def test_data_in_which_nothing_counts_is_refused():

@@ -87,7 +87,7 @@ class Quantile(_OnValues):
     def __call__(self, prediction: Array, target: Array) -> Array:
         q = targets.lead(jnp.asarray(self.q, prediction.dtype), prediction.ndim).T
         error = prediction - targets.lead(target, prediction.ndim)
-        return error * jnp.where(error > 0, 1 - q, jnp.where(error < 0, -q, 0))
+        return jnp.multiply(error, jnp.where(error > 0, 1 - q, jnp.where(error < 0, -q, 0)))
 
 
 class Poisson(_OnValues):

@@ -14,13 +14,9 @@ from axonal.train.scores import Loss, Metric
 
 MetricLike = str | Metric | Loss | Callable[[Any, Any], Any]
 
-NAMED: dict[str, Metric] = {
-    metric.label: metric
-    for metric in (
-        *(Accuracy(), RMSE(), R2(), Precision(), Recall(), Specificity(), F1()),
-        *(RocAuc(), PrAuc(), ConfusionMatrix(), Perplexity(), *map(TopKAccuracy, (2, 3, 5, 10))),
-    )
-}
+_DEFAULTS: list[Metric] = [Accuracy(), RMSE(), R2(), Precision(), Recall(), Specificity(), F1()]
+_DEFAULTS += [RocAuc(), PrAuc(), ConfusionMatrix(), Perplexity(), *map(TopKAccuracy, (2, 3, 5, 10))]
+NAMED = {metric.label: metric for metric in _DEFAULTS}
 
 
 def resolve(metric: MetricLike) -> Metric:
