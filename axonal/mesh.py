@@ -40,7 +40,7 @@ class Mesh:
         return jax.tree.map(lambda x: constrain(x, self.along(0)) if x.ndim else x, batch)  # type: ignore[no-any-return]
 
 
-def constrain(array: Any, sharding: NamedSharding) -> Any:
+def constrain(array: Any, sharding: jax.sharding.Sharding) -> Any:
     """Tell the compiler where a traced array is. Op by op, an array stays where it is."""
     traced = isinstance(array, jax.core.Tracer)
     return jax.lax.with_sharding_constraint(array, sharding) if traced else array

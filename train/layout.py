@@ -43,13 +43,12 @@ class Layout:
             self._mesh = Mesh(self.devices)
         if any(device.process_index != jax.process_index() for device in self.devices):
             self._hosts = Hosts(self._mesh or Mesh(self.devices), self.devices)
-        self.share = self._hosts and (self._hosts.index, self._hosts.count)
+        self.share = (self._hosts.index, self._hosts.count) if self._hosts else None
         self.is_main = not (self._hosts and self._hosts.index)
 
-    def sharding(self, leaf: Any) -> jax.sharding.Sharding:
+    def _sharding(self, leaf: Any) -> NamedSharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""
-        if not self._mesh:
-            return jax.sharding.SingleDeviceSharding(self.devices[0])
+        assert self._mesh
         shape = np.shape(leaf)
         axes = [axis for axis, size in enumerate(shape) if size % self._mesh.size == 0]
         if self._shard and axes and math.prod(shape) >= SHARD_ELEMENTS:
@@ -73,7 +72,7 @@ class Layout:
         if not self._mesh:
             return self.place(state)
         self._require_same(state, "weights", "Give every host the same seed, weights= or state=.")
-        placed: T = jax.tree.map(lambda leaf: put(leaf, self.sharding(leaf)), state)
+        placed: T = jax.tree.map(lambda leaf: put(leaf, self._sharding(leaf)), state)
         return placed
 
     def place(self, tree: T) -> T:
@@ -108,7 +107,7 @@ class Layout:
         """Within a traced step: leave a state where `place_state` puts it."""
         if not self._mesh:
             return state
-        kept: T = jax.tree.map(lambda leaf: constrain(leaf, self.sharding(leaf)), state)
+        kept: T = jax.tree.map(lambda leaf: constrain(leaf, self._sharding(leaf)), state)
         return kept
 
     def whole(self, tree: T) -> T:

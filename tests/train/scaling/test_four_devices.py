@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
 from launch import HERE, environment
+from problem import X, model, trainer
+
+from axonal import ConfigError, DeviceError
 
 
 def test_four_devices_give_the_results_of_one(tmp_path):
@@ -16,3 +20,17 @@ def test_four_devices_give_the_results_of_one(tmp_path):
         timeout=600,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("device", ["cpu:99", "tpu:99", ["cpu:0", "cpu:99"]])
+def test_a_missing_device_is_never_replaced_by_another(device):
+    net = model()
+    with pytest.raises(DeviceError, match="not available"):
+        trainer(net, device=device)
+    with pytest.raises(DeviceError, match="not available"):
+        net.predict(net.adapt(net.init(), [(X,)]), X, device=device)
+
+
+def test_shard_is_a_flag():
+    with pytest.raises(ConfigError, match="True or False"):
+        trainer(model(), shard="parameters")
