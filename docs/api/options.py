@@ -18,7 +18,7 @@ class Options(griffe.Extension):
         real = griffe.dynamic_import(cls.path)
         if issubclass(real, nn.Layer) and real not in (nn.Layer, nn.Composite):
             # A layer is used through its options; its methods are how it works.
-            for member in cls.functions.values():
+            for member in cls.members.values():
                 member.public = member.name == "__init__"
         if "__init__" in cls.members or not dataclasses.is_dataclass(real):
             return
