@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from axonal.errors import ConfigError, unknown
+from axonal.errors import ConfigError, DivergenceError, unknown
 from axonal.train import run as runs
 from axonal.train.evaluation import evaluate, read_logs
 from axonal.train.events import EVENTS, SAVES, Event, Handler, added_names, hears
@@ -23,6 +23,7 @@ from axonal.train.rewind import Rewind, at_position
 from axonal.train.run import History, Run
 from axonal.train.state import TrainState
 from axonal.train.totals import Totals
+from axonal.train.validation import check_same
 
 Columns = dict[str, list[Any]]
 
@@ -81,6 +82,10 @@ class Loop:
         self.paused, self.run_id = False, ""
         self.resumed_from: Path | None = None
         self._hearing = {e: [n for n, h in handlers.items() if hears(h, e)] for e in EVENTS}
+        # A run that may not use its directory must fail before a log is cut back. And the last
+        # checkpoint precedes the best or averaged weights, so that a longer run can go on from it.
+        for moment in ("run_start", "run_end"):
+            self._hearing[moment].sort(key=lambda name: handlers[name]._stage != SAVES)
         self._periodic = {n: h for n, h in handlers.items() if h.every_steps or h.every_seconds}
         self._scratch: dict[str, dict[str, Any]] = {name: {} for name in handlers}
         layout = program.layout
@@ -112,6 +117,8 @@ class Loop:
     def replace_state(self, state: TrainState) -> None:
         """Go on from a handler's state."""
         self.program.validate(state)
+        fix = "A handler may change values, but must keep every leaf's shape and dtype."
+        check_same(self._state, state, "a handler changes the state", ("before", "after"), fix)
         self._state = self.program.layout.copy_state(state.replace(step=self._state.step))
         self._rewind.forget()
 
@@ -178,14 +185,12 @@ class Loop:
             if self._whole and self.program.layout.all_raise(interrupt):
                 interrupt.run = self._result()  # type: ignore[union-attr]
                 self._display.close()
-                self._announce("interrupt")
+                with self._interrupts.held():  # Launchers often signal twice.
+                    self._announce("interrupt")
             raise
         self._display.close()
-        # The last checkpoint comes before the best or the averaged weights are put in place,
-        # so that a longer run can go on from it as if this one had never ended.
-        ending = sorted(self._hearing["run_end"], key=lambda n: self.handlers[n]._stage != SAVES)
         with self._interrupts.held():
-            self._announce("run_end", ending)
+            self._announce("run_end")
 
     def _result(self) -> Run:
         state = at_position(self._state, self.program, self.epoch, self.batch)
@@ -209,7 +214,11 @@ class Loop:
         if self._stopping:
             return
         with self._interrupts.held():
-            before, self._state = self._state, self.program.end_epoch(self._state)
+            try:
+                before, self._state = self._state, self.program.end_epoch(self._state)
+            except DivergenceError as error:
+                error.state = at_position(error.state, self.program, self.epoch, self.batch)
+                raise
             if self._state is not before:
                 self._rewind.forget()
         logs = read_logs(self.program, progress.totals) if progress.totals else {}

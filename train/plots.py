@@ -28,12 +28,12 @@ def in_notebook() -> bool:
 
 def new_figure(*, shown: bool) -> "Figure":
     """An empty figure. Only one that is to be shown joins pyplot, which keeps it alive."""
-    figure: Figure
     if shown and not in_notebook():
-        figure = require("matplotlib.pyplot", "plot").figure(layout="constrained")
-        return figure
-    figure = require("matplotlib.figure", "plot").Figure(layout="constrained")
-    if shown:
+        make = require("matplotlib.pyplot", "plot").figure
+    else:
+        make = require("matplotlib.figure", "plot").Figure
+    figure: Figure = make(layout="constrained")
+    if shown and in_notebook():
         # As a cell's value, a figure of pyplot's would appear twice, and a plain one not at all.
         vars(figure)["_repr_png_"] = lambda: png(figure)
     return figure

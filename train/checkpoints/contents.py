@@ -85,21 +85,20 @@ class Packer:
 def _alike(value: Any, template: Any) -> bool:
     if type(value) is not type(template):
         return False
-    theirs, structure = jax.tree.flatten(template)
     try:
-        ours = structure.flatten_up_to(value)
+        same = jax.tree.map(
+            lambda y, x: isinstance(x, jax.Array) and x.shape == y.shape, template, value
+        )
     except (ValueError, TypeError):
         return False
-    return bool(ours) and all(
-        isinstance(x, jax.Array) and x.shape == y.shape for x, y in zip(ours, theirs, strict=True)
-    )
+    return set(jax.tree.leaves(same)) == {True}
 
 
 def host_array(record: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
     """The array of a record: NumPy's, or a typed key."""
     if record["array"] is None:
         return np.zeros(record["shape"], jax.numpy.dtype(record["dtype"]))
-    array = np.asarray(arrays[record["array"]])
+    array: Any = np.asarray(arrays[record["array"]])
     return jax.random.wrap_key_data(array, impl=record["key"]) if "key" in record else array
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 
-from axonal import CheckpointError, ConfigError, train
+from axonal import CheckpointError, ConfigError, data, train
 from axonal.train.checkpoints import store
 
 FORMAT_1 = Path(__file__).with_name("checkpoint-format-1")
@@ -126,10 +126,20 @@ def test_another_seed_is_not_ignored_silently(fit, copy):
         fit(2, seed=7, resume=copy)
 
 
-def test_a_new_run_does_not_overwrite_another(fit, saved):
+def test_a_new_run_does_not_overwrite_another(fit, saved, tmp_path):
+    (log := tmp_path / "log.csv").write_text("theirs")
     with pytest.raises(CheckpointError, match=r"(?s)another run.*resume="):
-        fit(1, train.Checkpoint(saved))
-    assert steps_in(saved) == [5, 10]
+        fit(1, train.CSVLog(log), train.Checkpoint(saved))
+    assert (steps_in(saved), log.read_text()) == ([5, 10], "theirs")
+
+
+@pytest.mark.parametrize("step", [7, 10])
+def test_a_stream_resumes_within_an_epoch_and_at_its_last_batch(
+    fit, examples, bits, pause, tmp_path, step
+):
+    stream = data.from_generator(lambda: iter(examples.batch(4)))
+    fit(3, pause(step), dataset=stream, resume=tmp_path)
+    assert bits(fit(3, dataset=stream, resume=tmp_path)) == bits(fit(3, dataset=stream))
 
 
 def test_two_live_runs_cannot_share_a_directory(fit, tmp_path):

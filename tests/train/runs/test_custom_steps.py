@@ -60,6 +60,20 @@ def test_handlers_steer_a_custom_step(descent, scripted):
     np.testing.assert_allclose(run.weights["mean"], fit(descent, first(), 2).weights["mean"])
 
 
+def test_a_replaced_state_must_keep_its_form(descent):
+    def grow(event):
+        weights = event.weights | {"mean": np.zeros(3, np.float32)}
+        event.replace_state(event.state.replace(weights=weights))
+
+    with pytest.raises(ShapeError, match=r"(?s)a handler changes the state.*mean"):
+        fit(descent, first(), 1, train.on("step", grow, every_steps=1))
+
+
+def test_eager_mode_agrees(descent):
+    eager, compiled = (fit(descent, first(), mode=mode) for mode in ("eager", "compiled"))
+    assert eager.history["loss"] == pytest.approx(compiled.history["loss"])
+
+
 def gan(state, batch, key):
     own, shake = jax.random.split(state["key"])
     noise = jax.random.normal(key, batch.x.shape) + jax.random.uniform(shake) / 10
