@@ -112,7 +112,8 @@ def compare_precision(
     exact = model.with_precision("float64")
     named = exact.boundary.on_host(inputs)
     expected = _layer_values(exact, weights, named, strict=True)
-    rows, errors = [], {}
+    rows: list[Row] = []
+    errors: dict[str, float] = {}
     for given in [policies] if isinstance(policies, str | Precision) else policies:
         policy = Precision.of(given)
         policy = policy.pin(*model.precision.pinned) if isinstance(given, str) else policy

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from axonal.data import Batch
+from axonal.errors import DivergenceError
 from axonal.nn import Node
 from axonal.nn.precision import is_float
 from axonal.nn.weights import leaves
@@ -53,6 +54,17 @@ def diagnose(step: Step, state: TrainState, batch: Batch, real: Any) -> tuple[st
         if not (params.get(layer, True) and all(finite_at.get(n, True) for n in call.inputs)):
             return layer, f"layer {layer!r} gave the first non-finite gradient.\n{fix(layer)}"
     return None, f"the loss and its gradients are finite, but the update is not.\n{_USUAL}"
+
+
+def bad_last_update(state: TrainState) -> DivergenceError:
+    """The error for an epoch's last accumulated update, given the state before it."""
+    return DivergenceError(
+        f"training diverged at step {int(state.step)}, at the end of an epoch: the accumulated "
+        f"gradients are finite, but the update is not.\n{_USUAL}\n"
+        "The last good state is this error's .state.",
+        step=int(state.step),
+        state=state,
+    )
 
 
 def _watch(step: Step, nodes: list[Node], state: TrainState, batch: Batch, real: Any) -> Any:

@@ -45,7 +45,7 @@ class Supervised(Program):
         self.batch_check = BatchCheck(objective)
         self._plan = plan
         self._eager = EagerStep(self.definition)
-        self._flush = jax.jit(lambda s: layout.keep(self.definition.flush(s)), donate_argnums=0)
+        self._flush = jax.jit(self._guarded_flush, donate_argnums=0)
         self._first = jax.jit(
             lambda w: layout.keep((update.init(w), self.definition.empty_accumulator(w)))
         )
@@ -132,7 +132,17 @@ class Supervised(Program):
 
     def end_epoch(self, state: TrainState) -> TrainState:
         # A short last group is applied, as a short last batch is.
-        return self._flush(state) if state.accumulator else state
+        if not state.accumulator:
+            return state
+        state, sound = self._flush(state)
+        if not sound:
+            raise diagnosis.bad_last_update(state)
+        return state
+
+    def _guarded_flush(self, state: TrainState) -> tuple[TrainState, Array]:
+        sound = self.is_sound(new := self.definition.flush(state))
+        kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
+        return self.layout.keep(kept), self.layout.whole(sound)
 
     def describe(self) -> dict[str, Any]:
         graph = self.model.graph

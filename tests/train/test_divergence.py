@@ -77,6 +77,12 @@ def test_a_bad_update_blames_the_optimizer_even_in_the_last_step():
     assert "update is not" in str(error)
 
 
+def test_a_bad_update_from_an_epochs_last_short_group_is_caught():
+    trainer = trainer_with(jnp.abs, optimizer=optax.sgd(np.inf), accumulate=4)
+    error = diverge(trainer, batches(X[:6]))
+    assert (error.step, error.state.batch, error.state.accumulator.batches) == (3, 3, 3)
+
+
 def test_an_infinite_moment_does_not_stop_a_parameter_in_silence():
     # The gradient is finite and its square is not, so Adam's updates would be 0 from here on.
     error = diverge(trainer_with(jnp.abs, "mae"), batches(with_bad_row([1e25, 0])))

@@ -14,6 +14,7 @@ from contract import SEQUENCE, Row
 from harness import disturbed, floats, is_float, jit
 
 from axonal import CheckpointError, ShapeError, nn, train
+from axonal.nn.probes import TOLERANCES
 
 ROWS = [
     row
@@ -21,8 +22,6 @@ ROWS = [
     for row in importlib.import_module(f"rows.{path.stem}").ROWS
 ]
 PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
-# Between eager and compiled runs, relative to the largest output. docs/layers.md states these.
-TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
 BATCH, LENGTH, PADDING = 3, 6, 2
 
 
@@ -122,7 +121,7 @@ def test_the_manual_lists_every_layer_and_tolerance():
     manual = (Path(__file__).parents[3] / "docs" / "layers.md").read_text()
     assert {cls.__name__ for cls in exported_layers()} - set(re.findall(r"`(\w+)", manual)) == set()
     stated = re.findall(r"^\| (b?float\d+) \| (\S+) \|$", manual, re.MULTILINE)
-    assert {dtype: float(bound) for dtype, bound in stated} == TOLERANCE
+    assert {dtype: float(bound) for dtype, bound in stated} == TOLERANCES
 
 
 def test_inferred_shapes_are_the_real_ones(case):
@@ -271,7 +270,7 @@ def test_a_shared_layer_survives_saving(case, preset_in_turn, tmp_path):
 @pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset != "float64"])
 def test_every_preset_runs_within_its_tolerance(case, preset):
     model = case.model.with_precision(preset)
-    weights, tolerance = model.cast(case.weights), TOLERANCE[model.precision.compute.name]
+    weights, tolerance = model.cast(case.weights), TOLERANCES[model.precision.compute.name]
     compiled = model.predict(weights, case.inputs)
     assert_close(model.predict(weights, case.inputs, mode="eager"), compiled, tolerance)
     assert_close(compiled, case.eager, tolerance)

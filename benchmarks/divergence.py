@@ -1,0 +1,60 @@
+"""What the check for divergence costs: `fit` on the forecast model, with it and without.
+
+python benchmarks/divergence.py [--quick]
+"""
+
+import argparse
+import time
+from contextlib import ExitStack
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+
+from axonal import data, nn, train
+from axonal.train.rewind import Rewind
+from axonal.train.supervised import Supervised
+
+LIMIT = 0.05
+
+
+def unchecked():
+    """Patches that take out the test of the loss, that of the state, and the copies for replay."""
+    step, patches = Supervised.step, ExitStack()
+    for owner, name, replacement in (
+        (Supervised, "step", lambda *arguments: (*step(*arguments)[:2], jnp.array(True))),
+        (Supervised, "is_sound", lambda *_: True),
+        (Rewind, "before", lambda *_: None),
+    ):
+        patches.enter_context(mock.patch.object(owner, name, replacement))
+    return patches
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="only check that everything runs")
+    rounds, epochs = (1, 2) if parser.parse_args().quick else (15, 100)
+    rng = np.random.default_rng(0)
+    dataset = data.from_arrays(rng.normal(size=(1056, 30, 3)), rng.normal(size=1056))
+    dataset = dataset.shuffle(0).batch(32)
+    graph = nn.Input("x", (None, 30, 3)) >> nn.Flatten() >> nn.Dense(128) >> nn.ReLU()
+    model = nn.Model(graph >> nn.Dense(1))
+    trainers = {setting: train.Trainer(model, "mse") for setting in (ExitStack, unchecked)}
+
+    def seconds(setting):
+        with setting():
+            began = time.perf_counter()
+            trainers[setting].fit(dataset, epochs, progress=False)
+            return time.perf_counter() - began
+
+    # The first round compiles.
+    ratios = [seconds(ExitStack) / seconds(unchecked) for _ in range(rounds + 1)][1:]
+    low, cost, high = np.percentile(ratios, [25, 50, 75]) - 1
+    verdict = "met" if cost < LIMIT else "MISSED"
+    print(
+        f"The check costs {cost:.1%} (quartiles {low:.1%} to {high:.1%}); < {LIMIT:.0%} {verdict}"
+    )
+
+
+if __name__ == "__main__":
+    main()
