@@ -21,7 +21,7 @@ PIXELS, LATENT = 28 * 28, 32
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("folder", nargs="?", type=Path, default="/usr/share/datasets/fashion-mnist")
 parser.add_argument("--out", type=Path, default=Path("out"), help="where the picture goes")
-parser.add_argument("--quick", action="store_true", help="train for one epoch, not ten")
+parser.add_argument("--quick", action="store_true", help="train for three epochs, not ten")
 args = parser.parse_args()
 if not args.folder.is_dir():
     parser.error(f"no folder {args.folder}. Name one, or `apt install dataset-fashion-mnist`.")
@@ -72,7 +72,7 @@ def step(state, batch, key):
 first = {"generator": generator.init(seed=0), "critic": critic.init(seed=1)}
 run = train.CustomTrainer(step).fit(
     data.from_arrays(images).shuffle(seed=0).batch(100),
-    epochs=1 if args.quick else 10,
+    epochs=3 if args.quick else 10,
     state={name: (weights, optimizer.init(weights.params)) for name, weights in first.items()},
 )
 

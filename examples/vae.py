@@ -19,12 +19,12 @@ PIXELS, LATENT = 28 * 28, 16
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("folder", nargs="?", type=Path, default="/usr/share/datasets/fashion-mnist")
 parser.add_argument("--out", type=Path, default=Path("out"), help="where the picture goes")
-parser.add_argument("--quick", action="store_true", help="two epochs on 2,000 images")
+parser.add_argument("--quick", action="store_true", help="train for one epoch, not ten")
 args = parser.parse_args()
 if not args.folder.is_dir():
     parser.error(f"no folder {args.folder}. Name one, or `apt install dataset-fashion-mnist`.")
 
-images = data.read_array(args.folder / "train-images-idx3-ubyte.gz")[: 2000 if args.quick else None]
+images = data.read_array(args.folder / "train-images-idx3-ubyte.gz")
 images = images.reshape(-1, PIXELS) / np.float32(255)
 training, validation = data.from_arrays(images, images).shuffle(seed=0).split(0.9)
 
@@ -36,7 +36,7 @@ decode = nn.Block(nn.Dense(256), nn.ReLU(), nn.Dense(PIXELS), nn.Sigmoid(), name
 model = nn.Model(code >> decode)
 
 trainer = train.Trainer(model, "binary_cross_entropy", optax.adam(2e-3), metrics=["mae"])
-run = trainer.fit(training.batch(128), 2 if args.quick else 10, validation=validation.batch(1000))
+run = trainer.fit(training.batch(128), 1 if args.quick else 10, validation=validation.batch(1000))
 flat = np.abs(images - images.mean(0)).mean()
 print(f"Held-out error per pixel: {run.history['val_mae'][-1]:.3f}; the mean image: {flat:.3f}")
 
