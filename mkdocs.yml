@@ -13,6 +13,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -18,11 +18,14 @@ class Options(griffe.Extension):
         real = griffe.dynamic_import(cls.path)
         if issubclass(real, nn.Layer) and real not in (nn.Layer, nn.Composite):
             # A layer is used through its options; its methods are how it works.
-            for member in cls.members.values():
-                member.public = member.name == "__init__"
-        if "__init__" in cls.members or not dataclasses.is_dataclass(real):
+            for name, member in list(cls.members.items()):
+                if member.is_function and name != "__init__":
+                    cls.del_member(name)
+        if "__init__" in cls.members or not (
+            dataclasses.is_dataclass(real) or hasattr(real, "_fields")
+        ):
             return
-        options = inspect.signature(real).parameters
+        options = {n: p for n, p in inspect.signature(real).parameters.items() if n[0] != "_"}
         parameters = griffe.Parameters(griffe.Parameter("self"), *map(_parameter, options.values()))
         cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
         if cls.docstring:
