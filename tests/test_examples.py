@@ -76,13 +76,6 @@ def precision(run, out):
 
 
 @checks
-def precision(run, out):
-    output = run()
-    assert "PrecisionError: the optimizer state does not follow the float64 policy" in output
-    assert numbers(output, "Loss after the fix")[0] < 1e-16  # Below what float32 can reach.
-
-
-@checks
 def penguins(run, out):
     rows, accuracy = numbers(run(), "Accuracy on")
     assert rows > 100
