@@ -90,11 +90,12 @@ def epochs(quick):
 
 def models(quick):
     count, sizes = 2 if quick else 50, []
+    dataset = data.from_arrays(np.ones((8, 512)), np.ones((8, 512))).batch(4)
     for _ in range(count):
-        trainer, dataset = workload(256, 128)
-        run = trainer.fit(dataset, progress=False)
-        trainer.model.predict(run.weights, np.zeros((2, 64)))
-        del trainer, dataset, run
+        # One layer compiles quickly, and a megabyte of weights would show if it were kept.
+        model = nn.Model(nn.Input("x", (None, 512)) >> nn.Dense(512))
+        train.Trainer(model, "mse", "sgd").fit(dataset, progress=False)
+        del model
         sizes.append(resident_megabytes())
     show_growth(f"memory over {count} models", sizes)
 
