@@ -137,7 +137,11 @@ def test_the_loss_and_the_optimizer_are_audited_but_its_scalars_are_exempt():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: type(row.layer).__name__)
+@pytest.mark.parametrize(
+    "row",
+    [row for row in ROWS if not isinstance(row.layer, nn.ArgMax)],  # It has no way back.
+    ids=lambda row: type(row.layer).__name__,
+)
 @pytest.mark.parametrize("preset", ["float64", "mixed_bfloat16"])
 def test_no_built_in_layer_leaks_on_the_way_back_to_its_inputs(row, preset):
     def wire(layer, *inputs):

@@ -49,7 +49,9 @@ WRAPPERS = {name: getattr(contrib, name)(3e-2) for name in CONTRIB.split()} | {
     "apply_every": optax.chain(ADAM, optax.apply_every(2)),
     "flatten": optax.flatten(ADAM),
     "lookahead": optax.lookahead(ADAM, 2, 0.5),
-    "backtracking": optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(9)),
+    "backtracking": optax.lbfgs(
+        linesearch=optax.scale_by_backtracking_linesearch(30, decrease_factor=0.5)
+    ),
     "plateau": optax.chain(ADAM, contrib.reduce_on_plateau()),
     "mechanize": contrib.mechanize(ADAM),
     "sam": optax.chain(optax.clip(5.0), contrib.sam(ADAM, optax.sgd(0.01))),
