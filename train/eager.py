@@ -1,7 +1,5 @@
 """The training step op by op, in a way that lets a layer see its values."""
 
-from typing import Any
-
 import jax
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
@@ -9,6 +7,7 @@ from jax.extend.core import jaxpr_as_fun
 from axonal.data import Batch
 from axonal.train.state import TrainState
 from axonal.train.step import Step
+from axonal.train.totals import Statistics
 
 
 class EagerStep:
@@ -22,11 +21,14 @@ class EagerStep:
     def __init__(self, step: Step) -> None:
         self._step, self._traced = step, jax.jit(step.__call__)
 
-    def __call__(self, state: TrainState, batch: Batch, real: Array | None) -> Any:
+    def __call__(
+        self, state: TrainState, batch: Batch, real: Array | None
+    ) -> tuple[TrainState, Statistics, Array]:
         step = self._step
         with jax.disable_jit(False):
             traced = self._traced.trace(state, batch, real)
         params = step.update.point(state, step.update.precision.full)
         step.gradient(state, batch, real, reference=True).run(params)
         results = jaxpr_as_fun(traced.jaxpr)(*jax.tree.leaves((state, batch, real)))
-        return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+        new, statistics, healthy = jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+        return new, statistics, healthy
