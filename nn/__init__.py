@@ -63,6 +63,7 @@ from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.numerics import compare_precision
+from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
 from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
@@ -140,6 +141,7 @@ __all__ = [
     "PReLU",
     "Pad",
     "Parameter",
+    "Plan",
     "Pointwise",
     "Precision",
     "Product",

@@ -13,7 +13,7 @@ from axonal import devices
 from axonal.errors import AxonalError, ConfigError, brief
 from axonal.nn import adapt, probes
 from axonal.nn.model import Model
-from axonal.nn.plan import Plan, default_plan
+from axonal.nn.plan import Plan, bind, default_plan
 from axonal.nn.precision import Precision, is_float
 from axonal.nn.probes import Probed, difference, probe
 from axonal.nn.weights import Weights
@@ -117,7 +117,7 @@ def check_backends(
         arguments = jax.device_put((*arguments, expected.values), places[0])
         shapes = {name: x.shape for name, x in named.items()}
         plan = plan or default_plan(model.graph, shapes, places[0].platform)
-        for backend, function in _backends(run, plan.bind(model.graph), arguments, places):
+        for backend, function in _backends(run, bind(plan, model.graph), arguments, places):
             try:
                 rows.append(_compare(model, backend, jax.device_get(function()), expected))
             except Exception as error:

@@ -66,6 +66,7 @@ class Scope:
         training: Whether this is a training pass. It is false for a frozen layer with state.
         dtype: The floating dtype in which this layer computes. Inputs and parameters have it.
         full: The policy's full dtype, for sums and statistics.
+        unroll: What to pass as `unroll` to a `jax.lax.scan`, as the plan chose it.
     """
 
     training: bool
@@ -82,6 +83,7 @@ class Scope:
     _state: Mapping[str, Array] | None = None
     _use: int = 0
     _draws: int = 0
+    unroll: int = 1
     facts: Facts = dataclasses.field(default_factory=Facts)
     updates: dict[str, Array] = dataclasses.field(default_factory=dict)
     losses: list[Array] = dataclasses.field(default_factory=list)

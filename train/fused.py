@@ -13,6 +13,8 @@ from jax import Array
 
 from axonal.data import Batch
 from axonal.nn.inference import explain
+from axonal.nn.kernels.blocks import COMPILER_OPTIONS
+from axonal.nn.plan import slow_in_loops
 from axonal.train import totals as sums
 from axonal.train import validation
 from axonal.train.feed import Chunk
@@ -20,7 +22,7 @@ from axonal.train.program import Program
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.totals import Statistics, Totals
 
-CALL_SECONDS = 0.2
+CALL_SECONDS = 0.5
 """How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
 
 
@@ -38,7 +40,8 @@ class Kernel:
     """The loop for chunks of one form.
 
     The number of steps is an argument, so one compiled program serves every call, and where the
-    calls begin and end cannot change the result.
+    calls begin and end cannot change the result. Where a device loop would slow the step down,
+    the function does one step, and is called again.
     """
 
     function: Callable[..., Any]
@@ -55,17 +58,21 @@ class Kernel:
         """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
         began = time.perf_counter()
         totals = totals or self.empty_totals()
-        span = np.array([start, stop], np.int32)
-        new, totals, status = self.function(
-            state, totals, chunk.arrays, chunk.ids, chunk.rows, span
-        )
-        stop, healthy = np.asarray(status).tolist()
+        reached, healthy = start, True
+        while healthy and reached < stop:
+            span = np.array([reached, stop], np.int32)
+            new, totals, status = self.function(
+                state, totals, chunk.arrays, chunk.ids, chunk.rows, span
+            )
+            state = state if new is None else new
+            reached, healthy = np.asarray(status).tolist()
+        stop = reached
         pace = (time.perf_counter() - began) / max(stop - start, 1)
         # A short call overstates the cost of a step, so only a slow one may shrink the next.
         steps = max(1, int(CALL_SECONDS / pace))
         if steps > self.steps_per_call or pace * (stop - start) > CALL_SECONDS:
             self.steps_per_call = steps
-        return Outcome(state if new is None else new, totals, stop, bool(healthy))
+        return Outcome(state, totals, stop, bool(healthy))
 
 
 class Fused:
@@ -111,18 +118,21 @@ class Fused:
             filled = dataclasses.replace(form, arrays=data[0], ids=data[1], rows=data[2])
             return step(state, *self.batch(state, filled, index))
 
-        after, statistics, _ = jax.eval_shape(once, state, data, np.int32(0))
+        traced = jax.jit(once).trace(state, data, np.int32(0))
+        after, statistics, _ = traced.out_info
         if self._trains:
             validation.check_fixed_point(state, after)
         zeros, layout = sums.zeros(statistics, self._program.precision.full), self._program.layout
-        loop = partial(self._loop, once)
         if eager:
-            return Kernel(jax.disable_jit()(loop), partial(layout.place, zeros))
-        compiled = jax.jit(loop, donate_argnums=(0,) if self._trains else ())
-        lowered = compiled.lower(state, layout.place(zeros), *data, np.zeros(2, np.int32))
-        return Kernel(lowered.compile(), partial(layout.place, zeros))
+            loop = jax.disable_jit()(partial(self._loop, once, True))
+            return Kernel(loop, partial(layout.place, zeros))
+        loops = not (layout.platform == "cpu" and slow_in_loops(traced.jaxpr.jaxpr))
+        jitted = jax.jit(partial(self._loop, once, loops), donate_argnums=(0,) * self._trains)
+        lowered = jitted.lower(state, layout.place(zeros), *data, np.zeros(2, np.int32))
+        compiled = lowered.compile(COMPILER_OPTIONS if layout.platform == "cpu" else None)
+        return Kernel(compiled, partial(layout.place, zeros))
 
-    def _loop(self, once: Any, state: Any, totals: Totals, *arguments: Any) -> Any:
+    def _loop(self, once: Any, loops: bool, state: Any, totals: Totals, *arguments: Any) -> Any:
         *data, (start, stop) = arguments
         layout = self._program.layout
 
@@ -132,9 +142,9 @@ class Fused:
             return index + 1, healthy, layout.keep(new), sums.add(totals, statistics)
 
         first = start, jnp.array(True), state if self._trains else None, totals
-        index, healthy, new, totals = jax.lax.while_loop(
-            lambda c: (c[0] < stop) & c[1], body, first
-        )
+        if loops:
+            last = jax.lax.while_loop(lambda carry: (carry[0] < stop) & carry[1], body, first)
+        index, healthy, new, totals = last if loops else body(first)
         if new is not None:
             # Once per call, as a bad gradient in its last step has not yet reached a loss.
             healthy &= self._program.is_sound(new)

@@ -9,7 +9,8 @@ from jax import Array
 
 from axonal.data import Batch
 from axonal.nn import Weights
-from axonal.nn.plan import Plan
+from axonal.nn.kernels.blocks import over_blocks
+from axonal.nn.plan import Plan, bind
 from axonal.nn.weights import Tree
 from axonal.train.heads import Term
 from axonal.train.objective import Objective, Pass
@@ -39,14 +40,14 @@ class Gradient:
         self._options: dict[str, Any] = {
             "key": key,
             "frozen": frozen,
-            "kernels": plan.bind(objective.graph),
+            "kernels": bind(plan, objective.graph),
         }
 
     def run(self, params: Tree, part: Any = None, **options: Any) -> Pass:
         """A training pass over the batch, or over a tile given as `(batch, real, rows)`."""
         batch, real, rows = part or (self._batch, self._real, None)
         weights = Weights(self._weights.params | params, self._weights.state)
-        return self._objective.run(weights, batch, real, rows=rows, **self._options, **options)
+        return self._objective.run(weights, batch, real, rows=rows, **self._options | options)
 
     def __call__(self, params: Tree, factors: Mapping[str, Any]) -> tuple[Tree, Pass]:
         """The gradient of `combine(terms, factors)`, and the pass that gave it."""
@@ -57,21 +58,14 @@ class Gradient:
 
         # Every tile divides by the whole batch's counts. They depend on masks and labels alone,
         # so the compiler drops the rest of this pass.
-        whole = self.run(params).terms
-        tiles = -(-rows // tile)
-        ids, real = jnp.arange(tiles * tile, dtype=jnp.int32), self._real
-        if tiles * tile > rows:
-            real = (ids < rows) if real is None else (ids < rows) & real[ids % rows]
-        batch = jax.tree.map(lambda x: x[ids % rows] if len(ids) > rows else x, self._batch)
-        parts = jax.tree.map(lambda x: x.reshape(tiles, tile, *x.shape[1:]), (batch, real, ids))
+        whole = self.run(params, kernels={}).terms
 
-        def add(total: Tree, part: Any) -> tuple[Tree, Any]:
+        def one(part: Any) -> tuple[Any, Any]:
             grads, done = self._differentiate(params, factors, part, whole)
-            return jax.tree.map(jnp.add, total, grads), (done.terms, done.readings)
+            return (grads, done.terms), done.readings
 
-        grads, (terms, readings) = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), parts)
-        terms = jax.tree.map(jnp.sum, terms)
-        readings = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], readings)
+        parts = self._batch, self._real, jnp.arange(rows, dtype=jnp.int32)
+        (grads, terms), readings = over_blocks(one, parts, tile)
         return grads, Pass(terms, readings, self._weights.state)
 
     def _differentiate(
@@ -84,5 +78,8 @@ class Gradient:
             }
             return combine(terms, factors), done
 
+        if self._plan.remat:
+            # Products cost the most to redo, so only what lies between them is recomputed.
+            loss = jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable)
         result: tuple[Tree, Pass] = jax.grad(loss, has_aux=True)(params)
         return result

@@ -12,7 +12,7 @@ from jax import Array
 from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.nn import Weights
-from axonal.nn.plan import Plan, default_plan
+from axonal.nn.plan import Plan, bind, default_plan
 from axonal.nn.precision import cast_floats, is_traced
 from axonal.train import diagnosis, validation
 from axonal.train.batches import BatchCheck, Where
@@ -50,17 +50,26 @@ class Supervised(Program):
             lambda w: layout.keep((update.init(w), self.definition.empty_accumulator(w)))
         )
         self._validate = functools.lru_cache(8)(self._validate_form)
-        if plan and plan.tile and not self.pads:
-            raise ConfigError("this plan has tiles, but a layer, loss or metric mixes rows.")
+        self._default_plan = functools.lru_cache(64)(self._choose_plan)
+        if not isinstance(plan, Plan | None):
+            raise ConfigError(f"plan is an nn.Plan, as from train.tune, not {plan!r}.")
+        if plan:
+            objective.graph.select(plan.fast)
+            if plan.tile and not self.pads:
+                raise ConfigError("this plan has tiles, but a layer, loss or metric mixes rows.")
 
     def plan(self, batch: Batch) -> Plan:
         """The given plan, or the default one for this batch's shapes."""
-        if self._plan is not None:
-            return self._plan
-        shapes = {name: x.shape for name, x in self.model.boundary.by_name(batch.x).items()}
-        plan = default_plan(self.objective.graph, shapes, self.layout.platform)
-        whole = not self.pads or len(self.layout.devices) > 1
-        return dataclasses.replace(plan, tile=None) if whole else plan
+        inputs = self.model.boundary.by_name(batch.x)
+        return self._plan or self._default_plan(tuple((n, x.shape) for n, x in inputs.items()))
+
+    def _choose_plan(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Plan:
+        # Blocks and tiles would undo the division of a batch among devices.
+        if len(self.layout.devices) > 1:
+            return Plan()
+        self.model.boundary.check_shapes(shapes)
+        plan = default_plan(self.objective.graph, dict(shapes), self.layout.platform)
+        return plan if self.pads else dataclasses.replace(plan, tile=None)
 
     def abstract_state(self) -> TrainState:
         """The shapes and dtypes of this program's state."""
@@ -118,7 +127,7 @@ class Supervised(Program):
         return self.definition(state, batch, real)
 
     def measure(self, weights: Any, batch: Batch, real: Array | None) -> tuple[Statistics, Array]:
-        kernels = self.plan(batch).bind(self.objective.graph)
+        kernels = bind(self.plan(batch), self.objective.graph)
         done = self.objective.run(weights, batch, real, kernels=kernels)
         valid = jnp.array(True) if done.failed is None else ~done.failed
         return self.objective.statistics(done, batch, real), valid

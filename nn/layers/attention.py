@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -73,6 +74,11 @@ class Attention(_OnSequences):
         self.require("dropout", 0 <= self.dropout < 1, "at least 0 and below 1")
 
     def forward(self, scope: Scope, query: Array, key: Array, value: Array) -> Array:
+        return self.run(scope, query, key, value, attend=self.attend)
+
+    def run(self, scope: Scope, *inputs: Array, attend: Callable[..., Array]) -> Array:
+        """`forward`, with `attend` or a faster equivalent for the products."""
+        query, key, value = inputs
         masks = [self.real_steps(scope, x, n) for n, x in enumerate((query, key, value))]
         size, groups = self._head_size_and_groups(query, key, value)
         (batch, queries), keys = query.shape[:2], key.shape[1]
@@ -85,6 +91,15 @@ class Attention(_OnSequences):
 
         query = (query / math.sqrt(size)).reshape(batch, queries, groups, -1, size)
         key, value = (x.reshape(batch, keys, groups, -1) for x in (key, value))
+        y = attend(scope, query, key, value, allowed).reshape(batch, queries, -1)
+        if allowed is None or all(real is None for real in masks[1:]):
+            return y
+        return jnp.where(allowed.any(-1, keepdims=True), y, 0)
+
+    def attend(
+        self, scope: Scope, query: Array, key: Array, value: Array, allowed: Array | None
+    ) -> Array:
+        """Mix values for scaled queries, `(batch, queries, groups, heads / groups, size)`."""
         logits = _logits(query, key, scope.full)
         if allowed is not None:
             logits = jnp.where(allowed[:, None, None], logits, jnp.finfo(scope.full).min / 4)
@@ -92,10 +107,7 @@ class Attention(_OnSequences):
         if scope.training and self.dropout:
             kept = scope.bernoulli(1 - self.dropout, weights.shape)
             weights = jnp.where(kept, weights / (1 - self.dropout), 0)
-        y = jnp.einsum("bghqk,bkgd->bqghd", weights, value).reshape(batch, queries, -1)
-        if allowed is None or all(real is None for real in masks[1:]):
-            return y
-        return jnp.where(allowed.any(-1, keepdims=True), y, 0)
+        return jnp.einsum("bghqk,bkgd->bqghd", weights, value)
 
     def _head_size_and_groups(self, query: Array, key: Array, value: Array) -> tuple[int, int]:
         if key.shape[1] != value.shape[1]:

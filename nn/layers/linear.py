@@ -29,9 +29,11 @@ class _Affine(Layer):
 class Dense(_Affine):
     """An affine map of the last axis: `(..., n) -> (..., units)`."""
 
+    def kernel(self, scope: Scope, x: Array) -> Array:
+        return scope.param("kernel", (x.shape[-1], self.units), self.kernel_init)
+
     def forward(self, scope: Scope, x: Array) -> Array:
-        y = x @ scope.param("kernel", (x.shape[-1], self.units), self.kernel_init)
-        return self.add_bias(scope, y)
+        return self.add_bias(scope, x @ self.kernel(scope, x))
 
 
 class Bilinear(_Affine):

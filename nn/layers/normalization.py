@@ -73,20 +73,28 @@ class BatchNorm(_Norm):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         channels, mask = x.shape[-1:], scope.mask()
-        mean, var = scope.state("mean", channels), scope.state("var", channels, "ones")
         if scope.training:
-            running_mean, running_var = mean, var
             count, mean, var = map(jnp.ravel, moments(x, tuple(range(x.ndim - 1)), mask))
-            # A single value says nothing about the variance, and no value nothing about the mean.
-            unbiased = jnp.where(count > 1, var * count / jnp.maximum(count - 1, 1), running_var)
-            seen = jnp.where(count > 0, mean, running_mean)
-            scope.update("mean", self.momentum * running_mean + (1 - self.momentum) * seen)
-            scope.update("var", self.momentum * running_var + (1 - self.momentum) * unbiased)
+            self.track(scope, count, mean, var)
+        else:
+            mean, var = self._running(scope, channels)
         factor = jax.lax.rsqrt(var + self.epsilon)
         if self.use_scale:
             factor = factor * scope.param("scale", channels, "ones")
         y = (x - mean) * factor
         return y + scope.param("bias", channels, "zeros") if self.use_bias else y
+
+    def track(self, scope: Scope, count: Array, mean: Array, var: Array) -> None:
+        """Move the running statistics towards a batch's mean and biased variance."""
+        running_mean, running_var = self._running(scope, mean.shape)
+        # A single value says nothing about the variance, and no value nothing about the mean.
+        unbiased = jnp.where(count > 1, var * count / jnp.maximum(count - 1, 1), running_var)
+        seen = jnp.where(count > 0, mean, running_mean)
+        scope.update("mean", self.momentum * running_mean + (1 - self.momentum) * seen)
+        scope.update("var", self.momentum * running_var + (1 - self.momentum) * unbiased)
+
+    def _running(self, scope: Scope, channels: tuple[int, ...]) -> tuple[Array, Array]:
+        return scope.state("mean", channels), scope.state("var", channels, "ones")
 
 
 class _AlongAxes(_Norm):

@@ -1,6 +1,7 @@
 """Recurrent layers. They run along axis 1, and skip its masked steps wherever those lie."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -52,6 +53,12 @@ class Recurrent(Layer):
         self.require_positive("units")
 
     def forward(self, scope: Scope, x: Array, *state: Array) -> Array | tuple[Array, ...]:
+        return self.run(scope, x, state, self.recur)
+
+    def run(
+        self, scope: Scope, x: Array, state: Carry, recur: Callable[..., tuple[Carry, Array]]
+    ) -> Array | tuple[Array, ...]:
+        """`forward`, with `recur` or a faster equivalent for the loop."""
         window, mask = self.window(x.ndim), scope.mask()
         if mask is not None:
             if any(size != 1 for size in mask.shape[2:]):
@@ -68,7 +75,7 @@ class Recurrent(Layer):
             bias = scope.param("bias", biases.shape, biases)
             projected += jnp.expand_dims(bias, range(x.ndim - 1))
 
-        carry, outputs = self.recur(scope, projected, carry, mask)
+        carry, outputs = recur(scope, projected, carry, mask)
         y = outputs.swapaxes(0, 1) if self.return_sequences else carry[0]
         return (y, *carry) if self.return_state else y
 
@@ -93,7 +100,9 @@ class Recurrent(Layer):
             kept = tuple(jnp.where(real, a, b) for a, b in zip(new, old, strict=True))
             return kept, jnp.where(real, new[0], 0)
 
-        return jax.lax.scan(step, carry, (projected, mask), reverse=self.reverse)
+        return jax.lax.scan(
+            step, carry, (projected, mask), reverse=self.reverse, unroll=scope.unroll
+        )
 
     def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
         """One step, from the input's share of the gates and what `cell_weights` gave."""
@@ -112,7 +121,8 @@ class Recurrent(Layer):
 
     def project(self, x: Array, kernel: Array) -> Array:
         """Apply a kernel to inputs or to a state."""
-        return x @ kernel
+        # As a plain matrix, since XLA would transpose the whole gradient of a deeper one.
+        return (jax.lax.collapse(x, 0, x.ndim - 1) @ kernel).reshape(*x.shape[:-1], kernel.shape[1])
 
     def _initial(self, scope: Scope, shape: tuple[int, ...], state: Carry) -> Carry:
         if not state:

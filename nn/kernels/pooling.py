@@ -1,0 +1,65 @@
+"""Max pooling over windows that do not overlap, as elementwise selects."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.nn.kernels.blocks import stored
+from axonal.nn.layers.pooling import MaxPool
+from axonal.nn.scope import Scope
+
+MOST_POSITIONS = 27
+"""Each position of the window is one operand of a fused loop."""
+
+
+def max_pool(layer: MaxPool, scope: Scope, x: Array) -> Array | None:
+    """`MaxPool.forward`, or `None` for overlapping or large windows, padding or a mask."""
+    geometry = layer.geometry(x.shape)
+    plain = geometry.window == geometry.strides and not any(map(sum, geometry.padding))
+    if not plain or len(_corners(geometry.window)) > MOST_POSITIONS or scope.mask() is not None:
+        return None
+    used = (size - size % width for size, width in zip(x.shape[1:], geometry.window, strict=False))
+    y: Array = _pool(x[:, *map(slice, used)], geometry.window)
+    return y
+
+
+def _corners(window: tuple[int, ...]) -> list[tuple[int, ...]]:
+    return list(itertools.islice(itertools.product(*map(range, window)), MOST_POSITIONS + 1))
+
+
+def _interleave(sizes: tuple[int, ...], window: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.chain(*zip(sizes, window, strict=True)))
+
+
+def _forward(x: Array, window: tuple[int, ...]) -> tuple[Array, Array]:
+    x = stored(x)
+    sizes = tuple(size // width for size, width in zip(x.shape[1:], window, strict=False))
+    split = x.reshape(x.shape[0], *_interleave(sizes, window), x.shape[-1])
+    whole = (slice(None),) * len(window)
+    views = [split[:, *_interleave(whole, corner)] for corner in _corners(window)]  # type: ignore[arg-type]
+    best, first = views[0], jnp.zeros(views[0].shape, jnp.int32)
+    for number, view in enumerate(views[1:], 1):
+        # A tie leaves the earlier position, which is where the reference sends the gradient.
+        first, best = jnp.where(view > best, number, first), jnp.maximum(best, view)
+    return stored(best), stored(first)
+
+
+def _backward(window: tuple[int, ...], first: Array, grad: Array) -> tuple[Array]:
+    grad, (rows, *sizes, channels) = stored(grad), grad.shape
+    ones = (1,) * len(window)
+    spread = rows, *_interleave(tuple(sizes), ones), channels
+    numbers = jnp.arange(len(_corners(window)), dtype=first.dtype)
+    chosen = first.reshape(spread) == numbers.reshape(1, *_interleave(ones, window), 1)
+    whole = (size * width for size, width in zip(sizes, window, strict=True))
+    return (jnp.where(chosen, grad.reshape(spread), 0).reshape(rows, *whole, channels),)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _pool(x: Array, window: tuple[int, ...]) -> Array:
+    return _forward(x, window)[0]
+
+
+_pool.defvjp(_forward, _backward)
