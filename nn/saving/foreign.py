@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ class ImportReport(Report):
 
     Attributes:
         matched: The source of each variable that was found.
-        missing: Variables that kept their initial values.
+        missing: Variables that kept their values from `weights=`.
         unused: Tensors that no variable took.
     """
 
@@ -84,10 +83,10 @@ def import_weights(
             that gives a tensor's new name, or `None` to skip it.
         convert: For a glob pattern of original names, a function such as `np.transpose` that
             gives the tensor in Axonal's layout. It takes the place of the automatic transposition.
-        weights: The values of variables that are not found. By default, `model.init()`.
+        weights: The values of variables that are not found. Without it, all must be found.
 
     Returns:
-        The weights, and a report of what matched. Missing variables are also logged as a warning.
+        The weights, and a report of what matched.
     """
     base = check_model(model).init() if weights is None else weights
     model.check(base)
@@ -131,11 +130,15 @@ def import_weights(
             f"no tensor matches a variable.\nTensors: {listing(map(repr, keys))}.\n"
             f"Variables: {listing(missing)}.\nPass rename={{old: new}}, or name the layers alike."
         )
-    if missing:
-        logging.getLogger("axonal").warning("Not found, so not imported: %s.", listing(missing))
     used = {match.tensor for match in matched.values()}
-    report = ImportReport(matched, tuple(missing), tuple(key for key in tensors if key not in used))
-    return model.cast(Weights(*parts)), report
+    unused = tuple(key for key in tensors if key not in used)
+    if missing and weights is None:
+        raise ConfigError(
+            f"some variables have no tensor: {listing(missing)}.\n"
+            f"Unused tensors: {listing(map(repr, unused)) or 'none'}.\n"
+            "Match them with rename={old: new}, or pass weights=model.init() to start them afresh."
+        )
+    return model.cast(Weights(*parts)), ImportReport(matched, tuple(missing), unused)
 
 
 def _read(path: container.FilePath) -> container.Tensors:

@@ -14,7 +14,7 @@ def model():
     return nn.Model(nn.Input("x", (None, 3)) >> body >> nn.Dense(1, name="head"))
 
 
-def test_pytorch_names_and_layout_with_a_report(model, tmp_path, caplog):
+def test_pytorch_names_and_layout_with_a_report(model, tmp_path):
     tensors = {
         "net.body.fc.weight": SQUARE,
         "net.body.norm.weight": np.float32([1, 2, 3]),
@@ -22,7 +22,10 @@ def test_pytorch_names_and_layout_with_a_report(model, tmp_path, caplog):
         "net.pooler.weight": np.zeros(2),
     }
     safetensors.numpy.save_file(tensors, tmp_path / "theirs")
-    weights, report = nn.import_weights(tmp_path / "theirs", model, rename={"net.": ""})
+    path, start = tmp_path / "theirs", model.init(1)
+    with pytest.raises(ConfigError, match=r"(?s)no tensor: .*head.kernel.*pooler.*weights="):
+        nn.import_weights(path, model, rename={"net.": ""})
+    weights, report = nn.import_weights(path, model, rename={"net.": ""}, weights=start)
     model.check(weights)
     np.testing.assert_array_equal(weights.params["body/fc"]["kernel"], np.float32(SQUARE.T))
     np.testing.assert_array_equal(weights.params["body/norm"]["scale"], [1, 2, 3])
@@ -30,7 +33,7 @@ def test_pytorch_names_and_layout_with_a_report(model, tmp_path, caplog):
     assert report.matched["body/fc.kernel"].changes == ("transposed", "cast from float64")
     assert report.unused == ("net.pooler.weight",)
     assert "head.kernel" in report.missing
-    assert "head.kernel" in caplog.text
+    np.testing.assert_array_equal(weights.params["head"]["kernel"], start.params["head"]["kernel"])
     assert "3 matched, 5 missing, 1 unused" in str(report)
 
 
@@ -43,7 +46,7 @@ def test_pytorch_names_and_layout_with_a_report(model, tmp_path, caplog):
     ],
 )
 def test_a_kernel_in_our_layout_is_not_transposed(model, key, options):
-    weights, _ = nn.import_weights({key: SQUARE}, model, **options)
+    weights, _ = nn.import_weights({key: SQUARE}, model, weights=model.init(), **options)
     np.testing.assert_array_equal(weights.params["body/fc"]["kernel"], np.float32(SQUARE))
 
 
