@@ -10,6 +10,7 @@ import numpy as np
 
 from axonal.errors import ConfigError
 from axonal.nn import compiler
+from axonal.nn.layers.scaling import Unstandardize
 from axonal.nn.model import Model
 from axonal.nn.precision import DType, Precision, is_float
 from axonal.nn.values import HostArray
@@ -43,7 +44,8 @@ class PrecisionComparison(Report):
     """The result of `compare_precision`. `report["dense_0", "bfloat16"]` gives a row.
 
     Attributes:
-        errors: The largest error among the model's outputs, by policy.
+        errors: By policy, the largest error among the model's outputs and the inputs of its
+            `Unstandardize` layers.
         tolerance: The error up to which a policy counts as safe.
     """
 
@@ -112,6 +114,9 @@ def compare_precision(
     exact = model.with_precision("float64")
     named = exact.boundary.on_host(inputs)
     expected = _layer_values(exact, weights, named, strict=True)
+    # After `Unstandardize` an error is relative to the target's offset, which hides it.
+    unscaled = [c.inputs[0] for c in model.graph.calls if isinstance(c.layer, Unstandardize)]
+    judged = [model.graph.source(node) for node in (*model.graph.outputs.values(), *unscaled)]
     rows: list[Row] = []
     errors: dict[str, float] = {}
     for given in [policies] if isinstance(policies, str | Precision) else policies:
@@ -123,8 +128,7 @@ def compare_precision(
             continue
         found = _layer_values(model.with_precision(policy), weights, named, strict=False)
         own = {name: _row(name, label, found[name], expected[name]) for name in expected}
-        outputs = map(model.graph.source, model.graph.outputs.values())
-        errors[label] = max((own[name].error for name in outputs if name in own), default=0.0)
+        errors[label] = max((own[name].error for name in judged if name in own), default=0.0)
         rows += own.values()
     if not errors:
         raise ConfigError("policies is empty. Name at least one, such as 'mixed_bfloat16'.")

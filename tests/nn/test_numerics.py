@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from axonal import ConfigError, DataError, PrecisionError, nn
+from axonal import ConfigError, DataError, PrecisionError, data, nn
 
 X = np.random.default_rng(0).uniform(1, 2, (16, 4))
 
@@ -45,6 +45,15 @@ def test_a_loss_of_digits_is_blamed_on_the_layer_where_it_shows():
     model = nn.Model(nn.Input("x", (None, 4)) >> nn.ReLU() >> nn.LayerNorm())
     report = nn.compare_precision(model, model.init(), X + 4000, "mixed_bfloat16")
     assert report.culprit("mixed_bfloat16") == "layer_norm_0"
+
+
+def test_the_offset_of_a_target_does_not_hide_an_error():
+    model = nn.Model(nn.Input("x", (None, 4)) >> nn.ReLU() >> nn.Unstandardize())
+    weights = model.adapt(model.init(), data.from_arrays(X, X + 4000))
+    report = nn.compare_precision(model, weights, X, "mixed_bfloat16", tolerance=1e-4)
+    assert report["unstandardize_0", "mixed_bfloat16"].error < 1e-4
+    assert report.safe == []
+    assert report.culprit("mixed_bfloat16") == "relu_0"
 
 
 def test_mistakes_get_named_errors():
