@@ -164,13 +164,14 @@ class Dataset:
         """Counts of the rows, values and groups that were dropped or filled on reading."""
         return dict(self._source.report)
 
-    def shuffle(self, seed: int = 0, *, buffer_bytes: int = BUFFER_BYTES) -> "Dataset":
-        """Give the examples in a new order each epoch.
+    def shuffle(self, seed: int | None = 0, *, buffer_bytes: int = BUFFER_BYTES) -> "Dataset":
+        """Give the examples in a new order each epoch or, with `None`, in their natural order.
 
         Data on disk is read in blocks, which are mixed `buffer_bytes` at a time.
         """
         self._need_examples("shuffle")
-        seed, buffer_bytes = whole("seed", seed, 0), whole("buffer_bytes", buffer_bytes)
+        seed = None if seed is None else whole("seed", seed, 0)
+        buffer_bytes = whole("buffer_bytes", buffer_bytes)
         return replace(self, _plan=replace(self._plan, seed=seed, buffer_bytes=buffer_bytes))
 
     def batch(self, size: int, remainder: str = "keep") -> "Dataset":

@@ -84,7 +84,7 @@ class Predictor:
             if getattr(inputs, "shuffled", False):
                 raise DataError(
                     "this dataset is shuffled, so predictions would not line up with its rows.\n"
-                    "Predict on the dataset as it was before .shuffle(), or on each batch's x."
+                    "Predict on dataset.shuffle(None), which has them in their natural order."
                 )
         else:
             named = {

@@ -72,6 +72,12 @@ def test_a_split_is_in_order_unless_shuffled_and_never_overlaps():
     assert sorted(flat(rest)) != [15, 16, 17, 18, 19]
 
 
+def test_a_part_of_a_shuffled_split_can_return_to_its_natural_order():
+    part, _ = data.from_arrays(np.arange(20)).batch(4).shuffle(0).split(0.75)
+    assert not part.shuffle(None).shuffled
+    assert flat(part.shuffle(None)) == sorted(flat(part)) != flat(part)
+
+
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_a_stratified_split_divides_every_class(one_hot):
     labels = np.repeat([0, 1, 2], [80, 15, 5])
