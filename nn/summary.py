@@ -20,7 +20,7 @@ class Row:
     Attributes:
         inputs: The names of the inputs or layers that feed it.
         params: Its parameters' shapes and dtypes; empty where an earlier row holds them.
-        state: Its untrained state, likewise.
+        state: Its untrained state, likewise, without bool flags.
         shared: Whether it uses the weights of an earlier row.
     """
 
@@ -144,7 +144,8 @@ def summarize(
                 tuple(map(shape, call.inputs)),
                 tuple(map(shape, call.outputs)),
                 call.layer.options(),
-                *own,
+                own[0],
+                {key: spec for key, spec in own[1].items() if spec.dtype != bool},
                 shared=not any(own) and (name in specs.params or name in specs.state),
                 pinned=name in pinned,
                 frozen=name in frozen,

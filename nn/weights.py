@@ -105,10 +105,11 @@ def initialize(graph: Graph, precision: Precision, seed: int, reuse: Weights | N
         ours, theirs = {*graph.params, *graph.state}, {*old.params, *old.state}
         # A warning is the lowest level that Python shows without any logging set up.
         _log.warning(
-            "Reused: %s. Initialised: %s. Not used: %s.",
+            "Layers reused: %d. Initialised: %s. Not used: %s.",
+            len(ours & theirs),
             *(
-                listing(sorted(part)) or "none"
-                for part in (ours & theirs, ours - theirs, theirs - ours)
+                f"{len(part)} ({listing(sorted(part))})" if part else "none"
+                for part in (ours - theirs, theirs - ours)
             ),
         )
     return on_device(weights, precision)

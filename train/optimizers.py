@@ -11,7 +11,7 @@ import optax
 from axonal.errors import ConfigError, lookup
 from axonal.nn.weights import Tree
 
-# The default learning rate of each name, as in Keras and PyTorch.
+# The default learning rate of each name.
 _RATES = dict.fromkeys(
     ("adam", "adamw", "adamax", "adabelief", "nadam", "radam", "lamb", "rmsprop", "yogi"), 1e-3
 ) | {"sgd": 1e-2, "adagrad": 1e-2, "adadelta": 1.0, "adafactor": 1e-2, "lion": 1e-4}

@@ -41,7 +41,7 @@ def test_reuse_copies_by_name_and_reports(caplog):
     weights = model.init(reuse=old)
     np.testing.assert_array_equal(kernel(weights, "dense_0"), kernel(old, "dense_0"))
     np.testing.assert_array_equal(kernel(weights, "head"), kernel(model.init(), "head"))
-    assert "Reused: dense_0. Initialised: head. Not used: dense_1." in caplog.text
+    assert "Layers reused: 1. Initialised: 1 (head). Not used: 1 (dense_1)." in caplog.text
     with pytest.raises(ShapeError, match=r"(?s)head.kernel.*missing.*dense_1.*absent.*reuse="):
         model.predict(old, X)
     with pytest.raises(ShapeError, match="needs a new name"):
@@ -127,7 +127,7 @@ def with_value(value):
         (X[:, :3], ShapeError, r"needs shape \(None, 4\), but the data has shape \(10, 3\)"),
         (X[:0], DataError, "no rows"),
         (X.astype(str), DataError, "holds text"),
-        (data.from_arrays(X).shuffle(0), DataError, "shuffled"),
+        (data.from_arrays(X).shuffle(0), DataError, r"(?s)shuffled.*shuffle\(None\)"),
     ],
 )
 def test_bad_data_is_named_with_its_place(x, error, message):

@@ -74,3 +74,9 @@ def test_html_keeps_names_as_text(awkward):
     parser.feed(awkward.summary()._repr_html_())
     assert tags == {"div", "b", "table", "thead", "tbody", "tr", "th", "td", "br"}
     assert all(name in "".join(texts) for name in ("<script>&", "é<i>", "<time>"))
+
+
+def test_a_flag_is_not_a_parameter():
+    summary = nn.Model(nn.Input("x", (None, 3)) >> nn.Standardize()).summary()
+    assert (summary.total_params, summary.param_bytes) == (6, 24)
+    assert "fitted" not in str(summary)

@@ -137,7 +137,8 @@ def test_inferred_shapes_are_the_real_ones(case):
 def test_summary_gives_shapes_and_parameters(case):
     summary = case.model.summary()
     assert summary.total_params == case.row.params
-    assert summary.param_bytes == sum(leaf.nbytes for leaf in jax.tree.leaves(case.weights))
+    numbers = [leaf for leaf in jax.tree.leaves(case.weights) if leaf.dtype != bool]
+    assert summary.param_bytes == sum(leaf.nbytes for leaf in numbers)
     shapes = {shape for row in summary.rows for shape in row.output_shapes}
     assert shapes >= {node.shape for node in case.model.graph.outputs.values()}
     if not isinstance(case.row.layer, nn.Composite):
