@@ -1,7 +1,7 @@
 """Training: the trainer, losses, metrics and handlers."""
 
 from axonal.train.audit import Audit
-from axonal.train.checkpoints.reading import load_weights
+from axonal.train.checkpoints.reading import checkpoint_weights
 from axonal.train.custom import CustomTrainer
 from axonal.train.events import Event, Handler, on
 from axonal.train.functions import row_wise
@@ -85,9 +85,9 @@ __all__ = [
     "TrainState",
     "Trainer",
     "Validate",
+    "checkpoint_weights",
     "find_learning_rate",
     "interrupted_run",
-    "load_weights",
     "on",
     "row_wise",
 ]

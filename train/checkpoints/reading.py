@@ -49,7 +49,7 @@ def resume(loop: Loop, directory: Path, fresh: TrainState) -> bool:
     return True
 
 
-def load_weights(
+def checkpoint_weights(
     directory: str | os.PathLike[str],
     which: Literal["latest", "best"] = "latest",
     *,
@@ -127,7 +127,7 @@ def _require_same(
             f"the checkpoint {folder} does not fit {side}\n\n"
             f"{columns([('what differs', 'checkpoint', side), *rows], 12)}\n\n"
             "Undo the change to resume, or choose another directory for a new run.\n"
-            "train.load_weights(directory) gives the weights alone, to start from."
+            "train.checkpoint_weights(directory) gives the weights alone, to start from."
         )
 
 

@@ -4,6 +4,7 @@ A checkpoint is written under a hidden name, synced and renamed, so one that is 
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import logging
@@ -143,7 +144,7 @@ class Writer:
 
         self._pending.enter_context(_quiet())
         with self._reporting():
-            checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), timeout_secs=86400)
+            checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), timeout_secs=3600)
             target = self._directory / f"{PARTIAL}{name}" / ARRAYS
             checkpointer.save(target, args=ocp.args.PyTreeSave(arrays))
         self._saving = self._pending.enter_context(ThreadPoolExecutor(1)).submit(finish)
@@ -219,9 +220,12 @@ class Writer:
         except Exception as error:
             if self._lock is not None:
                 self._sweep()
+            # Orbax passes on the system's message, but not its error number.
+            full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+            advice = " Free some space or choose another directory." if full else ""
             raise CheckpointError(
                 f"cannot write a checkpoint in {self._directory} ({brief(error)}).\n"
-                "Earlier checkpoints are intact. Free some space or choose another directory.\n"
+                f"Earlier checkpoints are intact.{advice}\n"
                 "train.interrupted_run() has the run so far."
             ) from None
 

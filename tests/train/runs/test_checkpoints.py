@@ -88,18 +88,21 @@ def test_the_latest_and_the_best_are_kept_and_load(fit, trainer, bits, scripted,
     seen, checkpoint = [], train.Checkpoint(tmp_path, keep=1, monitor="score_loss")
     fit(4, checkpoint, scripted(5, 3, 4, 4), lambda event: seen.append(event.weights))
     assert steps_in(tmp_path) == [10, 20]
-    assert bits(train.load_weights(tmp_path, "best")) == bits(seen[1])
-    assert bits(train.load_weights(tmp_path)) == bits(seen[3])
-    assert trainer.model.predict(train.load_weights(tmp_path), np.ones((2, 3))).shape == (2, 1)
+    assert bits(train.checkpoint_weights(tmp_path, "best")) == bits(seen[1])
+    assert bits(train.checkpoint_weights(tmp_path)) == bits(seen[3])
+    assert trainer.model.predict(train.checkpoint_weights(tmp_path), np.ones((2, 3))).shape == (
+        2,
+        1,
+    )
 
 
 def test_weights_that_are_not_there_are_refused(saved, tmp_path):
     with pytest.raises(CheckpointError, match="no best checkpoint"):
-        train.load_weights(saved, "best")
+        train.checkpoint_weights(saved, "best")
     with pytest.raises(CheckpointError, match="no checkpoint in"):
-        train.load_weights(tmp_path)
+        train.checkpoint_weights(tmp_path)
     with pytest.raises(CheckpointError, match="is one checkpoint"):
-        train.load_weights(store.folders(saved)[0])
+        train.checkpoint_weights(store.folders(saved)[0])
 
 
 @pytest.mark.parametrize(
@@ -196,10 +199,17 @@ def test_a_failed_save_in_the_background_raises_and_spoils_nothing(fit, bits, co
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        with pytest.raises(CheckpointError, match="No space left"):
+        with pytest.raises(CheckpointError, match=r"(?s)No space left.*Free some space"):
             fit(3, train.Checkpoint(copy, keep=1), resume=copy)
     assert steps_in(copy) == [5, 10]
     assert bits(train.interrupted_run()) == bits(fit(3, resume=copy))
+
+
+def test_a_failure_of_another_kind_is_not_blamed_on_a_full_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(CheckpointError, match="read-only") as caught:
+        store.Writer(tmp_path, is_main=True)
+    assert "Free some space" not in str(caught.value)
 
 
 def test_a_disk_that_fills_up_inside_orbax_raises_and_spoils_nothing(fit, copy):
@@ -261,5 +271,5 @@ def test_a_checkpoint_of_format_1_still_resumes(fit, tmp_path):
     start = train.on("run_start", lambda event: starts.append(event.step))
     run = fit(2, train.EarlyStopping(), start, resume=directory)
     assert (starts, int(run.state.step), len(run.history["val_loss"])) == ([7], 10, 2)
-    kernel = train.load_weights(FORMAT_1).params["dense_1"]["kernel"]
+    kernel = train.checkpoint_weights(FORMAT_1).params["dense_1"]["kernel"]
     assert kernel[:, 0] == pytest.approx([-0.767495, 0.440979, 0.589873, 0.888511], abs=1e-5)

@@ -98,11 +98,11 @@ def test_two_optimizers_and_typed_keys_resume_exactly(bits, pause, tmp_path):
     fit(trainer, state, 4, *handlers, pause(3), x=X[:8], resume=tmp_path)
     assert bits(fit(trainer, state, 4, *handlers, x=X[:8], resume=tmp_path)) == bits(whole)
     latest = fit(trainer, state, 4, x=X[:8]).weights
-    assert bits(train.load_weights(tmp_path, like=state)) == bits(latest)
+    assert bits(train.checkpoint_weights(tmp_path, like=state)) == bits(latest)
     assert list(whole.history) == ["score", "gap_loss"]
     assert np.all(np.asarray(fit(trainer, state, 2, train.AverageWeights()).weights["shift"]) > 0)
     with pytest.raises(ConfigError, match="like="):
-        train.load_weights(tmp_path)
+        train.checkpoint_weights(tmp_path)
     with pytest.raises(ConfigError, match="lr_scale"):
         fit(trainer, state, 1, train.ReduceOnPlateau("gap_loss"))
 
