@@ -68,6 +68,7 @@ nav:
       - scaling.md
       - performance.md
   - Reference:
+      - api/index.md
       - api/nn.md
       - api/train.md
       - api/data.md
