@@ -31,6 +31,7 @@ from axonal.train.scores import Loss, Metric
 from axonal.train.state import TrainState
 from axonal.train.totals import Moments
 from axonal.train.trainer import Trainer
+from axonal.train.tuning import tune
 
 __all__ = [
     "CTC",
@@ -90,4 +91,5 @@ __all__ = [
     "interrupted_run",
     "on",
     "row_wise",
+    "tune",
 ]

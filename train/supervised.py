@@ -164,6 +164,7 @@ class Supervised(Program):
             **{f"input {name}": str(node.shape) for name, node in graph.inputs.items()},
             **layers,
             "precision": repr(self.precision),
+            **({"plan": repr(self._plan)} if self._plan else {}),
             "accumulate": self.definition.accumulate,
             "frozen": sorted(self.definition.update.frozen),
             "logs": list(self.log_names),

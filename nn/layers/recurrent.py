@@ -59,7 +59,8 @@ class Recurrent(Layer):
         self, scope: Scope, x: Array, state: Carry, recur: Callable[..., tuple[Carry, Array]]
     ) -> Array | tuple[Array, ...]:
         """`forward`, with `recur` or a faster equivalent for the loop."""
-        window, mask = self.window(x.ndim), scope.mask()
+        self.window(x.ndim)  # Checks the rank.
+        mask = scope.mask()
         if mask is not None:
             if any(size != 1 for size in mask.shape[2:]):
                 raise ShapeError("only axis 1, along which it runs, may have a mask.")
@@ -67,30 +68,27 @@ class Recurrent(Layer):
             mask = jnp.broadcast_to(mask, (x.shape[1], *mask.shape[1:]))
         carry = self._initial(scope, (x.shape[0], *x.shape[2:-1], self.units), state)
 
-        # One large product for all steps is much faster than a small one in each.
-        biases = np.repeat(self.gate_biases, self.units)
-        kernel = scope.param("kernel", (*window, x.shape[-1], biases.size), self.kernel_init)
-        projected = self.project(x.swapaxes(0, 1), kernel)
-        if self.use_bias:
-            bias = scope.param("bias", biases.shape, biases)
-            projected += jnp.expand_dims(bias, range(x.ndim - 1))
-
-        carry, outputs = recur(scope, projected, carry, mask)
+        carry, outputs = recur(scope, x.swapaxes(0, 1), carry, mask)
         y = outputs.swapaxes(0, 1) if self.return_sequences else carry[0]
         return (y, *carry) if self.return_state else y
 
     def recur(
-        self, scope: Scope, projected: Array, carry: Carry, mask: Array | None
+        self, scope: Scope, x: Array, carry: Carry, mask: Array | None
     ) -> tuple[Carry, Array]:
         """Run the loop, and return the last carry and the `(time, batch, units)` outputs.
 
         Args:
             scope: The layer's scope.
-            projected: The inputs' share of the gates, `(time, batch, gates * units)`.
+            x: The inputs, `(time, batch, features)`.
             carry: The initial state, each part `(batch, units)`.
             mask: `(time, batch, 1)`, true at real steps, or `None`.
         """
-        weights = self.cell_weights(scope, projected)
+        # One large product for all steps is much faster than a small one in each.
+        kernel, bias = self.input_weights(scope, x)
+        projected = self.project(x, kernel)
+        if bias is not None:
+            projected += jnp.expand_dims(bias, range(x.ndim - 1))
+        weights = self.cell_weights(scope, x.ndim)
 
         def step(old: Carry, inputs: tuple[Array, Array | None]) -> tuple[Carry, Array]:
             gates, real = inputs
@@ -108,9 +106,16 @@ class Recurrent(Layer):
         """One step, from the input's share of the gates and what `cell_weights` gave."""
         raise NotImplementedError
 
-    def cell_weights(self, scope: Scope, projected: Array) -> tuple[Array, ...]:
-        """The parameters that every step uses."""
-        shape = (*self.window(projected.ndim), self.units, projected.shape[-1])
+    def input_weights(self, scope: Scope, x: Array) -> tuple[Array, Array | None]:
+        """The kernel and the bias that give the inputs' share of the gates."""
+        biases = np.repeat(self.gate_biases, self.units)
+        shape = (*self.window(x.ndim), x.shape[-1], biases.size)
+        kernel = scope.param("kernel", shape, self.kernel_init)
+        return kernel, scope.param("bias", biases.shape, biases) if self.use_bias else None
+
+    def cell_weights(self, scope: Scope, rank: int) -> tuple[Array, ...]:
+        """The parameters that every step uses, for an input of this rank."""
+        shape = (*self.window(rank), self.units, len(self.gate_biases) * self.units)
         return (scope.param("recurrent_kernel", shape, self.recurrent_init),)
 
     def window(self, rank: int) -> tuple[int, ...]:
@@ -156,8 +161,8 @@ class GRU(Recurrent):
 
     gate_biases = (0.0, 0.0, 0.0)
 
-    def cell_weights(self, scope: Scope, projected: Array) -> tuple[Array, ...]:
-        (kernel,) = super().cell_weights(scope, projected)
+    def cell_weights(self, scope: Scope, rank: int) -> tuple[Array, ...]:
+        (kernel,) = super().cell_weights(scope, rank)
         if not self.use_bias:
             return kernel, jnp.zeros((1, self.units), scope.dtype)
         return kernel, scope.param("recurrent_bias", (self.units,), "zeros")[None]

@@ -75,7 +75,7 @@ def test_edits_to_a_copy_on_write_map_survive_reading(tmp_path):
 IDX = struct.pack(">4B2I6h", 0, 0, 11, 2, 2, 3, 1, 2, 3, 4, 5, -300)
 
 
-@pytest.mark.parametrize(("content", "stream"), [(IDX, 0), (IDX, 1), (gzip.compress(IDX), 0)])
+@pytest.mark.parametrize(("content", "stream"), [(IDX, 0), (IDX, 1), (gzip.compress(IDX, mtime=0), 0)])
 def test_an_idx_file_gives_native_numbers(tmp_path, content, stream):
     (tmp_path / "idx").write_bytes(content)
     x = next(iter(data.from_arrays(data.read_array(tmp_path / "idx", stream=stream)).batch(2))).x
@@ -90,7 +90,7 @@ def test_broken_and_pickled_array_files_are_named(tmp_path, stream):
         "cut.npy": (tmp_path / "whole.npy").read_bytes()[:-8],
         "cut.idx": IDX[:-1],
         "header.idx": IDX[:6],
-        "cut.gz": gzip.compress(IDX)[:-9],
+        "cut.gz": gzip.compress(IDX, mtime=0)[:-9],
         "text.idx": b"a,b\n",
     }
     for name, content in files.items():

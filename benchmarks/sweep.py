@@ -1,0 +1,99 @@
+"""Look for cliffs: `fit` against a `jax.jit` of XLA's own operations, called once per step.
+
+Each case is two like convolutions, so that there is a gradient of the input as well as the kernel.
+The two sides take turns, and each is judged by its fastest turn.
+"""
+
+import argparse
+import sys
+import time
+
+import jax
+import optax
+
+from axonal import data, nn, train
+
+LIMIT = 1.1
+# Batch, spatial sizes, channels, and the options of Conv.
+CASES = [
+    *((32, (16, 16), 16, {"kernel_size": size}) for size in (1, 2, 3, 5, 7)),
+    *((32, (24, 24), 16, {"kernel_size": 3, "stride": stride}) for stride in (2, 3)),
+    (32, (32, 32), 8, {"kernel_size": 4, "stride": 4}),
+    (32, (16, 16), 16, {"kernel_size": 3, "dilation": 2}),
+    *((16, (12, 12), channels, {"kernel_size": 3}) for channels in (1, 3, 64)),
+    (4, (7, 7), 256, {"kernel_size": 3}),
+    *((16, (12, 12), 32, {"kernel_size": 3, "groups": groups}) for groups in (2, 8, 32)),
+    *((32, (128,), 32, {"kernel_size": size}) for size in (3, 15)),
+    (8, (2048,), 2, {"kernel_size": 9}),
+    (4, (8, 8, 8), 8, {"kernel_size": 3}),
+    (4, (8, 8, 8), 16, {"kernel_size": 3, "stride": 2}),
+    *((batch, (12, 12), 16, {"kernel_size": 3}) for batch in (1, 7, 127, 512)),
+    (1, (96, 96), 16, {"kernel_size": 3}),
+    (1, (144, 144), 18, {"kernel_size": 5}),  # Beyond the bound on patch matrices.
+]
+
+
+def by_hand(model, optimizer, batch):
+    """A function that runs some steps of the plain layers, with a jitted call for each."""
+
+    def loss(weights, x, y):
+        return ((model.apply(weights, x) - y) ** 2).mean()
+
+    def step(weights, moments, x, y):
+        updates, moments = optimizer.update(jax.grad(loss)(weights, x, y), moments)
+        return optax.apply_updates(weights, updates), moments
+
+    jitted, placed = jax.jit(step, donate_argnums=(0, 1)), jax.device_put(batch[:2])
+
+    def run(steps):
+        weights = model.init()
+        state = jax.block_until_ready((weights, jax.jit(optimizer.init)(weights)))
+        began = time.perf_counter()
+        for _ in range(steps):
+            state = jitted(*state, *placed)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - began) / steps
+
+    return run
+
+
+def measure(batch_size, sizes, channels, options):
+    """Seconds per step in `fit`, and by hand."""
+    x = nn.Input("x", (None, *sizes, channels))
+    for _ in range(2):
+        x = x >> nn.Conv(channels, padding="same", **options) >> nn.ReLU()
+    model, optimizer = nn.Model(x >> nn.GlobalAveragePool() >> nn.Dense(1)), optax.adam(1e-3)
+    trainer = train.Trainer(model, "mse", optimizer)
+    plain = by_hand(model, optimizer, trainer.sample_batch(batch_size))
+    plain(1)
+    steps = max(2, min(100, int(0.1 / plain(2))))
+    dataset = data.from_arrays(*trainer.sample_batch(batch_size * steps)).batch(batch_size)
+    ours, theirs = [], []
+
+    def turn(event):
+        ours.append(time.perf_counter())
+        theirs.append(plain(steps))
+        ours.append(time.perf_counter())
+
+    trainer.fit(dataset, 4, handlers=[turn], progress=False)
+    epochs = [end - start for start, end in zip(ours[1::2], ours[2::2], strict=False)]
+    return min(epochs) / steps, min(theirs[1:])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", type=int, help="numbers of cases; by default all")
+    ratios = []
+    for number in parser.parse_args().cases or range(len(CASES)):
+        batch, sizes, channels, options = CASES[number]
+        ours, theirs = measure(batch, sizes, channels, options)
+        ratios.append(ours / theirs)
+        case = f"{number:2} {(batch, *sizes, channels)} {options}"
+        print(f"{case:62} {ours * 1e6:9,.0f} us, {ratios[-1]:.2f} of XLA's time", flush=True)
+    median = sorted(ratios)[len(ratios) // 2]
+    print(f"median {median:.2f}, worst {max(ratios):.2f}; the limit is {LIMIT}")
+    return max(ratios) > LIMIT
+
+
+if __name__ == "__main__":
+    sys.exit(main())
