@@ -9,7 +9,7 @@ from jax import Array
 
 T = TypeVar("T")
 
-COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+COMPILER_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 """Without this, JAX 0.10 drops barriers before it fuses. Only speed depends on it."""
 
 

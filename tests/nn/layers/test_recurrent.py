@@ -90,8 +90,8 @@ def test_the_carry_keeps_the_compute_dtype_under_every_preset(kind):
 
 def test_a_subclass_can_replace_the_loop():
     class Summing(nn.LSTM):
-        def recur(self, scope, projected, carry, mask):
-            outputs = jnp.cumsum(projected[..., :2], 0)
+        def recur(self, scope, x, carry, mask):
+            outputs = jnp.cumsum(x @ self.input_weights(scope, x)[0][:, :2], 0)
             return (outputs[-1], carry[1]), outputs
 
     model, weights = build(nn.Input("x", SEQUENCE) >> Summing(2, use_bias=False, name="own"))
