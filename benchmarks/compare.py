@@ -6,6 +6,7 @@ model to a like loss. A missed target is only reported.
 """
 
 import argparse
+import compileall
 import contextlib
 import dataclasses
 import json
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import termios
 import time
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,10 @@ def parse():
 
 def main():
     options = parse()
+    # pip byte-compiles the peers when it installs them, but not an editable Axonal.
+    root = Path(util.find_spec("axonal").origin).parent
+    for folder in (root, root / "nn", root / "data", root / "train"):
+        compileall.compile_dir(folder, quiet=1)
     results = {"machine": describe_machine(), "quick": options.quick, "runs": []}
     with tempfile.TemporaryDirectory() as name:
         peak = launch({"quick": options.quick}, Path(name), {})

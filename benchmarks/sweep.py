@@ -29,7 +29,7 @@ CASES = [
     (4, (8, 8, 8), 16, {"kernel_size": 3, "stride": 2}),
     *((batch, (12, 12), 16, {"kernel_size": 3}) for batch in (1, 7, 127, 512)),
     (1, (96, 96), 16, {"kernel_size": 3}),
-    (1, (144, 144), 18, {"kernel_size": 5}),  # Beyond the bound on patch matrices.
+    (1, (144, 144), 48, {"kernel_size": 3}),  # Beyond the bound on patch matrices.
 ]
 
 

@@ -22,7 +22,7 @@ args = parser.parse_args()
 if not args.folder.is_dir():
     parser.error(f"no folder {args.folder}. Name one, or `apt install dataset-fashion-mnist`.")
 name = "fashion-mnist-quick" if args.quick else "fashion-mnist"
-epochs, batch_size, limit = (2, 16, 320) if args.quick else (10, 128, None)
+epochs, batch_size, limit = (2, 16, 320) if args.quick else (8, 128, None)
 
 
 def read(part: str) -> data.Dataset:

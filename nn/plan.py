@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +21,8 @@ from axonal.nn.scope import Scope
 
 # A tile's activations should stay in cache, yet outweigh the gradients that each tile adds up.
 _TILE_BYTES, _TILE_PARAMS = 5 << 20, 12
+# Up to this size, waking a second core for an elementwise loop costs more than it saves.
+_ONE_CORE_VALUES = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,11 +103,24 @@ def default_plan(graph: Graph, shapes: Mapping[str, tuple[int, ...]], platform: 
 
 def slow_in_loops(jaxpr: Any) -> bool:
     """Whether a program holds XLA's convolution, which a CPU runs far slower in a loop."""
-    return any(
-        equation.primitive.name == "conv_general_dilated"
-        or any(map(slow_in_loops, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    return any(e.primitive.name == "conv_general_dilated" for e in _equations(jaxpr))
+
+
+def cpu_options(jaxpr: Any) -> dict[str, str | bool]:
+    """Compiler options for a step on a CPU. They affect speed only; XLA ignores unknown passes."""
+    # JAX 0.10 would drop the kernels' barriers before it fuses.
+    passes = ["cse_barrier_expander"]
+    results = (v.aval for equation in _equations(jaxpr) for v in equation.outvars)
+    if all(math.prod(getattr(value, "shape", ())) <= _ONE_CORE_VALUES for value in results):
+        passes.append("cpu-parallel-task-assigner")
+    return {"xla_disable_hlo_passes": ",".join(passes)}
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
 
 
 def _bytes(specs: Iterable[Any]) -> int:

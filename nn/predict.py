@@ -79,6 +79,9 @@ class Predictor:
 
     def _split(self, inputs: Any, size: int) -> Iterator[dict[str, HostArray]]:
         boundary = self._model.boundary
+        if isinstance(inputs, np.ndarray) and inputs.shape[:1] <= (size,):
+            yield boundary.on_host(inputs)
+            return
         if hasattr(inputs, "batches"):
             sources: Any = (batch.x for batch in input_batches(inputs, size))
             if getattr(inputs, "shuffled", False):

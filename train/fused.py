@@ -13,8 +13,7 @@ from jax import Array
 
 from axonal.data import Batch
 from axonal.nn.inference import explain
-from axonal.nn.kernels.blocks import COMPILER_OPTIONS
-from axonal.nn.plan import slow_in_loops
+from axonal.nn.plan import cpu_options, slow_in_loops
 from axonal.train import totals as sums
 from axonal.train import validation
 from axonal.train.feed import Chunk
@@ -126,10 +125,11 @@ class Fused:
         if eager:
             loop = jax.disable_jit()(partial(self._loop, once, True))
             return Kernel(loop, partial(layout.place, zeros))
-        loops = not (layout.platform == "cpu" and slow_in_loops(traced.jaxpr.jaxpr))
+        on_cpu, jaxpr = layout.platform == "cpu", traced.jaxpr.jaxpr
+        loops = not (on_cpu and slow_in_loops(jaxpr))
         jitted = jax.jit(partial(self._loop, once, loops), donate_argnums=(0,) * self._trains)
         lowered = jitted.lower(state, layout.place(zeros), *data, np.zeros(2, np.int32))
-        compiled = lowered.compile(COMPILER_OPTIONS if layout.platform == "cpu" else None)
+        compiled = lowered.compile(cpu_options(jaxpr) if on_cpu else None)
         return Kernel(compiled, partial(layout.place, zeros))
 
     def _loop(self, once: Any, loops: bool, state: Any, totals: Totals, *arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from axonal.nn.kernels import attention, convolution, dense, gelu, lstm, norms, 
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import GELU
 from axonal.nn.layers.attention import Attention
-from axonal.nn.layers.convolution import Conv, DepthwiseConv
+from axonal.nn.layers.convolution import Conv
 from axonal.nn.layers.linear import Dense
 from axonal.nn.layers.normalization import BatchNorm, LayerNorm
 from axonal.nn.layers.pooling import MaxPool
@@ -23,7 +23,6 @@ KERNELS: dict[type[Layer], Callable[..., Any]] = {
     BatchNorm: norms.batch_norm,
     Conv: convolution.convolution,
     Dense: dense.dense,
-    DepthwiseConv: convolution.convolution,
     GELU: gelu.gelu,
     LayerNorm: norms.layer_norm,
     LSTM: lstm.lstm,

@@ -9,9 +9,6 @@ from jax import Array
 
 T = TypeVar("T")
 
-COMPILER_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-"""Without this, JAX 0.10 drops barriers before it fuses. Only speed depends on it."""
-
 
 def stored(value: T) -> T:
     """A value that is computed once. Otherwise XLA may redo it inside each consumer's loop."""

@@ -15,7 +15,7 @@ from jax import Array
 from axonal.nn.kernels.blocks import block_size, over_blocks, stored, transposed
 from axonal.nn.kernels.dense import transposed_product
 from axonal.nn.kernels.patches import gather, output_sizes, row_numbers, tables
-from axonal.nn.layers.convolution import Conv, DepthwiseConv, zero_masked
+from axonal.nn.layers.convolution import Conv, zero_masked
 from axonal.nn.layers.geometry import Geometry
 from axonal.nn.scope import Scope
 
@@ -29,12 +29,17 @@ MOST_BYTES = 32 << 20
 _MOST_TERMS = 9
 
 
-def convolution(layer: Conv | DepthwiseConv, scope: Scope, x: Array) -> Array | None:
-    """The layer's `forward`, unless an example's patches would exceed the bound."""
+def convolution(layer: Conv, scope: Scope, x: Array) -> Array | None:
+    """`Conv.forward`, unless an example's patches would exceed the bound or XLA is faster."""
     geometry, (kernel, bias) = layer.geometry(x.shape), layer.variables(scope, x)
     sizes, taps = x.shape[1:-1], math.prod(geometry.window)
     positions = max(math.prod(sizes), math.prod(output_sizes(sizes, geometry)))
     if positions * taps * x.shape[-1] * x.dtype.itemsize > MOST_BYTES or x.size >= 2**31:
+        return None
+    # Patches repay their copying only if each value then meets enough filters.
+    depthwise = geometry.groups > 1 and kernel.shape[-2] == 1
+    wide = taps > 9 and taps * x.shape[-1] >= 256 and layer.filters <= 32 and len(sizes) < 3
+    if depthwise or (wide and geometry.groups == 1):
         return None
     y: Array = _convolve(zero_masked(scope, x), kernel, geometry)
     return y if bias is None else y + bias
@@ -60,26 +65,19 @@ class _Filter:
     def apply(self, patches: Array) -> Array:
         if self.groups == 1:
             return patches @ self.matrix
-        if self.width == 1:
-            y = (self._split(patches) * self.kernel[None, :, 0]).sum(1)
-        else:
-            y = jnp.einsum("mtgc,tcgf->mgf", self._split(patches), self.kernel)
+        y = jnp.einsum("mtgc,tcgf->mgf", self._split(patches), self.kernel)
         return y.reshape(len(patches), -1)
 
     def by_kernel(self, patches: Array, grad: Array) -> Array:
         if self.groups == 1:
             return transposed_product(patches, grad)
         grad = grad.reshape(len(grad), self.groups, -1)
-        if self.width == 1:
-            return (self._split(patches) * grad[:, None]).sum(0)
         return jnp.einsum("mtgc,mgf->tcgf", self._split(patches), grad)
 
     def by_patches(self, grad: Array) -> Array:
         if self.groups == 1:
             return grad @ self.matrix.T
         grad = grad.reshape(len(grad), self.groups, -1)
-        if self.width == 1:
-            return (grad[:, None] * self.kernel[None, :, 0]).sum(-1)
         return jnp.einsum("mgf,tcgf->mtgc", grad, self.kernel)
 
 

@@ -75,7 +75,9 @@ def test_edits_to_a_copy_on_write_map_survive_reading(tmp_path):
 IDX = struct.pack(">4B2I6h", 0, 0, 11, 2, 2, 3, 1, 2, 3, 4, 5, -300)
 
 
-@pytest.mark.parametrize(("content", "stream"), [(IDX, 0), (IDX, 1), (gzip.compress(IDX, mtime=0), 0)])
+@pytest.mark.parametrize(
+    ("content", "stream"), [(IDX, 0), (IDX, 1), (gzip.compress(IDX, mtime=0), 0)]
+)
 def test_an_idx_file_gives_native_numbers(tmp_path, content, stream):
     (tmp_path / "idx").write_bytes(content)
     x = next(iter(data.from_arrays(data.read_array(tmp_path / "idx", stream=stream)).batch(2))).x

@@ -38,14 +38,8 @@ def window(rng, rank):
 
 def conv(rng):
     rank, groups = pick(rng, 1, 2, 2, 3), pick(rng, 1, 1, 1, 2)
-    x = nn.Input("x", (None, *sizes(rng, rank, 5, 8), groups * pick(rng, 1, 3, 6)))
+    x = nn.Input("x", (None, *sizes(rng, rank, 5, 8), groups * pick(rng, groups, 3, 6)))
     return x >> nn.Conv(groups * pick(rng, 1, 2, 5), groups=groups, **window(rng, rank))
-
-
-def depthwise(rng):
-    rank = pick(rng, 1, 2, 3)
-    x = nn.Input("x", (None, *sizes(rng, rank, 5, 8), 3))
-    return x >> nn.DepthwiseConv(multiplier=pick(rng, 1, 2), **window(rng, rank))
 
 
 def pool(rng):
@@ -81,7 +75,6 @@ CASES = {
     nn.BatchNorm: norm(nn.BatchNorm),
     nn.Conv: conv,
     nn.Dense: lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
-    nn.DepthwiseConv: depthwise,
     nn.GELU: lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
     nn.LayerNorm: norm(nn.LayerNorm),
     nn.LSTM: lstm,
@@ -157,10 +150,10 @@ def largest_value(jaxpr):
 
 
 def test_patch_matrices_do_not_grow_with_the_batch():
-    model = nn.Model(nn.Input("x", (None, 32, 32, 16)) >> nn.Conv(16, 5, padding="same"))
+    model = nn.Model(nn.Input("x", (None, 32, 32, 16)) >> nn.Conv(16, 3, padding="same"))
     jaxpr = gradient_jaxpr(model, 512)
     assert not slow_in_loops(jaxpr)
-    assert largest_value(jaxpr) == 512 * 32 * 32 * 16  # Whole patches would be 25 times that.
+    assert largest_value(jaxpr) == 512 * 32 * 32 * 16  # Whole patches would be 9 times that.
 
 
 def test_an_image_whose_patches_exceed_the_bound_keeps_the_plain_convolution_and_no_tiles():
