@@ -62,14 +62,18 @@ class TrainingSummary(Summary):
 
 
 def summarize_step(
-    program: Supervised, traced: Any, state: TrainState, batch: Any
+    program: Supervised, traced: Any, plain: Any, state: TrainState, batch: Any
 ) -> TrainingSummary:
-    """Describe a step that was traced on this abstract state and batch. This compiles it."""
+    """Describe a step that was traced on this abstract state and batch. This compiles it.
+
+    FLOPs come from `plain`, the trace of the reference plan, since a fast kernel's trace holds
+    gradients that nothing uses and the compiler drops.
+    """
     graph, update = program.model.graph, program.definition.update
     model = summarize(graph, program.precision, jax.tree.leaves(batch)[0].shape[0], update.frozen)
     layers = dict.fromkeys(row.name for row in model.rows)
     work: Counter[operations.Place] = Counter()
-    for place, count in operations.flops(traced.jaxpr.jaxpr, layers):
+    for place, count in operations.flops(plain.jaxpr.jaxpr, layers):
         work[place] += count
     gradients = jax.eval_shape(lambda w: update.trained(w, program.precision.full), state.weights)
     memory = traced.lower().compile().memory_analysis()

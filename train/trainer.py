@@ -222,7 +222,8 @@ class Trainer:
             specs = self._specs(batch, batch_size, sizes)
             # As in `fit`, the new state takes the place of the old.
             step = jax.jit(self._step, donate_argnums=0).trace(*specs)
-            return summarize_step(self._program, step, *specs)
+            plain = dataclasses.replace(self, plan=Plan())._step.trace(*specs)
+            return summarize_step(self._program, step, plain, *specs)
 
     def trace(
         self,

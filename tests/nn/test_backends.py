@@ -1,14 +1,12 @@
 """Every way of running a model gives the same numbers, and a fault is traced to its layer."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from axonal import ConfigError, nn
-from axonal.nn.plan import Plan
+from axonal.nn.kernels import KERNELS
 from axonal.nn.probes import difference
 
 PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
@@ -70,16 +68,9 @@ def test_the_first_layer_whose_outputs_differ_is_named():
     assert "suspect differs in its outputs" in str(report)
 
 
-def test_a_fast_kernel_with_a_wrong_gradient_is_named():
-    @dataclasses.dataclass(frozen=True)
-    class Wrong(Plan):
-        def bind(self, graph):
-            def kernel(scope, x):
-                return 2 * x - jax.lax.stop_gradient(x)
-
-            return {call: kernel for call in graph.calls if graph.name(call) == "suspect"}
-
-    report = nn.check_backends(around(lambda x: x), plan=Wrong())
+def test_a_fast_kernel_with_a_wrong_gradient_is_named(monkeypatch):
+    monkeypatch.setitem(KERNELS, nn.Lambda, lambda _, scope, x: 2 * x - jax.lax.stop_gradient(x))
+    report = nn.check_backends(around(lambda x: x))
     wrong = [(row.backend, row.layer, row.part) for row in report.rows if not row.ok]
     assert wrong == [("fast plan", "suspect", "gradients")]
 
