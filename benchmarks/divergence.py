@@ -1,21 +1,23 @@
 """What the check for divergence costs: `fit` on the forecast model, with it and without.
 
-python benchmarks/divergence.py [--quick]
+python benchmarks/divergence.py [--steps N] [--quick]
 """
 
 import argparse
+import dataclasses
 import time
 from contextlib import ExitStack
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+from workloads import WORKLOADS
 
 from axonal import data, nn, train
 from axonal.train.rewind import Rewind
 from axonal.train.supervised import Supervised
 
-LIMIT = 0.05
+LIMIT, WORKLOAD = 0.05, WORKLOADS["forecast-short"]
 
 
 def unchecked():
@@ -33,10 +35,11 @@ def unchecked():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="only check that everything runs")
-    rounds, epochs = (1, 2) if parser.parse_args().quick else (15, 100)
-    rng = np.random.default_rng(0)
-    dataset = data.from_arrays(rng.normal(size=(1056, 30, 3)), rng.normal(size=1056))
-    dataset = dataset.shuffle(0).batch(32)
+    parser.add_argument("--steps", type=int, default=WORKLOAD.steps, help="the steps in an epoch")
+    options = parser.parse_args()
+    rounds, epochs = (1, 2) if options.quick else (21, max(1, 4000 // options.steps))
+    x, y = dataclasses.replace(WORKLOAD, steps=options.steps).data()
+    dataset = data.from_arrays(x, y).shuffle(0).batch(WORKLOAD.batch)
     graph = nn.Input("x", (None, 30, 3)) >> nn.Flatten() >> nn.Dense(128) >> nn.ReLU()
     model = nn.Model(graph >> nn.Dense(1))
     trainers = {setting: train.Trainer(model, "mse") for setting in (ExitStack, unchecked)}
