@@ -14,8 +14,8 @@ import numpy as np
 from workloads import WORKLOADS
 
 from axonal import data, nn, train
-from axonal.train.rewind import Rewind
-from axonal.train.supervised import Supervised
+from axonal.train.loop.rewind import Rewind
+from axonal.train.step.supervised import Supervised
 
 LIMIT, WORKLOAD = 0.05, WORKLOADS["forecast-short"]
 

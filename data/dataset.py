@@ -1,4 +1,4 @@
-"""The dataset: a source of examples, and the plan by which it is read."""
+"""The dataset: a source of examples, and the batching by which it is read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -19,7 +19,7 @@ BUFFER_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class Plan:
+class Batching:
     """How examples are ordered and batched. A `size` of 0 means not batched."""
 
     size: int = 0
@@ -89,26 +89,26 @@ class Source(ABC):
         """Counts of what was dropped or filled."""
         return {}
 
-    def steps(self, plan: Plan) -> int | None:
+    def steps(self, batching: Batching) -> int | None:
         """The number of batches in an epoch, if known."""
-        return plan.steps(self.examples) if plan.size and self.examples else None
+        return batching.steps(self.examples) if batching.size and self.examples else None
 
-    def batch_rows(self, plan: Plan, step: int) -> int | None:
+    def batch_rows(self, batching: Batching, step: int) -> int | None:
         """The number of rows in a batch, if known without reading it."""
-        if not (plan.size and self.examples):
+        if not (batching.size and self.examples):
             return None
-        return max(0, min(plan.size, self.examples - step * plan.size))
+        return max(0, min(batching.size, self.examples - step * batching.size))
 
-    def resident(self, plan: Plan) -> Resident | None:
+    def resident(self, batching: Batching) -> Resident | None:
         """The form for a device, if the examples are in memory."""
         return None
 
-    def signature(self, plan: Plan) -> dict[str, Any]:
+    def signature(self, batching: Batching) -> dict[str, Any]:
         """The source's own options that decide its batches."""
         return {}
 
     @abstractmethod
-    def batches(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+    def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
         """The batches of an epoch, from batch `start` on."""
 
     @abstractmethod
@@ -125,7 +125,7 @@ class Dataset:
     """
 
     _source: Source
-    _plan: Plan = Plan()
+    _batching: Batching = Batching()
     _maps: tuple[Callable[[Batch], Any], ...] = ()
     augmentations: tuple[Callable[..., Any], ...] = ()
 
@@ -137,22 +137,22 @@ class Dataset:
     @property
     def batched(self) -> bool:
         """Whether the dataset yields batches yet."""
-        return self._plan.size > 0 or self.examples is None
+        return self._batching.size > 0 or self.examples is None
 
     @property
     def shuffled(self) -> bool:
         """Whether the examples come in a random order."""
-        return self._plan.seed is not None
+        return self._batching.seed is not None
 
     @property
     def batch_size(self) -> int | None:
         """The rows of a full batch, if known."""
-        return self._plan.size or None
+        return self._batching.size or None
 
     @property
     def steps(self) -> int | None:
         """The batches in an epoch, if known."""
-        return self._source.steps(self._plan)
+        return self._source.steps(self._batching)
 
     @property
     def encoding(self) -> Encoding | None:
@@ -172,14 +172,16 @@ class Dataset:
         self._need_examples("shuffle")
         seed = None if seed is None else whole("seed", seed, 0)
         buffer_bytes = whole("buffer_bytes", buffer_bytes)
-        return replace(self, _plan=replace(self._plan, seed=seed, buffer_bytes=buffer_bytes))
+        return replace(
+            self, _batching=replace(self._batching, seed=seed, buffer_bytes=buffer_bytes)
+        )
 
     def batch(self, size: int, remainder: str = "keep") -> "Dataset":
         """Group examples into batches. A short last one is kept, unless `remainder="drop"`."""
         self._need_examples("batch")
         drop = lookup("remainder", remainder, {"keep": False, "drop": True})
-        plan = replace(self._plan, size=whole("the batch size", size), drop=drop)
-        return replace(self, _plan=plan)._not_empty()
+        batching = replace(self._batching, size=whole("the batch size", size), drop=drop)
+        return replace(self, _batching=batching)._not_empty()
 
     def split(
         self, fraction: float | None = None, *, at: Any = None, stratify: Any = False
@@ -203,7 +205,7 @@ class Dataset:
         stratify = None if stratify is False else stratify
         if stratify is not None and fraction is None:
             raise ConfigError("a stratified split takes a fraction, not at=.")
-        first, rest = self._source.split(Cut(fraction, at, stratify, self._plan.seed))
+        first, rest = self._source.split(Cut(fraction, at, stratify, self._batching.seed))
         return replace(self, _source=first)._not_empty(), replace(self, _source=rest)._not_empty()
 
     def map(self, fn: Callable[[Batch], Any]) -> "Dataset":
@@ -231,24 +233,24 @@ class Dataset:
         epoch, start = whole("epoch", epoch, 0), whole("start", start, 0)
         if self._maps:
             return self._mapped(epoch, start, share)
-        return self._source.batches(self._plan, epoch, start, share)
+        return self._source.batches(self._batching, epoch, start, share)
 
     def batch_rows(self, step: int) -> int | None:
         """The number of rows in batch `step` of any epoch, if known without reading it."""
-        return None if self._maps else self._source.batch_rows(self._plan, step)
+        return None if self._maps else self._source.batch_rows(self._batching, step)
 
     def resident(self) -> Resident | None:
         """The form in which a device can hold the dataset; None for a stream."""
-        return None if self._maps else self._source.resident(self._plan)
+        return None if self._maps else self._source.resident(self._batching)
 
     def signature(self) -> dict[str, Any]:
         """What a resumed run must find unchanged, as JSON."""
         return {
             "examples": self.examples,
             "batch_size": self.batch_size,
-            "remainder": "drop" if self._plan.drop else "keep",
-            "shuffle_seed": self._plan.seed,
-            **self._source.signature(self._plan),
+            "remainder": "drop" if self._batching.drop else "keep",
+            "shuffle_seed": self._batching.seed,
+            **self._source.signature(self._batching),
         }
 
     def __iter__(self) -> Iterator[Batch]:
@@ -270,7 +272,7 @@ class Dataset:
 
     def _mapped(self, epoch: int, start: int, share: Share) -> Batches:
         # A function may mix or filter rows, so every host gives it the whole batch.
-        with closing(self._source.batches(self._plan, epoch, start, None)) as batches:
+        with closing(self._source.batches(self._batching, epoch, start, None)) as batches:
             for step, batch in enumerate(batches, start):
                 for fn in self._maps:
                     result = fn(batch)

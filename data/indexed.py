@@ -9,7 +9,7 @@ import numpy as np
 
 from axonal.data import mapped
 from axonal.data.batch import Array, Batch, count, leaves, place, portion, row_bytes, take
-from axonal.data.dataset import Batches, Cut, Plan, Resident, Share, Source
+from axonal.data.dataset import Batches, Batching, Cut, Resident, Share, Source
 from axonal.data.encoding import Encoding
 from axonal.data.splits import Ids, divide, expand, need_both
 
@@ -56,33 +56,33 @@ class Indexed(Source):
     def on_disk(self) -> bool:
         return any(mapped.memory_map(array) is not None for _, array in leaves(self.arrays))
 
-    def signature(self, plan: Plan) -> dict[str, Any]:
-        blocks = self.on_disk and plan.seed is not None
-        return {"buffer_bytes": plan.buffer_bytes} if blocks else {}
+    def signature(self, batching: Batching) -> dict[str, Any]:
+        blocks = self.on_disk and batching.seed is not None
+        return {"buffer_bytes": batching.buffer_bytes} if blocks else {}
 
-    def order(self, plan: Plan, epoch: int) -> Array:
+    def order(self, batching: Batching, epoch: int) -> Array:
         """The ids of an epoch's examples, in order."""
         ids = expand(self.ids)
-        ids = ids if plan.seed is None else plan.random(epoch).permutation(ids)
-        return ids[: len(ids) - len(ids) % plan.size] if plan.drop else ids
+        ids = ids if batching.seed is None else batching.random(epoch).permutation(ids)
+        return ids[: len(ids) - len(ids) % batching.size] if batching.drop else ids
 
-    def batches(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+    def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
         if self.on_disk:
-            yield from self._from_disk(plan, epoch, start, share)
+            yield from self._from_disk(batching, epoch, start, share)
             return
-        order = self.order(plan, epoch)
-        for first in range(start * plan.size, len(order), plan.size):
-            ids = order[first : first + plan.size]
+        order = self.order(batching, epoch)
+        for first in range(start * batching.size, len(order), batching.size):
+            ids = order[first : first + batching.size]
             yield self.gather(self.arrays, ids[portion(len(ids), share)] if share else ids)
 
-    def resident(self, plan: Plan) -> Resident | None:
+    def resident(self, batching: Batching) -> Resident | None:
         if self.on_disk or count(self.arrays) >= 2**31:
             return None
         return Resident(
             self.arrays,
             self.gather,
             expand(self.ids).astype(np.int32),
-            lambda epoch: self.order(plan, epoch).astype(np.int32),
+            lambda epoch: self.order(batching, epoch).astype(np.int32),
             self.locate,
         )
 
@@ -111,14 +111,14 @@ class Indexed(Source):
         """The rows of `arrays` that the given examples read."""
         return ids
 
-    def _from_disk(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+    def _from_disk(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
         size = row_bytes(self.gather(self.arrays, expand(self.ids[:1])))
-        skip = start * plan.size
-        for ids in self._spans(plan, epoch, size):
+        skip = start * batching.size
+        for ids in self._spans(batching, epoch, size):
             ids, skip = ids[skip:], max(0, skip - len(ids))
             if not len(ids):
                 continue
-            groups = [ids[i : i + plan.size] for i in range(0, len(ids), plan.size)]
+            groups = [ids[i : i + batching.size] for i in range(0, len(ids), batching.size)]
             groups = [group[portion(len(group), share)] for group in groups]
             ids = np.concatenate(groups)
             # Read in the order of the file, then deal the batches from memory.
@@ -132,13 +132,13 @@ class Indexed(Source):
                 first += len(group)
             del pool
 
-    def _spans(self, plan: Plan, epoch: int, size: int) -> Iterator[Array]:
+    def _spans(self, batching: Batching, epoch: int, size: int) -> Iterator[Array]:
         """An epoch's ids, in runs of whole batches that fill the buffer about once."""
         held = np.empty(0, np.int64)
-        for ids in mapped.pools(self.ids, plan, epoch, size):
+        for ids in mapped.pools(self.ids, batching, epoch, size):
             ids = np.concatenate([held, ids])
-            ready = len(ids) - len(ids) % plan.size
+            ready = len(ids) - len(ids) % batching.size
             yield ids[:ready]
             held = ids[ready:]
-        if not plan.drop:
+        if not batching.drop:
             yield held

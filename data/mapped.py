@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from axonal.data.batch import Array, Batch, each, leaves, take
-from axonal.data.dataset import Plan
+from axonal.data.dataset import Batching
 from axonal.data.splits import Ids, expand
 
 BLOCKS = 128  # How many stretches of the file meet in one shuffle buffer.
@@ -27,16 +27,16 @@ def memory_map(array: Any) -> "np.memmap[Any, Any] | None":
     return None
 
 
-def pools(ids: Ids, plan: Plan, epoch: int, row_bytes: int) -> Iterator[Array]:
+def pools(ids: Ids, batching: Batching, epoch: int, row_bytes: int) -> Iterator[Array]:
     """An epoch's ids, a buffer at a time: random blocks of neighbours, mixed together."""
-    rows = max(1, plan.buffer_bytes // (row_bytes + ID_BYTES))
-    if plan.seed is None:
+    rows = max(1, batching.buffer_bytes // (row_bytes + ID_BYTES))
+    if batching.seed is None:
         rows = max(1, min(rows, 4 * READ_BYTES // (row_bytes + ID_BYTES)))
         yield from (expand(ids[i : i + rows]) for i in range(0, len(ids), rows))
         return
     block = max(1, rows // BLOCKS)
-    starts = plan.random(epoch, 1).permutation(np.arange(0, len(ids), block))
-    random = plan.random(epoch)
+    starts = batching.random(epoch, 1).permutation(np.arange(0, len(ids), block))
+    random = batching.random(epoch)
     # Buffers of equal size: a small last one would be poorly mixed.
     for chosen in np.array_split(starts, min(len(starts), -(-len(ids) // rows))):
         blocks = [expand(ids[start : start + block]) for start in np.sort(chosen)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from axonal.data.batch import Array, Batch, as_array, as_batch, portion, take, whole
-from axonal.data.dataset import Batches, Cut, Dataset, Plan, Share, Source
+from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
 from axonal.data.splits import divide, expand, need_both
 from axonal.errors import ConfigError, DataError
 
@@ -113,7 +113,7 @@ class Sequences(Source):
     def bucket(self) -> Array:
         return np.asarray(np.searchsorted(self.edges, self.rows.x))
 
-    def signature(self, plan: Plan) -> dict[str, Any]:
+    def signature(self, batching: Batching) -> dict[str, Any]:
         return {"buckets": self.edges.tolist()}
 
     def split(self, cut: Cut) -> tuple["Sequences", "Sequences"]:
@@ -121,16 +121,16 @@ class Sequences(Source):
         need_both(len(first), len(rest), cut)
         return replace(self, ids=expand(first)), replace(self, ids=expand(rest))
 
-    def batches(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+    def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
         order = self.ids
-        if plan.seed is not None:
+        if batching.seed is not None:
             # The short batch is drawn first, so that dropping it favours no length.
-            random, full = plan.random(epoch), len(order) - len(order) % plan.size
+            random, full = batching.random(epoch), len(order) - len(order) % batching.size
             order = random.permutation(order)
             alike = order[:full][np.argsort(self.bucket[order[:full]], kind="stable")]
-            order[:full] = random.permutation(alike.reshape(-1, plan.size)).ravel()
-        for step in range(start, plan.steps(len(order))):
-            ids = order[step * plan.size : (step + 1) * plan.size]
+            order[:full] = random.permutation(alike.reshape(-1, batching.size)).ravel()
+        for step in range(start, batching.steps(len(order))):
+            ids = order[step * batching.size : (step + 1) * batching.size]
             yield self._pad(ids[portion(len(ids), share)], self.edges[self.bucket[ids].max()])
 
     def _pad(self, ids: Array, length: int) -> Batch:

@@ -66,10 +66,10 @@ def windows(
             )
         return Dataset(_over_arrays(source, window, stride, features, target))
 
-    from axonal.data.table import build, chunks
+    from axonal.data.table import build, fragments
 
     own = ("features", "target", "time", "group", "stride", "per_step")
-    reading = chunks.Options.checked(options, (*own, "duplicates", "missing", "fill"))
+    reading = fragments.Options.checked(options, (*own, "duplicates", "missing", "fill"))
     if encoding is not None:
         target = Encoding(encoding)["target"] if target is None else target
     elif features is None:

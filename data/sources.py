@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from axonal.data.batch import Array, as_batch, count, each, from_item, portion, take
-from axonal.data.dataset import Batches, Cut, Dataset, Plan, Share, Source
+from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
 from axonal.data.indexed import Indexed
 from axonal.data.mapped import memory_map
 from axonal.errors import ConfigError, DataError
@@ -100,10 +100,10 @@ class Generated(Source):
     factory: Callable[[], Iterable[Any]]
     length: int | None = None
 
-    def steps(self, plan: Plan) -> int | None:
+    def steps(self, batching: Batching) -> int | None:
         return self.length
 
-    def batches(self, plan: Plan, epoch: int, start: int, share: Share) -> Batches:
+    def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
         made = self.factory()
         if not isinstance(made, Iterable):
             raise DataError(f"the factory must yield batches, but returned {made!r:.60}.")

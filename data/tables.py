@@ -32,9 +32,9 @@ def read_table(
             - `skip`, `skip_footer`: the lines above the header, and the rows below the data.
             - `missing_values`: further texts that stand for no value.
     """
-    from axonal.data.table import build, chunks
+    from axonal.data.table import build, fragments
 
-    return build.table(source, columns, chunks.Options.checked({**options, "names": names}))
+    return build.table(source, columns, fragments.Options.checked({**options, "names": names}))
 
 
 def from_table(
@@ -66,8 +66,8 @@ def from_table(
             for files of over 256 MB.
         **options: The options of `read_table`.
     """
-    from axonal.data.table import build, chunks
+    from axonal.data.table import build, fragments
 
     request = build.Request.checked(Batch(features, target, weight), encoding, missing, fill)
     own = ("features", "target", "weight", "encoding", "missing", "fill", "stream")
-    return Dataset(build.rows(source, request, chunks.Options.checked(options, own), stream))
+    return Dataset(build.rows(source, request, fragments.Options.checked(options, own), stream))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from axonal.data.batch import Array, Batch, each, place, whole
-from axonal.data.dataset import Cut, Plan
+from axonal.data.dataset import Batching, Cut
 from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids, expand
 from axonal.errors import ConfigError, DataError, brief
@@ -71,10 +71,10 @@ class Windows(Indexed):
     stride: int = 1
     times: Array | None = None
 
-    def signature(self, plan: Plan) -> dict[str, Any]:
+    def signature(self, batching: Batching) -> dict[str, Any]:
         horizon = self.gather.horizon
         return {
-            **super().signature(plan),
+            **super().signature(batching),
             "length": self.gather.length,
             "horizon": list(horizon) if isinstance(horizon, tuple) else horizon,
             "stride": self.stride,

@@ -1,7 +1,9 @@
 """Graphs of layers, models, weights and precision."""
 
-from axonal.nn.backends import check_backends
-from axonal.nn.composite import Block, Composite, Residual
+from axonal.nn.checks.backend_check import check_backends
+from axonal.nn.checks.precision_check import compare_precision
+from axonal.nn.execution.plan import Plan
+from axonal.nn.graph.composite import Block, Composite, Residual
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.layers.activations import (
     CELU,
@@ -62,15 +64,13 @@ from axonal.nn.layers.shape import Flatten, Pad, Reshape, Resize, Select, Slice,
 from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
-from axonal.nn.numerics import compare_precision
-from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
+from axonal.nn.reports.summary import Summary
 from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
 from axonal.nn.saving.foreign import import_weights
 from axonal.nn.saving.registry import register
 from axonal.nn.scope import Scope
-from axonal.nn.summary import Summary
 from axonal.nn.weights import Weights
 
 __all__ = [

@@ -148,12 +148,12 @@ class Layer(_Options):
 
     def __call__(self, *inputs: "Node") -> "Node":
         """Add this layer to the graph. A layer with several outputs gives a tuple of nodes."""
-        from axonal.nn.building import apply
+        from axonal.nn.graph.building import apply
 
         return apply(self, inputs)
 
     def __rshift__(self, other: "Layer") -> "Layer":
-        from axonal.nn.composite import Block
+        from axonal.nn.graph.composite import Block
 
         return Block(self, other)
 

@@ -9,15 +9,17 @@ import jax
 
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
-from axonal.nn import adapt, compiler, inspection, nested, samples, surgery
 from axonal.nn import weights as _weights
-from axonal.nn.graph import Graph, Outputs
-from axonal.nn.inputs import Boundary
+from axonal.nn.execution import compiler, fit_scalers, sample_inputs
+from axonal.nn.execution.boundary import Boundary
+from axonal.nn.execution.predict import Predictor, input_batches
+from axonal.nn.graph import nested, surgery
+from axonal.nn.graph.graph import Graph, Outputs
 from axonal.nn.layer import Layer
 from axonal.nn.node import Node
 from axonal.nn.precision import Precision, entering
-from axonal.nn.predict import Predictor, input_batches
-from axonal.nn.summary import Summary, summarize
+from axonal.nn.reports import inspection
+from axonal.nn.reports.summary import Summary, summarize
 from axonal.nn.weights import Weights
 
 
@@ -74,8 +76,8 @@ class Model:
         self.check(weights)
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
-        calls = adapt.scalers(self.graph)
-        return adapt.adapt(self, weights, lambda: input_batches(dataset, 1024), calls)
+        calls = fit_scalers.scalers(self.graph)
+        return fit_scalers.adapt(self, weights, lambda: input_batches(dataset, 1024), calls)
 
     def apply(self, weights: Weights, inputs: Any) -> Any:
         """Pure inference, for use under `jit`, `grad` and `vmap`.
@@ -131,7 +133,7 @@ class Model:
             sizes: Sizes of named axes; by default 16, or another size that the graph accepts.
             ranges: `(low, high)` by input name, for what the graph cannot tell.
         """
-        named = samples.sample_inputs(self, batch_size, seed, sizes, ranges)
+        named = sample_inputs.sample_inputs(self, batch_size, seed, sizes, ranges)
         return named if len(named) > 1 else next(iter(named.values()))
 
     def up_to(self, name: str, *, use: int | None = None) -> "Model":

@@ -13,7 +13,7 @@ from axonal.nn.layer import Axis, Layer, as_layer
 from axonal.nn.precision import DType, is_float
 
 if TYPE_CHECKING:
-    from axonal.nn.composite import Composite
+    from axonal.nn.graph.composite import Composite
     from axonal.nn.model import Model
     from axonal.nn.scope import Facts
 

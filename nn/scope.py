@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from axonal.errors import AxonalError, ConfigError, DataError, ShapeError, unknown
-from axonal.nn import initializers, random
+from axonal.nn import initializers, noise
 from axonal.nn.initializers import Init, Part
 from axonal.nn.layer import Axis
 from axonal.nn.node import Node
@@ -199,7 +199,7 @@ class Scope:
     def bernoulli(self, probability: float, shape: Sequence[int]) -> Array:
         """Random bools of a shape that starts with the batch axis, true with this probability."""
         threshold = np.uint32(min(round(probability * 2**32), 2**32 - 1))
-        return random.bits(self._next_key(), self._rows(), tuple(shape[1:])) < threshold
+        return noise.bits(self._next_key(), self._rows(), tuple(shape[1:])) < threshold
 
     def random(self, sampler: Callable[..., Array], shape: Sequence[int]) -> Array:
         """Draw with `sampler(key, shape, dtype)`, such as `jax.random.normal`, row by row.

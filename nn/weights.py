@@ -11,7 +11,7 @@ from flax import struct
 
 from axonal.errors import ConfigError, PrecisionError, ShapeError, columns, listing
 from axonal.nn import initializers
-from axonal.nn.graph import Graph, Variables
+from axonal.nn.graph.graph import Graph, Variables
 from axonal.nn.precision import DType, Precision, is_float, is_traced
 
 Tree = dict[str, dict[str, jax.Array]]

@@ -1,10 +1,8 @@
 """Training: the trainer, losses, metrics and handlers."""
 
-from axonal.train.audit import Audit
 from axonal.train.checkpoints.reading import checkpoint_weights
-from axonal.train.custom import CustomTrainer
+from axonal.train.custom_trainer import CustomTrainer
 from axonal.train.events import Event, Handler, on
-from axonal.train.functions import row_wise
 from axonal.train.handlers.boards import LivePlot, TensorBoard
 from axonal.train.handlers.checkpoint import Checkpoint
 from axonal.train.handlers.logs import CSVLog, JSONLog
@@ -24,14 +22,16 @@ from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, 
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, Perplexity
-from axonal.train.penalties import Penalty
-from axonal.train.rates import RateSweep, find_learning_rate
+from axonal.train.objective.penalties import Penalty
+from axonal.train.reports.audit import Audit
 from axonal.train.run import History, Run, interrupted_run
 from axonal.train.scores import Loss, Metric
 from axonal.train.state import TrainState
 from axonal.train.totals import Moments
 from axonal.train.trainer import Trainer
-from axonal.train.tuning import tune
+from axonal.train.tuning.plan_tuner import tune
+from axonal.train.tuning.rate_finder import RateSweep, find_learning_rate
+from axonal.train.user_scores import row_wise
 
 __all__ = [
     "CTC",

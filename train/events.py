@@ -12,7 +12,7 @@ from axonal.train.run import History
 from axonal.train.state import TrainState
 
 if TYPE_CHECKING:
-    from axonal.train.loop import Loop
+    from axonal.train.loop.host_loop import Loop
 
 EVENTS = ("run_start", "epoch_start", "step", "epoch_end", "run_end", "interrupt", "close")
 
@@ -76,7 +76,7 @@ class Event:
         self, loop: "Loop", logs: dict[str, Any], memory: dict[str, Any], scratch: dict[str, Any]
     ) -> None:
         self._loop: Loop | None = loop
-        self.step, self.epoch, self.is_main = loop.step, loop.epoch, loop.program.layout.is_main
+        self.step, self.epoch, self.is_main = loop.step, loop.epoch, loop.program.placement.is_main
         self.logs: Mapping[str, Any] = MappingProxyType(logs)
         self.memory, self.scratch = memory, scratch
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from axonal.errors import ConfigError, unknown
 from axonal.extras import require
-from axonal.train import plots
+from axonal.train.display import plots
 from axonal.train.state import TrainState
 
 if TYPE_CHECKING:

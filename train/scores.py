@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from axonal.errors import ConfigError
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import LogSigmoid, LogSoftmax, Sigmoid, Softmax
-from axonal.nn.values import HostArray
 from axonal.train import targets
 from axonal.train.targets import Dims, Target
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from axonal.errors import ShapeError
-from axonal.nn import values
+from axonal.nn import host_arrays
+from axonal.nn.host_arrays import HostArray, Locate
 from axonal.nn.precision import DType, is_float
-from axonal.nn.values import HostArray, Locate
 
 Dims = tuple[int, ...]
 
@@ -100,15 +100,15 @@ def check(y: HostArray, target: Target, what: str, locate: Locate) -> None:
     else:
         fix = f"values must lie between {target.low:g} and {target.high:g}."
     if target.low > -math.inf or target.high < math.inf:
-        values.refuse((y < target.low) | (y > target.high), y, what, locate, fix)
+        host_arrays.refuse((y < target.low) | (y > target.high), y, what, locate, fix)
     if target.choices:
         fix = f"the valid values are {', '.join(f'{choice:g}' for choice in target.choices)}."
-        values.refuse(~np.isin(y, target.choices), y, what, locate, fix)
+        host_arrays.refuse(~np.isin(y, target.choices), y, what, locate, fix)
     if target.sums_to_one:
         sums = y.sum(-1, np.float64)
         fix = "each row of probabilities must sum to 1. For several labels a row, use "
         fix += "'binary_cross_entropy'."
-        values.refuse(np.abs(sums - 1) > 0.02, sums, f"the sum of {what}", locate, fix)
+        host_arrays.refuse(np.abs(sums - 1) > 0.02, sums, f"the sum of {what}", locate, fix)
 
 
 def filler(target: Target) -> float:

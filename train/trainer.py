@@ -14,25 +14,29 @@ from axonal.data.batch import from_item, whole
 from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
-from axonal.nn import Model, Weights, adapt, inspection
-from axonal.nn.plan import Plan
+from axonal.nn import Model, Weights
+from axonal.nn.execution import fit_scalers
+from axonal.nn.execution.plan import Plan
 from axonal.nn.precision import entering, is_traced
-from axonal.train import fitting, optimizers, samples, validation
-from axonal.train.audit import Audit, audit
-from axonal.train.batches import by_row
-from axonal.train.evaluation import evaluate
+from axonal.nn.reports import inspection
+from axonal.train import fit
+from axonal.train.devices.placement import Placement
 from axonal.train.events import Event, Handler
-from axonal.train.feed import Feed
-from axonal.train.layout import Layout
+from axonal.train.loop.evaluation import evaluate
+from axonal.train.loop.feed import Feed
 from axonal.train.losses import LossLike
 from axonal.train.metrics import MetricLike
-from axonal.train.objective import Objective
-from axonal.train.penalties import Penalty
+from axonal.train.objective.batch_check import by_row
+from axonal.train.objective.objective import Objective
+from axonal.train.objective.penalties import Penalty
+from axonal.train.reports import sample_batches
+from axonal.train.reports.audit import Audit, audit
+from axonal.train.reports.summary import TrainingSummary, summarize_step
 from axonal.train.run import Run
 from axonal.train.state import TrainState
-from axonal.train.summary import TrainingSummary, summarize_step
-from axonal.train.supervised import Supervised
-from axonal.train.update import Update
+from axonal.train.step import dtype_proof, optimizers
+from axonal.train.step.supervised import Supervised
+from axonal.train.step.update import Update
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +89,9 @@ class Trainer:
             raise ConfigError("every layer with parameters is frozen, so nothing would train.")
         update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
         accumulate = whole("accumulate", self.accumulate)
-        return Supervised(objective, update, accumulate, self.plan, Layout(self.device, self.shard))
+        return Supervised(
+            objective, update, accumulate, self.plan, Placement(self.device, self.shard)
+        )
 
     def init(self, seed: int = 0, weights: Weights | None = None) -> TrainState:
         """A validated first state, with the given weights or fresh ones."""
@@ -109,9 +115,9 @@ class Trainer:
             else:
                 batch = self._program.check(from_item(batch, ""), by_row())
             if not is_traced(state):
-                adapt.require_fitted(self.model.graph, state.weights)
+                fit_scalers.require_fitted(self.model.graph, state.weights)
             result: tuple[TrainState, Any] = self._step(
-                *self._program.layout.place_step(state, batch)
+                *self._program.placement.place_step(state, batch)
             )
             return result
 
@@ -154,14 +160,16 @@ class Trainer:
         def first_state(feed: Feed) -> TrainState:
             first = self.init(seed, weights) if state is None else state
             self.validate(first)
-            if pending := adapt.unfitted(self.model.graph, first.weights):
-                layout = self._program.layout
-                own = layout.release(first.weights)
-                fitted = adapt.adapt(self.model, own, feed.host_batches, pending, layout.gather)
+            if pending := fit_scalers.unfitted(self.model.graph, first.weights):
+                placement = self._program.placement
+                own = placement.release(first.weights)
+                fitted = fit_scalers.adapt(
+                    self.model, own, feed.host_batches, pending, placement.gather
+                )
                 first = first.replace(weights=fitted)
             return first
 
-        return fitting.fit(
+        return fit.fit(
             self._program,
             first_state,
             dataset,
@@ -177,9 +185,9 @@ class Trainer:
         """The loss and the metrics over a dataset, exact whatever its batch size."""
         self.model.check(weights)
         program = self._program
-        with program.precision.scope(), program.layout.together():
+        with program.precision.scope(), program.placement.together():
             feed = Feed(as_dataset(dataset), program, trains=False)
-            return evaluate(program, program.layout.place_state(weights), feed)
+            return evaluate(program, program.placement.place_state(weights), feed)
 
     def sample_batch(
         self,
@@ -187,14 +195,16 @@ class Trainer:
         seed: int = 0,
         *,
         sizes: Mapping[str, int] = {},
-        ranges: Mapping[str, samples.Range] = {},
-        target_range: samples.Range | Mapping[str, samples.Range] | None = None,
+        ranges: Mapping[str, sample_batches.Range] = {},
+        target_range: sample_batches.Range | Mapping[str, sample_batches.Range] | None = None,
     ) -> Batch:
         """A valid random batch: `model.sample_inputs`, with targets that the losses accept.
 
         `target_range` is `(low, high)`, or a dict of them by output, for what a loss cannot tell.
         """
-        return samples.sample_batch(self._program, batch_size, seed, sizes, ranges, target_range)
+        return sample_batches.sample_batch(
+            self._program, batch_size, seed, sizes, ranges, target_range
+        )
 
     def audit(
         self, batch: Any = None, *, batch_size: int = 32, sizes: Mapping[str, int] = {}
@@ -243,16 +253,16 @@ class Trainer:
         state = program.abstract_state()
         self.validate(state)
         if batch is None:
-            return state, samples.batch_specs(program, size, sizes)
-        return state, validation.abstract(program.check(from_item(batch, ""), by_row()))
+            return state, sample_batches.batch_specs(program, size, sizes)
+        return state, dtype_proof.abstract(program.check(from_item(batch, ""), by_row()))
 
     @cached_property
     def _step(self) -> jax.stages.Wrapped:
         program = self._program
 
         def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
-            new, statistics, _ = program.step(state, program.layout.split(batch), None)
-            validation.check_fixed_point(state, new)
-            return program.layout.keep(new), program.layout.whole(program.logs(statistics))
+            new, statistics, _ = program.step(state, program.placement.split(batch), None)
+            dtype_proof.check_fixed_point(state, new)
+            return program.placement.keep(new), program.placement.whole(program.logs(statistics))
 
         return jax.jit(step, inline=True)

@@ -16,8 +16,8 @@ from axonal.data.encoding import Encoding
 from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids
 from axonal.data.table import files
-from axonal.data.table.chunks import Chunk, Options, fold
 from axonal.data.table.encoder import Encoder, fit
+from axonal.data.table.fragments import Fragment, Options, fold
 from axonal.data.table.load import Loader, listed, named, refuse_missing, selection
 from axonal.data.table.survey import typed
 from axonal.data.windowing import Window, Windows, covered
@@ -94,8 +94,8 @@ class Request:
 def table(source: Any, columns: Any, options: Options) -> Any:
     """A source as one Arrow table."""
     wanted = None if columns is None else listed(selection(columns, "columns"))
-    chunks = typed(source, wanted, options, {}, strict=False)
-    whole = pa.concat_tables([pa.table(c.columns) for c in chunks], promote_options="permissive")
+    fragments = typed(source, wanted, options, {}, strict=False)
+    whole = pa.concat_tables([pa.table(c.columns) for c in fragments], promote_options="permissive")
     marked = [
         f.with_metadata(files.TEXT_MARK) if f.type == pa.string() else f for f in whole.schema
     ]
@@ -112,8 +112,8 @@ def rows(source: Any, request: Request, options: Options, stream: bool | None) -
     if stream is None:
         stream = sum(path.stat().st_size for path in files.paths(source) or ()) > STREAM_BYTES
     loader = request.loader()
-    chunks = typed(source, named(request.spec), options, request.kinds, stream=stream)
-    raw, lacking = loader.load(chunks, stream)
+    fragments = typed(source, named(request.spec), options, request.kinds, stream=stream)
+    raw, lacking = loader.load(fragments, stream)
     ids: Ids = range(count(raw))
     filled = request.filled
     if lost := {name: at for name, at in lacking.items() if name not in filled}:
@@ -128,7 +128,7 @@ def rows(source: Any, request: Request, options: Options, stream: bool | None) -
 
 def other_columns(source: Any, options: Options, taken: list[str]) -> list[str]:
     """The names of a source's columns, less those in `taken`."""
-    first = next(files.chunks(source, None, options, preview=True), None)
+    first = next(files.fragments(source, None, options, preview=True), None)
     if first is None:
         raise DataError(f"{source!s:.200} has no rows. Check the export that made it.")
     return [name for name in first.columns if fold(name) not in map(fold, taken)]
@@ -214,15 +214,15 @@ def _series(
     kinds = {**request.kinds, **{k: v for k, v in ((time, "time"), (group, "text")) if k}}
     keys: dict[str, list[Any]] = {key: [] for key in (time, group) if key}
 
-    def noting_keys() -> Iterator[Chunk]:
-        for chunk in typed(
+    def noting_keys() -> Iterator[Fragment]:
+        for fragment in typed(
             source, list(dict.fromkeys([*keys, *named(request.spec)])), options, kinds
         ):
             for key, parts in keys.items():
-                parts.append(chunk.columns[key])
+                parts.append(fragment.columns[key])
                 if request.missing == "raise" and (gaps := np.flatnonzero(_null(parts[-1]))).size:
-                    refuse_missing(chunk, key, gaps)
-            yield chunk
+                    refuse_missing(fragment, key, gaps)
+            yield fragment
 
     raw, lacking = loader.load(noting_keys(), on_disk=False)
     times, groups, titles = np.arange(count(raw)), np.zeros(count(raw), int), [""]

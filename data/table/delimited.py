@@ -1,6 +1,6 @@
-"""CSV and TSV files as people save them, as chunks of strings.
+"""CSV and TSV files as people save them, as fragments of strings.
 
-Arrow parses the text. The standard library's reader takes the chunks that Arrow has no option
+Arrow parses the text. The standard library's reader takes the fragments that Arrow has no option
 for: ragged rows, line breaks within quotes and spaces before them.
 """
 
@@ -24,10 +24,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from axonal.data.table.chunks import Chunk, Options, Span, find, fold
+from axonal.data.table.fragments import Fragment, Options, Span, find, fold
 from axonal.errors import DataError
 
-CHUNK_CHARACTERS = 2 << 20
+FRAGMENT_CHARACTERS = 2 << 20
 SAMPLE_LINES = 60
 SPACE = " \t\n\r\0\xa0\u200b\u202f\u3000\ufeff"
 _PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -36,7 +36,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
     """A file's delimiter and column names, and the number of lines before its data."""
 
     delimiter: str
@@ -44,21 +44,21 @@ class Layout:
     skip: int
 
 
-def read(path: Path, wanted: Sequence[str] | None, options: Options) -> Iterator[Chunk]:
+def read(path: Path, wanted: Sequence[str] | None, options: Options) -> Iterator[Fragment]:
     """The wanted columns of a file, as strings without their surrounding spaces."""
     with _open(path, options.charset) as file:
         lines: Iterator[str] = map(_repaired, file) if options.charset is None else file
         head = list(islice(lines, (options.skip or 0) + SAMPLE_LINES))
-        layout = _layout(head, wanted or (), options, path)
-        positions = find(wanted, layout.names, str(path))
-        blocks = _blocks(chain(head[layout.skip :], lines), layout, path)
+        dialect = _dialect(head, wanted or (), options, path)
+        positions = find(wanted, dialect.names, str(path))
+        blocks = _blocks(chain(head[dialect.skip :], lines), dialect, path)
         first = 0
-        for table in _body(blocks, layout, options, path):
+        for table in _body(blocks, dialect, options, path):
             at = table["line"].to_numpy()
             steady = at[-1] - at[0] == len(at) - 1
             span = Span(str(path), first, len(at), range(at[0], at[-1] + 1) if steady else at)
             columns = {name: table[i].combine_chunks() for name, i in positions.items()}
-            yield Chunk(columns, span, layout.delimiter)
+            yield Fragment(columns, span, dialect.delimiter)
             first += len(at)
 
 
@@ -107,7 +107,7 @@ def _cells(row: list[str]) -> list[str]:
     return row
 
 
-def _layout(head: list[str], wanted: Sequence[str], options: Options, path: Path) -> Layout:
+def _dialect(head: list[str], wanted: Sequence[str], options: Options, path: Path) -> Dialect:
     """Find the delimiter and the header that best explain the first lines."""
     skip, delimiters = options.skip or 0, options.delimiter or "\t;|,"
     if head and (hint := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):  # Written for Excel.
@@ -135,13 +135,13 @@ def _layout(head: list[str], wanted: Sequence[str], options: Options, path: Path
     (found, _, _), delimiter, header, line = best
     if options.names:
         repeated = list(map(fold, header)) == list(map(fold, options.names))
-        return Layout(delimiter, list(options.names), line if repeated else skip)
+        return Dialect(delimiter, list(options.names), line if repeated else skip)
     if options.skip is None and not found and any(map(_NUMBER.fullmatch, header)):
         raise DataError(
             f"{path}, line {line}: expected column names, found {header!r:.100}.\n"
             f"If the file has no header, pass names=[...]. If that is it, pass skip={line - 1}."
         )
-    return Layout(delimiter, [name or f"column_{i}" for i, name in enumerate(header)], line)
+    return Dialect(delimiter, [name or f"column_{i}" for i, name in enumerate(header)], line)
 
 
 def _header(rows: list[list[str]]) -> int:
@@ -153,17 +153,17 @@ def _header(rows: list[list[str]]) -> int:
     return 0
 
 
-def _blocks(lines: Iterator[str], layout: Layout, path: Path) -> Iterator[Any]:
+def _blocks(lines: Iterator[str], dialect: Dialect, path: Path) -> Iterator[Any]:
     """Tables of strings by position, with each row's `line` and its number of `fields`."""
-    width, line, count = len(layout.names), layout.skip + 1, 256
+    width, line, count = len(dialect.names), dialect.skip + 1, 256
     names = [str(i) for i in range(width)]
     while block := list(islice(lines, count)):
         text = "".join(block)
-        columns = _parse(text, block, names, layout.delimiter)
+        columns = _parse(text, block, names, dialect.delimiter)
         starts, fields, used = np.arange(len(block)), np.full(len(block), width), len(block)
         if columns is None:
             # A quoted value may run past the block, but not past the end of the file.
-            reader = _reader(chain(block, lines, [None]), layout.delimiter)  # type: ignore[list-item]
+            reader = _reader(chain(block, lines, [None]), dialect.delimiter)  # type: ignore[list-item]
             rows, before = [], []
             while reader.line_num < len(block):
                 before.append(reader.line_num)
@@ -182,7 +182,7 @@ def _blocks(lines: Iterator[str], layout: Layout, path: Path) -> Iterator[Any]:
         yield pa.table([*columns, line + starts, fields], [*names, "line", "fields"])
         line += used
         # Each column of each block costs a few calls, so a wide file needs larger blocks.
-        count = max(1, CHUNK_CHARACTERS * min(8, 1 + width // 100) * len(block) // len(text))
+        count = max(1, FRAGMENT_CHARACTERS * min(8, 1 + width // 100) * len(block) // len(text))
 
 
 def _parse(text: str, lines: list[str], names: list[str], delimiter: str) -> list[Any] | None:
@@ -204,9 +204,9 @@ def _parse(text: str, lines: list[str], names: list[str], delimiter: str) -> lis
     return list(table.columns) if len(table) == len(lines) else None
 
 
-def _body(blocks: Iterator[Any], layout: Layout, options: Options, path: Path) -> Iterator[Any]:
+def _body(blocks: Iterator[Any], dialect: Dialect, options: Options, path: Path) -> Iterator[Any]:
     """The data rows: none blank, none ragged, and without the footer."""
-    width, footer, held = len(layout.names), options.skip_footer or 0, None
+    width, footer, held = len(dialect.names), options.skip_footer or 0, None
     for block, following in _with_next(blocks):
         table = block if held is None else pa.concat_tables([held, block])
         length = reduce(pc.add, map(pc.binary_length, table.columns[:width])).to_numpy()
@@ -221,14 +221,14 @@ def _body(blocks: Iterator[Any], layout: Layout, options: Options, path: Path) -
         if (ragged := filled[fields[filled] != width]).size:
             raise DataError(
                 f"{path}, line {table['line'][ragged[0]]}: expected {width} fields separated by "
-                f"{layout.delimiter!r}, found {fields[ragged[0]]}.\nThe file is cut short, or a "
+                f"{dialect.delimiter!r}, found {fields[ragged[0]]}.\nThe file is cut short, or a "
                 "value holds the delimiter and needs quotes. For notes\nabove or below the data, "
                 "pass skip= or skip_footer=; for another delimiter, delimiter=."
             )
         # In a file of one column, a blank line between values is a missing value.
         table = table if width == 1 or len(filled) == end else table.take(filled)
         if following is None and options.skip_footer is None:
-            _refuse_total(table, layout, path)
+            _refuse_total(table, dialect, path)
         yield table
 
 
@@ -240,8 +240,8 @@ def _with_next(items: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
         item = following
 
 
-def _refuse_total(table: Any, layout: Layout, path: Path) -> None:
-    for name, column in zip(layout.names, table.columns, strict=False):
+def _refuse_total(table: Any, dialect: Dialect, path: Path) -> None:
+    for name, column in zip(dialect.names, table.columns, strict=False):
         value = column[-1].as_py()
         if _TOTAL.fullmatch(value) and pc.sum(pc.equal(column, value)).as_py() == 1:
             raise DataError(

@@ -1,4 +1,4 @@
-"""Paths, globs and dataframes as a series of chunks."""
+"""Paths, globs and dataframes as a series of fragments."""
 
 import csv
 import glob
@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from axonal.data.table import delimited
-from axonal.data.table.chunks import Chunk, Options, Span, find, fold
+from axonal.data.table.fragments import Fragment, Options, Span, find, fold
 from axonal.errors import ConfigError, DataError, brief, listing
 
-CHUNK_VALUES = 2 << 20
+FRAGMENT_VALUES = 2 << 20
 TEXT_MARK = {b"axonal": b"text"}  # On the fields that `read_table` has found to be text.
 _SUFFIX = re.compile(r"\.(csv|tsv|tab|parquet|pq)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
@@ -44,9 +44,9 @@ def paths(source: Any) -> list[Path] | None:
     return sorted(found, key=_natural)
 
 
-def chunks(
+def fragments(
     source: Any, wanted: Sequence[str] | None, options: Options, *, preview: bool = False
-) -> Iterator[Chunk]:
+) -> Iterator[Fragment]:
     """The wanted columns of a source, by default all.
 
     A `preview` is for deciding types: it gives no rows of a Parquet file's numeric columns.
@@ -62,15 +62,15 @@ def chunks(
     names: dict[str, str] = {}
     for path in files:
         stem = _SUFFIX.sub("", Path(os.path.relpath(path, folder)).as_posix())
-        for chunk in _from_file(path, own, options, preview):
+        for fragment in _from_file(path, own, options, preview):
             if wanted is None:
-                names = names or {fold(name): name for name in chunk.columns}
-                _align(chunk, names, files[0])
+                names = names or {fold(name): name for name in fragment.columns}
+                _align(fragment, names, files[0])
             if options.file_column:
-                if options.file_column in chunk.columns:
+                if options.file_column in fragment.columns:
                     raise ConfigError(f"{path} already has a column {options.file_column!r}.")
-                chunk.columns[options.file_column] = pa.repeat(stem, chunk.span.rows)
-            yield chunk
+                fragment.columns[options.file_column] = pa.repeat(stem, fragment.span.rows)
+            yield fragment
 
 
 def _natural(path: Path) -> list[Any]:
@@ -78,22 +78,22 @@ def _natural(path: Path) -> list[Any]:
     return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
-def _align(chunk: Chunk, names: dict[str, str], first: Path) -> None:
-    """Spell a chunk's column names as the first file does."""
-    if odd := set(names) ^ set(map(fold, chunk.columns)):
+def _align(fragment: Fragment, names: dict[str, str], first: Path) -> None:
+    """Spell a fragment's column names as the first file does."""
+    if odd := set(names) ^ set(map(fold, fragment.columns)):
         raise DataError(
-            f"{chunk.span.file} and {first} differ in the columns {listing(sorted(odd))}.\n"
+            f"{fragment.span.file} and {first} differ in the columns {listing(sorted(odd))}.\n"
             "Name the columns to read: columns= in read_table, features= elsewhere."
         )
-    if len(names) == len(chunk.columns):
-        columns = {names[fold(name)]: array for name, array in chunk.columns.items()}
-        chunk.columns.clear()
-        chunk.columns.update(columns)
+    if len(names) == len(fragment.columns):
+        columns = {names[fold(name)]: array for name, array in fragment.columns.items()}
+        fragment.columns.clear()
+        fragment.columns.update(columns)
 
 
 def _from_file(
     path: Path, wanted: Sequence[str] | None, options: Options, preview: bool
-) -> Iterator[Chunk]:
+) -> Iterator[Fragment]:
     try:
         with path.open("rb") as file:
             parquet = file.read(4) == b"PAR1" or path.suffix.lower() in (".parquet", ".pq")
@@ -113,7 +113,7 @@ def _from_file(
         ) from None
 
 
-def _from_parquet(path: Path, wanted: Sequence[str] | None, preview: bool) -> Iterator[Chunk]:
+def _from_parquet(path: Path, wanted: Sequence[str] | None, preview: bool) -> Iterator[Fragment]:
     # A buffer keeps Arrow from loading each row group whole.
     with pyarrow.parquet.ParquetFile(
         path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
@@ -123,22 +123,22 @@ def _from_parquet(path: Path, wanted: Sequence[str] | None, preview: bool) -> It
         text = frozenset(name for name, field in chosen.items() if _declared_text(field))
         if preview:
             empty = {name: _plain(pa.array([], field.type)) for name, field in chosen.items()}
-            yield Chunk(empty, Span(str(path), 0, 0), text=text)
+            yield Fragment(empty, Span(str(path), 0, 0), text=text)
             chosen = {name: f for name, f in chosen.items() if empty[name].type == pa.string()}
         if not (chosen and file.metadata.num_rows):
             return
         group = file.metadata.row_group(0)
         values = sum(group.column(i).num_values for i in range(group.num_columns))
-        rows = max(64, min(1 << 16, CHUNK_VALUES * group.num_rows // max(1, values)))
+        rows = max(64, min(1 << 16, FRAGMENT_VALUES * group.num_rows // max(1, values)))
         names, first = list({field.name: None for field in chosen.values()}), 0
         for index in range(file.num_row_groups):
             for batch in file.iter_batches(rows, [index], names, use_threads=False):
                 columns = {name: _plain(batch[field.name]) for name, field in chosen.items()}
-                yield Chunk(columns, Span(str(path), first, len(batch)), text=text)
+                yield Fragment(columns, Span(str(path), first, len(batch)), text=text)
                 first += len(batch)
 
 
-def _from_memory(source: Any, wanted: Sequence[str] | None) -> Chunk:
+def _from_memory(source: Any, wanted: Sequence[str] | None) -> Fragment:
     if hasattr(source, "collect"):  # A lazy Polars frame.
         source = source.collect()
     if hasattr(source, "iloc") and hasattr(source, "columns"):
@@ -159,7 +159,7 @@ def _from_memory(source: Any, wanted: Sequence[str] | None) -> Chunk:
     found = find(wanted, table.column_names, "the table")
     columns = {name: _plain(table[i].combine_chunks()) for name, i in found.items()}
     text = frozenset(name for name, i in found.items() if _declared_text(table.schema[i]))
-    return Chunk(columns, Span("the table", 0, len(table)), text=text)
+    return Fragment(columns, Span("the table", 0, len(table)), text=text)
 
 
 def _from_pandas(series: Any) -> Any:

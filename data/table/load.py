@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.data.batch import Array, Batch, each, leaves
-from axonal.data.table.chunks import Chunk, Span
+from axonal.data.table.fragments import Fragment, Span
 from axonal.data.table.spool import Spool
 from axonal.errors import ConfigError, DataError, listing
 
@@ -46,7 +46,7 @@ def named(spec: Batch) -> list[str]:
 
 @dataclass(eq=False)
 class Loader:
-    """Turns typed chunks into raw arrays, and remembers where each row came from.
+    """Turns typed fragments into raw arrays, and remembers where each row came from.
 
     Raw arrays hold NaN for a missing number, and for text -1 or an index into `words`.
 
@@ -65,20 +65,20 @@ class Loader:
     spans: list[Span] = field(default_factory=list)
     starts: list[int] = field(default_factory=lambda: [0])
 
-    def load(self, chunks: Iterable[Chunk], on_disk: bool) -> tuple[Batch, dict[str, Array]]:
+    def load(self, fragments: Iterable[Fragment], on_disk: bool) -> tuple[Batch, dict[str, Array]]:
         """The raw arrays, and the rows at which each column lacks a value."""
         spools = each(lambda _: Spool(on_disk), self.spec)
         lacking: dict[str, list[Array]] = {}
-        for chunk in chunks:
+        for fragment in fragments:
             values = {}
             for name in named(self.spec):
-                values[name], rows = self._column(chunk, name)
+                values[name], rows = self._column(fragment, name)
                 if len(rows):
                     lacking.setdefault(name, []).append(self.starts[-1] + rows)
             for (label, names), (_, spool) in zip(leaves(self.spec), leaves(spools), strict=True):
-                spool.add(self._stack(label, names, values, chunk))
-            self.spans.append(chunk.span)
-            self.starts.append(self.starts[-1] + chunk.span.rows)
+                spool.add(self._stack(label, names, values, fragment))
+            self.spans.append(fragment.span)
+            self.starts.append(self.starts[-1] + fragment.span.rows)
         return each(Spool.finish, spools), {n: np.concatenate(r) for n, r in lacking.items()}
 
     def where(self, row: int, column: str) -> str:
@@ -90,8 +90,8 @@ class Loader:
         """The column behind each position on an array's last axis."""
         return [name for name in listed(names) for _ in range(self.widths.get(name, 1))]
 
-    def _column(self, chunk: Chunk, name: str) -> tuple[Array, Array]:
-        array = chunk.columns[name]
+    def _column(self, fragment: Fragment, name: str) -> tuple[Array, Array]:
+        array = fragment.columns[name]
         if array.type == pa.string():
             coded, words = array.dictionary_encode(), self.words.setdefault(name, {})
             codes = [words.setdefault(word, len(words)) for word in coded.dictionary.to_pylist()]
@@ -99,40 +99,42 @@ class Loader:
             bad = values < 0
         else:
             nested = hasattr(array.type, "value_type")
-            values, bad = self._lists(chunk, name) if nested else _numbers(array, chunk, name)
+            values, bad = self._lists(fragment, name) if nested else _numbers(array, fragment, name)
         if not bad.any():
             return values, np.empty(0, int)
         rows = np.flatnonzero(bad.reshape(len(bad), -1).any(1))
         if name not in self.tolerated:
-            refuse_missing(chunk, name, rows, np.asarray(values[bad]).flat[0])
+            refuse_missing(fragment, name, rows, np.asarray(values[bad]).flat[0])
         self.gaps[name] += int(bad.sum())
         return np.where(bad, np.nan, values) if values.dtype.kind == "f" else values, rows
 
-    def _lists(self, chunk: Chunk, name: str) -> tuple[Array, Array]:
-        array = chunk.columns[name]
+    def _lists(self, fragment: Fragment, name: str) -> tuple[Array, Array]:
+        array = fragment.columns[name]
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         width = self.widths.setdefault(name, int(lengths[0]))
         if (odd := np.flatnonzero((lengths != width) | (lengths == 0))).size:
             raise DataError(
-                f"{chunk.span.where(odd[0], name)}: expected a list of {width or 'some'} numbers, "
-                f"found {lengths[odd[0]]}.\nUse data.from_sequences for unequal lengths."
+                f"{fragment.span.where(odd[0], name)}: expected a list of {width or 'some'} "
+                f"numbers, found {lengths[odd[0]]}.\nUse data.from_sequences for unequal lengths."
             )
-        values, bad = _numbers(array.flatten(), chunk, name)
+        values, bad = _numbers(array.flatten(), fragment, name)
         return values.reshape(-1, width), bad.reshape(-1, width)
 
-    def _stack(self, label: str, names: Names, values: dict[str, Array], chunk: Chunk) -> Array:
+    def _stack(
+        self, label: str, names: Names, values: dict[str, Array], fragment: Fragment
+    ) -> Array:
         columns = listed(names)
         text = [name for name in columns if name in self.words]
         if text and (rest := [name for name in columns if name not in self.words]):
             option = "features" if label[0] == "x" else "target"
             fix = {"numbers": rest, "categories": text}
             raise DataError(
-                f"{chunk.span.file}: {option} mixes numbers with text in one array "
+                f"{fragment.span.file}: {option} mixes numbers with text in one array "
                 f"({listing(map(repr, text))}: {next(iter(self.words[text[0]]), '')!r:.40}, ...).\n"
                 f"Text becomes ids, so give it its own array:\n  {option}={fix!r:.400}"
             )
         if text and label == "weight":
-            raise DataError(f"{chunk.span.file}: the weights in column {text[0]!r} are text.")
+            raise DataError(f"{fragment.span.file}: the weights in column {text[0]!r} are text.")
         parts = [values[name] for name in columns]
         dtype = np.result_type(*{part.dtype for part in parts})
         # Whole-number targets may be labels, and a list of bytes is an image.
@@ -142,7 +144,7 @@ class Loader:
         if label[0] == "x" and kept and not text and columns[0] in self.tolerated:
             dtype = np.result_type(dtype, np.float32)
         if dtype.kind == "f":
-            parts = [_as_float(values[name], chunk, name, dtype) for name in columns]
+            parts = [_as_float(values[name], fragment, name, dtype) for name in columns]
         if len(parts) == 1:
             flat = isinstance(names, str) or parts[0].ndim == 2
             return np.array(parts[0] if flat else parts[0][:, None], dtype)
@@ -154,19 +156,19 @@ class Loader:
         return result
 
 
-def refuse_missing(chunk: Chunk, name: str, rows: Array, value: Any = None) -> NoReturn:
+def refuse_missing(fragment: Fragment, name: str, rows: Array, value: Any = None) -> NoReturn:
     """Raise for the first missing value of a column."""
-    given = chunk.columns[name][rows[0]].is_valid and isinstance(value, np.floating)
+    given = fragment.columns[name][rows[0]].is_valid and isinstance(value, np.floating)
     found = "NaN" if given and np.isnan(value) else value if given else "missing or NaN"
     more = f" (the first of at least {len(rows):,} such rows)" if len(rows) > 1 else ""
     raise DataError(
-        f"{chunk.span.where(rows[0], name)}: the value is {found}{more}.\n"
+        f"{fragment.span.where(rows[0], name)}: the value is {found}{more}.\n"
         'Correct it, or pass missing="drop" to leave out the examples that need it,\n'
         'or missing="fill" to fill features with their mean.'
     )
 
 
-def _numbers(array: Any, chunk: Chunk, name: str) -> tuple[Array, Array]:
+def _numbers(array: Any, fragment: Fragment, name: str) -> tuple[Array, Array]:
     """An Arrow array's numbers, and a mask of those that are missing or not finite."""
     kind = array.type
     if pa.types.is_floating(kind):
@@ -174,7 +176,7 @@ def _numbers(array: Any, chunk: Chunk, name: str) -> tuple[Array, Array]:
         return values, ~np.isfinite(values)
     if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         raise DataError(
-            f"{chunk.span.file}, column {name!r}: expected numbers or text, found {kind}.\n"
+            f"{fragment.span.file}, column {name!r}: expected numbers or text, found {kind}.\n"
             "Derive numbers from it after data.read_table, or order windows by it with time=."
         )
     if not array.null_count:
@@ -183,16 +185,16 @@ def _numbers(array: Any, chunk: Chunk, name: str) -> tuple[Array, Array]:
     return values, array.is_null().to_numpy(zero_copy_only=False)
 
 
-def _as_float(values: Array, chunk: Chunk, name: str, dtype: Any) -> Array:
+def _as_float(values: Array, fragment: Fragment, name: str, dtype: Any) -> Array:
     """Whole numbers as floats, with NaN where they are missing."""
     if values.dtype.kind == "f":
         return values
     if values.itemsize == 8 and (huge := (values > 2**53) | (values < -(2**53))).any():
         raise DataError(
-            f"{chunk.span.where(np.argwhere(huge)[0][0], name)}: {values[huge][0]} is too large "
+            f"{fragment.span.where(np.argwhere(huge)[0][0], name)}: {values[huge][0]} is too large "
             f"for a float to hold exactly.\nIf it is an id, pass types={{{name!r}: 'text'}}."
         )
-    array = chunk.columns[name]
+    array = fragment.columns[name]
     array = array.flatten() if values.ndim == 2 else array
     result = values.astype(dtype)
     if array.null_count:

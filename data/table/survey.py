@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.data.table import dates, files, numbers
-from axonal.data.table.chunks import Chunk, Options, fold
+from axonal.data.table.fragments import Fragment, Options, fold
 from axonal.errors import ConfigError, DataError, unknown
 
 _TRUTHS = pa.array(["true", "false"])
@@ -38,8 +38,8 @@ def typed(
     *,
     stream: bool = False,
     strict: bool = True,
-) -> Iterator[Chunk]:
-    """The chunks of a source, each column in one type throughout.
+) -> Iterator[Fragment]:
+    """The fragments of a source, each column in one type throughout.
 
     Args:
         kinds: Known kinds of columns: "number", "text", "date", or "time" for a number or date.
@@ -47,24 +47,24 @@ def typed(
         strict: Whether to refuse a column that could be numbers or codes, not keep it as text.
     """
     survey = Survey(options, kinds, strict)
-    chunks: Iterable[Chunk] = files.chunks(source, wanted, options, preview=stream)
-    chunks = chunks if stream else list(chunks)
-    for chunk in chunks:
-        survey.observe(chunk)
+    fragments: Iterable[Fragment] = files.fragments(source, wanted, options, preview=stream)
+    fragments = fragments if stream else list(fragments)
+    for fragment in fragments:
+        survey.observe(fragment)
     rows = 0
     if survey.columns:
         survey.decide()
-        for chunk in files.chunks(source, wanted, options) if stream else chunks:
-            if chunk.span.rows:
-                rows += chunk.span.rows
-                yield survey.convert(chunk)
+        for fragment in files.fragments(source, wanted, options) if stream else fragments:
+            if fragment.span.rows:
+                rows += fragment.span.rows
+                yield survey.convert(fragment)
     if not rows:
         name = "the table" if files.paths(source) is None else source
         raise DataError(f"{name!s:.200} has no rows. Check the export or the filter that made it.")
 
 
 class Survey:
-    """Observes every chunk, decides, then converts every chunk."""
+    """Observes every fragment, decides, then converts every fragment."""
 
     def __init__(self, options: Options, kinds: Mapping[str, str], strict: bool) -> None:
         self.options, self.strict = options, strict
@@ -73,17 +73,17 @@ class Survey:
         self.marks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.empty = pa.array(["", *options.missing_values])
 
-    def observe(self, chunk: Chunk) -> None:
-        for name, array in chunk.columns.items():
+    def observe(self, fragment: Fragment) -> None:
+        for name, array in fragment.columns.items():
             if name not in self.columns:
-                kind = self.kinds.get(fold(name)) or ("text" if name in chunk.text else None)
+                kind = self.kinds.get(fold(name)) or ("text" if name in fragment.text else None)
                 dated = kind == "time" and self.options.date_format
                 self.columns[name] = _Column(kind="date" if dated else kind)
             column = self.columns[name]
             if array.type != pa.string():
                 column.types.add(array.type)
             elif column.kind != "text" and len(array):
-                self._count(chunk, name)
+                self._count(fragment, name)
 
     def decide(self) -> None:
         for name in self.options.types:
@@ -93,8 +93,10 @@ class Survey:
             if column.kind in (None, "time"):
                 column.kind = self._kind(name, column)
 
-    def convert(self, chunk: Chunk) -> Chunk:
-        return replace(chunk, columns={name: self._convert(chunk, name) for name in chunk.columns})
+    def convert(self, fragment: Fragment) -> Fragment:
+        return replace(
+            fragment, columns={name: self._convert(fragment, name) for name in fragment.columns}
+        )
 
     def _present(self, strings: Any) -> Any:
         return pc.if_else(pc.is_in(strings, self.empty), None, strings)
@@ -104,11 +106,11 @@ class Survey:
         floats = None if self.options.missing_values else numbers.cast(strings, pa.float64())
         return None if floats is None or _sum(pc.is_nan(floats)) else floats
 
-    def _count(self, chunk: Chunk, name: str) -> None:
-        column, file, strings = self.columns[name], chunk.span.file, chunk.columns[name]
+    def _count(self, fragment: Fragment, name: str) -> None:
+        column, file, strings = self.columns[name], fragment.span.file, fragment.columns[name]
         if column.kind != "date" and self._clean(strings) is not None:
             column.counts["number"] += len(strings) - strings.null_count
-            self._note_numbers(chunk, name, strings, pc.is_valid(strings))
+            self._note_numbers(fragment, name, strings, pc.is_valid(strings))
             marks = self.marks[file][name]
             if not (column.whole or "." in marks or pc.all(numbers.matches(strings, ",")).as_py()):
                 marks.add(".")
@@ -128,7 +130,7 @@ class Survey:
                 if _sum(only):
                     self.marks[file][name].add(mark)
             if found := _sum(number):
-                self._note_numbers(chunk, name, values, number)
+                self._note_numbers(fragment, name, values, number)
                 column.counts["number"] += found
                 values, rest = pc.if_else(number, None, values), rest - found
         if rest:
@@ -143,14 +145,14 @@ class Survey:
             }
             column.counts.update(counts, text=max(0, rest - sum(counts.values())))
 
-    def _note_numbers(self, chunk: Chunk, name: str, values: Any, number: Any) -> None:
+    def _note_numbers(self, fragment: Fragment, name: str, values: Any, number: Any) -> None:
         column = self.columns[name]
         if column.whole and not pc.all(pc.ascii_is_decimal(values)).as_py():
             column.whole = not _sum(pc.match_substring_regex(values, "[eE.,iI]"))
         if not column.code and _sum(code := numbers.codes(values)):
-            column.code = chunk.first(name, code)
-        if not column.quoted and chunk.delimiter is None and name != self.options.file_column:
-            column.quoted = chunk.first(name, number)
+            column.code = fragment.first(name, code)
+        if not column.quoted and fragment.delimiter is None and name != self.options.file_column:
+            column.quoted = fragment.first(name, number)
 
     def _kind(self, name: str, column: _Column) -> str:
         counts, time = column.counts, column.kind == "time"
@@ -174,8 +176,8 @@ class Survey:
             )
         return kind
 
-    def _convert(self, chunk: Chunk, name: str) -> Any:
-        column, array = self.columns[name], chunk.columns[name]
+    def _convert(self, fragment: Fragment, name: str) -> Any:
+        column, array = self.columns[name], fragment.columns[name]
         if array.type != pa.string():
             if column.kind == "text":
                 nan = pa.types.is_floating(array.type)
@@ -188,7 +190,7 @@ class Survey:
                 )
             if pa.types.is_nested(array.type):
                 raise DataError(
-                    f"{chunk.span.file}, column {name!r}: lists cannot be {column.kind}."
+                    f"{fragment.span.file}, column {name!r}: lists cannot be {column.kind}."
                 )
             array = array.cast(pa.string())
         if column.kind == "text":
@@ -197,17 +199,17 @@ class Survey:
         if floats is not None and self.options.decimal != ",":
             if column.whole and (integers := numbers.cast(array, pa.int64())) is not None:
                 return self._widen(integers, name)
-            if self.marks[chunk.span.file].get(name) == {"."}:
+            if self.marks[fragment.span.file].get(name) == {"."}:
                 return floats
         strings = numbers.without_missing(numbers.tidy(self._present(array)))
         if column.kind == "date":
-            return self._dates(chunk, name, strings)
+            return self._dates(fragment, name, strings)
         if column.kind == "bool":
             strings = pc.ascii_lower(strings)
             stray = pc.and_not(pc.is_valid(strings), pc.is_in(strings, _TRUTHS))
-            _refuse(chunk, name, stray, "true or false")
+            _refuse(fragment, name, stray, "true or false")
             return pc.equal(strings, "true")
-        return self._widen(self._numbers(chunk, name, strings), name)
+        return self._widen(self._numbers(fragment, name, strings), name)
 
     def _widen(self, array: Any, name: str) -> Any:
         """Numbers in the type that holds the column's values from every file."""
@@ -220,8 +222,8 @@ class Survey:
         dtypes = [pa.array([], t).to_numpy(zero_copy_only=False).dtype for t in column.types]
         return array.cast(pa.from_numpy_dtype(np.result_type(*dtypes + written or [float])), False)
 
-    def _numbers(self, chunk: Chunk, name: str, strings: Any) -> Any:
-        marks = self.marks[chunk.span.file]
+    def _numbers(self, fragment: Fragment, name: str, strings: Any) -> Any:
+        marks = self.marks[fragment.span.file]
         # The column itself is the best witness to the decimal mark, then the rest of its file.
         seen = marks.get(name) or {
             mark for n, own in marks.items() if self.columns[n].kind == "number" for mark in own
@@ -229,11 +231,11 @@ class Survey:
         mark = self.options.decimal or (min(seen) if len(seen) == 1 else None)
         if mark is None:
             commas = any("," in own.get(name, ()) for own in self.marks.values())
-            doubtful = "[.,]" if seen or commas or chunk.delimiter == ";" else ","
+            doubtful = "[.,]" if seen or commas or fragment.delimiter == ";" else ","
             either = pc.and_(numbers.matches(strings, "."), numbers.matches(strings, ","))
             if _sum(unclear := pc.and_(either, pc.match_substring_regex(strings, doubtful))):
                 raise DataError(
-                    f"{chunk.first(name, unclear)} is ambiguous: its mark could set apart "
+                    f"{fragment.first(name, unclear)} is ambiguous: its mark could set apart "
                     "decimals or thousands.\nName the decimal mark: decimal='.' or decimal=','."
                 )
         mark = mark or "."
@@ -244,25 +246,25 @@ class Survey:
             if exact is not None:
                 return exact
         stray = pc.invert(numbers.matches(strings, mark))
-        _refuse(chunk, name, stray, f"a number with the decimal mark {mark!r}", "decimal=")
+        _refuse(fragment, name, stray, f"a number with the decimal mark {mark!r}", "decimal=")
         if (result := numbers.cast(numbers.plain(strings, mark), kind)) is None:
-            _refuse(chunk, name, pc.match_substring_regex(strings, ".{19}"), "a 64-bit integer")
+            _refuse(fragment, name, pc.match_substring_regex(strings, ".{19}"), "a 64-bit integer")
         return result
 
-    def _dates(self, chunk: Chunk, name: str, strings: Any) -> Any:
+    def _dates(self, fragment: Fragment, name: str, strings: Any) -> Any:
         if not self.options.date_format and (times := dates.iso(strings)) is not None:
             return times
         both = dates.readings(strings, self.options.date_format)
         orders = self.columns[name].orders
-        seen = orders.get(chunk.span.file) or {order for own in orders.values() for order in own}
+        seen = orders.get(fragment.span.file) or {order for own in orders.values() for order in own}
         if len(seen) != 1 and _sum(unclear := pc.not_equal(*both)):
             raise DataError(
-                f"{chunk.first(name, unclear)} is ambiguous: the day or the month could come "
+                f"{fragment.first(name, unclear)} is ambiguous: the day or the month could come "
                 "first.\nGive the form, as in date_format='%d/%m/%Y' or date_format='%m/%d/%Y'."
             )
         times = both[min(seen, default=dates.DAY_FIRST)]
         stray = pc.and_(pc.is_valid(strings), pc.is_null(times))
-        _refuse(chunk, name, stray, "a date like the others", "date_format=")
+        _refuse(fragment, name, stray, "a date like the others", "date_format=")
         return times
 
 
@@ -274,11 +276,11 @@ def _sum(mask: Any) -> int:
     return int(mask.true_count)
 
 
-def _refuse(chunk: Chunk, name: str, stray: Any, expected: str, option: str = "") -> None:
+def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: str = "") -> None:
     if _sum(stray):
-        value = chunk.columns[name].filter(stray)[0].as_py()
+        value = fragment.columns[name].filter(stray)[0].as_py()
         raise DataError(
-            f"{chunk.first(name, stray)} is not {expected}.\nCorrect the value, or pass\n"
+            f"{fragment.first(name, stray)} is not {expected}.\nCorrect the value, or pass\n"
             f"  missing_values=[{value!r:.60}] if it stands for no value,\n"
             + (f"  {option} if the column is written in another form,\n" if option else "")
             + "  skip= with names=, or skip_footer=, if the row is a heading or a total,\n"

@@ -7,7 +7,7 @@ would, or `None` for options and shapes that it does not cover.
 from collections.abc import Callable
 from typing import Any
 
-from axonal.nn.kernels import attention, convolution, dense, gelu, lstm, norms, pooling
+from axonal.nn.kernels.cpu import attention, convolution, dense, gelu, lstm, norms, pooling
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import GELU
 from axonal.nn.layers.attention import Attention

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.errors import AxonalError, ShapeError
-from axonal.nn.composite import Composite
-from axonal.nn.inference import explain
+from axonal.nn.graph.composite import Composite
+from axonal.nn.graph.shape_inference import explain
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer
 from axonal.nn.layers.geometry import (

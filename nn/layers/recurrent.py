@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from axonal.errors import ConfigError, ShapeError
-from axonal.nn.composite import Composite
+from axonal.nn.graph.composite import Composite
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.layers.arithmetic import Add

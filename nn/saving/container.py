@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from axonal.atomic import replacing
 from axonal.errors import AxonalError, CheckpointError, ConfigError, brief
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.saving import limits
-from axonal.nn.values import HostArray
 from axonal.report import printable
 
 FilePath = str | os.PathLike[str]

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from axonal.errors import CheckpointError, unknown
-from axonal.nn.building import connect
-from axonal.nn.graph import Graph
+from axonal.nn.graph.building import connect
+from axonal.nn.graph.graph import Graph
 from axonal.nn.initializers import Unsaved
 from axonal.nn.layer import Layer
 from axonal.nn.node import Input, Node

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from axonal.errors import AxonalError, CheckpointError, listing
-from axonal.nn.graph import Graph
-from axonal.nn.inference import infer
+from axonal.nn.graph.graph import Graph
+from axonal.nn.graph.shape_inference import infer
 from axonal.nn.layer import Layer
 from axonal.nn.node import Call, Input, Node
 from axonal.nn.saving import decode, limits, registry

@@ -7,7 +7,7 @@ import jax
 
 from axonal import extras
 from axonal.errors import AxonalError, ConfigError, ShapeError, brief, listing, unknown
-from axonal.nn import adapt
+from axonal.nn.execution import fit_scalers
 from axonal.nn.model import Model
 from axonal.nn.saving import container
 from axonal.nn.saving.files import check_model
@@ -41,7 +41,7 @@ def export(
     container.check_path(path)
     check_model(model).check(weights)
     extras.require("flatbuffers", "export")
-    if unfitted := adapt.unfitted(model.graph, weights):
+    if unfitted := fit_scalers.unfitted(model.graph, weights):
         raise ConfigError(
             f"{listing(map(model.graph.name, unfitted))} has no statistics yet. Export the weights "
             "that fit or model.adapt returns."

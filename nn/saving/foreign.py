@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from axonal.errors import ConfigError, DataError, ShapeError, columns, listing
+from axonal.nn.host_arrays import HostArray, as_numbers
 from axonal.nn.layer import Layer
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from axonal.nn.model import Model
 from axonal.nn.saving import container
 from axonal.nn.saving.files import check_model
-from axonal.nn.values import HostArray, as_numbers
 from axonal.nn.weights import Weights
 from axonal.report import Report, Table
 

@@ -17,7 +17,7 @@ def order(batches):
 
 @pytest.fixture(params=["npy", "csv", "parquet"])
 def stream(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 8000)
+    monkeypatch.setattr(delimited, "FRAGMENT_CHARACTERS", 8000)
     path, values = tmp_path / f"rows.{request.param}", np.arange(N)
     if request.param == "npy":
         np.save(path, values)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from axonal import AxonalError, ConfigError, DataError, ShapeError, data, nn, train
-from axonal.train import feed
+from axonal.train.loop import feed
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(10, 3)), np.arange(10) % 3

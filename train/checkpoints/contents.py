@@ -12,7 +12,7 @@ from axonal.mesh import is_key, put
 from axonal.train.state import TrainState
 
 if TYPE_CHECKING:
-    from axonal.train.loop import Loop
+    from axonal.train.loop.host_loop import Loop
 
 
 def describe(loop: "Loop") -> dict[str, str]:

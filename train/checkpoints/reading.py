@@ -13,7 +13,7 @@ from axonal.errors import CheckpointError, ConfigError, columns, lookup
 from axonal.nn import Weights
 from axonal.train.checkpoints import contents, store
 from axonal.train.checkpoints.store import Damaged, Manifest
-from axonal.train.loop import Loop, Progress
+from axonal.train.loop.host_loop import Loop, Progress
 from axonal.train.state import TrainState
 
 
@@ -24,9 +24,9 @@ def resume(loop: Loop, directory: Path, fresh: TrainState) -> bool:
     folder, manifest = _newest_good(folders)
     ours = contents.describe(loop) | _forms(_records(fresh))
     _require_same(folder, manifest["description"] | _forms(manifest["state"]), ours)
-    layout = loop.program.layout
+    placement = loop.program.placement
     arrays = store.read_arrays(folder, manifest)
-    unpacker = contents.Unpacker(layout.place_state(fresh), arrays, layout.place)
+    unpacker = contents.Unpacker(placement.place_state(fresh), arrays, placement.place)
     state = unpacker.tree("state", manifest["state"])
     loop.program.validate(state)
     if not np.array_equal(state.key, fresh.key):
@@ -43,7 +43,7 @@ def resume(loop: Loop, directory: Path, fresh: TrainState) -> bool:
         state, Progress(manifest["history"], manifest["by_step"], memories, totals, **flags)
     )
     # Set aside, so that they are neither deleted nor counted among the checkpoints to keep.
-    for damaged in folders[: folders.index(folder)] if layout.is_main else ():
+    for damaged in folders[: folders.index(folder)] if placement.is_main else ():
         with contextlib.suppress(OSError):
             damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
     return True

@@ -11,7 +11,7 @@ from typing import Any
 
 from axonal.errors import ConfigError, brief, unknown
 from axonal.extras import require
-from axonal.train import plots
+from axonal.train.display import plots
 from axonal.train.events import Event, Handler, check_periods, loop_of
 
 

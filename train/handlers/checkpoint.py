@@ -65,7 +65,9 @@ class Checkpoint(Handler):
         event.scratch["writer"] = store.Writer(directory, event.is_main)
         event.scratch["description"] = contents.describe(loop)
         event.scratch["saved"] = _position(event) if loop.resumed_from == directory else None
-        loop.program.layout.agree(0)  # No process saves before the first has swept the directory.
+        loop.program.placement.agree(
+            0
+        )  # No process saves before the first has swept the directory.
 
     def on_step(self, event: Event) -> None:
         # Only what a handler has just measured is fit to compare with an epoch's value.
@@ -105,7 +107,7 @@ class Checkpoint(Handler):
 
     def _write(self, event: Event, packer: contents.Packer, manifest: dict[str, Any]) -> None:
         event.scratch["writer"].wait()
-        loop_of(event).program.layout.agree(0)  # If one host's save has failed, all stop here.
+        loop_of(event).program.placement.agree(0)  # If one host's save has failed, all stop here.
         event.scratch["writer"].save(packer.arrays(), manifest, self.keep)
 
 
@@ -122,9 +124,9 @@ class PacedCheckpoint(Checkpoint):
     def on_epoch_end(self, event: Event) -> None:
         event.scratch["writer"].check()
         waited = time.monotonic() - event.scratch.get("written", -math.inf)
-        if loop_of(event).program.layout.agree(waited >= self._PAUSE):
+        if loop_of(event).program.placement.agree(waited >= self._PAUSE):
             self._save(event)
-        elif not loop_of(event).program.layout.share:  # A failed host cannot call on the others.
+        elif not loop_of(event).program.placement.share:  # A failed host cannot call on the others.
             event.scratch["held"] = self._pack(event)
 
     def on_close(self, event: Event) -> None:

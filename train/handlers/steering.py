@@ -143,7 +143,7 @@ class TimeLimit(Handler):
         event.scratch["deadline"] = time.monotonic() + self.seconds
 
     def on_step(self, event: Event) -> None:
-        if loop_of(event).program.layout.agree(time.monotonic() >= event.scratch["deadline"]):
+        if loop_of(event).program.placement.agree(time.monotonic() >= event.scratch["deadline"]):
             event.stop_run(resumable=True)
 
     on_epoch_end = on_step

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from axonal.errors import ConfigError, lookup
-from axonal.train.functions import FunctionLoss
 from axonal.train.losses.classification import (
     BinaryCrossEntropy,
     BinaryFocal,
@@ -16,6 +15,7 @@ from axonal.train.losses.ctc import CTC
 from axonal.train.losses.margins import CategoricalHinge, Hinge, MarginRanking, SoftMargin
 from axonal.train.losses.regression import MAE, MSE, Cosine, Huber, LogCosh, Poisson, Quantile
 from axonal.train.scores import Loss, Metric
+from axonal.train.user_scores import FunctionLoss
 
 LossLike = str | Loss | Callable[[Any, Any], Any]
 

@@ -7,8 +7,8 @@ import optax
 from jax import Array
 
 from axonal.errors import ShapeError
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
-from axonal.nn.values import HostArray
 from axonal.train.scores import SOFTMAX, BuiltIn, Loss, is_number, library
 from axonal.train.targets import Dims, Target
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from axonal.errors import ConfigError, lookup
 from axonal.train import losses
-from axonal.train.functions import FunctionMetric
 from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, Specificity
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, LossMetric, Perplexity
 from axonal.train.scores import Loss, Metric
+from axonal.train.user_scores import FunctionMetric
 
 MetricLike = str | Metric | Loss | Callable[[Any, Any], Any]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.errors import ConfigError, ShapeError
-from axonal.nn.kernels.blocks import stored
+from axonal.nn.kernels.cpu.barriers import barrier
 from axonal.nn.layer import Layer
 from axonal.train import targets
 from axonal.train.scores import SIGMOID, SOFTMAX, BuiltIn, Metric, Task, is_number
@@ -104,7 +104,7 @@ def _top(scores: Array) -> Array:
     On a CPU, `argmax` is a scalar loop on one core, while these reductions are vectorised.
     """
     # Computed again for each use, a score could round differently and miss its own maximum.
-    scores, classes = stored(scores), scores.shape[-1]
+    scores, classes = barrier(scores), scores.shape[-1]
     dtype = jnp.float32 if classes <= 2**24 else jnp.int32
     numbers = jax.lax.broadcasted_iota(dtype, scores.shape, scores.ndim - 1)
     numbers = jnp.where(scores == scores.max(-1, keepdims=True), numbers, classes - 1)

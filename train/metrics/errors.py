@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
-from axonal.nn.values import HostArray
 from axonal.train import targets
 from axonal.train.losses.classification import CrossEntropy
 from axonal.train.scores import SOFTMAX, BuiltIn, Loss, Metric, Task, library, mean, share

@@ -5,7 +5,7 @@ import pytest
 from running import assert_equal, build, masked, normal, run
 
 from axonal import ConfigError, PrecisionError, ShapeError, nn
-from axonal.nn import compiler
+from axonal.nn.execution import compiler
 
 A, B = normal(2, 3), normal(2, 3, seed=1)
 

@@ -1,0 +1,1 @@
+"""Checks that a model gives the same numbers on every backend and under every policy."""

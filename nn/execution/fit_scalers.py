@@ -1,0 +1,196 @@
+"""Fitting the statistics of `Standardize` and `Unstandardize` to data."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from axonal.errors import ConfigError, DataError, ShapeError, listing
+from axonal.nn import host_arrays
+from axonal.nn.execution import compiler
+from axonal.nn.graph.graph import Graph, walk
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.layers.scaling import UNFITTED, Scaling, Unstandardize
+from axonal.nn.node import Call, Input, Node
+from axonal.nn.scope import spread_masks
+from axonal.nn.weights import Weights, on_device
+
+if TYPE_CHECKING:
+    from axonal.nn.model import Model
+
+
+def scalers(graph: Graph) -> list[Call]:
+    """The calls of layers that hold statistics of the data."""
+    return [call for call in graph.calls if isinstance(call.layer, Scaling)]
+
+
+def unfitted(graph: Graph, weights: Weights) -> list[Call]:
+    """The scalers that have no statistics yet."""
+    return [call for call in scalers(graph) if not weights.state[graph.name(call)]["fitted"]]
+
+
+def require_fitted(graph: Graph, weights: Weights) -> None:
+    """Raise if a scaler has no statistics yet."""
+    if pending := unfitted(graph, weights):
+        raise ConfigError(f"layer {graph.name(pending[0])!r}: {UNFITTED}")
+
+
+def adapt(
+    model: "Model",
+    weights: Weights,
+    batches: Callable[[], Iterable[Any]],
+    calls: list[Call],
+    gather: Callable[[Any], list[Any]] = lambda own: [own],
+) -> Weights:
+    """Fit these scalers, with one pass over `batches()` for each that feeds another.
+
+    If hosts share the data, `gather` turns this host's sums into a list of every host's.
+    """
+    graph, pending = model.graph, list(calls)
+    while pending:
+        ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
+        moments = {graph.name(call): _Moments() for call in ready}
+        read = _reader(model, weights, [node for call in ready for node in _needs(call)])
+        row = 0
+        for batch in batches():
+            x, y, weight = (*batch, None, None)[:3]
+            locate = host_arrays.locate_from(row)
+            found = read(model.boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
+            for call in ready:
+                moments[graph.name(call)].add(*_observe(graph, call, found, y, weight, locate))
+            row += len(next(iter(found.values())))
+        state = dict(weights.state)
+        for name, seen in moments.items():
+            pooled = _Moments()
+            for part in gather(dataclasses.astuple(seen)):
+                pooled.merge(*map(np.asarray, part))
+            state[name] = pooled.finish(name, state[name])
+        weights = on_device(Weights(weights.params, state), model.precision)
+        pending = [call for call in pending if call not in ready]
+    return weights
+
+
+def _needs(call: Call) -> list[Node]:
+    measured = call.inputs[1:] if isinstance(call.layer, Unstandardize) else call.inputs
+    return [*measured, *call.inputs[0].masks.values()]
+
+
+def _reader(
+    model: "Model", weights: Weights, nodes: list[Node]
+) -> Callable[[dict[str, HostArray]], dict[Node, HostArray]]:
+    """A function from a batch to the values of its inputs and of `nodes`."""
+    graph = model.graph
+
+    @jax.jit
+    def compute(weights: Weights, inputs: dict[str, Any], /) -> list[jax.Array]:
+        result = compiler.run(graph, model.precision, weights, inputs, only=nodes)
+        return [result.values[node] for node in nodes]
+
+    def read(inputs: dict[str, HostArray]) -> dict[Node, HostArray]:
+        found: dict[Node, HostArray] = {graph.inputs[name]: x for name, x in inputs.items()}
+        if not all(isinstance(node, Input) and node in found for node in nodes):
+            with model.precision.scope():
+                found.update(zip(nodes, map(np.asarray, compute(weights, inputs)), strict=True))
+        return found
+
+    return read
+
+
+def _observe(
+    graph: Graph,
+    call: Call,
+    found: Mapping[Node, HostArray],
+    y: Any,
+    weight: Any,
+    locate: host_arrays.Locate,
+) -> tuple[HostArray, HostArray, HostArray, int]:
+    """One batch as `(rows, positions, features)` values and flags, with each row's group."""
+    layer, node = call.layer, call.inputs[0]
+    assert isinstance(layer, Scaling)
+    if isinstance(layer, Unstandardize):
+        x, real = _target(graph, call, y, weight)
+        host_arrays.refuse(
+            real & ~np.isfinite(x), x, "the target", locate, "values must be finite."
+        )
+    else:
+        x, real = found[node], np.array(True)
+    mask = spread_masks(node, {axis: found[mask] for axis, mask in node.masks.items()})
+    real = np.broadcast_to(real if mask is None else real & mask, x.shape)
+    x = np.where(real, x.astype(np.float64), 0)
+    if layer.axis is not None and x.ndim > 1:
+        x, real = (np.moveaxis(array, node.axis(layer.axis), -1) for array in (x, real))
+    else:
+        x, real = x[..., None], real[..., None]
+    shape = len(x), -1, x.shape[-1]
+    groups = found[call.inputs[1]].ravel() if layer.groups else np.zeros(len(x), int)
+    return x.reshape(shape), real.reshape(shape), groups, layer.groups or 1
+
+
+def _target(graph: Graph, call: Call, y: Any, weight: Any) -> tuple[HostArray, HostArray]:
+    """The target of an `Unstandardize`, in its shape, and where that target counts."""
+    name, node = graph.name(call), call.outputs[0]
+    outputs = [output for output, other in graph.outputs.items() if other is node]
+    if not outputs:
+        raise ConfigError(f"{name!r} is fitted to a target, so it must be an output's last layer.")
+    y, weight = (v.get(outputs[0]) if isinstance(v, Mapping) else v for v in (y, weight))
+    if y is None:
+        raise DataError(f"{name!r} is fitted to a target, but the dataset has none for it.")
+    target = host_arrays.as_numbers(y, "the target")
+    target = target[..., None] if target.ndim < len(node.shape) else target
+    target = target[..., 0] if target.shape[len(node.shape) :] == (1,) else target
+    sizes = list(zip(node.shape, target.shape, strict=False))
+    if getattr(call.layer, "axis", -1) is None and target.shape[-1] == 1:
+        sizes.pop()  # One scale serves several predictions of one target, such as quantiles.
+    if target.ndim != len(node.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+        raise ShapeError(f"{name!r} gives shape {node.shape}, but the target has {np.shape(y)}.")
+    real = np.array(True) if weight is None else np.asarray(weight) != 0
+    return target, real.reshape(real.shape + (1,) * (target.ndim - real.ndim))
+
+
+@dataclasses.dataclass
+class _Moments:
+    """Count, mean and centred sum of squares by group and feature, merged batch by batch."""
+
+    count: Any = 0.0
+    mean: Any = 0.0
+    squares: Any = 0.0
+
+    def add(self, x: HostArray, real: HostArray, groups: HostArray, size: int) -> None:
+        def total(array: HostArray) -> HostArray:
+            sums = np.zeros((size, x.shape[-1]))
+            np.add.at(sums, groups, array.sum(1, np.float64))
+            return sums
+
+        count = total(real)
+        mean = total(x) / np.maximum(count, 1)
+        self.merge(count, mean, total(np.square((x - mean[groups, None]) * real)))
+
+    def merge(self, count: HostArray, mean: HostArray, squares: HostArray) -> None:
+        share, gap = count / np.maximum(self.count + count, 1), mean - self.mean
+        self.squares += squares + gap**2 * self.count * share
+        self.mean += gap * share
+        self.count += count
+
+    def finish(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        if not np.all(np.sum(self.count, 0)):
+            raise DataError(f"{name!r} cannot be fitted: the dataset has no rows that count.")
+        count = self.count.sum(0)
+        pooled = (self.count * self.mean).sum(0) / count
+        spread = (self.squares + self.count * (self.mean - pooled) ** 2).sum(0) / count
+        unseen = self.count == 0
+        # Group 0 is a table's id for unseen text, so it is normally empty in training.
+        if unseen[1:].any():
+            warnings.warn(
+                f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen.any(1)))}, and "
+                "scales those by the statistics of all groups.",
+                stacklevel=2,
+            )
+        mean = np.where(unseen, pooled, self.mean)
+        std = np.sqrt(np.where(unseen, spread, self.squares / np.maximum(self.count, 1)))
+        # A constant feature is centred only: dividing by its rounding noise would blow it up.
+        std = np.where(std > np.abs(mean) * np.finfo(state["mean"].dtype).eps * 4, std, 1)
+        fitted = {"mean": mean, "std": std, "fitted": np.array(True)}
+        return {key: fitted[key].reshape(old.shape).astype(old.dtype) for key, old in state.items()}

@@ -1,0 +1,1 @@
+"""The graph as data: how layers are joined, named and rewritten."""

@@ -1,0 +1,97 @@
+"""A model as a layer of another model."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from axonal.errors import ConfigError, ShapeError, listing, unknown
+from axonal.nn.graph import building, surgery
+from axonal.nn.graph.composite import Composite
+from axonal.nn.graph.graph import Graph
+from axonal.nn.layer import Layer
+from axonal.nn.node import Input, Node
+
+
+class Nested(Composite):
+    """A model's layers, under the names that they have in it. See `Model.as_layer`."""
+
+    graph: Graph
+
+    @property
+    def op(self) -> str:
+        return "model"
+
+    @property
+    def title(self) -> str:
+        return f"the model {self.name!r}" if self.name else "the inner model"
+
+    @property
+    def inner_names(self) -> Mapping[Layer, str]:
+        return self.graph.names
+
+    def __call__(self, *inputs: Any) -> Any:
+        known = self.graph.inputs
+        masks = {mask for node in known.values() for mask in node.masks.values()}
+        data = [name for name, node in known.items() if node not in masks]
+        needed = [name for name in data if known[name].default is None] or data[:1]
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            given = dict(inputs[0])
+        elif len(inputs) == len(needed) == 1:
+            given = {needed[0]: inputs[0]}
+        else:
+            raise ConfigError(f"{self.title} takes a dict of nodes by name: {listing(needed)}.")
+        for name in given.keys() - known.keys():
+            raise ConfigError(unknown("input", name, known))
+        if missing := [name for name in needed if name not in given]:
+            raise ConfigError(f"{self.title} also needs the input {listing(map(repr, missing))}.")
+        # An input that is left out stands for itself, and so joins the outer model if it is used.
+        return building.apply(self, [given.get(name, node) for name, node in known.items()])
+
+    def build(self, *inputs: Node) -> Any:
+        given: dict[Node, Node] = dict(zip(self.graph.inputs.values(), inputs, strict=True))
+        for inner in self.graph.inputs.values():
+            if (outer := given[inner]) is not inner:
+                self._check(inner, outer)
+                for axis, mask in inner.masks.items():
+                    self._follow_mask(given, mask, outer, inner.axis(axis))
+        return surgery.rebuild(self.graph, given, lambda c, nodes: building.connect(c.layer, nodes))
+
+    def _check(self, inner: Input, outer: Node) -> None:
+        sizes = zip(inner.shape, outer.shape, strict=False)
+        fits = len(inner.shape) == len(outer.shape) and all(
+            isinstance(wanted, str) or wanted == found for wanted, found in sizes
+        )
+        if not fits or (inner.dtype is None) != (outer.dtype is None):
+            raise ShapeError(
+                f"{self.title} needs {inner.shape} {inner.dtype or 'float'} as its input "
+                f"{inner.name!r}, but got {outer.shape} {outer.dtype or 'float'}."
+            )
+
+    def _follow_mask(self, given: dict[Node, Node], mask: Node, outer: Node, axis: int) -> None:
+        """Masks travel with the outer nodes, so one supplied in any other way would be ignored."""
+        carried = outer.masks.get(str(outer.shape[axis]))
+        passed = given.get(mask, mask)
+        if (passed is not mask or mask.call) and (carried is None or passed not in (mask, carried)):
+            raise ShapeError(
+                f"{self.title} masks axis {axis}, but the node given to it does not carry that "
+                "mask.\nDeclare it on the outer input, as nn.Input(..., mask=mask)."
+            )
+        if carried is not None and not mask.call:
+            given[mask] = carried
+
+
+def unshared(graph: Graph) -> Graph:
+    """The same graph and names, made of new layer objects, which have weights of their own."""
+
+    @cache
+    def clone(layer: Layer) -> Layer:
+        twin = copy.copy(layer)
+        for field in dataclasses.fields(layer):
+            if isinstance(held := getattr(layer, field.name), Layer):
+                object.__setattr__(twin, field.name, clone(held))
+        return twin
+
+    outputs = surgery.rebuild(graph, {}, lambda c, nodes: building.connect(clone(c.layer), nodes))
+    return Graph(outputs, {clone(layer): name for layer, name in graph.names.items()})

@@ -1,0 +1,158 @@
+"""The summary table of a model."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from axonal.errors import ConfigError
+from axonal.nn import weights
+from axonal.nn.graph.graph import Graph
+from axonal.nn.node import Node, Shape
+from axonal.nn.precision import Precision, short_name
+from axonal.report import Report, Table, size
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One layer call.
+
+    Attributes:
+        inputs: The names of the inputs or layers that feed it.
+        params: Its parameters' shapes and dtypes; empty where an earlier row holds them.
+        state: Its untrained state, likewise, without bool flags.
+        shared: Whether it uses the weights of an earlier row.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    input_shapes: tuple[Shape, ...]
+    output_shapes: tuple[Shape, ...]
+    options: Mapping[str, str]
+    params: Mapping[str, Any]
+    state: Mapping[str, Any]
+    shared: bool
+    pinned: bool
+    frozen: bool
+
+    @property
+    def output_shape(self) -> Shape:
+        """The shape of the first, and usually only, output."""
+        return self.output_shapes[0]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary(Report):
+    """A model's layers and totals. It prints as a table and renders as HTML in a notebook."""
+
+    precision: Precision
+    inputs: Mapping[str, str]
+    rows: tuple[Row, ...]
+
+    @property
+    def total_params(self) -> int:
+        """The number of stored values, trainable or not."""
+        return sum(math.prod(spec.shape) for spec in self._specs())
+
+    @property
+    def trainable_params(self) -> int:
+        """The number of values that the optimizer updates."""
+        trained = (spec for row in self.rows if not row.frozen for spec in row.params.values())
+        return sum(math.prod(spec.shape) for spec in trained)
+
+    @property
+    def param_bytes(self) -> int:
+        """The memory that the weights take."""
+        return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self._specs())
+
+    def _specs(self) -> list[Any]:
+        return [spec for row in self.rows for spec in (*row.params.values(), *row.state.values())]
+
+    def table(self) -> Table:
+        inputs = "; ".join(f"{name} {text}" for name, text in self.inputs.items())
+        fixed = self.total_params - self.trainable_params
+        cells = [self._cells(row) for row in self.rows]
+        narrow = [
+            (f"{layer}\n{options}".strip(), f"{before}\n-> {after}", arrays)
+            for layer, before, after, options, arrays in cells
+        ]
+        return Table(
+            f"Model ({self.precision.name}) on {inputs}",
+            ("Layer", "Input shape", "Output shape", "Options", "Parameters"),
+            cells,
+            (
+                f"Parameters: {self.total_params:,} "
+                f"({self.trainable_params:,} trainable, {fixed:,} not trainable)",
+                f"Memory: {size(self.param_bytes)}",
+            ),
+            [("Layer and options", "Shape in -> out", "Parameters"), *narrow],
+        )
+
+    def _cells(self, row: Row) -> list[str]:
+        options = [f"{name}={value}" for name, value in row.options.items()]
+        options += [f"pinned to {short_name(self.precision.full)}"] * row.pinned
+        arrays = [
+            f"{name}: {short_name(spec.dtype)}{''.join(f'[{n}]' for n in spec.shape)}"
+            for name, spec in (*row.params.items(), *row.state.items())
+        ]
+        arrays += ["(shared)"] * row.shared + ["(frozen)"] * (row.frozen and bool(arrays))
+        sources = ", ".join(_seen_from(row.name, name) for name in row.inputs)
+        return [
+            f"{row.name}\n{row.op}({sources})",
+            "\n".join(map(_shape, row.input_shapes)),
+            "\n".join(map(_shape, row.output_shapes)),
+            "\n".join(options),
+            "\n".join(arrays),
+        ]
+
+
+def _seen_from(layer: str, source: str) -> str:
+    """A source's name without the blocks that hold both, whose names would only repeat."""
+    for block in layer.split("/")[:-1]:
+        if not source.startswith(f"{block}/"):
+            break
+        source = source.removeprefix(f"{block}/")
+    return source
+
+
+def _shape(shape: Shape) -> str:
+    return str(shape).replace("'", "")
+
+
+def summarize(
+    graph: Graph, precision: Precision, batch_size: int | None, frozen: Collection[str] = ()
+) -> Summary:
+    """Describe a graph, from its declarations alone."""
+    if batch_size is not None and (not hasattr(batch_size, "__index__") or batch_size < 1):
+        raise ConfigError(f"batch_size must be a whole number above 0, but is {batch_size!r}.")
+
+    def shape(node: Node) -> Shape:
+        return tuple(batch_size if size is None else size for size in node.shape)
+
+    specs, pinned = weights.abstract(graph, precision), graph.select(precision.pinned)
+    params, state = dict(specs.params), dict(specs.state)
+    rows = []
+    for call in graph.calls:
+        name = graph.name(call)
+        own = params.pop(name, {}), state.pop(name, {})
+        rows.append(
+            Row(
+                name,
+                call.layer.op,
+                tuple(map(graph.source, call.inputs)),
+                tuple(map(shape, call.inputs)),
+                tuple(map(shape, call.outputs)),
+                call.layer.options(),
+                own[0],
+                {key: spec for key, spec in own[1].items() if spec.dtype != bool},
+                shared=not any(own) and (name in specs.params or name in specs.state),
+                pinned=name in pinned,
+                frozen=name in frozen,
+            )
+        )
+    inputs = {
+        name: _shape(shape(node)) + (f" {node.dtype}" if node.dtype is not None else "")
+        for name, node in graph.inputs.items()
+    }
+    return Summary(precision, inputs, tuple(rows))

@@ -1,0 +1,102 @@
+"""Every way of running a model gives the same numbers, and a fault is traced to its layer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from axonal import ConfigError, nn
+from axonal.nn.checks.probes import difference
+from axonal.nn.kernels import KERNELS
+
+PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
+STEPS = (
+    lambda x, other: x >> nn.Dense(4),
+    lambda x, other: x >> nn.ReLU(),
+    lambda x, other: x >> nn.GELU(),
+    lambda x, other: x >> nn.Softmax(),
+    lambda x, other: x >> nn.LayerNorm(),
+    lambda x, other: x >> nn.BatchNorm(),
+    lambda x, other: x >> nn.Dropout(0.3),
+    lambda x, other: x >> nn.Conv(4, 3, padding="same"),
+    lambda x, other: x >> nn.GRU(4, return_sequences=True),
+    lambda x, other: x >> nn.MultiHeadAttention(2, causal=True),
+    lambda x, other: x * (other >> nn.Tanh()),
+    lambda x, other: x + (other >> nn.Dense(4)),
+    lambda x, other: nn.Concatenate()(x, other) >> nn.Dense(4),
+    lambda x, other: x >> (shared := nn.Dense(4)) >> nn.Tanh() >> shared,
+)
+
+
+def random_graph(rng, depth):
+    mask = nn.Input("mask", (None, "time"), bool)
+    ids = nn.Input("ids", (None, "time"), rng.choice(["uint8", "uint16", "int32"]), mask=mask)
+    nodes = [ids >> nn.Embedding(9, 4, "glorot_uniform")]
+    for _ in range(depth):
+        nodes.append(STEPS[rng.integers(len(STEPS))](nodes[-1], nodes[rng.integers(len(nodes))]))
+    return {"last": nodes[-1], "pooled": nodes[rng.integers(len(nodes))] >> nn.Mean("time")}
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 10))]
+)
+def test_backends_agree_on_random_graphs(seed):
+    model = nn.Model(random_graph(np.random.default_rng(seed), 3 + seed // 3), PRESETS[seed % 5])
+    inputs = model.sample_inputs(3, seed, sizes={"time": 3})
+    report = nn.check_backends(model, inputs=inputs, training=seed % 2 == 1)
+    assert report.ok, report
+    assert [row.backend for row in report.rows][:4] == [
+        "compiled",
+        "vmap",
+        "fast plan",
+        "device cpu:0",
+    ]
+
+
+def around(fn):
+    x = nn.Input("x", (None, 4)) >> nn.Standardize() >> nn.Dense(4)
+    return nn.Model(x >> nn.Lambda(fn, name="suspect") >> nn.Dense(4))
+
+
+def compiled():
+    return not jax.config.jax_disable_jit
+
+
+def test_the_first_layer_whose_outputs_differ_is_named():
+    report = nn.check_backends(around(lambda x: x * (1.001 if compiled() else 1.0)))
+    assert (report.ok, report.layer, report.rows[0].part) == (False, "suspect", "outputs")
+    assert "suspect differs in its outputs" in str(report)
+
+
+def test_a_fast_kernel_with_a_wrong_gradient_is_named(monkeypatch):
+    monkeypatch.setitem(KERNELS, nn.Lambda, lambda _, scope, x: 2 * x - jax.lax.stop_gradient(x))
+    report = nn.check_backends(around(lambda x: x))
+    wrong = [(row.backend, row.layer, row.part) for row in report.rows if not row.ok]
+    assert wrong == [("fast plan", "suspect", "gradients")]
+
+
+def test_a_backend_that_cannot_run_a_layer_is_reported():
+    def on_host(x):
+        x = jax.lax.stop_gradient(x)
+        return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    report = nn.check_backends(around(on_host))
+    assert [(row.backend, row.layer) for row in report.rows if not row.ok] == [("vmap", "suspect")]
+
+
+def test_rounding_across_a_kink_is_no_fault():
+    x = nn.Input("x", (None, 4)) >> nn.Lambda(lambda x: x + (1e-9 if compiled() else -1e-9))
+    assert nn.check_backends(nn.Model(x >> nn.ReLU()), inputs=np.zeros((8, 4))).ok
+
+
+def test_differences_are_relative_and_never_hide_a_nan():
+    assert difference([np.array([1.0, 4.5])], [np.array([1.0, 5.0])]) == pytest.approx(0.1)
+    assert difference(np.array([np.nan, 1]), np.ones(2)) == np.inf
+    assert difference(np.ones(2), np.array([np.nan, 1])) == np.inf
+    assert difference(np.array([-np.inf, 1]), np.array([-np.inf, 1])) == 0
+    assert difference(jnp.ones(2), jnp.ones(3)) == np.inf
+
+
+def test_only_a_model_can_be_checked():
+    with pytest.raises(ConfigError, match=r"nn\.Model"):
+        nn.check_backends(nn.Input("x", (None, 4)))

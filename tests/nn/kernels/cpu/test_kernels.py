@@ -1,0 +1,220 @@
+"""Each fast kernel against the layer's plain definition, in float64, over seeded random options."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from axonal import ConfigError, nn
+from axonal.nn.execution import compiler
+from axonal.nn.execution.plan import bind, default_plan, slow_in_loops
+from axonal.nn.kernels import KERNELS
+from axonal.nn.kernels.cpu import dense, direct_convolution, im2col_convolution
+from axonal.nn.layers.convolution import convolve
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def sizes(rng, rank, low, high):
+    return tuple(int(n) for n in rng.integers(low, high, rank))
+
+
+def sequence(name, width, masked, axis="time"):
+    mask = nn.Input(f"{name}_mask", (None, axis), bool) if masked else None
+    return nn.Input(name, (None, axis, width), mask=mask)
+
+
+def window(rng, rank):
+    return {
+        "kernel_size": sizes(rng, rank, 1, 4),
+        "stride": sizes(rng, rank, 1, pick(rng, 2, 2, 4)),
+        "dilation": sizes(rng, rank, 1, 3),
+        "padding": pick(rng, "valid", "same", "causal", 2),
+        "use_bias": pick(rng, True, False),
+    }
+
+
+def conv(rng):
+    rank, groups = pick(rng, 1, 2, 2, 3), pick(rng, 1, 1, 1, 2)
+    x = nn.Input("x", (None, *sizes(rng, rank, 5, 8), groups * pick(rng, groups, 3, 6)))
+    if pick(rng, False, False, True):
+        return x >> nn.Conv(x.shape[-1], groups=x.shape[-1], **window(rng, rank))
+    return x >> nn.Conv(groups * pick(rng, 1, 2, 5), groups=groups, **window(rng, rank))
+
+
+def pool(rng):
+    rank = pick(rng, 1, 2, 3)
+    x = nn.Input("x", (None, *sizes(rng, rank, 4, 8), 2))
+    return x >> nn.MaxPool(sizes(rng, rank, 1, 4))
+
+
+def lstm(rng):
+    flags = {key: pick(rng, True, False) for key in ("return_sequences", "reverse", "use_bias")}
+    state = [nn.Input(name, (None, 4)) for name in "hc"] * pick(rng, 0, 1)
+    x = sequence("x", 3, pick(rng, True, False))
+    return dict(zip("yhc", nn.LSTM(4, return_state=True, **flags)(x, *state), strict=True))
+
+
+def attention(rng):
+    causal, masked = pick(rng, True, False), pick(rng, True, False)
+    source = sequence("source", 6, masked)
+    query = source if causal else sequence("x", 6, False, "steps")
+    return nn.Attention(pick(rng, 1, 2, 3), causal)(query, source * 0.5, source >> nn.Tanh())
+
+
+def norm(kind):
+    def build(rng):
+        layer = kind(use_scale=pick(rng, True, False), use_bias=pick(rng, True, False))
+        shape = *sizes(rng, pick(rng, 0, 1, 2), 2, 5), pick(rng, 2, 3, 50)
+        return nn.Input("x", (None, *shape)) * 3 + 100 >> layer
+
+    return build
+
+
+CASES = {
+    nn.Attention: attention,
+    nn.BatchNorm: norm(nn.BatchNorm),
+    nn.Conv: conv,
+    nn.Dense: lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
+    nn.GELU: lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
+    nn.LayerNorm: norm(nn.LayerNorm),
+    nn.LSTM: lstm,
+    nn.MaxPool: pool,
+}
+
+
+def test_every_kernel_has_a_case():
+    assert set(CASES) == set(KERNELS)
+
+
+def outputs_and_gradients(model, plan, weights, inputs):
+    def total(params, floats):
+        result = compiler.run(
+            model.graph,
+            model.precision,
+            weights.replace(params=params),
+            inputs | floats,
+            key=jax.random.key(0),
+            kernels=bind(plan, model.graph),
+        )
+        outputs = jax.tree.leaves(result.outputs(model.graph, model.precision))
+        value = sum((y * np.cos(np.arange(y.size)).reshape(y.shape)).sum() for y in outputs)
+        return value, (outputs, result.state)
+
+    floats = {name: x for name, x in inputs.items() if x.dtype.kind == "f"}
+    return jax.grad(total, (0, 1), has_aux=True)(weights.params, floats)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 10))]
+)
+@pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)
+def test_a_kernel_matches_the_reference_in_outputs_state_and_gradients(kind, seed, monkeypatch):
+    rng = np.random.default_rng([seed, *kind.__name__.encode()])
+    model = nn.Model(CASES[kind](rng), "float64")
+    inputs = model.boundary.by_name(model.sample_inputs(5, seed))
+    if kind is nn.MaxPool:
+        inputs = {"x": np.round(inputs["x"])}  # Ties in most windows.
+    for name in inputs:
+        if name.endswith("_mask"):  # Gaps anywhere, and a row with nothing real.
+            inputs[name] = (rng.random(inputs[name].shape) < 0.7) & (np.arange(5) > 0)[:, None]
+    # Blocks of a row or two, with a shorter one left over.
+    monkeypatch.setattr(im2col_convolution, "BLOCK_BYTES", pick(rng, 1, 1 << 13, 1 << 30))
+    used, kernel = [], KERNELS[kind]
+    monkeypatch.setitem(KERNELS, kind, lambda *a: used.append(kernel(*a)) or used[-1])
+    plans = nn.Plan(), nn.Plan(fast="*", unroll=pick(rng, 1, 3))
+    with model.precision.scope():
+        weights = model.init(seed)
+        noisy = jax.tree.map(lambda p: np.array(p) + rng.normal(0, 0.3, p.shape), weights.params)
+        expected, found = jax.jit(
+            lambda w: [outputs_and_gradients(model, plan, w, inputs) for plan in plans]
+        )(weights.replace(params=noisy))
+    assert used[-1] is not None
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-9, 1e-10), found, expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_direct_convolution_matches_the_reference_in_float64(seed):
+    rng = np.random.default_rng(seed)
+    rank, (channels, filters) = pick(rng, 1, 2, 2, 3), sizes(rng, 2, 1, pick(rng, 5, 40))
+    x = rng.normal(size=(pick(rng, 1, 3, 20), *sizes(rng, rank, 5, 8), channels))
+    options = window(rng, rank) | {"padding": pick(rng, "valid", "same", "causal")}
+    geometry = nn.Conv(filters, **options).geometry(x.shape)
+    kernel = rng.normal(size=(*geometry.window, channels, filters))
+
+    def results(function, dtype):
+        def both(x, kernel):
+            y, backward = jax.vjp(lambda *operands: function(*operands, geometry), x, kernel)
+            return y, backward(np.cos(np.arange(y.size)).reshape(y.shape).astype(dtype))
+
+        return jax.device_get(jax.jit(both)(x.astype(dtype), kernel.astype(dtype)))
+
+    assert direct_convolution.covers(geometry, x.astype("float32"))
+    found = results(direct_convolution.convolve, "float32")
+    with nn.Precision.of("float64").scope():
+        expected = results(convolve, "float64")
+    for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-5 * np.abs(b).max())
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 4), (300, 40, 7), (300, 7, 40), (100, 200, 3), (9, 4, 1)])
+def test_a_transposed_product_is_right_in_each_of_its_forms(shape):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-9, 9, (shape[0], width)).astype("float32") for width in shape[1:])
+    np.testing.assert_array_equal(jax.jit(dense.transposed_product)(a, b), a.T @ b)
+
+
+def gradient_jaxpr(model, rows):
+    x = jax.ShapeDtypeStruct((rows, *model.graph.inputs["x"].shape[1:]), jnp.float32)
+    kernels = bind(nn.Plan(fast="*"), model.graph)
+
+    def total(weights, x):
+        result = compiler.run(model.graph, model.precision, weights, {"x": x}, kernels=kernels)
+        return result.outputs(model.graph, model.precision).sum()
+
+    return jax.make_jaxpr(jax.grad(total, (0, 1)))(model.weight_specs, x).jaxpr
+
+
+def largest_value(jaxpr):
+    inner = [j for e in jaxpr.eqns for j in jax.extend.core.jaxprs_in_params(e.params)]
+    own = [math.prod(v.aval.shape) for e in jaxpr.eqns for v in e.outvars]
+    return max(own + list(map(largest_value, inner)), default=0)
+
+
+def test_patch_matrices_do_not_grow_with_the_batch():
+    model = nn.Model(nn.Input("x", (None, 32, 32, 8)) >> nn.Conv(8, 3, padding="same"))
+    jaxpr = gradient_jaxpr(model, 512)
+    assert not slow_in_loops(jaxpr)
+    assert largest_value(jaxpr) == 512 * 32 * 32 * 8  # Whole patches would be 9 times that.
+
+
+def test_an_image_whose_patches_exceed_the_bound_is_convolved_directly():
+    model = nn.Model(nn.Input("x", (None, 512, 512, 8)) >> nn.Conv(8, 3))
+    jaxpr = gradient_jaxpr(model, 8)
+    assert not slow_in_loops(jaxpr)
+    assert largest_value(jaxpr) == 8 * 512 * 512 * 8
+
+
+def test_a_convolution_that_no_kernel_covers_gets_no_loop_and_no_tiles():
+    model = nn.Model(nn.Input("x", (None, 256, 256, 64)) >> nn.Conv(8, 3, groups=2))
+    assert slow_in_loops(gradient_jaxpr(model, 8))
+    assert default_plan(model.graph, {"x": (8, 256, 256, 64)}, "cpu").tile is None
+
+
+def test_the_default_plan_tiles_large_batches_of_independent_rows_on_a_cpu_only():
+    x = nn.Input("x", (None, 40, 40, 3)) >> nn.Conv(32, 3)
+    graph, large = nn.Model(x).graph, {"x": (256, 40, 40, 3)}
+    assert 1 < default_plan(graph, large, "cpu").tile < 256
+    assert default_plan(graph, {"x": (4, 40, 40, 3)}, "cpu") == nn.Plan(fast="*")
+    assert default_plan(nn.Model(x >> nn.BatchNorm()).graph, large, "cpu") == nn.Plan(fast="*")
+    assert default_plan(graph, large, "gpu") == nn.Plan()
+
+
+@pytest.mark.parametrize("option", [{"tile": 0}, {"tile": 2.5}, {"unroll": None}])
+def test_invalid_plans_are_refused(option):
+    with pytest.raises(ConfigError, match="whole number above 0"):
+        nn.Plan(**option)

@@ -1,0 +1,95 @@
+"""`CustomTrainer`: a step of the user's own in the fused loop."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from axonal.data import Batch
+from axonal.data.sources import as_dataset
+from axonal.devices import DeviceSpec
+from axonal.nn import Precision
+from axonal.train import fit
+from axonal.train.devices.placement import Placement
+from axonal.train.events import Event, Handler
+from axonal.train.loop.evaluation import evaluate
+from axonal.train.loop.feed import Feed
+from axonal.train.run import Run
+from axonal.train.state import TrainState, start
+from axonal.train.step.custom_program import Custom
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CustomTrainer:
+    """Trains with a pure step of your own, over a pytree of your own.
+
+    Attributes:
+        step: `(state, batch, key) -> (state, logs)`. `logs` is a dict of the batch's means, or of
+            values per example. If it has a parameter `lr_scale`, `ReduceOnPlateau` can set that.
+        measure: `(state, batch) -> logs`, for `validation=` and `evaluate`.
+        precision: The policy that the state must follow, and that sets the data's dtype.
+        device: Where to train. By default, the best device there is.
+    """
+
+    step: Callable[..., tuple[Any, Mapping[str, Any]]]
+    measure: Callable[[Any, Batch], Mapping[str, Any]] | None = None
+    _: dataclasses.KW_ONLY
+    precision: str | Precision = "float32"
+    device: DeviceSpec = None
+
+    def __post_init__(self) -> None:
+        self._program  # noqa: B018  Mistakes in the arguments raise on this line.
+
+    @cached_property
+    def _program(self) -> Custom:
+        return Custom(self.step, self.measure, Precision.of(self.precision), Placement(self.device))
+
+    def fit(
+        self,
+        dataset: Any,
+        epochs: int = 1,
+        *,
+        state: Any,
+        validation: Any = None,
+        handlers: Sequence[Handler | Callable[[Event], Any]] = (),
+        seed: int = 0,
+        resume: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        mode: Literal["compiled", "eager"] = "compiled",
+    ) -> Run:
+        """Train as `Trainer.fit` does. Your state comes back as `run.weights`.
+
+        `state` is your first state, or the `run.state` of a run to continue.
+        """
+        program = self._program
+
+        def first_state(feed: Feed) -> TrainState:
+            first = state
+            if not isinstance(first, TrainState):
+                first = start(program.as_arrays(state), None, seed, program.precision.full)
+            program.validate(first)
+            program.learn_log_names(first, feed.dataset)
+            if validation is not None:
+                program.learn_measure_names(first.weights, as_dataset(validation))
+            return first
+
+        return fit.fit(
+            program,
+            first_state,
+            dataset,
+            epochs,
+            validation=validation,
+            handlers=handlers,
+            resume=resume,
+            progress=progress,
+            mode=mode,
+        )
+
+    def evaluate(self, state: Any, dataset: Any) -> dict[str, Any]:
+        """The means of `measure` over a dataset, for a state of your own."""
+        program = self._program
+        with program.precision.scope(), program.placement.together():
+            state, feed = program.as_arrays(state), Feed(as_dataset(dataset), program, trains=False)
+            program.learn_measure_names(state, feed.dataset)
+            return evaluate(program, program.placement.place_state(state), feed)

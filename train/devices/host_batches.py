@@ -1,0 +1,116 @@
+"""Batches across hosts: each reads a run of every batch's rows, and the runs form global arrays."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from axonal.data import Batch
+from axonal.data.batch import count, each, leaves
+from axonal.data.dataset import Batches
+from axonal.errors import DataError, columns
+from axonal.train.devices.placement import Placement
+
+# A stream's chunk is large enough to hide the cost of a call, and small enough to stay in cache.
+CHUNK_BYTES, CHUNK_STEPS, CHUNK_SECONDS = 8 << 20, 256, 0.2
+
+_SAME = "Give every host the same dataset; each then takes its own rows of every batch."
+
+
+def capacity(batch_bytes: int) -> int:
+    """How many batches of this size make a chunk."""
+    return min(CHUNK_STEPS, max(1, CHUNK_BYTES // max(1, batch_bytes)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Join:
+    """Gathers a batch from arrays in which each host has `slot` rows, and fills so many of them."""
+
+    slot: int
+    rows: tuple[int, ...]
+
+    def __call__(self, arrays: Batch, index: Any) -> Batch:
+        def join(stack: Any) -> Any:
+            if min(self.rows) == self.slot:
+                return stack[index]
+            runs = [(host * self.slot, rows) for host, rows in enumerate(self.rows) if rows]
+            return jnp.concatenate([stack[index][first : first + rows] for first, rows in runs])
+
+        return each(join, arrays)
+
+
+def grouped(batches: Batches) -> Iterator[list[Batch]]:
+    """This host's shares, in runs of one shape and about a chunk's length."""
+    group: list[Batch] = []
+    form, limit, deadline = None, 0, 0.0
+    with closing(batches):
+        for batch in batches:
+            shapes = [(label, array.shape, array.dtype) for label, array in leaves(batch)]
+            if group and shapes != form:
+                yield group
+                group = []
+            if not group:
+                form, deadline = shapes, time.monotonic() + CHUNK_SECONDS
+                limit = capacity(sum(array.nbytes for _, array in leaves(batch)))
+            group.append(batch)
+            if len(group) == limit or time.monotonic() > deadline:
+                yield group
+                group = []
+    if group:
+        yield group
+
+
+def joined(
+    groups: Iterator[list[Batch]], placement: Placement, step: int
+) -> Iterator[tuple[Batch, Join, int]]:
+    """Stacks of global batches, each with its gather and the number of batches in it.
+
+    Hosts read at their own pace, so each stack holds as many batches as all of them have ready.
+    """
+    ready: list[Batch] = []
+    while True:
+        ready = ready or next(groups, [])
+        rows = count(ready[0]) if ready else 0
+        form = each(lambda x: (x.shape[1:], x.dtype.name), ready[0]) if rows else None
+        lengths, sizes, forms = zip(*placement.gather([len(ready), rows, form]), strict=True)
+        if not any(lengths):
+            return
+        if not all(lengths):
+            raise DataError(
+                f"the hosts disagree on the number of batches: host {lengths.index(0)} has "
+                f"{step}, and host {lengths.index(max(lengths))} has more.\n{_SAME}"
+            )
+        forms_read = [(host, form) for host, form in enumerate(forms) if form]
+        if any(form != forms_read[0][1] for _, form in forms_read):
+            table = columns([("host", "a row's x, y and weight"), *forms_read])
+            raise DataError(f"the hosts disagree on the form of batch {step}\n\n{table}\n\n{_SAME}")
+        local = len(placement.devices) // len(sizes)
+        join = Join(-(-max(sizes) // local) * local, sizes)
+        stack = _empty(Batch(*forms_read[0][1]), join.slot)
+        steps = min(*lengths, count(stack))
+        for number, batch in enumerate(ready[:steps] if rows else ()):
+            for (_, buffer), (_, array) in zip(leaves(stack), leaves(batch), strict=True):
+                buffer[number, :rows] = array
+        yield placement.place_stack(stack), join, steps
+        ready, step = ready[steps:], step + steps
+
+
+def require_same(placement: Placement, facts: dict[str, Any]) -> None:
+    """Raise unless every host's dataset has these facts."""
+    found = placement.gather(facts)
+    for host, other in enumerate(found):
+        if keys := [key for key in found[0] | other if found[0].get(key) != other.get(key)]:
+            rows = [(key, found[0].get(key), other.get(key)) for key in keys]
+            table = columns([("", "host 0", f"host {host}"), *rows])
+            raise DataError(f"the hosts have different datasets\n\n{table}\n\n{_SAME}")
+
+
+def _empty(form: Batch, rows: int) -> Batch:
+    one = each(lambda leaf: np.zeros((rows, *leaf[0]), jnp.dtype(leaf[1])), form)
+    steps = capacity(sum(leaf.nbytes for leaf in jax.tree.leaves(one)))
+    return each(lambda leaf: np.zeros((steps, *leaf.shape), leaf.dtype), one)

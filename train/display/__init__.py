@@ -1,0 +1,1 @@
+"""What a run shows: the progress bar and plots."""

@@ -1,0 +1,119 @@
+"""The progress display: a bar in a terminal or notebook, and one plain line per epoch anywhere."""
+
+import importlib.util
+import math
+import shutil
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from axonal.report import printable
+from axonal.train.display.plots import in_notebook
+
+_REFRESH_SECONDS = 0.1
+_BAR = 20
+_AROUND_BAR = len("  100% || 00:00:00 left ")
+
+
+class Display:
+    """Shows a run's progress on standard output."""
+
+    def __init__(self, enabled: bool, device: str, epochs: int, steps: int | None) -> None:
+        self._enabled, self._device, self._epochs, self._steps = enabled, device, epochs, steps
+        self._bar: Any = None
+        self._live = enabled and (in_notebook() or bool(sys.stdout and sys.stdout.isatty()))
+        self._widget = self._live and in_notebook() and importlib.util.find_spec("ipywidgets")
+        self._drawn = 0.0
+        self._seconds, self._counted = 0.0, 0
+
+    def advance(
+        self,
+        epoch: int,
+        batch: int,
+        steps: int,
+        seconds: float,
+        logs: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """Note that `steps` more were done in `seconds`, which brings the run to this batch."""
+        self._seconds, self._counted = self._seconds + seconds, self._counted + steps
+        if not self._live or time.monotonic() - self._drawn < _REFRESH_SECONDS:
+            return
+        self._drawn = time.monotonic()
+        done = epoch * self._steps + batch if self._steps else batch
+        title, facts = self._title(epoch), [*_show(logs()), self._rate()]
+        # The bar keeps its width, and the facts that do not fit beside it are left out.
+        room = min(self._width(), 120) - len(title) - _AROUND_BAR - _BAR * bool(self._steps)
+        while facts and len("  ".join(facts)) > room:
+            facts.pop()
+        if self._bar is None:
+            self._bar = self._open(done)
+        self._bar.n, self._bar.desc, self._bar.unit = done, title, "  ".join(facts)
+        self._bar.refresh()
+
+    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        """Print the line of the epoch that has just ended, counted from 0.
+
+        The bar stays away until `redraw`, so that handlers can print lines of their own.
+        """
+        self.hide()
+        if self._enabled:
+            title, width = self._title(epoch), self._width()
+            lines = [title]
+            for fact in _show(logs):
+                if len(lines[-1]) + 2 + len(fact) > width:
+                    lines.append(" " * len(title))
+                lines[-1] += f"  {fact}"
+            rate = f"  {self._rate()}" if self._counted else ""
+            # The rate is not worth a line of its own.
+            print("\n".join(lines) + rate * (len(lines[-1] + rate) <= width), flush=True)
+        self._seconds, self._counted = 0.0, 0
+
+    def hide(self) -> None:
+        """Clear the bar's line for other output."""
+        if self._bar is not None and not self._widget:
+            self._bar.clear()
+
+    def redraw(self) -> None:
+        """Bring the bar back."""
+        if self._bar is not None and not self._widget:
+            self._bar.refresh()
+
+    def close(self) -> None:
+        """Take the bar away."""
+        if self._bar is not None:
+            if self._widget:
+                self._bar.n = self._bar.total or 0  # Or it would stay behind, in red.
+            self._bar.close()
+        self._bar = None
+
+    def _width(self) -> float:
+        """A terminal's columns. Elsewhere, lines may be of any length."""
+        terminal = self._live and not in_notebook()
+        return shutil.get_terminal_size().columns if terminal else math.inf
+
+    def _title(self, epoch: int) -> str:
+        return f"{self._device} epoch {epoch + 1:>{len(str(self._epochs))}}/{self._epochs}"
+
+    def _rate(self) -> str:
+        rate = self._counted / max(self._seconds, 1e-9)
+        return f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s"
+
+    def _open(self, done: int) -> Any:
+        tqdm = importlib.import_module("tqdm.notebook" if self._widget else "tqdm.std").tqdm
+        bar = "{bar}" if self._widget else f"|{{bar:{_BAR}}}|"
+        # The facts go in `unit`, as tqdm puts a comma before a postfix.
+        known = f"{{desc}}  {{percentage:3.0f}}% {bar} {{remaining}} left  {{unit}}"
+        return tqdm(
+            total=self._steps and self._steps * self._epochs,
+            initial=done,
+            unit="",
+            file=sys.stdout,
+            leave=False,
+            dynamic_ncols=not in_notebook(),
+            bar_format=known if self._steps else "{desc}  step {n}  {unit}",
+        )
+
+
+def _show(logs: Mapping[str, Any]) -> list[str]:
+    return [printable(f"{n} {value:.4g}") for n, value in logs.items() if isinstance(value, float)]

@@ -1,0 +1,174 @@
+"""The device loop: many steps in one call, with batches gathered and metrics summed in place."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from axonal.data import Batch
+from axonal.nn.execution.plan import cpu_options, slow_in_loops
+from axonal.nn.graph.shape_inference import explain
+from axonal.train import totals as sums
+from axonal.train.loop.feed import Chunk
+from axonal.train.state import AUGMENTATION, TrainState
+from axonal.train.step import dtype_proof
+from axonal.train.step.program import Program
+from axonal.train.totals import Statistics, Totals
+
+CALL_SECONDS = 0.5
+"""How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
+
+
+class Outcome(NamedTuple):
+    """The result of a call. If a step was not healthy, `stop` follows it and the rest is void."""
+
+    state: Any
+    totals: Totals
+    stop: int
+    healthy: bool
+
+
+@dataclasses.dataclass
+class Kernel:
+    """The loop for chunks of one form.
+
+    The number of steps is an argument, so one compiled program serves every call, and where the
+    calls begin and end cannot change the result. Where a device loop would slow the step down,
+    the function does one step, and is called again.
+    """
+
+    function: Callable[..., Any]
+    empty_totals: Callable[[], Totals]
+    loops: bool = True
+    steps_per_call: int = 1
+
+    def steps_in(self, seconds: float) -> int:
+        """About how many steps take this long."""
+        return max(1, int(self.steps_per_call * seconds / CALL_SECONDS))
+
+    def __call__(
+        self, state: Any, totals: Totals | None, chunk: Chunk, start: int, stop: int
+    ) -> Outcome:
+        """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
+        began = time.perf_counter()
+        totals = totals or self.empty_totals()
+        status = np.array([start, stop, True], np.int32)
+        for _ in range(1 if self.loops else stop - start):
+            before = status
+            new, totals, status = self.function(
+                state, totals, chunk.arrays, chunk.ids, chunk.rows, status
+            )
+            state = state if new is None else new
+            # Waiting for the step before this one, the device never waits for the host.
+            if not np.asarray(before)[2]:
+                break
+        stop, _, healthy = np.asarray(status).tolist()
+        pace = (time.perf_counter() - began) / max(stop - start, 1)
+        # A short call overstates the cost of a step, so only a slow one may shrink the next.
+        steps = max(1, int(CALL_SECONDS / pace))
+        if steps > self.steps_per_call or pace * (stop - start) > CALL_SECONDS:
+            self.steps_per_call = steps
+        return Outcome(state, totals, stop, bool(healthy))
+
+
+class Fused:
+    """A program's training or evaluation loop, compiled once for each form of chunk."""
+
+    def __init__(self, program: Program, *, trains: bool) -> None:
+        self._program, self._trains = program, trains
+        self._kernels: dict[Any, Kernel] = {}
+
+    def kernel(self, state: Any, chunk: Chunk, *, eager: bool = False) -> Kernel:
+        """The loop for this chunk, validated and compiled if it is the first of its form."""
+        data = chunk.arrays, chunk.ids, chunk.rows
+        leaves, structure = jax.tree.flatten((state, data))
+        form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        key = form, chunk.gather, chunk.augmentations, eager
+        if key not in self._kernels:
+            self._kernels[key] = self._build(state, chunk, eager)
+        return self._kernels[key]
+
+    def batch(self, state: Any, chunk: Chunk, index: Any) -> tuple[Batch, Array | None]:
+        """The batch that a step sees, and which of its rows are real."""
+        split = self._program.placement.split
+        batch = chunk.gather(chunk.arrays, split(chunk.ids[index]))
+        size = len(jax.tree.leaves(batch)[0])
+        real = None if chunk.rows is None else jnp.arange(size, dtype=jnp.int32) < chunk.rows[index]
+        batch, real = split((batch, real))
+        if chunk.augmentations:
+            batch = _augment(state, self._program.widen(batch), chunk.augmentations)
+        return batch, real
+
+    def _step(self, state: Any, batch: Batch, real: Array | None) -> tuple[Any, Statistics, Array]:
+        if self._trains:
+            return self._program.step(state, batch, real)
+        return None, *self._program.measure(state, batch, real)
+
+    def _build(self, state: Any, chunk: Chunk, eager: bool) -> Kernel:
+        # The check below and the loop share this function's one trace.
+        step = jax.jit(self._step, inline=True)
+        data = chunk.arrays, chunk.ids, chunk.rows
+        form = dataclasses.replace(chunk, arrays=Batch(None), ids=None, rows=None)
+
+        def once(state: Any, data: Any, index: Any) -> Any:
+            filled = dataclasses.replace(form, arrays=data[0], ids=data[1], rows=data[2])
+            return step(state, *self.batch(state, filled, index))
+
+        traced = jax.jit(once).trace(state, data, np.int32(0))
+        after, statistics, _ = traced.out_info
+        if self._trains:
+            dtype_proof.check_fixed_point(state, after)
+        zeros, placement = (
+            sums.zeros(statistics, self._program.precision.full),
+            self._program.placement,
+        )
+        if eager:
+            loop = jax.disable_jit()(partial(self._loop, once, True))
+            return Kernel(loop, partial(placement.place, zeros))
+        on_cpu, jaxpr = placement.platform == "cpu", traced.jaxpr.jaxpr
+        loops = not (on_cpu and slow_in_loops(jaxpr))
+        jitted = jax.jit(partial(self._loop, once, loops), donate_argnums=(0,) * self._trains)
+        lowered = jitted.lower(state, placement.place(zeros), *data, np.zeros(3, np.int32))
+        compiled = lowered.compile(cpu_options(jaxpr) if on_cpu else None)
+        return Kernel(compiled, partial(placement.place, zeros), loops)
+
+    def _loop(self, once: Any, loops: bool, state: Any, totals: Totals, *arguments: Any) -> Any:
+        *data, (start, stop, sound) = arguments
+        placement = self._program.placement
+
+        def body(carry: Any) -> Any:
+            index, _, current, totals = carry
+            new, statistics, healthy = once(current if self._trains else state, data, index)
+            return index + 1, healthy, placement.keep(new), sums.add(totals, statistics)
+
+        first = start, jnp.array(True), state if self._trains else None, totals
+        if loops:
+            last = jax.lax.while_loop(lambda carry: (carry[0] < stop) & carry[1], body, first)
+        index, healthy, new, totals = last if loops else body(first)
+        if new is not None:
+            # Once per call, as a bad gradient in its last step has not yet reached a loss.
+            healthy &= self._program.is_sound(new)
+        # A step that was already under way when an earlier one failed does not count.
+        status = jnp.stack([jnp.where(sound > 0, index, start), stop, sound * healthy])
+        return placement.keep(new), *placement.whole((totals, status))
+
+
+def _augment(state: TrainState, batch: Batch, functions: tuple[Callable[..., Any], ...]) -> Batch:
+    def example(row: Array, x: Any, y: Any) -> Any:
+        for number, function in enumerate(functions):
+            key = jax.random.fold_in(jax.random.fold_in(state.step_key(AUGMENTATION), number), row)
+            x, y = function(key, x, y)
+        return x, y
+
+    rows = jnp.arange(len(jax.tree.leaves(batch)[0]), dtype=jnp.int32)
+    try:
+        x, y = jax.vmap(example)(rows, batch.x, batch.y)
+    except Exception as error:
+        raise explain(error, "an augmentation, (key, x, y) -> (x, y), failed") from error
+    return Batch(x, y, batch.weight)

@@ -1,0 +1,247 @@
+"""Feeds: a dataset's batches, checked and on the device, in chunks of many steps."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from axonal.data import Batch, Dataset
+from axonal.data.batch import count, portion, row_bytes
+from axonal.data.dataset import Batches, Resident
+from axonal.data.prefetch import prefetch
+from axonal.errors import DataError
+from axonal.nn import host_arrays
+from axonal.train.devices import host_batches
+from axonal.train.objective.batch_check import Where, by_row
+from axonal.train.step.program import Program
+
+# From this many rows on, the next epoch's order is drawn in the background.
+_LONG_SHUFFLE = 1 << 15
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Consecutive batches of one shape. Batch `i` is `gather(arrays, ids[i])`.
+
+    Attributes:
+        rows: The real rows of each batch, if some may be padded.
+        start: The first batch to run.
+        stop: One past the last.
+        own_bytes: The memory that only this chunk holds.
+    """
+
+    arrays: Batch
+    gather: Callable[[Batch, Any], Batch]
+    ids: Any
+    rows: Any
+    start: int
+    stop: int
+    augmentations: tuple[Callable[..., Any], ...]
+    own_bytes: int
+
+
+class Feed:
+    """A dataset on its way to a program. Data in memory is checked whole, and placed once.
+
+    Across hosts every dataset is a stream, of which each host reads and checks its share.
+    """
+
+    def __init__(self, dataset: Dataset, program: Program, *, trains: bool) -> None:
+        dataset.batches().close()  # Refuses a dataset that is not batched.
+        self.dataset, self._program, self._trains = dataset, program, trains
+        self._orders: dict[int, Future[host_arrays.HostArray]] = {}
+        self._augmentations = dataset.augmentations if trains else ()
+        self._resident, self._share = dataset.resident(), program.placement.share
+        if self._share:
+            host_batches.require_same(
+                program.placement, {"batches": dataset.steps, **dataset.signature()}
+            )
+        if self._resident and self._share:
+            ids = self._resident.ids[portion(len(self._resident.ids), self._share)]
+            for batch, where in self._blocks(dataclasses.replace(self._resident, ids=ids)):
+                program.check(batch, where)
+            self._resident = None
+        elif self._resident:
+            self._arrays = program.placement.place(self._check_all(self._resident))
+
+    def check_first(self) -> None:
+        """Check a stream's first batch, so that a mistake in it does not wait for an epoch."""
+        if not self._resident:
+            with closing(self._checked(0, 0)) as batches:
+                next(batches)
+
+    def host_batches(self) -> Iterator[Batch]:
+        """Each of this host's examples once, in NumPy, for fitting statistics."""
+        if not self._resident:
+            return (batch for batch in self._checked(0, 0) if count(batch))
+        return (batch for batch, _ in self._blocks(self._resident))
+
+    def epoch(self, epoch: int, start: int) -> AbstractContextManager[Iterator[Chunk]]:
+        """The chunks of an epoch, from batch `start` on."""
+        if self._resident:
+            return self._ordered(self._resident, epoch, start)
+        if self._share:
+            return self._joined(epoch, start)
+        return prefetch(self._stacked(epoch, start), 1)
+
+    @contextmanager
+    def _ordered(self, resident: Resident, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
+        ready, self._orders = self._orders.get(epoch), {}
+        order = ready.result() if ready else resident.order(epoch)
+        # A small model trains on a row in little more time than it takes to shuffle one.
+        with ThreadPoolExecutor(1, "axonal-shuffle") as pool:
+            if self._trains and len(order) >= _LONG_SHUFFLE:
+                self._orders[epoch + 1] = pool.submit(resident.order, epoch + 1)
+            yield self._gathered(resident, order, start)
+
+    @contextmanager
+    def _joined(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
+        # Only the reading is in the background: hosts must talk in one order, on one thread.
+        with prefetch(host_batches.grouped(self._checked(epoch, start)), 1) as groups:
+            stacks = host_batches.joined(groups, self._program.placement, start)
+            yield (self._chunk(arrays, join, None, steps) for arrays, join, steps in stacks)
+
+    def _blocks(self, resident: Resident) -> Iterator[tuple[Batch, Where]]:
+        # The first block is one batch, so that an error about shapes shows that batch's.
+        start, size = 0, self.dataset.batch_size or 1
+        while start < len(resident.ids):
+            ids = resident.ids[start : start + size]
+            batch = resident.gather(resident.arrays, ids)
+
+            def where(field: str, key: str | None, ids: Any = ids) -> host_arrays.Locate:
+                return lambda index: resident.locate(int(ids[index[0]]), field, key, index[1:])
+
+            yield batch, where
+            start, size = start + size, max(size, (1 << 20) // row_bytes(batch))
+
+    def _check_all(self, resident: Resident) -> Batch:
+        for batch, where in self._blocks(resident):
+            checked = self._program.check(batch, where)
+
+        weight, y = resident.arrays.weight, resident.arrays.y
+        # An output that a dict of weights leaves out has weight 1.
+        covers = not isinstance(weight, Mapping) or len(weight) >= len(jax.tree.leaves(y))
+        if weight is not None and covers and not any(map(np.any, jax.tree.leaves(weight))):
+            raise DataError("every weight is 0, so no row counts. Give some rows a weight above 0.")
+
+        def narrow(base: Any, like: Any) -> Any:
+            if isinstance(base, Mapping):
+                return {key: narrow(base[key], (like or {}).get(key)) for key in base}
+            return base if like is None else host_arrays.narrow(base, like.dtype)
+
+        return Batch(*map(narrow, resident.arrays, checked))
+
+    def _gathered(
+        self, resident: Resident, order: host_arrays.HostArray, start: int
+    ) -> Iterator[Chunk]:
+        size = min(self.dataset.batch_size or 1, len(order))
+        full, rest = divmod(len(order), size)
+        parts: list[tuple[Any, Any]] = [(order[: full * size].reshape(full, size), None)]
+        if rest and self._program.pads:
+            # Padding repeats real rows, since a row of zeros can make a gradient NaN.
+            ids = np.concatenate([parts[0][0], np.resize(order[-rest:], (1, size))])
+            parts = [(ids, np.append(np.full(full, size), rest).astype(np.int32))]
+        elif rest:
+            parts.append((order[None, -rest:], None))
+        for ids, rows in parts:
+            if start < len(ids):
+                placed = self._program.placement.place((ids, rows))
+                gather, stop = resident.gather, len(ids)
+                yield Chunk(
+                    self._arrays, gather, *placed, start, stop, self._augmentations, ids.nbytes
+                )
+            start = max(0, start - len(ids))
+
+    def _checked(self, epoch: int, start: int) -> Batches:
+        row, step = 0, None
+        with closing(self.dataset.batches(epoch, start, self._share)) as batches:
+            for step, batch in enumerate(batches, start):
+                try:
+                    # A short batch can leave a host without a row.
+                    yield self._program.check(batch, by_row(row)) if count(batch) else batch
+                except DataError as error:
+                    how = (
+                        f"in the share of host {self._share[0]}" if self._share else "as they come"
+                    )
+                    note = f"That is in batch {step}; rows count on from batch {start}, {how}."
+                    raise DataError(f"{error}\n{note}") from None
+                row += count(batch)
+        if step is None and start == 0:
+            raise DataError("the dataset gave no batches. A factory must return a fresh iterator.")
+
+    def _stacked(self, epoch: int, start: int) -> Iterator[Chunk]:
+        size = self.dataset.batch_size if self._program.pads else None
+        stack = None
+        with closing(self._checked(epoch, start)) as batches:
+            for batch in batches:
+                if stack and not stack.takes(batch):
+                    yield self._placed(stack)
+                    stack = None
+                stack = stack or _Stack(batch, size)
+                stack.add(batch)
+                if stack.is_due():
+                    yield self._placed(stack)
+                    stack = None
+        if stack:
+            yield self._placed(stack)
+
+    def _placed(self, stack: "_Stack") -> Chunk:
+        # 64-bit mode is per thread, and this runs in the background.
+        with self._program.precision.scope():
+            arrays = self._program.placement.place_stack(stack.arrays)
+        return self._chunk(arrays, _take, stack.rows if stack.padded else None, stack.steps)
+
+    def _chunk(self, arrays: Batch, gather: Any, rows: Any, steps: int) -> Chunk:
+        ids, rows = self._program.placement.place((np.arange(count(arrays), dtype=np.int32), rows))
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
+        return Chunk(arrays, gather, ids, rows, 0, steps, self._augmentations, size)
+
+
+def _take(arrays: Batch, index: Any) -> Batch:
+    batch: Batch = jax.tree.map(lambda leaf: leaf[index], arrays)
+    return batch
+
+
+class _Stack:
+    """A stream's batches of one shape, copied into buffers of a fixed capacity."""
+
+    def __init__(self, first: Batch, size: int | None) -> None:
+        self.padded, self._size = size is not None, size or 0
+        self._form = self._form_of(first)
+        rows = max(count(first), self._size)
+        capacity = host_batches.capacity(row_bytes(first) * rows)
+        self.arrays = jax.tree.map(
+            lambda x: _aligned((capacity, rows, *x.shape[1:]), x.dtype), first
+        )
+        self.rows, self.steps = np.zeros(capacity, np.int32), 0
+        self._deadline = time.monotonic() + host_batches.CHUNK_SECONDS
+
+    def _form_of(self, batch: Batch) -> Any:
+        leaves, structure = jax.tree.flatten(batch)
+        return structure, [(max(len(x), self._size), x.shape[1:], x.dtype) for x in leaves]
+
+    def takes(self, batch: Batch) -> bool:
+        return bool(self._form_of(batch) == self._form)
+
+    def add(self, batch: Batch) -> None:
+        for buffer, x in zip(jax.tree.leaves(self.arrays), jax.tree.leaves(batch), strict=True):
+            slot = buffer[self.steps]
+            slot[...] = x if len(x) == len(slot) else x[np.arange(len(slot)) % len(x)]
+        self.rows[self.steps] = count(batch)
+        self.steps += 1
+
+    def is_due(self) -> bool:
+        return self.steps == len(self.rows) or time.monotonic() > self._deadline
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> host_arrays.HostArray:
+    """An empty array on a 64-byte boundary, which a CPU device takes over without a copy."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    offset = -raw.ctypes.data % 64
+    return raw[offset : offset + size].view(dtype).reshape(shape)

@@ -1,0 +1,130 @@
+"""The check that a batch on the host fits an objective, before any of it reaches an update."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from axonal.data import Batch
+from axonal.errors import DataError, ShapeError
+from axonal.nn import host_arrays
+from axonal.nn.execution import compiler
+from axonal.nn.host_arrays import HostArray, Locate
+from axonal.nn.node import Input
+from axonal.nn.scope import spread_masks
+from axonal.train import targets
+from axonal.train.objective.heads import Head, Reading
+from axonal.train.objective.objective import Objective
+from axonal.train.objective.scored_batch import counted
+from axonal.train.targets import Dims
+
+Where = Callable[[str, str | None], Locate]
+"""From a batch's field (`x`, `y` or `weight`) and dict key to the wording of places in it."""
+
+_LABEL = np.dtype(np.int32)
+
+
+def by_row(first_row: int = 0) -> Where:
+    """Places worded as rows, counted from `first_row`."""
+    return lambda field, key: host_arrays.locate_from(first_row)
+
+
+class BatchCheck:
+    """Checks every shape and value of a batch, and narrows it to the dtypes it enters in."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self._model = objective, objective.model
+        self.output_shapes = functools.lru_cache(64)(self._output_shapes)
+        self._check_weight_shape = functools.lru_cache(64)(self._trace_scores)
+
+    def __call__(self, batch: Batch, where: Where) -> Batch:
+        """The batch in the structure that it came in, less targets that nothing reads."""
+        named = isinstance(batch.x, Mapping)
+        inputs = self._model.boundary.on_host(batch.x, lambda n: where("x", n if named else None))
+        rows = len(next(iter(inputs.values())))
+        shapes = self.output_shapes(tuple((name, x.shape[1:]) for name, x in inputs.items()))
+        ys, weights = {}, {}
+        for number, (head, shape) in enumerate(zip(self._objective.heads, shapes, strict=True)):
+            y_key, weight_key = _key(batch.y, head), _key(batch.weight, head)
+            weight = self._objective.part(batch.weight, head, "weight")
+            if weight is not None:
+                weight = weights[weight_key] = self._weight(weight, where("weight", weight_key))
+            y = self._objective.part(batch.y, head, "y")
+            y = ys[y_key] = self._target(head, (rows, *shape), y, weight, inputs, where("y", y_key))
+            if weight is not None and weight.shape != (rows,):
+                self._check_weight_shape(number, (rows, *shape), y.shape, y.dtype, weight.shape)
+        x = inputs if named else next(iter(inputs.values()))
+        return Batch(x, ys.get(None, ys or None), weights.get(None, weights or None))
+
+    def _output_shapes(self, examples: tuple[tuple[str, Dims], ...]) -> list[Dims]:
+        nodes = [head.node for head in self._objective.heads]
+        if all(isinstance(size, int) for node in nodes for size in node.shape[1:]):
+            return [node.shape[1:] for node in nodes]  # type: ignore[misc]
+        shapes = {name: (1, *shape) for name, shape in examples}
+        found = compiler.trace(self._model.graph, self._model.precision, shapes, nodes).values
+        return [found[node].shape[1:] for node in nodes]
+
+    def _trace_scores(self, number: int, output: Dims, y: Dims, dtype: Any, weight: Dims) -> None:
+        """Score abstractly: only a score's values tell which shapes of weights fit them."""
+        head, precision = self._objective.heads[number], self._model.precision
+
+        def score(output: Any, y: Any, weight: Any) -> None:
+            reading = Reading(output, output, None, ())
+            if head.loss:
+                head.term(reading, y, weight, None, training=False)
+            head.statistics(reading, y, weight, None)
+
+        specs = (output, precision.full), (y, dtype), (weight, precision.full)
+        with precision.scope():
+            jax.eval_shape(score, *(jax.ShapeDtypeStruct(*spec) for spec in specs))
+
+    def _weight(self, weight: Any, locate: Locate) -> HostArray:
+        array = host_arrays.as_numbers(weight, "the weight")
+        array = host_arrays.convert(array, self._model.precision.full, "the weight", locate)
+        host_arrays.refuse(array < 0, array, "the weight", locate, "weights must be 0 or more.")
+        return array
+
+    def _target(
+        self,
+        head: Head,
+        prediction: Dims,
+        given: Any,
+        weight: HostArray | None,
+        inputs: dict[str, HostArray],
+        locate: Locate,
+    ) -> HostArray:
+        what = "the target" if head.name is None else f"the target {head.name!r}"
+        y = host_arrays.as_numbers(given, what)
+        if y.shape[:1] != prediction[:1]:
+            raise ShapeError(f"{what} has shape {y.shape}, but the batch has {prediction[0]} rows.")
+        needs = [head.target(score, prediction, y.shape) for score in head.scores]
+        whole = y.dtype.kind in "iu"
+        integer = any(need.integer or (need.integer is None and whole) for need in needs)
+        dtype = _LABEL if integer else self._model.precision.full
+
+        masks = {
+            axis: inputs[mask.name] != 0
+            for axis, mask in head.node.masks.items()
+            if isinstance(mask, Input) and mask.name in inputs
+        }
+        mask = spread_masks(head.node, masks) if len(masks) == len(head.node.masks) else None
+        weighed = [] if weight is None else [weight != 0]
+        for score, need in zip(head.scores, needs, strict=True):
+            counts = counted(weighed + head.flags(score, prediction, y, mask), y.shape)
+            kept = y
+            if counts is not None:
+                filler = np.array(targets.filler(need), None if need.sums_to_one else y.dtype)
+                kept = np.where(counts, y, filler)
+            host_arrays.convert(kept, dtype, what, locate)
+            targets.check(kept, need, what, locate)
+            if refusal := score.refusal(prediction, kept, mask):
+                raise DataError(f"{what} at {locate(refusal[:1])}: {refusal[1]}")
+        return host_arrays.narrow(y, dtype)
+
+
+def _key(value: Any, head: Head) -> str | None:
+    if not isinstance(value, Mapping):
+        return None
+    return head.name or str(next(iter(value), ""))

@@ -1,0 +1,219 @@
+"""A head: one output of a model with its loss and metrics, and how a batch is scored on it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from axonal.errors import AxonalError, ConfigError
+from axonal.nn.execution.compiler import Result, spoil
+from axonal.nn.graph.shape_inference import explain
+from axonal.nn.node import Node
+from axonal.nn.precision import DType
+from axonal.train.objective import logits
+from axonal.train.objective.scored_batch import View
+from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, is_number, weighted
+from axonal.train.targets import Dims, Target, lead
+
+
+class Term(NamedTuple):
+    """One part of the loss on one batch.
+
+    Attributes:
+        total: The weighted sum of its values.
+        weight: The sum of the weights, by which the reported loss divides.
+        count: The number of real positions, by which the gradient divides.
+    """
+
+    total: Array
+    weight: Array
+    count: Array  # type: ignore[assignment]
+
+
+class Reading(NamedTuple):
+    """What a head takes from a pass: the nodes of its `Ending`. Each has a row per example."""
+
+    output: Array
+    inner: Array
+    mask: Array | None
+    units: tuple[Array, ...]
+
+
+@dataclasses.dataclass
+class Head:
+    """An output, its loss and its metrics.
+
+    Attributes:
+        name: The output's name; `None` for a model's only, unnamed output.
+        metrics: The metrics by their key in the logs.
+        class_weight: A factor on the training loss for some classes.
+    """
+
+    name: str | None
+    node: Node
+    loss: Loss | None
+    metrics: dict[str, Metric]
+    class_weight: Mapping[int, float] | None
+    full: DType
+
+    def __post_init__(self) -> None:
+        self.ending = logits.find(self.node)
+        self.task: Task | None = self.loss.task if self.loss else None
+        if self.ending.activation:
+            self.task = "binary" if isinstance(self.ending.activation, SIGMOID) else "classes"
+        self.metrics = {
+            k: m.for_output(self.task, self.node.shape) for k, m in self.metrics.items()
+        }
+        self.scores: list[Score] = [*([self.loss] if self.loss else []), *self.metrics.values()]
+        for score in self.scores:
+            self._check_ending(score)
+        if self.loss and self.node.dtype is not None:
+            raise ConfigError(
+                f"{self.title} holds {self.node.dtype} values, so its loss has no gradient.\n"
+                "Train on the scores, and leave ArgMax or the cast to prediction time."
+            )
+        self._class_table = None if self.class_weight is None else self._weights_by_class()
+
+    @property
+    def title(self) -> str:
+        """How messages name this output."""
+        return "the output" if self.name is None else f"output {self.name!r}"
+
+    def nodes(self) -> list[Node]:
+        """The nodes that `read` needs."""
+        return [self.node, self.ending.inner, *self.ending.units]
+
+    def read(self, result: Result) -> Reading:
+        """Take this head's values from a pass, in full precision."""
+        output, inner, *units = (result.values[node].astype(self.full) for node in self.nodes())
+        return Reading(output, inner, result.mask(self.node), tuple(units))
+
+    def target(self, score: Score, prediction: Dims, given: Dims) -> Target:
+        """What a score needs of the target, or a `ShapeError` that names the score."""
+        try:
+            return score.target(prediction, given)
+        except AxonalError as error:
+            raise explain(error, f"{score.label!r} on {self.title}") from None
+
+    def flags(self, score: Score, prediction: Dims, y: Any, mask: Any) -> list[Any]:
+        """Arrays, on the host or the device, that are false at masked and ignored positions."""
+        if score.reads_mask:
+            return []
+        flags = []
+        if mask is not None:
+            # A softmax has already honoured a mask on its own axis.
+            chosen = isinstance(self.ending.activation, SOFTMAX) and score.undoes
+            flags.append(mask.any(-1) if chosen and mask.shape[-1] > 1 else mask)
+        for source in [score] if self.loss is None or self.loss is score else [score, self.loss]:
+            need = self.target(source, prediction, y.shape)
+            if need.ignore is not None:
+                # A narrow type would wrap the ignored label onto a real one.
+                labels = y.astype(np.int32) if y.dtype.itemsize < 4 or y.dtype.kind == "u" else y
+                flags.append(labels.reshape(need.shape) != need.ignore)
+        return flags
+
+    def term(self, reading: Reading, y: Array, weight: Any, real: Any, training: bool) -> Term:
+        """The loss on a batch. `real` marks the rows that are not padding."""
+        assert self.loss
+        view = self._view(self.loss, reading, y, weight, real)
+        shape = view.target.shape
+        lines_up = shape in (reading.output.shape, (*reading.output.shape[:-1], 1))
+        if reading.units and self.loss.standardized and lines_up:
+            mean, std = reading.units
+            view.prediction, view.target = reading.inner, (view.target - mean) / std
+        values = view.values()
+        weights, count = view.weights(values.shape)
+        if training and self._class_table is not None:
+            factors = self._class_factors(view.target, values.shape)
+            weights = factors if weights is None else weights * factors
+        total, weight = weighted(values, weights)["mean"]
+        return Term(total if view.invalid is None else spoil(total, view.invalid), weight, count)
+
+    def statistics(self, reading: Reading, y: Array, weight: Any, real: Any) -> dict[str, Any]:
+        """Each metric's statistics on a batch."""
+        statistics = {}
+        for key, metric in self.metrics.items():
+            view = self._view(metric, reading, y, weight, real)
+            statistics[key] = view.statistics(metric)
+            # A loss over classes already answers a bad label with NaN.
+            if view.invalid is not None and not (self.loss and self.loss.task == "classes"):
+                factor = spoil(jnp.ones((), self.full), view.invalid)
+                statistics[key] = jax.tree.map(factor.__mul__, statistics[key])
+        return statistics
+
+    def _view(self, score: Score, reading: Reading, y: Array, weight: Any, real: Any) -> View:
+        shape = reading.output.shape
+        prediction = reading.inner if score.undoes and self.ending.activation else reading.output
+        need = self.target(score, shape, y.shape)
+        flags = self.flags(score, shape, y, reading.mask)
+        return View(
+            score, prediction, y, need, flags=flags, mask=reading.mask, weight=weight, real=real
+        )
+
+    def _check_ending(self, score: Score) -> None:
+        if not score.undoes:
+            return
+        activation, takes = self.ending.activation, f"{score.label!r} takes logits"
+        if activation and not isinstance(activation, score.undoes):
+            raise ConfigError(
+                f"{takes} or the output of {score.undoes[0].__name__}, but {self.title} ends in "
+                f"{type(activation).__name__}.\n"
+                "Use Softmax with 'cross_entropy', and Sigmoid with 'binary_cross_entropy'."
+            )
+        if self.ending.misaligned:
+            raise ConfigError(
+                f"{takes} with the classes on the last axis, but the softmax of {self.title} is "
+                "over another axis.\nTranspose the classes to the end."
+            )
+        if self.ending.units and score is self.loss:
+            raise ConfigError(
+                f"{takes}, but {self.title} ends in Unstandardize. Remove that layer."
+            )
+        # A metric is told what it gets by `for_output`, and so can take probabilities.
+        needs_logits = getattr(score, "task", "classes") in ("binary", "classes")
+        blended = logits.holds_probabilities(self.node)
+        if (needs_logits or score is self.loss) and not activation and blended:
+            raise ConfigError(
+                f"{takes}, but {self.title} holds probabilities whose logits are out of reach.\n"
+                "Make Softmax or Sigmoid the last layer, or turn them back into logits with a "
+                "final\nLambda of jnp.log for classes, or of jax.scipy.special.logit for yes-or-no."
+            )
+
+    def _weights_by_class(self) -> np.ndarray[Any, Any]:
+        task = self.loss.task if self.loss else None
+        size = self.node.shape[-1] if task == "classes" else 2
+        if task not in ("binary", "classes") or not isinstance(size, int):
+            raise ConfigError(
+                f"class_weight on {self.title} needs a classification loss, such as "
+                "'cross_entropy', and a fixed set of classes.\n"
+                "Otherwise give the dataset weights: from_arrays(x, y, weight)."
+            )
+        if not isinstance(self.class_weight, Mapping):
+            raise ConfigError("class_weight maps classes to weights, as in {0: 1.0, 1: 5.0}.")
+        table = np.ones(size, self.full)
+        for label, weight in self.class_weight.items():
+            if not isinstance(label, int | np.integer) or not 0 <= label < size:
+                raise ConfigError(
+                    f"class_weight names class {label!r}, but {self.title} has {size} classes, "
+                    f"0 to {size - 1}."
+                )
+            if not is_number(weight):
+                raise ConfigError(f"the weight of class {label} must be 0 or more, not {weight!r}.")
+            table[int(label)] = weight
+        return table
+
+    def _class_factors(self, target: Array, shape: Dims) -> Array:
+        table = jnp.asarray(self._class_table)
+        if self.task == "binary":
+            share = jnp.clip(target, 0, 1)
+            factors = table[0] * (1 - share) + table[1] * share
+        else:
+            soft = target.ndim == len(self.node.shape)
+            factors = (target * table).sum(-1) if soft else table[target]
+        if factors.size > np.prod(shape):
+            raise ConfigError(f"class_weight needs a loss for each label, but got shape {shape}.")
+        return jnp.broadcast_to(lead(factors, len(shape)), shape)

@@ -1,0 +1,216 @@
+"""The objective: from weights and a batch to the terms of the loss and the metrics' statistics."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.data import Batch
+from axonal.errors import ConfigError, DataError, listing, unknown
+from axonal.nn import Model, Weights
+from axonal.nn.execution import compiler
+from axonal.nn.graph.graph import Graph
+from axonal.nn.graph.shape_inference import explain
+from axonal.train import losses, metrics
+from axonal.train.objective.heads import Head, Reading, Term
+from axonal.train.objective.penalties import Penalty
+from axonal.train.scores import Metric, is_number, library, mean, share, weighted
+from axonal.train.totals import Statistics
+
+EXTRA, PENALTY = "extra_loss", "penalty"
+
+
+class Pass(NamedTuple):
+    """The result of running the model on a batch, and whether a layer's condition failed."""
+
+    terms: dict[str, Term]
+    readings: list[Reading]
+    state: Any
+    failed: Array | None = None
+
+
+class Objective:
+    """A model with its losses, metrics and penalties. `Trainer` documents the arguments.
+
+    Attributes:
+        graph: The model's graph, with the nodes that losses read added to it.
+        factors: The weight in the loss of each term, by its key in the logs.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        loss: Any,
+        metrics: Any,
+        loss_weights: Mapping[str, float] | None,
+        class_weight: Any,
+        penalties: Sequence[Penalty],
+    ) -> None:
+        self.model = model
+        self.heads = _heads(model, loss, metrics, class_weight)
+        nodes = [*model.graph.outputs.values(), *(n for head in self.heads for n in head.nodes())]
+        self.graph = Graph({str(i): node for i, node in enumerate(nodes)}, model.graph.names)
+        penalties = penalties if isinstance(penalties, Sequence) else [penalties]
+        if not all(isinstance(penalty, Penalty) for penalty in penalties):
+            raise ConfigError("penalties is a list of train.Penalty(l1=..., l2=...).")
+        self._penalties = [(p, *pair) for p in penalties for pair in p.select(model.graph)]
+        self.factors = {_key(h.name, "loss"): 1.0 for h in self.heads if h.loss}
+        if any(call.facts.adds_loss for call in model.graph.calls):
+            if EXTRA in self.factors:
+                raise ConfigError(
+                    "the name 'extra' stands for the layers' loss. Rename the output."
+                )
+            self.factors[EXTRA] = 1.0
+        if not isinstance(loss_weights, Mapping | None):
+            raise ConfigError("loss_weights is a dict by output name, as in {'price': 0.5}.")
+        for name, factor in (loss_weights or {}).items():
+            if f"{name}_loss" not in self.factors:
+                known = [key.removesuffix("_loss") for key in self.factors if key != "loss"]
+                raise ConfigError(f"in loss_weights: {unknown('output', name, known)}")
+            if not is_number(factor):
+                raise ConfigError(f"the loss weight of {name!r} must be 0 or more, not {factor!r}.")
+            self.factors[f"{name}_loss"] = float(factor)
+        if not any(self.factors.values()):
+            raise ConfigError("there is nothing to minimise. Give a loss, such as loss='mse'.")
+        if self._penalties:
+            self.factors[PENALTY] = 1.0
+        self.metrics = {key: metric for head in self.heads for key, metric in head.metrics.items()}
+        parts = [key for key in self.factors if key != "loss" and len(self.factors) > 1]
+        self.log_names = ["loss", *parts, *self.metrics]
+        keys = [key for head in self.heads for key in head.metrics] + [*{"loss", *self.factors}]
+        if len(set(keys)) < len(keys):
+            raise ConfigError(f"two logs share a name among {listing(keys)}. Pass name= to one.")
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a layer, a loss or a metric lets one row affect another."""
+        scores = (score for head in self.heads for score in head.scores)
+        return self.graph.mixes_rows or any(score.mixes_rows for score in scores)
+
+    def part(self, value: Any, head: Head, field: str) -> Any:
+        """A head's target or weight, from a batch's array or dict."""
+        if isinstance(value, Mapping):
+            known = [name for name in self.model.graph.outputs if name is not None]
+            if head.name is None and len(value) == 1:
+                return next(iter(value.values()))
+            for name in value:
+                if name not in known:
+                    raise DataError(f"in the batch's {field}: {unknown('output', name, known)}")
+            value = value.get(head.name)
+        elif field == "y" and value is not None and len(self.heads) > 1:
+            names = listing(repr(head.name) for head in self.heads)
+            raise DataError(f"there are several outputs ({names}), so y is a dict by name.")
+        if field == "y" and value is None:
+            raise DataError(f"the data has no target for {head.title}. Use from_arrays(x, y).")
+        return value
+
+    def run(
+        self,
+        weights: Weights,
+        batch: Batch,
+        real: Array | None,
+        *,
+        key: Array | None = None,
+        frozen: Collection[str] = (),
+        **options: Any,
+    ) -> Pass:
+        """Run the model and the losses. A key makes it a training pass.
+
+        `real` marks the rows that are not padding, and `options` go to the compiler.
+        """
+        model, full = self.model, self.model.precision.full
+        inputs = model.boundary.on_device(batch.x)
+        result = compiler.run(
+            self.graph, model.precision, weights, inputs, key=key, frozen=frozen, **options
+        )
+        result.raise_faults()
+        readings = [head.read(result) for head in self.heads]
+        terms = {
+            _key(head.name, "loss"): head.term(r, *self._parts(batch, head), real, key is not None)
+            for head, r in zip(self.heads, readings, strict=True)
+            if head.loss
+        }
+        if EXTRA in self.factors:
+            values = sum(result.losses.values(), jnp.zeros(len(next(iter(inputs.values()))), full))
+            total, rows = weighted(values, None if real is None else real.astype(full))["mean"]
+            terms[EXTRA] = Term(total, rows, rows)
+        if (failed := result.failed()) is not None:
+            terms = {k: t._replace(total=compiler.spoil(t.total, failed)) for k, t in terms.items()}
+        if self._penalties:
+            # Counting it once for each real row makes it come out whole over tiles and batches.
+            size = len(next(iter(inputs.values())))
+            rows = jnp.asarray(size, full) if real is None else real.sum(dtype=full)
+            parts = (p(weights.params[a][b].astype(full)) for p, a, b in self._penalties)
+            terms[PENALTY] = Term(rows * sum(parts), rows, rows)
+        return Pass(terms, readings, result.state, failed)
+
+    def statistics(self, done: Pass, batch: Batch, real: Array | None) -> Statistics:
+        """What a batch adds to the epoch's totals."""
+        statistics = {k: {"mean": jnp.stack([t.total, t.weight])} for k, t in done.terms.items()}
+        for head, reading in zip(self.heads, done.readings, strict=True):
+            statistics |= head.statistics(reading, *self._parts(batch, head), real)
+        return statistics
+
+    def logs(self, totals: Statistics) -> dict[str, Any]:
+        """The loss and the metrics, from summed statistics."""
+        values = {key: mean(totals[key]) for key in self.factors}
+        values["loss"] = self._total(totals)
+        for key, metric in self.metrics.items():
+            try:
+                values[key] = metric.result(totals[key])
+            except Exception as error:
+                raise explain(error, f"the result of metric {key!r} failed") from error
+        return {name: values[name] for name in self.log_names}
+
+    def _total(self, totals: Statistics) -> Any:
+        """The weighted sum of the terms. One with no targets adds nothing; if all, it is NaN."""
+        if len(self.factors) == 1:
+            return next(factor * mean(totals[key]) for key, factor in self.factors.items())
+        total = sum(factor * share(*totals[key]["mean"]) for key, factor in self.factors.items())
+        counted = sum(totals[key]["mean"][1] for key in self.factors if key != PENALTY)
+        return library(total).where(counted > 0, total, float("nan"))
+
+    def _parts(self, batch: Batch, head: Head) -> tuple[Any, Any]:
+        return self.part(batch.y, head, "y"), self.part(batch.weight, head, "weight")
+
+
+def _key(output: str | None, name: str) -> str:
+    return name if output is None else f"{output}_{name}"
+
+
+def _heads(model: Model, loss: Any, metrics: Any, class_weight: Any) -> list[Head]:
+    outputs = model.graph.outputs
+    named = [name for name in outputs if name is not None]
+
+    def by_output(value: Any, is_dict: bool) -> dict[str | None, Any]:
+        if not is_dict:
+            return dict.fromkeys(outputs, value)
+        for name in value:
+            if name not in named:
+                raise ConfigError(unknown("output", name, named))
+        return dict(value)
+
+    chosen = by_output(loss, isinstance(loss, Mapping))
+    measured = by_output(metrics, isinstance(metrics, Mapping) and bool(named))
+    per_output = isinstance(class_weight, Mapping) and any(k in named for k in class_weight)
+    classes = by_output(class_weight, per_output)
+    heads = []
+    for name, node in outputs.items():
+        own = None if chosen.get(name) is None else losses.resolve(chosen[name])
+        prefix = name if len(outputs) > 1 else None
+        scores: dict[str, Metric] = {}
+        for metric in _metrics(measured.get(name, ())):
+            if scores.setdefault(_key(prefix, metric.label), metric) is not metric:
+                raise ConfigError(f"two metrics are named {metric.label!r}. Pass name= to one.")
+        if own or scores or (per_output and name in classes):
+            heads.append(Head(name, node, own, scores, classes.get(name), model.precision.full))
+    return heads
+
+
+def _metrics(given: Any) -> list[Metric]:
+    if isinstance(given, Mapping):
+        return [dataclasses.replace(metrics.resolve(m), name=name) for name, m in given.items()]
+    several = isinstance(given, list | tuple)
+    return [metrics.resolve(metric) for metric in (given if several else [given] * bool(given))]

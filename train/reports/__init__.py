@@ -1,0 +1,1 @@
+"""Reports on a training step, and sample batches to make them with."""

@@ -1,0 +1,95 @@
+"""The summary of a training step: the model's table, with work and memory."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from axonal.nn import Summary
+from axonal.nn.reports.summary import summarize
+from axonal.report import Table, size
+from axonal.train.state import TrainState
+from axonal.train.step import jaxpr_ops
+from axonal.train.step.supervised import Supervised
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainingSummary(Summary):
+    """A model's summary with the cost of one training step.
+
+    Attributes:
+        forward_flops: Floating-point operations by layer, over all its uses.
+        backward_flops: The same for the gradient.
+        flops: Those of the whole step, with the loss, the metrics and the optimizer.
+        gradient_bytes: The gradients of the layers that train.
+        optimizer_bytes: The optimizer's state, and the sums of `accumulate`.
+        batch_bytes: One batch.
+        working_bytes: The step's temporary buffers on one device, gradients among them, as the
+            compiler reports them; `None` where it does not.
+    """
+
+    forward_flops: Mapping[str, int]
+    backward_flops: Mapping[str, int]
+    flops: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    batch_bytes: int
+    working_bytes: int | None
+
+    def table(self) -> Table:
+        model, forward = super().table(), dict(self.forward_flops)
+        rows = []
+        for row, (layer, _, output, options, params) in zip(self.rows, model.rows, strict=True):
+            # A shared layer's work stands in its first row.
+            first = forward.pop(row.name, None)
+            work = f"{first:,} forward\n{self.backward_flops[row.name]:,} backward" if first else ""
+            rows.append((layer, output, options, params, work))
+        working = "not reported" if self.working_bytes is None else size(self.working_bytes)
+        notes = (
+            model.notes[0],
+            f"FLOPs per step: {self.flops:,}",
+            f"Weights: {size(self.param_bytes)}",
+            f"Gradients: {size(self.gradient_bytes)}",
+            f"Optimizer state: {size(self.optimizer_bytes)}",
+            f"Batch: {size(self.batch_bytes)}",
+            f"Working memory, from the compiler: {working}",
+        )
+        return Table(
+            model.title, ("Layer", "Output shape", "Options", "Parameters", "FLOPs"), rows, notes
+        )
+
+
+def summarize_step(
+    program: Supervised, traced: Any, plain: Any, state: TrainState, batch: Any
+) -> TrainingSummary:
+    """Describe a step that was traced on this abstract state and batch. This compiles it.
+
+    FLOPs come from `plain`, the trace of the reference plan, since a fast kernel's trace holds
+    gradients that nothing uses and the compiler drops.
+    """
+    graph, update = program.model.graph, program.definition.update
+    model = summarize(graph, program.precision, jax.tree.leaves(batch)[0].shape[0], update.frozen)
+    layers = dict.fromkeys(row.name for row in model.rows)
+    work: Counter[jaxpr_ops.Place] = Counter()
+    for place, count in jaxpr_ops.flops(plain.jaxpr.jaxpr, layers):
+        work[place] += count
+    gradients = jax.eval_shape(lambda w: update.trained(w, program.precision.full), state.weights)
+    memory = traced.lower().compile().memory_analysis()
+    return TrainingSummary(
+        model.precision,
+        model.inputs,
+        model.rows,
+        forward_flops={name: work[jaxpr_ops.Place(name)] for name in layers},
+        backward_flops={name: work[jaxpr_ops.Place(name, True)] for name in layers},
+        flops=work.total(),
+        gradient_bytes=_bytes(gradients),
+        optimizer_bytes=_bytes((state.opt_state, state.accumulator)),
+        batch_bytes=_bytes(batch),
+        working_bytes=None if memory is None else memory.temp_size_in_bytes,
+    )
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""One pure training step, and the proof that it keeps the policy."""

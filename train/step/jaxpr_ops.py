@@ -1,0 +1,94 @@
+"""Reading a traced step: which layer each operation belongs to, and what it does."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from axonal.nn.execution.compiler import LAYER_SCOPE
+from axonal.nn.precision import DType, is_float
+
+LOSS, OPTIMIZER = "(loss)", "(optimizer)"
+"""The owners of the operations outside the layers. Metrics count with the loss."""
+
+CAST = "convert_element_type"
+PRODUCTS = frozenset(("dot_general", "conv_general_dilated", "ragged_dot_general"))
+# These only place values, so they neither round nor cost arithmetic.
+MOVES = frozenset(
+    (
+        *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile", "pad", "copy"),
+        *("concatenate", "stack", "unstack", "split", "slice", "dynamic_slice", "gather"),
+        *("dynamic_update_slice", "scatter", "select_n", "stop_gradient", "empty", "empty2"),
+        *("sharding_constraint", "device_put", "optimization_barrier", "name", "sort"),
+    )
+)
+
+
+class Place(NamedTuple):
+    """Whose an operation is: a layer's, `LOSS` or `OPTIMIZER`; and in which pass."""
+
+    owner: str = LOSS
+    backward: bool = False
+
+    def of(self, equation: Any, layers: Collection[str]) -> "Place":
+        """The place of an equation in a jaxpr that runs here."""
+        stack, owner = str(equation.source_info.name_stack), self.owner
+        before, found, rest = stack.partition(LAYER_SCOPE)
+        # A name may itself hold slashes and brackets, so take the longest that fits.
+        fits = (rest[:i] for i in range(len(rest), 0, -1) if rest[i : i + 1] in "/)")
+        if owner not in layers:
+            outside = (
+                LOSS if "objective" in before else OPTIMIZER if "optimizer" in before else owner
+            )
+            owner = next((name for name in fits if found and name in layers), outside)
+        return Place(owner, self.backward or "transpose(" in before)
+
+
+def inner(equation: Any) -> list[Any]:
+    """The jaxprs that an equation calls: a loop's body, a branch, a jitted function."""
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def floats(variables: Any) -> list[DType]:
+    """The dtypes of those variables that are floating."""
+    dtypes = (getattr(variable.aval, "dtype", None) for variable in variables)
+    return [dtype for dtype in dtypes if dtype is not None and is_float(dtype)]
+
+
+def flops(
+    jaxpr: Any,
+    layers: Collection[str],
+    outer: Place = Place(),  # noqa: B008
+) -> Iterator[tuple[Place, int]]:
+    """The floating-point operations of each equation.
+
+    A scan's body counts once for each turn, which the compiler's own estimate omits. Every branch
+    of a condition counts, and a `while` loop counts once.
+    """
+    for equation in jaxpr.eqns:
+        place, name = outer.of(equation, layers), equation.primitive.name
+        if name.startswith(("scatter", "reduce", "select_and")) or not inner(equation):
+            if name not in MOVES and name != CAST and floats(equation.outvars):
+                yield place, _count(equation)
+            continue
+        turns = equation.params["length"] if name == "scan" else 1
+        for body in inner(equation):
+            yield from ((where, turns * count) for where, count in flops(body, layers, place))
+
+
+def _count(equation: Any) -> int:
+    name, params = equation.primitive.name, equation.params
+    shapes = [variable.aval.shape for variable in equation.invars]
+    size: int = math.prod(equation.outvars[0].aval.shape)
+    if name == "dot_general":
+        return int(2 * size * math.prod(shapes[0][a] for a in params["dimension_numbers"][0][0]))
+    if name == "conv_general_dilated":
+        taps = math.prod(shapes[1]) // shapes[1][params["dimension_numbers"].rhs_spec[0]]
+        # The zeros between dilated inputs take no work.
+        return int(2 * size * taps // math.prod(params["lhs_dilation"]))
+    if name.startswith("reduce_window"):
+        return int(size * math.prod(params["window_dimensions"]))
+    if name.startswith("scatter"):
+        return int(math.prod(shapes[-1]))
+    return max([size, *map(math.prod, shapes)])

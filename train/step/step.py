@@ -1,0 +1,139 @@
+"""The training step. `Trainer.step`, `fit` and every device placement share this one definition."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.data import Batch
+from axonal.errors import ConfigError
+from axonal.nn import Weights
+from axonal.nn.execution.plan import Plan
+from axonal.nn.weights import Tree
+from axonal.train.objective.heads import Term
+from axonal.train.objective.objective import Objective
+from axonal.train.state import Accumulator, TrainState
+from axonal.train.step.gradient import Gradient, combine
+from axonal.train.step.update import MIN_SCALE, Update, all_finite, next_scale
+from axonal.train.totals import Statistics
+
+SKIPPED = "skipped_steps"
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A pure function from a state and a batch to the next state.
+
+    Attributes:
+        plan: Gives the plan for a batch.
+    """
+
+    objective: Objective
+    update: Update
+    accumulate: int
+    plan: Callable[[Batch], Plan]
+
+    def __call__(
+        self, state: TrainState, batch: Batch, real: Array | None
+    ) -> tuple[TrainState, Statistics, Array]:
+        """The next state, the batch's statistics, and whether training can go on.
+
+        `real` marks the rows that are not padding; `None` means all.
+        """
+        factors, scaling = self.objective.factors, state.loss_scale
+        gradient = self.gradient(state, batch, real)
+        params = self.update.point(state, self.objective.model.precision.full)
+        grads, done = {}, None
+        # With accumulation each term needs its own gradient; see `Accumulator`.
+        for term in factors if state.accumulator else [""]:
+            mix = {term: 1.0} if term else factors
+            scale = scaling.scale if scaling else 1.0
+            grads[term], done = gradient(params, {key: scale * f for key, f in mix.items()})
+        assert done
+        if scaling:
+            grads = jax.tree.map(lambda grad: grad / scaling.scale, grads)
+        loss = combine(done.terms, factors)
+        statistics = self.objective.statistics(done, batch, real)
+        healthy = jnp.isfinite(loss)
+
+        new = state.replace(weights=Weights(state.weights.params, done.state))
+        with jax.named_scope("optimizer"):
+            if state.accumulator:
+                new = self._accumulate(new, grads, done.terms)
+            else:
+                new = self.update(
+                    new, grads[""], loss, lambda p: combine(gradient.run(p).terms, factors)
+                )
+        if scaling:
+            finite = all_finite(grads)
+            new = jax.tree.map(lambda ours, old: jnp.where(finite, ours, old), new, state)
+            new = new.replace(loss_scale=next_scale(scaling, finite))
+            statistics[SKIPPED] = {"count": ~finite}
+            healthy &= finite | (scaling.scale > MIN_SCALE)
+        return new.replace(step=state.step + 1), statistics, healthy
+
+    def gradient(
+        self, state: TrainState, batch: Batch, real: Array | None, *, reference: bool = False
+    ) -> Gradient:
+        """This step's loss as a function of the trained parameters, by its plan or without one."""
+        plan, frozen = Plan() if reference else self.plan(batch), self.update.frozen
+        return Gradient(self.objective, plan, frozen, state.weights, batch, real, state.step_key())
+
+    def empty_accumulator(self, weights: Weights) -> Accumulator | None:
+        """The accumulator after an update."""
+        if self.accumulate == 1:
+            return None
+        zeros = jax.tree.map(jnp.zeros_like, self.update.trained(weights, self.update.dtype))
+        terms, zero = self.objective.factors, jnp.zeros((), self.objective.model.precision.full)
+        sums = dict.fromkeys(terms, zero)
+        return Accumulator(dict.fromkeys(terms, zeros), sums, sums, jnp.zeros((), jnp.int32))
+
+    def flush(self, state: TrainState, least: int = 1) -> TrainState:
+        """Apply the accumulated gradients, if at least so many batches have added to them."""
+        sums, factors = state.accumulator, self.objective.factors
+        assert sums
+
+        def apply(state: TrainState) -> TrainState:
+            shares = {k: factor / jnp.maximum(sums.counts[k], 1) for k, factor in factors.items()}
+            grads = jax.tree.map(
+                lambda *parts: sum(g * s for g, s in zip(parts, shares.values(), strict=True)),
+                *(sums.grads[key] for key in shares),
+            )
+            loss = jnp.asarray(sum(sums.totals[key] * share for key, share in shares.items()))
+            state = self.update(state, grads, loss, no_line_search)
+            return state.replace(accumulator=self.empty_accumulator(state.weights))
+
+        flushed: TrainState = jax.lax.cond(sums.batches >= least, apply, lambda same: same, state)
+        return flushed
+
+    def _accumulate(
+        self, state: TrainState, grads: dict[str, Tree], terms: dict[str, Term]
+    ) -> TrainState:
+        old = state.accumulator
+        assert old
+
+        def add(key: str) -> Any:
+            return jax.tree.map(
+                lambda total, grad: total + (grad * terms[key].count).astype(total.dtype),
+                old.grads[key],
+                grads[key],
+            )
+
+        sums = Accumulator(
+            {key: add(key) for key in terms},
+            {key: old.totals[key] + term.total for key, term in terms.items()},
+            {key: old.counts[key] + term.count for key, term in terms.items()},
+            old.batches + 1,
+        )
+        return self.flush(state.replace(accumulator=sums), self.accumulate)
+
+
+def no_line_search(params: Tree) -> NoReturn:
+    """The loss function of accumulated batches, which are gone by the time of the update."""
+    raise ConfigError(
+        "this optimizer evaluates the loss itself, which it cannot do over accumulated batches.\n"
+        "Use accumulate=1 with a larger batch."
+    )

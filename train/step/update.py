@@ -1,0 +1,193 @@
+"""From gradients to new parameters, under a precision policy."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from axonal.nn import Precision, Weights, noise
+from axonal.nn.kernels.cpu.barriers import barrier
+from axonal.nn.precision import DType, cast_floats
+from axonal.nn.weights import Tree
+from axonal.train.state import ROUNDING, LossScale, TrainState
+from axonal.train.step import optimizers
+
+INITIAL_SCALE, GROWTH_INTERVAL = 2.0**15, 2000
+MIN_SCALE, MAX_SCALE = 2.0**-14, 2.0**60
+_SMALL_LEAF = 1 << 14
+
+
+class Update:
+    """An optimizer bound to a policy and to the layers that it trains.
+
+    Attributes:
+        dtype: The dtype of the gradients and parameters that the optimizer sees.
+    """
+
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformationExtraArgs,
+        precision: Precision,
+        frozen: Collection[str],
+    ) -> None:
+        self.optimizer, self.precision, self.frozen = optimizer, precision, frozen
+        # Half-precision arithmetic would lose the update itself, whatever the state's dtype.
+        self.dtype: DType = jnp.promote_types(precision.optimizer, jnp.float32)
+
+    def trained(self, weights: Weights, dtype: DType) -> Tree:
+        """The parameters that are not frozen, in `dtype`."""
+        params = {name: p for name, p in weights.params.items() if name not in self.frozen}
+        trained: Tree = cast_floats(params, dtype)
+        return trained
+
+    def init(self, weights: Weights) -> Any:
+        """The optimizer's first state."""
+        return strong(self.optimizer.init(self.trained(weights, self.dtype)))
+
+    def point(self, state: TrainState, dtype: DType) -> Tree:
+        """The trained parameters at which the optimizer wants the gradient, in `dtype`."""
+        params = self.trained(state.weights, dtype)
+        return optimizers.schedule_free(params, state.opt_state, to_average=False)
+
+    def propose(
+        self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
+    ) -> tuple[Tree, Any]:
+        """The optimizer's updates and next state, with the extra arguments that some need."""
+
+        @jax.named_scope("objective")  # Tells the audit that this is not the optimizer's work.
+        def loss(params: Tree) -> Array:
+            if not state.loss_scale:
+                return value_fn(params).astype(self.dtype)
+            # The optimizer may differentiate this, which needs the loss scale as much as we do.
+            scale = state.loss_scale.scale
+            params = jax.tree.map(lambda param: _scale_gradient(param, 1 / scale), params)
+            return _scale_gradient(value_fn(params), scale).astype(self.dtype)
+
+        grads = cast_floats(grads, self.dtype)
+        updates, opt_state = self.optimizer.update(
+            grads,
+            state.opt_state,
+            self.point(state, self.dtype),
+            value=value.astype(self.dtype),
+            grad=grads,
+            value_fn=loss,
+            obj_fn=loss,
+            grad_fn=lambda params, _: jax.grad(loss)(params),
+        )
+        return updates, strong(opt_state)
+
+    def __call__(
+        self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
+    ) -> TrainState:
+        """Apply gradients. The loss and its function serve line searches and the like."""
+        updates, opt_state = self.propose(state, grads, value, value_fn)
+        # Parameters wider than the optimizer keep their own digits.
+        wide = jnp.promote_types(self.dtype, self.precision.params)
+        new = jax.tree.map(
+            lambda param, update: param + (state.lr_scale * update).astype(wide),
+            self.point(state, wide),
+            updates,
+        )
+        new = optimizers.schedule_free(new, opt_state, to_average=True)
+        kept = _store(new, self.precision.params, state)
+        weights = Weights(state.weights.params | kept, state.weights.state)
+        return state.replace(weights=weights, opt_state=opt_state)
+
+
+@jax.custom_jvp
+def _scale_gradient(x: Array, factor: Array) -> Array:
+    """`x`, with its gradient multiplied by `factor`."""
+    return x
+
+
+_scale_gradient.defjvps(lambda dx, _, x, factor: dx * factor.astype(dx.dtype), None)
+
+
+def strong(tree: Any) -> Any:
+    """A tree without weak types, which would turn strong after a step and force a recompile."""
+
+    def leaf(x: Any) -> Any:
+        x = jnp.asarray(x)
+        return jnp.asarray(x, x.dtype) if getattr(x, "weak_type", False) else x
+
+    return jax.tree.map(leaf, tree)
+
+
+def _store(params: Tree, dtype: DType, state: TrainState) -> Any:
+    if dtype.itemsize > 2:
+        return cast_floats(params, dtype)
+    key = state.step_key(ROUNDING)
+    leaves, structure = jax.tree.flatten(params)
+    return jax.tree.unflatten(
+        structure,
+        (
+            round_stochastically(x, dtype, noise.bits(key, jnp.array([i]), x.shape)[0])
+            for i, x in enumerate(leaves)
+        ),
+    )
+
+
+def round_stochastically(x: Array, dtype: DType, noise: Array) -> Array:
+    """Round to a half dtype, up or down with odds that make the result unbiased.
+
+    Rounding to the nearest would drop every update below half a unit in the last place: a bfloat16
+    weight of 1.0 would never move at a learning rate of 1e-3.
+    """
+    x = x.astype(jnp.float32)
+    dropped = np.uint32((1 << (23 - jnp.finfo(dtype).nmant)) - 1)
+    bits = (jax.lax.bitcast_convert_type(x, jnp.uint32) + (noise & dropped)) & ~dropped
+    rounded = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    if dtype == jnp.float16:
+        # Below its smallest normal number, float16 is a grid of fixed steps.
+        step = 2.0**-24
+        gridded = jnp.floor(x / step + (noise >> 20).astype(jnp.float32) / 2**12) * step
+        rounded = jnp.where(jnp.abs(x) < 2.0**-14, gridded, rounded)
+    return jnp.where(jnp.isfinite(x), rounded, x).astype(dtype)
+
+
+def all_finite(tree: Any) -> Array:
+    """Whether no floating leaf holds inf or NaN."""
+    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return functools.reduce(
+        jnp.logical_and, (jnp.isfinite(x).all() for x in leaves), jnp.array(True)
+    )
+
+
+def is_sound(state: TrainState) -> Array:
+    """Whether the weights, and what will be added to them, are finite.
+
+    An infinite second moment would stop a parameter for good, and show in no loss. An optimizer's
+    scalars are left out, as some start at infinity.
+    """
+    arrays = [x for x in jax.tree.leaves((state.opt_state, state.accumulator)) if x.ndim]
+    leaves = jax.tree.leaves((state.weights, arrays))
+    # A check for each leaf would take a quarter of a small model's time to compile.
+    small: dict[DType, list[Array]] = {}
+    for x in leaves:
+        if x.size <= _SMALL_LEAF and jnp.issubdtype(x.dtype, jnp.inexact):
+            small.setdefault(x.dtype, []).append(x.ravel())
+    # Only inf and NaN give anything but 0 here.
+    sums = [(barrier(jnp.concatenate(parts)) * 0).sum() for parts in small.values()]
+    return all_finite((sums, [x for x in leaves if x.size > _SMALL_LEAF]))
+
+
+def first_scale(precision: Precision) -> LossScale | None:
+    """The loss scale to start with: float16 gradients underflow without one."""
+    if precision.compute != jnp.float16:
+        return None
+    scale: Any = np.array(INITIAL_SCALE, precision.full)
+    good_steps: Any = np.zeros((), np.int32)
+    return LossScale(scale, good_steps)
+
+
+def next_scale(old: LossScale, finite: Array) -> LossScale:
+    """Halve the scale after an overflow, and double it after a long run without one."""
+    good_steps = jnp.where(finite, old.good_steps + 1, 0)
+    grow = good_steps >= GROWTH_INTERVAL
+    scale = jnp.where(finite, jnp.where(grow, old.scale * 2, old.scale), old.scale / 2)
+    return LossScale(jnp.clip(scale, MIN_SCALE, MAX_SCALE), jnp.where(grow, 0, good_steps))

@@ -1,0 +1,1 @@
+"""Choices that are made by trying: the plan and the learning rate."""
