@@ -54,6 +54,12 @@ def resolve(spec: DeviceSpec) -> tuple[Device, ...]:
     return devices
 
 
+def default() -> Device:
+    """The device on which JAX runs what is not placed. Unlike `resolve`, it never warns."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices()[0] if chosen is None else _one(chosen)
+
+
 def describe(devices: Sequence[Device]) -> str:
     """Name devices in a few words: `cpu`, `gpu:0 (NAME)` or `4 x cpu`."""
     first = devices[0]

@@ -10,6 +10,9 @@ T = TypeVar("T")
 class AxonalError(Exception):
     """The base of every error that Axonal raises."""
 
+    # The layer inside which the error arose, where the code that raised it knows one.
+    layer: str | None = None
+
 
 class ShapeError(AxonalError):
     """Shapes that do not fit a layer, a model or a loss."""

@@ -2,8 +2,7 @@
 
 from axonal.nn.checks.backend_check import check_backends
 from axonal.nn.checks.precision_check import compare_precision
-from axonal.nn.execution.plan import Plan
-from axonal.nn.graph.composite import Block, Composite, Residual
+from axonal.nn.graph.composite import Block, Composite
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.layers.activations import (
     CELU,
@@ -59,11 +58,13 @@ from axonal.nn.layers.pooling import (
 )
 from axonal.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM, SimpleRNN
 from axonal.nn.layers.reductions import ArgMax, Max, Mean, Min, Product, Sum, Variance
+from axonal.nn.layers.residual import Residual
 from axonal.nn.layers.scaling import Standardize, Unstandardize
 from axonal.nn.layers.shape import Flatten, Pad, Reshape, Resize, Select, Slice, Split, Transpose
 from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
+from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
 from axonal.nn.reports.summary import Summary
 from axonal.nn.saving.export import export

@@ -1,25 +1,39 @@
 """A model as a Flax module. This is imported on use, since linen and nnx are slow to import."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
 from axonal.errors import ConfigError
+from axonal.nn.execution.result import Outputs
+from axonal.nn.precision import Precision
 from axonal.nn.weights import Weights
 
-if TYPE_CHECKING:
-    from axonal.nn.model import Model
+T = TypeVar("T")
 
 
-def to_linen(model: "Model", weights: Weights) -> linen.Module:
+class Pure(Protocol):
+    """The pure functions of a `Model`, which the modules call."""
+
+    @property
+    def precision(self) -> Precision: ...
+
+    def apply(self, weights: Weights, inputs: object) -> Outputs: ...
+
+    def forward(
+        self, weights: Weights, inputs: object, key: jax.Array
+    ) -> tuple[Outputs, Weights]: ...
+
+
+def to_linen(model: Pure, weights: Weights) -> linen.Module:
     """See `Model.to_linen`."""
 
     # A closure, unlike a field that holds arrays, leaves the module hashable.
     class AxonalModel(linen.Module):
         @linen.compact
-        def __call__(self, inputs: Any, train: bool = False) -> Any:
+        def __call__(self, inputs: object, train: bool = False) -> Outputs:
             params, state = (
                 {layer: self.variable(collection, layer, _copy, tree[layer]) for layer in tree}
                 for collection, tree in (("params", weights.params), ("batch_stats", weights.state))
@@ -38,7 +52,7 @@ def to_linen(model: "Model", weights: Weights) -> linen.Module:
 class AxonalModule(nnx.Module):
     """See `Model.to_nnx`."""
 
-    def __init__(self, model: "Model", weights: Weights, rngs: nnx.Rngs | None) -> None:
+    def __init__(self, model: Pure, weights: Weights, rngs: nnx.Rngs | None) -> None:
         self.model = model
         with model.precision.scope():
             self.params = nnx.data(jax.tree.map(nnx.Param, _copy(weights.params)))
@@ -57,7 +71,7 @@ class AxonalModule(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: object) -> Outputs:
         if self.deterministic:
             return self.model.apply(self.weights, inputs)
         if self.rngs is None:
@@ -69,10 +83,11 @@ class AxonalModule(nnx.Module):
         return outputs
 
 
-def _copy(tree: Any) -> Any:
+def _copy(tree: T) -> T:
     """Fresh buffers, so that a Flax loop which donates them cannot invalidate the caller's."""
-    return jax.tree.map(jnp.array, tree)
+    copied: T = jax.tree.map(jnp.array, tree)
+    return copied
 
 
-def _is_variable(value: Any) -> bool:
+def _is_variable(value: object) -> bool:
     return isinstance(value, nnx.Variable)

@@ -76,6 +76,11 @@ class Layer(_Options):
         return True
 
     @property
+    def mixes_rows_in_inference(self) -> bool:
+        """The same outside training. It is `mixes_rows`, unless a layer says otherwise."""
+        return self.mixes_rows
+
+    @property
     def mixed_axes(self) -> Sequence[Axis] | None:
         """The input axes along which values are mixed or moved; `None` means any.
 
@@ -135,7 +140,7 @@ class Layer(_Options):
     def options(self) -> dict[str, str]:
         """The options that differ from their defaults, as short text."""
         return {
-            field.name: _show(value)
+            field.name: show_option(value)
             for field in dataclasses.fields(self)
             for value in [getattr(self, field.name)]
             if field.name != "name"
@@ -190,7 +195,8 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
-def _show(value: Any) -> str:
+def show_option(value: object) -> str:
+    """An option as short text: a literal where it is one, and otherwise its name or shape."""
     if isinstance(value, np.ndarray):
         return f"array{list(value.shape)}"
     if isinstance(value, Layer):

@@ -7,18 +7,24 @@ from typing import Any, Literal
 
 import jax
 
+from axonal import devices
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
 from axonal.nn import weights as _weights
-from axonal.nn.execution import compiler, fit_scalers, sample_inputs
+from axonal.nn.execution import compiler, fit_scalers
 from axonal.nn.execution.boundary import Boundary
-from axonal.nn.execution.predict import Predictor, input_batches
+from axonal.nn.execution.default_plan import default_plan
+from axonal.nn.execution.lowering import lower
+from axonal.nn.execution.predict import Prediction, input_batches
+from axonal.nn.execution.sample_inputs import input_shapes, sample_inputs
 from axonal.nn.graph import nested, surgery
 from axonal.nn.graph.graph import Graph, Outputs
 from axonal.nn.layer import Layer
 from axonal.nn.node import Node
+from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision, entering
-from axonal.nn.reports import inspection
+from axonal.nn.reports import inspection, mermaid
+from axonal.nn.reports.program_text import Form, program_text
 from axonal.nn.reports.summary import Summary, summarize
 from axonal.nn.weights import Weights
 
@@ -71,15 +77,17 @@ class Model:
         """Weights converted to this model's policy."""
         return _weights.cast(weights, self.weight_specs, self.precision)
 
-    def adapt(self, weights: Weights, dataset: Any) -> Weights:
+    def adapt(self, weights: Weights, dataset: object) -> Weights:
         """Weights with every `Standardize` and `Unstandardize` fitted to a dataset."""
         self.check(weights)
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
         calls = fit_scalers.scalers(self.graph)
-        return fit_scalers.adapt(self, weights, lambda: input_batches(dataset, 1024), calls)
+        return fit_scalers.adapt(
+            self.graph, self.precision, weights, lambda: input_batches(dataset, 1024), calls
+        )
 
-    def apply(self, weights: Weights, inputs: Any) -> Any:
+    def apply(self, weights: Weights, inputs: object) -> Any:
         """Pure inference, for use under `jit`, `grad` and `vmap`.
 
         Compiled code cannot raise, so there an index out of range or an unfitted `Standardize`
@@ -87,7 +95,7 @@ class Model:
         """
         return self._run(weights, inputs, None)[0]
 
-    def forward(self, weights: Weights, inputs: Any, key: jax.Array) -> tuple[Any, Weights]:
+    def forward(self, weights: Weights, inputs: object, key: jax.Array) -> tuple[Any, Weights]:
         """A pure training pass: the outputs, and the weights with their state updated."""
         if not isinstance(key, jax.Array):
             raise ConfigError(
@@ -98,11 +106,12 @@ class Model:
     def predict(
         self,
         weights: Weights,
-        inputs: Any,
+        inputs: object,
         batch_size: int = 256,
         mode: Literal["compiled", "eager"] = "compiled",
         *,
         device: DeviceSpec = None,
+        plan: Plan | None = None,
     ) -> Any:
         """Check the inputs, run them in batches and return NumPy: an array, or a dict of them.
 
@@ -110,10 +119,12 @@ class Model:
             weights: The model's weights.
             inputs: An array, a dict of arrays by input name, or a dataset.
             batch_size: The most rows that run at once.
-            mode: `"eager"` runs op by op, so that `print` and breakpoints in a layer work.
+            mode: `"eager"` runs each layer's plain definition op by op, so that `print` and
+                breakpoints in a layer work.
             device: Where to run. By default, where the weights are.
+            plan: How to run the graph. By default, a fixed rule chooses kernels and tiles.
         """
-        return self._predictor(weights, inputs, batch_size, mode, device)
+        return self._prediction(weights, inputs, batch_size, mode, device, plan)
 
     def sample_inputs(
         self,
@@ -133,7 +144,7 @@ class Model:
             sizes: Sizes of named axes; by default 16, or another size that the graph accepts.
             ranges: `(low, high)` by input name, for what the graph cannot tell.
         """
-        named = sample_inputs.sample_inputs(self, batch_size, seed, sizes, ranges)
+        named = sample_inputs(self.graph, self.precision, batch_size, seed, sizes, ranges)
         return named if len(named) > 1 else next(iter(named.values()))
 
     def up_to(self, name: str, *, use: int | None = None) -> "Model":
@@ -175,7 +186,7 @@ class Model:
     def activations(
         self,
         weights: Weights,
-        inputs: Any,
+        inputs: object,
         layers: inspection.Names = None,
         *,
         key: jax.Array | None = None,
@@ -190,12 +201,14 @@ class Model:
             layers: Names of inputs, layers or blocks, or glob patterns. By default, all.
             key: A random key makes it a training pass.
         """
-        return inspection.activations(self, weights, inputs, layers, key)
+        self.check(weights)
+        named = self.boundary.on_host(inputs)
+        return inspection.activations(self.graph, self.precision, weights, named, layers, key)
 
     def gradients(
         self,
         weights: Weights,
-        inputs: Any,
+        inputs: object,
         layers: inspection.Names = None,
         *,
         of: Callable[[Any], Any] | None = None,
@@ -205,22 +218,47 @@ class Model:
 
         By default that number is the sum of the outputs at their real positions.
         """
-        return inspection.gradients(self, weights, inputs, of, layers, key)
+        self.check(weights)
+        named = self.boundary.on_host(inputs)
+        return inspection.gradients(self.graph, self.precision, weights, named, of, layers, key)
 
     def to_mermaid(self) -> str:
         """The graph as a Mermaid flowchart."""
-        return inspection.to_mermaid(self.graph)
+        return mermaid.to_mermaid(self.graph)
 
     def trace(
         self,
-        form: inspection.Form = "jaxpr",
+        form: Form = "jaxpr",
         *,
         batch_size: int = 1,
         sizes: Mapping[str, int] = {},
         training: bool = False,
+        plan: Plan | None = None,
     ) -> str:
-        """The program of `apply`, or of `forward` if `training`, marked with layer names."""
-        return inspection.trace(self, form, batch_size, sizes, training)
+        """The program that runs on the default device, marked with layers and their kernels.
+
+        Args:
+            form: `"jaxpr"` or `"stablehlo"`.
+            batch_size: The number of rows.
+            sizes: Sizes of named axes.
+            training: Whether to show a training pass over the whole batch, in place of `predict`.
+            plan: As for `predict`. `nn.Plan()` shows what `apply` and `forward` run.
+        """
+        graph, precision, platform = self.graph, self.precision, devices.default().platform
+        shapes = input_shapes(graph, precision, batch_size, sizes)
+        inputs = compiler.input_specs(graph, precision, shapes)
+
+        def forward(weights: Weights, inputs: compiler.Inputs, key: jax.Array) -> object:
+            chosen = plan or default_plan(graph, shapes, platform, "training")
+            lowering = lower(graph, chosen, platform, "training")
+            result = compiler.run(graph, precision, weights, inputs, lowering=lowering, key=key)
+            return result.outputs(graph, precision), result.state
+
+        with precision.scope():
+            if training:
+                key = jax.eval_shape(jax.random.key, 0)
+                return program_text(jax.jit(forward).trace(self.weight_specs, inputs, key), form)
+            return program_text(self._prediction.trace(inputs, plan, platform), form)
 
     def to_linen(self, weights: Weights) -> Any:
         """This model as a linen module, called as `module(inputs, train=False)`.
@@ -255,13 +293,13 @@ class Model:
         return Boundary(self.graph, self.precision)
 
     @cached_property
-    def _predictor(self) -> Predictor:
-        return Predictor(self)
+    def _prediction(self) -> Prediction:
+        return Prediction(self.graph, self.precision, self.boundary)
 
     def _with_graph(self, graph: Graph) -> "Model":
         return Model(graph, surgery.surviving_pins(self.precision, graph))
 
-    def _run(self, weights: Weights, inputs: Any, key: jax.Array | None) -> tuple[Any, Weights]:
+    def _run(self, weights: Weights, inputs: object, key: jax.Array | None) -> tuple[Any, Weights]:
         with entering(self.precision, (weights, inputs, key)):
             self.check(weights)
             named = self.boundary.on_device(inputs)

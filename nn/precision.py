@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from axonal.errors import ConfigError, PrecisionError, lookup
 
 DType = np.dtype[Any]
+T = TypeVar("T")
 
 _FLOATS: dict[str, DType] = {
     name: jnp.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")
@@ -29,7 +30,7 @@ _PRESETS = {
 }
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     """Whether a dtype is floating, bfloat16 included."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
@@ -102,7 +103,7 @@ class Precision:
         wide = any(getattr(self, role).itemsize == 8 for role in _ROLES)
         return _FLOATS["float64" if wide else "float32"]
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         """JAX's 64-bit mode as this policy needs it, for the current thread.
 
         Wrap your own `jit`, `grad` or `vmap` of a model in `with model.precision.scope():`.
@@ -119,12 +120,17 @@ def _x64() -> bool:
     return bool(jax.enable_x64.value)
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     """Whether a pytree holds values that a JAX transformation is tracing."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def entering(precision: Precision, arguments: Any) -> AbstractContextManager[Any]:
+def is_compiling() -> bool:
+    """Whether this runs inside a `jit`, `scan` or the like, even if on concrete arguments."""
+    return isinstance(jax.lax.full((), 0), jax.core.Tracer)
+
+
+def entering(precision: Precision, arguments: object) -> AbstractContextManager[object]:
     """The scope for a pure function that users may call from their own transformations.
 
     64-bit mode cannot be switched safely once a trace has begun, and by then JAX has already
@@ -141,9 +147,10 @@ def entering(precision: Precision, arguments: Any) -> AbstractContextManager[Any
     return contextlib.nullcontext()
 
 
-def cast_floats(tree: Any, dtype: DType) -> Any:
+def cast_floats(tree: T, dtype: DType) -> T:
     """Cast the floating leaves of a pytree and leave the others."""
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf.dtype) else leaf, tree)
+    cast: T = jax.tree.map(lambda x: x.astype(dtype) if is_float(x.dtype) else x, tree)
+    return cast
 
 
 def short_name(dtype: DType) -> str:

@@ -1,4 +1,3 @@
-import ast
 import os
 import shutil
 import subprocess
@@ -66,15 +65,6 @@ def installed_files():
     return files
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -85,14 +75,6 @@ def test_the_list_of_packages_matches_the_tree():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {name.rpartition("/")[0] for name in installed_files() if name.endswith(".py")}
     assert sorted(listed) == sorted(folder.replace("/", ".") for folder in folders)
-
-
-@pytest.mark.parametrize("part", ["nn", "data"])
-def test_nn_and_data_import_neither_each_other_nor_train(part):
-    others = [["axonal", other] for other in PARTS if other != part]
-    found = [(path, name) for path in (ROOT / part).rglob("*.py") for name in imports(path)]
-    assert found
-    assert [(path.name, name) for path, name in found if name.split(".")[:2] in others] == []
 
 
 def test_importing_changes_no_setting_starts_no_backend_and_loads_nothing_heavy(tmp_path):

@@ -10,9 +10,10 @@ from axonal.data import Batch
 from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
 from axonal.nn import Precision
-from axonal.train import fit
 from axonal.train.devices.placement import Placement
 from axonal.train.events import Event, Handler
+from axonal.train.fit import fit
+from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
 from axonal.train.run import Run
@@ -39,19 +40,20 @@ class CustomTrainer:
     device: DeviceSpec = None
 
     def __post_init__(self) -> None:
-        self._program  # noqa: B018  Mistakes in the arguments raise on this line.
+        self._runner  # noqa: B018  Mistakes in the arguments raise on this line.
 
     @cached_property
-    def _program(self) -> Custom:
-        return Custom(self.step, self.measure, Precision.of(self.precision), Placement(self.device))
+    def _runner(self) -> Runner[Custom]:
+        precision, placement = Precision.of(self.precision), Placement(self.device)
+        return Runner(Custom(self.step, self.measure, precision, placement))
 
     def fit(
         self,
-        dataset: Any,
+        dataset: object,
         epochs: int = 1,
         *,
         state: Any,
-        validation: Any = None,
+        validation: object = None,
         handlers: Sequence[Handler | Callable[[Event], Any]] = (),
         seed: int = 0,
         resume: str | os.PathLike[str] | None = None,
@@ -62,7 +64,7 @@ class CustomTrainer:
 
         `state` is your first state, or the `run.state` of a run to continue.
         """
-        program = self._program
+        program = self._runner.program
 
         def first_state(feed: Feed) -> TrainState:
             first = state
@@ -74,8 +76,8 @@ class CustomTrainer:
                 program.learn_measure_names(first.weights, as_dataset(validation))
             return first
 
-        return fit.fit(
-            program,
+        return fit(
+            self._runner,
             first_state,
             dataset,
             epochs,
@@ -86,10 +88,10 @@ class CustomTrainer:
             mode=mode,
         )
 
-    def evaluate(self, state: Any, dataset: Any) -> dict[str, Any]:
+    def evaluate(self, state: Any, dataset: object) -> dict[str, Any]:
         """The means of `measure` over a dataset, for a state of your own."""
-        program = self._program
-        with program.precision.scope(), program.placement.together():
+        program = self._runner.program
+        with program.precision.scope(), program.placement.hosts.together():
             state, feed = program.as_arrays(state), Feed(as_dataset(dataset), program, trains=False)
             program.learn_measure_names(state, feed.dataset)
-            return evaluate(program, program.placement.place_state(state), feed)
+            return evaluate(self._runner, program.placement.place_state(state), feed)

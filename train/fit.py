@@ -1,59 +1,98 @@
 """What `fit` does before its first step, for any program."""
 
+import dataclasses
+import os
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from axonal.data.batch import whole
 from axonal.data.sources import as_dataset
 from axonal.errors import ConfigError, DataError, ShapeError, lookup
 from axonal.train.checkpoints import reading, store
-from axonal.train.events import as_handlers
+from axonal.train.display.bar import Display
+from axonal.train.events.event import Setup
+from axonal.train.events.handler import Handler, added_names, as_handlers
 from axonal.train.handlers.checkpoint import Checkpoint, PacedCheckpoint
+from axonal.train.loop.device_loop import Runner
+from axonal.train.loop.dispatch import Dispatcher
 from axonal.train.loop.feed import Feed
-from axonal.train.loop.host_loop import Loop, Progress
+from axonal.train.loop.host_loop import HostLoop
+from axonal.train.loop.live_run import LiveRun, describe
+from axonal.train.progress import Progress
 from axonal.train.run import Run
 from axonal.train.state import TrainState
 from axonal.train.step.program import Program
 
 
 def fit(
-    program: Program,
+    runner: Runner[Program],
     first_state: Callable[[Feed], TrainState],
-    dataset: Any,
+    dataset: object,
     epochs: int,
     *,
-    validation: Any,
-    handlers: Any,
-    resume: Any,
+    validation: object,
+    handlers: object,
+    resume: str | os.PathLike[str] | None,
     progress: bool,
     mode: str,
 ) -> Run:
     """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments."""
+    program, hosts = runner.program, runner.program.placement.hosts
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
-    epochs, handlers = whole("epochs", epochs), as_handlers(handlers)
+    epochs, named = whole("epochs", epochs), as_handlers(handlers)
     directory = None if resume is None else store.as_directory("resume", resume)
-    if directory and not any(isinstance(handler, Checkpoint) for handler in handlers.values()):
-        handlers["Checkpoint"] = PacedCheckpoint(directory)
-    with program.precision.scope(), program.placement.together():
+    if directory and not any(isinstance(handler, Checkpoint) for handler in named.values()):
+        named["Checkpoint"] = PacedCheckpoint(directory)
+    with program.precision.scope(), hosts.together():
         feed = Feed(as_dataset(dataset), program, trains=True)
         state = first_state(feed)
-        held_out = None if validation is None else validation_feed(validation, program)
-        loop = Loop(program, feed, held_out, handlers, epochs, eager, progress)
-        if not (directory and reading.resume(loop, directory, state)):
-            if int(state.epoch) >= epochs:
-                raise ConfigError(
-                    f"this state has completed {int(state.epoch)} epochs, and epochs={epochs} is "
-                    f"the total.\nPass epochs={int(state.epoch) + epochs} to train for {epochs} "
-                    "more."
-                )
-            loop.run_id = secrets.token_hex(8)
-            loop.start_from(state, Progress())
-        del state
-        return loop.run()
+        held_out = None if validation is None else _validation_feed(validation, program)
+        setup = _setup(program, named, epochs, held_out is not None)
+        if directory and store.folders(directory):
+            setup = dataclasses.replace(setup, resumed_from=directory)
+            state, so_far = reading.resume(directory, program, state, describe(program, feed))
+        else:
+            so_far = _first_progress(state, epochs)
+        so_far.expect(setup.log_names, named)
+        run = LiveRun(runner, feed, held_out, state, so_far, eager=eager)
+        del state  # The run has its own copy.
+        shown = progress and hosts.is_main
+        display = Display(shown, program.placement.name, epochs, feed.dataset.steps)
+        return HostLoop(run, Dispatcher(run, setup, named), display, epochs).fit()
 
 
-def validation_feed(dataset: Any, program: Program) -> Feed:
+def _setup(
+    program: Program, handlers: Mapping[str, Handler], epochs: int, has_validation: bool
+) -> Setup:
+    measured = tuple(f"val_{name}" for name in program.measure_names)
+    added = tuple(name for handler in handlers.values() for name in added_names(handler))
+    names = (*program.log_names, *(measured if has_validation else ()), *added)
+    for name in added:
+        if name in ("epoch", "step") or names.count(name) > 1:
+            raise ConfigError(f"a handler adds the log {name!r}, but that name is taken.")
+    return Setup(
+        epochs=epochs,
+        log_names=names,
+        training_names=tuple(program.log_names),
+        validation_names=measured,
+        added_names=added,
+        has_validation=has_validation,
+        scales_updates=program.scales_updates,
+        handlers=tuple(handlers.values()),
+        hosts=program.placement.hosts.count,
+    )
+
+
+def _first_progress(state: TrainState, epochs: int) -> Progress:
+    if (done := int(state.epoch)) >= epochs:
+        raise ConfigError(
+            f"this state has completed {done} epochs, and epochs={epochs} is the total.\n"
+            f"Pass epochs={done + epochs} to train for {epochs} more."
+        )
+    return Progress(secrets.token_hex(8), int(state.step), done, int(state.batch))
+
+
+def _validation_feed(dataset: object, program: Program) -> Feed:
     """A feed for evaluation, checked now, with errors that say which data is at fault."""
     try:
         feed = Feed(as_dataset(dataset), program, trains=False)

@@ -1,13 +1,17 @@
 """The state of a training run."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from flax import struct
 from jax import Array
 
-from axonal.nn.weights import check_seed
+from axonal.nn.precision import DType
+from axonal.nn.weights import Tree, check_seed
+
+AnyWeights: TypeAlias = Any
+"""A model's `Weights` or, under a custom step, whatever pytree the user trains."""
 
 
 class LossScale(struct.PyTreeNode):
@@ -23,7 +27,7 @@ class Accumulator(struct.PyTreeNode):
     Each term divides by its own number of real positions, which is known only at the end.
     """
 
-    grads: dict[str, Any]
+    grads: dict[str, Tree]
     totals: dict[str, Array]
     counts: dict[str, Array]
     batches: Array
@@ -44,7 +48,7 @@ class TrainState(struct.PyTreeNode):
         accumulator: Present with `accumulate` above 1.
     """
 
-    weights: Any
+    weights: AnyWeights
     opt_state: Any
     step: Array
     key: Array
@@ -64,9 +68,16 @@ class TrainState(struct.PyTreeNode):
 AUGMENTATION, ROUNDING = 1, 2
 
 
-def start(weights: Any, opt_state: Any, seed: int, dtype: np.dtype[Any], **rest: Any) -> TrainState:
+def start(
+    weights: AnyWeights,
+    opt_state: object,
+    seed: int,
+    dtype: DType,
+    loss_scale: LossScale | None = None,
+    accumulator: Accumulator | None = None,
+) -> TrainState:
     """The state before the first step, with its counters on the host."""
     key: Any = np.array(divmod(check_seed(seed), 2**32), np.uint32)
     zero: Any = np.zeros((), np.int32)
     one: Any = np.ones((), dtype)
-    return TrainState(weights, opt_state, zero, key, one, zero, zero, **rest)
+    return TrainState(weights, opt_state, zero, key, one, zero, zero, loss_scale, accumulator)

@@ -43,6 +43,9 @@ class Moments(NamedTuple):
 Statistics = dict[str, dict[str, Any]]
 """One batch's arrays or `Moments`, as `{log name: {statistic: value}}`."""
 
+Logs = dict[str, Any]
+"""The loss and metrics by name: numbers, or nested lists or arrays as for a confusion matrix."""
+
 Totals = dict[str, Statistics]
 """Plain nested dicts of arrays, under `high`, `low` and `pivot`."""
 

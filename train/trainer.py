@@ -16,12 +16,14 @@ from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
 from axonal.nn import Model, Weights
 from axonal.nn.execution import fit_scalers
-from axonal.nn.execution.plan import Plan
-from axonal.nn.precision import entering, is_traced
-from axonal.nn.reports import inspection
-from axonal.train import fit
+from axonal.nn.execution.xla import Compiled
+from axonal.nn.plan import Plan
+from axonal.nn.precision import entering, is_compiling, is_traced
+from axonal.nn.reports.program_text import Form, program_text
 from axonal.train.devices.placement import Placement
 from axonal.train.events import Event, Handler
+from axonal.train.fit import fit
+from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
 from axonal.train.losses import LossLike
@@ -37,6 +39,7 @@ from axonal.train.state import TrainState
 from axonal.train.step import dtype_proof, optimizers
 from axonal.train.step.supervised import Supervised
 from axonal.train.step.update import Update
+from axonal.train.totals import Logs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,10 +77,15 @@ class Trainer:
     plan: Plan | None = None
 
     def __post_init__(self) -> None:
-        self._program  # noqa: B018  Mistakes in the arguments raise on this line.
+        self.runner  # noqa: B018  Mistakes in the arguments raise on this line.
+
+    @property
+    def _program(self) -> Supervised:
+        return self.runner.program
 
     @cached_property
-    def _program(self) -> Supervised:
+    def runner(self) -> Runner[Supervised]:
+        """The step, with the loops that have been compiled for it."""
         model = self.model
         if not isinstance(model, Model):
             raise ConfigError(f"Trainer takes an nn.Model, not {type(model).__name__}.")
@@ -89,9 +97,8 @@ class Trainer:
             raise ConfigError("every layer with parameters is frozen, so nothing would train.")
         update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
         accumulate = whole("accumulate", self.accumulate)
-        return Supervised(
-            objective, update, accumulate, self.plan, Placement(self.device, self.shard)
-        )
+        placement = Placement(self.device, self.shard)
+        return Runner(Supervised(objective, update, accumulate, self.plan, placement))
 
     def init(self, seed: int = 0, weights: Weights | None = None) -> TrainState:
         """A validated first state, with the given weights or fresh ones."""
@@ -116,17 +123,20 @@ class Trainer:
                 batch = self._program.check(from_item(batch, ""), by_row())
             if not is_traced(state):
                 fit_scalers.require_fitted(self.model.graph, state.weights)
-            result: tuple[TrainState, Any] = self._step(
+            # Compiler options belong to a whole program, so the user's own `jit` decides them.
+            nested = is_traced((state, batch)) or is_compiling()
+            step = self._step.inline if nested else self._step
+            result: tuple[TrainState, Logs] = step(
                 *self._program.placement.place_step(state, batch)
             )
             return result
 
     def fit(
         self,
-        dataset: Any,
+        dataset: object,
         epochs: int = 1,
         *,
-        validation: Any = None,
+        validation: object = None,
         handlers: Sequence[Handler | Callable[[Event], Any]] = (),
         seed: int = 0,
         weights: Weights | None = None,
@@ -164,13 +174,18 @@ class Trainer:
                 placement = self._program.placement
                 own = placement.release(first.weights)
                 fitted = fit_scalers.adapt(
-                    self.model, own, feed.host_batches, pending, placement.gather
+                    self.model.graph,
+                    self.model.precision,
+                    own,
+                    feed.host_batches,
+                    pending,
+                    placement.hosts.gather,
                 )
                 first = first.replace(weights=fitted)
             return first
 
-        return fit.fit(
-            self._program,
+        return fit(
+            self.runner,
             first_state,
             dataset,
             epochs,
@@ -181,13 +196,13 @@ class Trainer:
             mode=mode,
         )
 
-    def evaluate(self, weights: Weights, dataset: Any) -> dict[str, Any]:
+    def evaluate(self, weights: Weights, dataset: object) -> dict[str, Any]:
         """The loss and the metrics over a dataset, exact whatever its batch size."""
         self.model.check(weights)
         program = self._program
-        with program.precision.scope(), program.placement.together():
+        with program.precision.scope(), program.placement.hosts.together():
             feed = Feed(as_dataset(dataset), program, trains=False)
-            return evaluate(program, program.placement.place_state(weights), feed)
+            return evaluate(self.runner, program.placement.place_state(weights), feed)
 
     def sample_batch(
         self,
@@ -207,7 +222,7 @@ class Trainer:
         )
 
     def audit(
-        self, batch: Any = None, *, batch_size: int = 32, sizes: Mapping[str, int] = {}
+        self, batch: object = None, *, batch_size: int = 32, sizes: Mapping[str, int] = {}
     ) -> Audit:
         """The dtypes in which each layer really computes, forward and backward.
 
@@ -220,34 +235,37 @@ class Trainer:
             sizes: Sizes of named axes.
         """
         with self.model.precision.scope():
-            jaxpr = self._step.trace(*self._specs(batch, batch_size, sizes)).jaxpr.jaxpr
+            jaxpr = self._step.inline.trace(*self._specs(batch, batch_size, sizes)).jaxpr.jaxpr
         layers = map(self.model.graph.name, self.model.graph.calls)
         return audit(jaxpr, self._program.objective.graph, self.model.precision, layers)
 
     def summary(
-        self, batch_size: int = 32, *, batch: Any = None, sizes: Mapping[str, int] = {}
+        self, batch_size: int = 32, *, batch: object = None, sizes: Mapping[str, int] = {}
     ) -> TrainingSummary:
-        """The model's table with a step's FLOPs and memory. It compiles, and allocates nothing."""
+        """The model's table with a step's FLOPs, kernels and memory. It only compiles."""
         with self.model.precision.scope():
             specs = self._specs(batch, batch_size, sizes)
             # As in `fit`, the new state takes the place of the old.
-            step = jax.jit(self._step, donate_argnums=0).trace(*specs)
-            plain = dataclasses.replace(self, plan=Plan())._step.trace(*specs)
+            step = jax.jit(self._step.inline, donate_argnums=0).trace(*specs)
+            plain = dataclasses.replace(self, plan=Plan())._step.inline.trace(*specs)
             return summarize_step(self._program, step, plain, *specs)
 
     def trace(
         self,
-        form: inspection.Form = "jaxpr",
+        form: Form = "jaxpr",
         *,
-        batch: Any = None,
+        batch: object = None,
         batch_size: int = 32,
         sizes: Mapping[str, int] = {},
     ) -> str:
-        """The program of `step`, as a jaxpr or StableHLO, marked with layer names."""
+        """The program of `step`, as a jaxpr or StableHLO, marked with layers and their kernels."""
         with self.model.precision.scope():
-            return inspection.program(self._step, self._specs(batch, batch_size, sizes), form)
+            traced = self._step.inline.trace(*self._specs(batch, batch_size, sizes))
+            return program_text(traced, form)
 
-    def _specs(self, batch: Any, size: int, sizes: Mapping[str, int]) -> tuple[TrainState, Batch]:
+    def _specs(
+        self, batch: object, size: int, sizes: Mapping[str, int]
+    ) -> tuple[TrainState, Batch]:
         """The abstract arguments of a step."""
         program = self._program
         state = program.abstract_state()
@@ -257,12 +275,12 @@ class Trainer:
         return state, dtype_proof.abstract(program.check(from_item(batch, ""), by_row()))
 
     @cached_property
-    def _step(self) -> jax.stages.Wrapped:
+    def _step(self) -> Compiled[TrainState, Batch, tuple[TrainState, Logs]]:
         program = self._program
 
-        def step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
+        def step(state: TrainState, batch: Batch) -> tuple[TrainState, Logs]:
             new, statistics, _ = program.step(state, program.placement.split(batch), None)
             dtype_proof.check_fixed_point(state, new)
             return program.placement.keep(new), program.placement.whole(program.logs(statistics))
 
-        return jax.jit(step, inline=True)
+        return Compiled(step, program.placement.platform)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,22 @@ import numpy as np
 from axonal import devices
 from axonal.errors import AxonalError, ConfigError, brief
 from axonal.nn.checks import probes
-from axonal.nn.checks.probes import Probed, difference, probe
-from axonal.nn.execution import fit_scalers
-from axonal.nn.execution.plan import Plan, bind, default_plan
+from axonal.nn.checks.probes import ByPort, Probed, difference, probe, unmasked
+from axonal.nn.execution import compiler, fit_scalers, marks
+from axonal.nn.execution.default_plan import default_plan
+from axonal.nn.execution.lowering import Lowering, lower, mixes_rows
+from axonal.nn.execution.xla import Compiled
+from axonal.nn.graph.graph import Graph
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.kernels.kernel import Mode
 from axonal.nn.model import Model
+from axonal.nn.node import Node
+from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision, is_float
 from axonal.nn.weights import Weights
 from axonal.report import Report, Table
 
-_SAMPLE_ROWS = 8
+_SAMPLE_ROWS, _SAMPLE_TILE = 8, 3
 # Values that cancel to 0 leave rounding noise, so nothing counts as smaller than this.
 _NOISE = 0.05
 
@@ -35,6 +42,8 @@ class Row:
         layer: The first layer that disagrees, if one does.
         part: In what it disagrees.
         error: Why the model could not run this way, if it could not.
+        tile: The rows of each tile, if it ran in tiles.
+        kernels: The kernels that ran, each with its `layers` and its name as `kernel`.
     """
 
     backend: str
@@ -43,6 +52,8 @@ class Row:
     layer: str | None = None
     part: Literal["outputs", "gradients"] | None = None
     error: str | None = None
+    tile: int | None = None
+    kernels: tuple[marks.Mark, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -71,19 +82,25 @@ class BackendCheck(Report):
         def verdict(row: Row) -> str:
             return row.error or ("agrees" if row.ok else f"{row.layer} differs in its {row.part}")
 
+        planned = [
+            f"The {row.backend} ran {f'in tiles of {row.tile} rows, ' * bool(row.tile)}with "
+            f"{', '.join(dict.fromkeys(str(mark.kernel) for mark in row.kernels)) or 'no kernel'}."
+            for row in self.rows
+            if row.tile or row.kernels
+        ]
         limits = (probes.tolerance(self.precision.compute, gradients=g) for g in (False, True))
         return Table(
             f"Backends against eager ({self.precision.name})",
             ("Backend", "Outputs", "Gradients", "Result"),
             [(r.backend, f"{r.outputs:.1e}", f"{r.gradients:.1e}", verdict(r)) for r in self.rows],
-            ["Tolerances: {:g} for outputs and {:g} for gradients.".format(*limits)],
+            ["Tolerances: {:g} for outputs and {:g} for gradients.".format(*limits), *planned],
         )
 
 
 def check_backends(
     model: Model,
     weights: Weights | None = None,
-    inputs: Any = None,
+    inputs: object = None,
     *,
     training: bool = False,
     plan: Plan | None = None,
@@ -91,44 +108,61 @@ def check_backends(
 ) -> BackendCheck:
     """Run a model eagerly, compiled, under `vmap`, with the fast plan and on each device.
 
-    Every layer's outputs and gradients are compared with the eager run's.
+    Every layer's outputs and gradients are compared with the eager run's. The fast plan runs as
+    `predict` or `fit` would run it, with its kernels, tiles and compiler options.
 
     Args:
         model: What to check.
         weights: By default, initial ones.
         inputs: One batch. By default, `model.sample_inputs`.
         training: Whether to check a training pass, with dropout and batch statistics.
-        plan: The fast plan. By default, the one that training would choose.
+        plan: The fast plan. By default, the one that `predict` or `fit` would choose for these
+            inputs. Sample inputs are always cut into tiles, if a large batch would be.
         device: The devices to try. By default, the CPU and every local accelerator.
     """
     if not isinstance(model, Model):
         raise ConfigError(f"check_backends takes an nn.Model, not {type(model).__name__}.")
     named = model.boundary.on_host(model.sample_inputs(_SAMPLE_ROWS) if inputs is None else inputs)
     places = devices.resolve(device) if device else _local_devices()
-    with model.precision.scope():
+    graph, precision = model.graph, model.precision
+    graph.select(plan.fast if plan else ())
+    with precision.scope():
         weights = _initial(model) if weights is None else weights
         model.check(weights)
-        arguments = jax.device_put((weights, named), places[0])
+        check = _Check(model, weights, named, places[0], "training" if training else "inference")
 
-        def run(*arguments: Any, **options: Any) -> Probed:
-            return probe(model, *arguments, key=jax.random.key(0) if training else None, **options)
+        def plan_on(platform: str) -> Plan:
+            shapes = {name: x.shape for name, x in named.items()}
+            usual = default_plan(graph, shapes, platform, check.mode)
+            tiles = inputs is None and usual.fast and not mixes_rows(graph, check.mode)
+            return dataclasses.replace(usual, tile=_SAMPLE_TILE) if tiles else usual
 
-        with jax.disable_jit():
-            expected, rows = jax.device_get(run(*arguments)), []
-        arguments = jax.device_put((*arguments, expected.values), places[0])
-        shapes = {name: x.shape for name, x in named.items()}
-        plan = plan or default_plan(model.graph, shapes, places[0].platform)
-        for backend, function in _backends(run, bind(plan, model.graph), arguments, places):
-            try:
-                rows.append(_compare(model, backend, jax.device_get(function()), expected))
-            except Exception as error:
-                text = str(error) if isinstance(error, AxonalError) else brief(error)
-                named_in = (name for name in model.graph.names.values() if repr(name) in text)
-                rows.append(Row(backend, layer=next(named_in, None), error=text))
-    return BackendCheck(model.precision, tuple(rows))
+        def runs() -> Iterator[tuple[str, Callable[[], Row]]]:
+            yield "compiled", functools.partial(check.compiled, places[0])
+            yield "vmap", check.mapped
+            for platform in dict.fromkeys(place.platform for place in places):
+                place = next(place for place in places if place.platform == platform)
+                name = "fast plan" + f" on {platform}" * (place is not places[0])
+                yield name, functools.partial(check.planned, plan or plan_on(platform), place)
+            for place in places:
+                yield (
+                    f"device {place.platform}:{place.id}",
+                    functools.partial(check.compiled, place),
+                )
+
+        return BackendCheck(precision, tuple(_attempt(*each) for each in runs()))
 
 
-def _local_devices() -> tuple[Any, ...]:
+def _attempt(backend: str, run: Callable[[], Row]) -> Row:
+    try:
+        return dataclasses.replace(run(), backend=backend)
+    except AxonalError as error:
+        return Row(backend, layer=error.layer, error=str(error))
+    except Exception as error:
+        return Row(backend, error=brief(error))
+
+
+def _local_devices() -> tuple[devices.Device, ...]:
     best = devices.resolve(None)[0]
     return tuple(dict.fromkeys([best, *jax.local_devices(), *devices.resolve("cpu")]))
 
@@ -146,44 +180,114 @@ def _initial(model: Model) -> Weights:
     return Weights(weights.params, weights.state | state)
 
 
-def _backends(
-    run: Callable[..., Probed], kernels: Mapping[Any, Any], arguments: Any, places: tuple[Any, ...]
-) -> Iterator[tuple[str, Callable[[], Probed]]]:
-    compiled = jax.jit(run)
+class _Check:
+    """One batch with its eager run, and the other ways to run it, which each give a `Row`."""
 
-    def mapped(weights: Weights, inputs: Any, anchors: Any) -> Any:
-        twice = jax.tree.map(lambda x: jnp.stack([x, x]), inputs)
-        return jax.tree.map(lambda x: x[1], jax.vmap(run, (None, 0, None))(weights, twice, anchors))
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        inputs: dict[str, HostArray],
+        place: devices.Device,
+        mode: Mode,
+    ) -> None:
+        self._model, self._inputs, self.mode = model, inputs, mode
+        self._plain = compiler.plain(model.graph)
+        self._weights, placed = jax.device_put((weights, inputs), place)
+        with jax.disable_jit():
+            self._expected = jax.device_get(self._probe(self._plain, self._weights, (placed, {})))
+        self._data = jax.device_put((inputs, self._expected.values), place)
+        self._compiled = jax.jit(functools.partial(self._probe, self._plain))
 
-    def on(place: Any) -> Any:
-        return compiled(*jax.device_put(arguments, place))
+    def compiled(self, place: devices.Device) -> Row:
+        """The layers' plain definitions under `jit`, as users' own code runs them."""
+        found = self._compiled(*jax.device_put((self._weights, self._data), place))
+        return self._compare(self._plain, found)
 
-    planned = jax.jit(functools.partial(run, kernels=kernels)) if kernels else compiled
-    yield "compiled", lambda: compiled(*arguments)
-    yield "vmap", lambda: jax.jit(mapped)(*arguments)
-    yield "fast plan", lambda: planned(*arguments)
-    for place in places:
-        yield f"device {place.platform}:{place.id}", functools.partial(on, place)
+    def mapped(self) -> Row:
+        """The same under `vmap`."""
+
+        def second_of_two(weights: Weights, inputs: compiler.Inputs, anchors: ByPort) -> object:
+            twice = jax.tree.map(lambda x: jnp.stack([x, x]), inputs)
+            both = jax.vmap(lambda x: self._probe(self._plain, weights, (x, anchors)))(twice)
+            return jax.tree.map(lambda x: x[1], both)
+
+        return self._compare(self._plain, jax.jit(second_of_two)(self._weights, *self._data))
+
+    def planned(self, plan: Plan, place: devices.Device) -> Row:
+        """The lowering of a plan, layer by layer and then, in inference, through `predict`."""
+        lowering = lower(self._model.graph, plan, place.platform, self.mode)
+        program = Compiled(functools.partial(self._probe, lowering), place.platform)
+        arguments = jax.device_put((self._weights, self._data), place)
+        row = self._compare(lowering, program(*arguments))
+        if row.ok and self.mode == "inference":
+            row = self._predicted(row, plan, place)
+        kernels = marks.kernels_in(program.inline.trace(*arguments).jaxpr.jaxpr)
+        tiled = plan.tile and plan.tile < len(next(iter(self._inputs.values())))
+        return dataclasses.replace(row, tile=plan.tile if tiled else None, kernels=kernels)
+
+    def _probe(
+        self, lowering: Lowering, weights: Weights, data: tuple[compiler.Inputs, ByPort]
+    ) -> Probed:
+        key = jax.random.key(0) if self.mode == "training" else None
+        return probe(self._model.graph, self._model.precision, lowering, weights, *data, key)
+
+    def _predicted(self, row: Row, plan: Plan, place: devices.Device) -> Row:
+        """A probe keeps every value, so XLA fuses less in it than in the program of `predict`."""
+        model, graph, rows = self._model, self._model.graph, len(next(iter(self._inputs.values())))
+        found = model.predict(self._weights, self._inputs, 2 * rows, device=place, plan=plan)
+        with jax.disable_jit():
+            eager = compiler.run(graph, model.precision, self._weights, self._data[0])
+            expected = eager.outputs(graph, model.precision)
+        for name, node in graph.outputs.items():
+            pair = (y[str(name)] if isinstance(y, dict) else y for y in (found, expected))
+            ours, theirs = (unmasked(y, eager.mask(node)) for y in pair)
+            gap = difference(ours, theirs, _NOISE)
+            row = dataclasses.replace(row, outputs=max(row.outputs, gap))
+            if gap > max(map(probes.tolerance, (model.precision.compute, model.precision.output))):
+                return dataclasses.replace(row, layer=graph.source(node), part="outputs")
+        return row
+
+    def _compare(self, lowering: Lowering, found: Probed) -> Row:
+        graph, dtype = self._model.graph, self._model.precision.compute
+        found, expected = jax.device_get(found), self._expected
+        names = [graph.name(call) for call in graph.calls]
+        forward, backward = [0.0] * len(names), []
+        for port, value in found.real.items():
+            forward[port[0]] = max(forward[port[0]], difference(value, expected.real[port], _NOISE))
+        sent = [_sent_back(graph, lowering, run.by_inputs) for run in (found, expected)]
+        first_use = {name: number for number, name in reversed(list(enumerate(names)))}
+        for number, name in enumerate(names):
+            # A shared layer's parameters have their whole gradient only at its first use.
+            first = first_use[name] == number
+            ours, theirs = (
+                (by_inputs[number], run.by_params.get(name) if first else None)
+                for run, by_inputs in zip((found, expected), sent, strict=True)
+            )
+            backward.append(difference(ours, theirs, _NOISE))
+        row = Row("", max(forward, default=0.0), max(backward, default=0.0))
+        for name, gap in zip(names, forward, strict=True):
+            if gap > probes.tolerance(dtype):
+                return dataclasses.replace(row, layer=name, part="outputs")
+        for name, gap in reversed(list(zip(names, backward, strict=True))):
+            if gap > probes.tolerance(dtype, gradients=True):
+                return dataclasses.replace(row, layer=name, part="gradients")
+        return row
 
 
-def _compare(model: Model, backend: str, found: Probed, expected: Probed) -> Row:
-    graph, dtype = model.graph, model.precision.compute
-    names = [graph.name(call) for call in graph.calls]
-    forward = [difference(a, b, _NOISE) for a, b in zip(found.real, expected.real, strict=True)]
+def _sent_back(graph: Graph, lowering: Lowering, by_inputs: ByPort) -> list[list[HostArray]]:
+    """For each call, the gradients that it sends to the nodes that it reads.
 
-    def gradients(run: Probed, number: int) -> Any:
-        # A shared layer's parameters have their whole gradient only at its first use.
-        first = names.index(names[number]) == number
-        return run.by_inputs[number], run.by_params.get(names[number]) if first else None
-
-    backward = [
-        difference(gradients(found, i), gradients(expected, i), _NOISE) for i in range(len(names))
-    ]
-    row = Row(backend, max(forward, default=0.0), max(backward, default=0.0))
-    for name, gap in zip(names, forward, strict=True):
-        if gap > probes.tolerance(dtype):
-            return dataclasses.replace(row, layer=name, part="outputs")
-    for name, gap in reversed(list(zip(names, backward, strict=True))):
-        if gap > probes.tolerance(dtype, gradients=True):
-            return dataclasses.replace(row, layer=name, part="gradients")
-    return row
+    A kernel for several calls sends back only their sum, which counts as that of its first call.
+    """
+    place = {call: number for number, call in enumerate(graph.calls)}
+    sent: list[list[HostArray]] = [[] for _ in graph.calls]
+    for group in lowering.groups:
+        sums: dict[Node, HostArray] = {}
+        for call in group.calls:
+            for position, node in enumerate(call.inputs):
+                if node.dtype is None and node.call not in group.calls:
+                    gradient = np.asarray(by_inputs[place[call], position], np.float64)
+                    sums[node] = sums[node] + gradient if node in sums else gradient
+        sent[place[group.calls[0]]] = list(sums.values())
+    return sent

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from axonal.errors import ConfigError
 from axonal.nn.execution import compiler
@@ -94,7 +94,7 @@ class PrecisionComparison(Report):
 def compare_precision(
     model: Model,
     weights: Weights,
-    inputs: Any,
+    inputs: object,
     policies: str | Precision | Iterable[str | Precision] = _POLICIES,
     *,
     tolerance: float = 0.05,
@@ -140,12 +140,12 @@ def _layer_values(
 ) -> dict[str, list[HostArray]]:
     """Each layer's outputs at their real positions, flat and in the dtype that it gave them."""
 
-    def run(weights: Weights, inputs: Any) -> Any:
+    def run(weights: Weights, inputs: compiler.Inputs) -> object:
         result = compiler.run(model.graph, model.precision, weights, inputs)
         nodes = [node for call in model.graph.calls for node in call.outputs]
-        return [(result.values[node], result.mask(node)) for node in nodes], result.failed()
+        return [(result.values[node], result.mask(node)) for node in nodes], result.failed
 
-    def rounded(array: Any, dtype: DType) -> Any:
+    def rounded(array: ArrayLike, dtype: DType) -> HostArray:
         # Unlike `model.cast`, this lets a value overflow: that is what the report is to show.
         with np.errstate(over="ignore"):
             return np.asarray(array).astype(dtype)

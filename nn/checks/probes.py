@@ -1,22 +1,23 @@
 """One pass over a graph that keeps every layer's values and gradients, for comparing runs."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.nn import noise
 from axonal.nn.execution import compiler
-from axonal.nn.host_arrays import HostArray
+from axonal.nn.execution.lowering import Lowering
+from axonal.nn.execution.result import Result
+from axonal.nn.graph.graph import Graph
+from axonal.nn.microbatches import over_microbatches
 from axonal.nn.node import Call, Node
-from axonal.nn.precision import DType, cast_floats, is_float
+from axonal.nn.precision import DType, Precision, cast_floats, is_float
 from axonal.nn.weights import Tree, Weights
-
-if TYPE_CHECKING:
-    from axonal.nn.model import Model
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
 """How far two runs' outputs may differ, as `difference` measures it, by compute dtype."""
@@ -30,7 +31,7 @@ def tolerance(dtype: DType, *, gradients: bool = False) -> float:
     return TOLERANCES[dtype.name] * (GRADIENT_FACTOR if gradients else 1)
 
 
-def difference(found: Any, expected: Any, floor: float = 0.0) -> float:
+def difference(found: object, expected: object, floor: float = 0.0) -> float:
     """The largest difference between two pytrees, relative to the largest expected magnitude.
 
     It is infinite where they differ in shape or in which values are not finite. `floor` is the
@@ -49,77 +50,123 @@ def difference(found: Any, expected: Any, floor: float = 0.0) -> float:
     return float(gap / scale) if scale else np.inf if gap else 0.0
 
 
+Port = tuple[int, int]
+"""A call's place in the graph, and the position of one of its inputs or outputs."""
+ByPort = dict[Port, Array]
+
+
 class Probed(NamedTuple):
-    """What a pass gave, as lists with an entry for each call of the graph.
+    """What a pass gave. A value that stays inside a kernel is left out.
 
     Attributes:
-        values: The call's outputs.
+        values: The calls' outputs.
         real: The same, with 0 at masked positions, which may hold anything.
-        by_inputs: The gradients that the call sends back to its floating inputs.
+        by_inputs: The gradients that the calls send back to their floating inputs.
         by_params: The gradients of the parameters, by layer.
     """
 
-    values: list[list[Array]]
-    real: list[list[Array]]
-    by_inputs: list[list[Array]]
+    values: ByPort
+    real: ByPort
+    by_inputs: ByPort
     by_params: Tree
 
 
 def probe(
-    model: "Model",
+    graph: Graph,
+    precision: Precision,
+    lowering: Lowering,
     weights: Weights,
-    inputs: Mapping[str, HostArray | Array],
-    anchors: list[list[Array]] | None = None,
-    *,
-    key: Array | None = None,
-    kernels: Mapping[Call, Callable[..., Any]] = {},
+    inputs: compiler.Inputs,
+    anchors: ByPort,
+    key: Array | None,
 ) -> Probed:
-    """Run a model, and differentiate a fixed random projection of its outputs.
+    """Run a graph as it is lowered, and differentiate a fixed random projection of its outputs.
 
     With `anchors`, another run's `values`, each layer is differentiated at that run's inputs.
     Otherwise a value that rounds to the other side of a ReLU's kink would pass for a fault.
     """
-    graph, precision, calls = model.graph, model.precision, model.graph.calls
-    nodes = [node for call in calls for node in call.outputs]
-    anchor = dict(zip(nodes, jax.tree.leaves(anchors), strict=bool(anchors)))
-    entered: dict[Call, list[Array]] = {}
+    calls, rows = graph.calls, len(next(iter(inputs.values())))
+    tile = lowering.plan.tile or rows
 
-    def run(params: Tree, zeros: Mapping[Call, list[Array]], **options: Any) -> compiler.Result:
-        # The gradient by a call's input is the gradient by a zero that is added to it.
-        def forward(call: Call, scope: Any, *given: Array) -> Any:
-            entered[call] = [x for x in given if is_float(x.dtype)]
-            added = iter(zeros.get(call, ()))
-            moved = [x + next(added) if zeros and is_float(x.dtype) else x for x in given]
-            return kernels.get(call, call.layer.forward)(scope, *moved)
+    def by_row(values: ByPort, side: str) -> tuple[ByPort, ByPort]:
+        """The values that have a row for each example, and the others, as a parameter's."""
+        batched = {p: x for p, x in values.items() if _batched(getattr(calls[p[0]], side)[p[1]])}
+        return batched, {port: x for port, x in values.items() if port not in batched}
 
-        watched = {call: functools.partial(forward, call) for call in calls}
+    def one(
+        part: tuple[compiler.Inputs, ByPort, Array],
+    ) -> tuple[tuple[ByPort, Tree], tuple[ByPort, ByPort, ByPort]]:
+        inputs, own, numbers = part
+        found = _probe(graph, precision, lowering, weights, inputs, anchors | own, key, numbers)
+        by_inputs, summed = by_row(found.by_inputs, "inputs")
+        values = [x if tile >= rows else by_row(x, "outputs")[0] for x in found[:2]]
+        return (summed, found.by_params), (values[0], values[1], by_inputs)
+
+    parts = inputs, by_row(anchors, "outputs")[0], jnp.arange(rows, dtype=jnp.int32)
+    (summed, by_params), (values, real, by_inputs) = over_microbatches(one, parts, tile)
+    return Probed(values, real, by_inputs | summed, by_params)
+
+
+def _batched(node: Node) -> bool:
+    return node.shape[:1] == (None,)
+
+
+def _probe(
+    graph: Graph,
+    precision: Precision,
+    lowering: Lowering,
+    weights: Weights,
+    inputs: compiler.Inputs,
+    anchors: ByPort,
+    key: Array | None,
+    rows: Array,
+) -> Probed:
+    """`probe` for one tile, whose rows have these numbers in the batch."""
+    place = {call: number for number, call in enumerate(graph.calls)}
+    ports = {node: (place[c], i) for c in graph.calls for i, node in enumerate(c.outputs)}
+    zeros: ByPort = {}
+
+    def run(params: Tree, taps: compiler.Taps) -> Result:
         given = Weights(params, weights.state)
-        return compiler.run(graph, precision, given, inputs, key=key, kernels=watched, **options)
+        return compiler.run(
+            graph, precision, given, inputs, lowering=lowering, key=key, rows=rows, taps=taps
+        )
 
-    def tap(node: Node, value: Array) -> Array:
-        return _anchored(value, anchor[node]) if anchor and node.dtype is None else value
+    def note(call: Call, position: int, value: Array) -> Array:
+        if is_float(value.dtype):
+            zeros[place[call], position] = jnp.zeros_like(value)
+        return value
 
-    def project(params: Tree, zeros: list[list[Array]]) -> Array:
-        result = run(params, dict(zip(calls, zeros, strict=True)), tap=tap)
-        total, rng = jnp.zeros((), precision.full), np.random.default_rng(0)
-        for node in graph.outputs.values():
+    def anchor(node: Node, value: Array) -> Array:
+        return _anchored(value, anchors[ports[node]]) if anchors and node.dtype is None else value
+
+    # The gradient by a call's input is the gradient by a zero that is added to it.
+    def project(params: Tree, zeros: Mapping[Port, Array]) -> Array:
+        def add(call: Call, position: int, value: Array) -> Array:
+            return value + zeros[place[call], position] if is_float(value.dtype) else value
+
+        result, total = run(params, compiler.Taps(anchor, add)), jnp.zeros((), precision.full)
+        for number, node in enumerate(graph.outputs.values()):
             if node.dtype is None:
                 y = result.values[node].astype(precision.full)
-                direction = rng.standard_normal(y.shape).astype(precision.full)
+                bits = noise.bits(jax.random.key(number), rows, y.shape[1:])
+                direction = (bits.astype(precision.full) / 2.0**32 - 0.5) * math.sqrt(12)
                 total += jnp.sum(y * direction, where=result.mask(node))
         return total
 
-    def real(node: Node) -> Array:
-        value, mask = plain.values[node], plain.mask(node)
-        return value if mask is None else jnp.where(mask, value, jnp.zeros((), value.dtype))
-
     params = cast_floats(weights.params, precision.full)
-    plain = run(params, {})
-    plain.raise_faults()
-    zeros = [list(map(jnp.zeros_like, entered[call])) for call in calls]
-    by_params, by_inputs = jax.grad(project, (0, 1))(params, zeros)
-    values = [[plain.values[node] for node in call.outputs] for call in calls]
-    return Probed(values, [list(map(real, call.outputs)) for call in calls], by_inputs, by_params)
+    forward = run(params, compiler.Taps(inputs=note))
+    forward.raise_faults()
+    differentiate = jax.grad(compiler.differentiable(project, lowering.plan), (0, 1))
+    by_params, by_inputs = differentiate(params, zeros)
+    values = {node: value for node, value in forward.values.items() if node.call}
+    real = {ports[node]: unmasked(value, forward.mask(node)) for node, value in values.items()}
+    return Probed({ports[n]: value for n, value in values.items()}, real, by_inputs, by_params)
+
+
+def unmasked(value: Array, mask: Array | None) -> Array:
+    """A value with 0 at its masked positions."""
+    return value if mask is None else jnp.where(mask, value, jnp.zeros((), value.dtype))
 
 
 @jax.custom_jvp

@@ -9,10 +9,11 @@ import numpy as np
 
 from axonal.errors import DataError, ShapeError, listing, unknown
 from axonal.nn import host_arrays
-from axonal.nn.execution.compiler import entry_dtype
+from axonal.nn.execution.compiler import Inputs, entry_dtype
 from axonal.nn.execution.index_bounds import Bound, index_bounds
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray, Locate
+from axonal.nn.node import Shape
 from axonal.nn.precision import Precision, is_float
 
 _Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -28,7 +29,7 @@ class Boundary:
         self.check_shapes = functools.lru_cache(64)(self._check_shapes)
         self.bounds = functools.lru_cache(64)(self._bounds)
 
-    def by_name(self, inputs: Any) -> dict[str, Any]:
+    def by_name(self, inputs: object) -> dict[str, Any]:
         """The inputs as a dict by name. A model with one required input takes a bare array."""
         known = self._graph.inputs
         if not isinstance(inputs, Mapping):
@@ -48,7 +49,9 @@ class Boundary:
         return dict(inputs)
 
     def on_host(
-        self, inputs: Any, locate: Callable[[str], Locate] = lambda name: host_arrays.locate_from()
+        self,
+        inputs: object,
+        locate: Callable[[str], Locate] = lambda name: host_arrays.locate_from(),
     ) -> dict[str, HostArray]:
         """Check shapes and every value, and return NumPy arrays that are ready for the device."""
         arrays = {
@@ -65,7 +68,7 @@ class Boundary:
             _check_bound(bound, checked[bound.input], locate(bound.input))
         return checked
 
-    def on_device(self, inputs: Any) -> dict[str, Any]:
+    def on_device(self, inputs: object) -> Inputs:
         """Check what can be checked of inputs that may be traced or on a device."""
         named = self.by_name(inputs)
         if not any(isinstance(value, jax.Array) for value in named.values()):
@@ -109,7 +112,7 @@ class Boundary:
         return index_bounds(self._graph, dict(examples))
 
 
-def _mismatch(name: str, expected: tuple[Any, ...], shape: tuple[int, ...]) -> str:
+def _mismatch(name: str, expected: Shape, shape: tuple[int, ...]) -> str:
     fix = "Reshape the data, or change the shape in nn.Input."
     if shape == expected[1:]:
         fix = "That is one example. Give it a batch axis with x[None]."

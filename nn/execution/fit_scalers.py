@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,15 +11,14 @@ import numpy as np
 from axonal.errors import ConfigError, DataError, ShapeError, listing
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
+from axonal.nn.execution.boundary import Boundary
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.scaling import UNFITTED, Scaling, Unstandardize
 from axonal.nn.node import Call, Input, Node
+from axonal.nn.precision import Precision
 from axonal.nn.scope import spread_masks
 from axonal.nn.weights import Weights, on_device
-
-if TYPE_CHECKING:
-    from axonal.nn.model import Model
 
 
 def scalers(graph: Graph) -> list[Call]:
@@ -39,9 +38,10 @@ def require_fitted(graph: Graph, weights: Weights) -> None:
 
 
 def adapt(
-    model: "Model",
+    graph: Graph,
+    precision: Precision,
     weights: Weights,
-    batches: Callable[[], Iterable[Any]],
+    batches: Callable[[], Iterable[tuple[object, ...]]],
     calls: list[Call],
     gather: Callable[[Any], list[Any]] = lambda own: [own],
 ) -> Weights:
@@ -49,16 +49,16 @@ def adapt(
 
     If hosts share the data, `gather` turns this host's sums into a list of every host's.
     """
-    graph, pending = model.graph, list(calls)
+    boundary, pending = Boundary(graph, precision), list(calls)
     while pending:
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
         moments = {graph.name(call): _Moments() for call in ready}
-        read = _reader(model, weights, [node for call in ready for node in _needs(call)])
+        read = _reader(graph, precision, weights, [node for call in ready for node in _needs(call)])
         row = 0
         for batch in batches():
             x, y, weight = (*batch, None, None)[:3]
             locate = host_arrays.locate_from(row)
-            found = read(model.boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
+            found = read(boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
             for call in ready:
                 moments[graph.name(call)].add(*_observe(graph, call, found, y, weight, locate))
             row += len(next(iter(found.values())))
@@ -68,7 +68,7 @@ def adapt(
             for part in gather(dataclasses.astuple(seen)):
                 pooled.merge(*map(np.asarray, part))
             state[name] = pooled.finish(name, state[name])
-        weights = on_device(Weights(weights.params, state), model.precision)
+        weights = on_device(Weights(weights.params, state), precision)
         pending = [call for call in pending if call not in ready]
     return weights
 
@@ -79,20 +79,21 @@ def _needs(call: Call) -> list[Node]:
 
 
 def _reader(
-    model: "Model", weights: Weights, nodes: list[Node]
+    graph: Graph, precision: Precision, weights: Weights, nodes: list[Node]
 ) -> Callable[[dict[str, HostArray]], dict[Node, HostArray]]:
     """A function from a batch to the values of its inputs and of `nodes`."""
-    graph = model.graph
 
     @jax.jit
-    def compute(weights: Weights, inputs: dict[str, Any], /) -> list[jax.Array]:
-        result = compiler.run(graph, model.precision, weights, inputs, only=nodes)
+    def compute(weights: Weights, inputs: compiler.Inputs, /) -> list[jax.Array]:
+        result = compiler.run(
+            graph, precision, weights, inputs, lowering=compiler.plain(graph, nodes)
+        )
         return [result.values[node] for node in nodes]
 
     def read(inputs: dict[str, HostArray]) -> dict[Node, HostArray]:
         found: dict[Node, HostArray] = {graph.inputs[name]: x for name, x in inputs.items()}
         if not all(isinstance(node, Input) and node in found for node in nodes):
-            with model.precision.scope():
+            with precision.scope():
                 found.update(zip(nodes, map(np.asarray, compute(weights, inputs)), strict=True))
         return found
 
@@ -103,8 +104,8 @@ def _observe(
     graph: Graph,
     call: Call,
     found: Mapping[Node, HostArray],
-    y: Any,
-    weight: Any,
+    y: object,
+    weight: object,
     locate: host_arrays.Locate,
 ) -> tuple[HostArray, HostArray, HostArray, int]:
     """One batch as `(rows, positions, features)` values and flags, with each row's group."""
@@ -129,7 +130,7 @@ def _observe(
     return x.reshape(shape), real.reshape(shape), groups, layer.groups or 1
 
 
-def _target(graph: Graph, call: Call, y: Any, weight: Any) -> tuple[HostArray, HostArray]:
+def _target(graph: Graph, call: Call, y: object, weight: object) -> tuple[HostArray, HostArray]:
     """The target of an `Unstandardize`, in its shape, and where that target counts."""
     name, node = graph.name(call), call.outputs[0]
     outputs = [output for output, other in graph.outputs.items() if other is node]
@@ -139,13 +140,14 @@ def _target(graph: Graph, call: Call, y: Any, weight: Any) -> tuple[HostArray, H
     if y is None:
         raise DataError(f"{name!r} is fitted to a target, but the dataset has none for it.")
     target = host_arrays.as_numbers(y, "the target")
+    given = target.shape
     target = target[..., None] if target.ndim < len(node.shape) else target
     target = target[..., 0] if target.shape[len(node.shape) :] == (1,) else target
     sizes = list(zip(node.shape, target.shape, strict=False))
     if getattr(call.layer, "axis", -1) is None and target.shape[-1] == 1:
         sizes.pop()  # One scale serves several predictions of one target, such as quantiles.
     if target.ndim != len(node.shape) or any(isinstance(a, int) and a != b for a, b in sizes):
-        raise ShapeError(f"{name!r} gives shape {node.shape}, but the target has {np.shape(y)}.")
+        raise ShapeError(f"{name!r} gives shape {node.shape}, but the target has {given}.")
     real = np.array(True) if weight is None else np.asarray(weight) != 0
     return target, real.reshape(real.shape + (1,) * (target.ndim - real.ndim))
 
@@ -174,7 +176,7 @@ class _Moments:
         self.mean += gap * share
         self.count += count
 
-    def finish(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    def finish(self, name: str, state: Mapping[str, jax.Array]) -> dict[str, Any]:
         if not np.all(np.sum(self.count, 0)):
             raise DataError(f"{name!r} cannot be fitted: the dataset has no rows that count.")
         count = self.count.sum(0)

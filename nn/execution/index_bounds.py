@@ -64,7 +64,8 @@ def index_bounds(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[Bo
     with policy.scope(), jax.ensure_compile_time_eval():
         # A table's size may depend on a varying axis, so the ranges are read at these shapes.
         facts = compiler.trace(graph, policy, one_row, [use[0].outputs[0] for use in uses]).facts
-        moved = compiler.run(graph, policy, Weights({}), tags, only=[use[2] for use in uses])
+        moves_only = compiler.plain(graph, [use[2] for use in uses])
+        moved = compiler.run(graph, policy, Weights({}), tags, lowering=moves_only)
 
     bounds = []
     for use, (call, number, node) in enumerate(uses):

@@ -2,30 +2,29 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from axonal.errors import ConfigError, ShapeError, listing, unknown
 from axonal.nn.execution import compiler
+from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.index_bounds import Bound, consumed_masks
+from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import concrete
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.node import Input
+from axonal.nn.precision import Precision
 from axonal.nn.weights import check_seed
-
-if TYPE_CHECKING:
-    from axonal.nn.model import Model
 
 DEFAULT_LENGTHS = (16, 8, 4, 2, 64, 256, 1024)
 """A named axis for which no size is given gets the first of these that the graph accepts."""
 
 
 def input_shapes(
-    model: "Model", batch_size: int, sizes: Mapping[str, int]
+    graph: Graph, precision: Precision, batch_size: int, sizes: Mapping[str, int]
 ) -> dict[str, tuple[int, ...]]:
     """The concrete shape of each input."""
-    nodes = model.graph.inputs
+    nodes = graph.inputs
     axes = {axis for node in nodes.values() for axis in node.shape if isinstance(axis, str)}
     for axis, size in [*sizes.items(), (None, batch_size)]:
         if axis is not None and axis not in axes:
@@ -40,28 +39,30 @@ def input_shapes(
 
     for length in DEFAULT_LENGTHS if axes - sizes.keys() else ():
         with contextlib.suppress(ShapeError):
-            compiler.trace(model.graph, model.precision, shapes(length))
+            compiler.trace(graph, precision, shapes(length))
             return shapes(length)
     return shapes(DEFAULT_LENGTHS[0])
 
 
 def sample_inputs(
-    model: "Model",
+    graph: Graph,
+    precision: Precision,
     batch_size: int,
     seed: int,
     sizes: Mapping[str, int],
     ranges: Mapping[str, tuple[float, float]],
 ) -> dict[str, HostArray]:
     """See `Model.sample_inputs`."""
-    nodes = model.graph.inputs
+    nodes = graph.inputs
     for name in ranges:
         if name not in nodes:
             raise ConfigError(unknown("input", name, nodes))
-    shapes = input_shapes(model, batch_size, sizes)
-    bounds = model.boundary.bounds(tuple((name, shape[1:]) for name, shape in shapes.items()))
+    shapes = input_shapes(graph, precision, batch_size, sizes)
+    boundary = Boundary(graph, precision)
+    bounds = boundary.bounds(tuple((name, shape[1:]) for name, shape in shapes.items()))
     masks = {mask for node in nodes.values() for mask in node.masks.values()}
     # An index may point anywhere in a table, so the table gets no padding.
-    unpadded = {mask for call in model.graph.calls for mask in consumed_masks(call)}
+    unpadded = {mask for call in graph.calls for mask in consumed_masks(call)}
     rng = np.random.default_rng(check_seed(seed))
     limits = {
         name: _limits(node, shapes[name][1:], bounds, ranges.get(name))
@@ -83,7 +84,7 @@ def sample_inputs(
             sample = rng.random(shape) < 0.5
         else:
             sample = ids[name].reshape(shape)
-        samples[name] = sample.astype(model.boundary.dtypes[name])
+        samples[name] = sample.astype(boundary.dtypes[name])
     return samples
 
 

@@ -56,19 +56,3 @@ class Block(Composite):
         for layer in self.layers:
             result = layer(*result) if isinstance(result, tuple) else layer(result)
         return result
-
-
-class Residual(Composite):
-    """`x + block(x)`, or `shortcut(x) + block(x)` where the block changes the shape."""
-
-    block: Layer
-    shortcut: Layer | None = None
-    transparent = True
-
-    def check(self) -> None:
-        object.__setattr__(self, "block", as_layer(self.block))
-
-    def build(self, x: Node) -> Node:
-        from axonal.nn.layers.arithmetic import Add
-
-        return Add()(x if self.shortcut is None else x >> self.shortcut, x >> self.block)

@@ -64,6 +64,17 @@ class Graph:
             for call in self.calls
         )
 
+    @cached_property
+    def mixes_rows_in_inference(self) -> bool:
+        """The same outside training, where nothing is random and no state changes."""
+        return any(call.layer.mixes_rows_in_inference for call in self.calls)
+
+    @cached_property
+    def readers(self) -> Counter[Node]:
+        """How often each node is read: as a layer's input, as a mask or as an output."""
+        nodes = [*self.outputs.values(), *(node for call in self.calls for node in call.inputs)]
+        return Counter([*nodes, *{mask for node in nodes for mask in node.masks.values()}])
+
     def matching(self, pattern: str) -> set[str]:
         """The layers, if any, that match a layer's or block's name, or a glob pattern."""
         names = self.names.values()

@@ -22,8 +22,12 @@ class _Affine(Layer):
     def check(self) -> None:
         self.require_positive("units")
 
+    def read_bias(self, scope: Scope) -> Array | None:
+        return scope.param("bias", (self.units,), self.bias_init) if self.use_bias else None
+
     def add_bias(self, scope: Scope, y: Array) -> Array:
-        return y + scope.param("bias", (self.units,), self.bias_init) if self.use_bias else y
+        bias = self.read_bias(scope)
+        return y if bias is None else y + bias
 
 
 class Dense(_Affine):

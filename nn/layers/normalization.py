@@ -67,6 +67,11 @@ class BatchNorm(_Norm):
     use_scale: bool = True
     use_bias: bool = True
 
+    @property
+    def mixes_rows_in_inference(self) -> bool:
+        # A subclass with its own `forward` may use the batch's statistics in inference too.
+        return type(self).forward is not BatchNorm.forward
+
     def check(self) -> None:
         self.require("momentum", 0 <= self.momentum <= 1, "between 0 and 1")
         self.require_epsilon(self.epsilon)
@@ -77,7 +82,7 @@ class BatchNorm(_Norm):
             count, mean, var = map(jnp.ravel, moments(x, tuple(range(x.ndim - 1)), mask))
             self.track(scope, count, mean, var)
         else:
-            mean, var = self._running(scope, channels)
+            mean, var = self.running(scope, channels)
         factor = jax.lax.rsqrt(var + self.epsilon)
         if self.use_scale:
             factor = factor * scope.param("scale", channels, "ones")
@@ -86,14 +91,15 @@ class BatchNorm(_Norm):
 
     def track(self, scope: Scope, count: Array, mean: Array, var: Array) -> None:
         """Move the running statistics towards a batch's mean and biased variance."""
-        running_mean, running_var = self._running(scope, mean.shape)
+        running_mean, running_var = self.running(scope, mean.shape)
         # A single value says nothing about the variance, and no value nothing about the mean.
         unbiased = jnp.where(count > 1, var * count / jnp.maximum(count - 1, 1), running_var)
         seen = jnp.where(count > 0, mean, running_mean)
         scope.update("mean", self.momentum * running_mean + (1 - self.momentum) * seen)
         scope.update("var", self.momentum * running_var + (1 - self.momentum) * unbiased)
 
-    def _running(self, scope: Scope, channels: tuple[int, ...]) -> tuple[Array, Array]:
+    def running(self, scope: Scope, channels: tuple[int, ...]) -> tuple[Array, Array]:
+        """The running mean and variance."""
         return scope.state("mean", channels), scope.state("var", channels, "ones")
 
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
+
 from axonal.errors import ConfigError
 from axonal.nn import weights
 from axonal.nn.graph.graph import Graph
@@ -30,8 +32,8 @@ class Row:
     input_shapes: tuple[Shape, ...]
     output_shapes: tuple[Shape, ...]
     options: Mapping[str, str]
-    params: Mapping[str, Any]
-    state: Mapping[str, Any]
+    params: Mapping[str, jax.ShapeDtypeStruct]
+    state: Mapping[str, jax.ShapeDtypeStruct]
     shared: bool
     pinned: bool
     frozen: bool
@@ -66,7 +68,7 @@ class Summary(Report):
         """The memory that the weights take."""
         return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self._specs())
 
-    def _specs(self) -> list[Any]:
+    def _specs(self) -> list[jax.ShapeDtypeStruct]:
         return [spec for row in self.rows for spec in (*row.params.values(), *row.state.values())]
 
     def table(self) -> Table:
@@ -97,7 +99,7 @@ class Summary(Report):
             for name, spec in (*row.params.items(), *row.state.items())
         ]
         arrays += ["(shared)"] * row.shared + ["(frozen)"] * (row.frozen and bool(arrays))
-        sources = ", ".join(_seen_from(row.name, name) for name in row.inputs)
+        sources = ", ".join(seen_from(row.name, name) for name in row.inputs)
         return [
             f"{row.name}\n{row.op}({sources})",
             "\n".join(map(_shape, row.input_shapes)),
@@ -107,7 +109,7 @@ class Summary(Report):
         ]
 
 
-def _seen_from(layer: str, source: str) -> str:
+def seen_from(layer: str, source: str) -> str:
     """A source's name without the blocks that hold both, whose names would only repeat."""
     for block in layer.split("/")[:-1]:
         if not source.startswith(f"{block}/"):
@@ -131,7 +133,8 @@ def summarize(
         return tuple(batch_size if size is None else size for size in node.shape)
 
     specs, pinned = weights.abstract(graph, precision), graph.select(precision.pinned)
-    params, state = dict(specs.params), dict(specs.state)
+    params: dict[str, Any] = dict(specs.params)
+    state: dict[str, Any] = dict(specs.state)
     rows = []
     for call in graph.calls:
         name = graph.name(call)

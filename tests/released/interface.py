@@ -6,7 +6,7 @@ import inspect
 
 PACKAGES = ("axonal", "axonal.data", "axonal.nn", "axonal.train")
 # Members that the reference leaves out; see docs/api/options.py.
-INTERNAL = {"resident", "signature", "batch_rows", "boundary", "members"}
+INTERNAL = {"resident", "signature", "batch_rows", "boundary", "members", "runner"}
 # Users receive these, and never construct them.
 RECEIVED = {"Dataset", "Event", "Scope"}
 KINDS = {

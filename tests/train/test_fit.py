@@ -1,6 +1,5 @@
 """`fit` and `evaluate` through the public API."""
 
-import contextlib
 import threading
 
 import jax
@@ -40,21 +39,6 @@ def assert_same(a, b, tolerance=0):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
-@contextlib.contextmanager
-def compilations():
-    names = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(details.get("fun_name", ""))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_fit_equals_repeated_steps(trainer):
     run, state, means = fit(trainer, DATASET, 2, seed=3), trainer.init(3), []
     for _ in range(2):
@@ -89,7 +73,9 @@ def test_batch_norm_sees_only_the_real_row_of_a_last_batch():
 
 
 @pytest.mark.parametrize(("layer", "programs"), [(nn.Tanh(), 1), (nn.BatchNorm(), 2)])
-def test_the_step_compiles_at_most_twice_and_a_second_fit_compiles_nothing(layer, programs):
+def test_the_step_compiles_at_most_twice_and_a_second_fit_compiles_nothing(
+    layer, programs, compilations
+):
     model = nn.Model(nn.Input("x", (None, 3)) >> layer >> nn.Dense(3))
     trainer, weights = train.Trainer(model, "cross_entropy", "sgd", ["accuracy"]), model.init()
     with compilations() as names:

@@ -1,28 +1,19 @@
 """A run as JSON and a flat dict of arrays, and back. Nothing in a checkpoint names code to run."""
 
-import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from axonal.errors import ConfigError
 from axonal.mesh import is_key, put
+from axonal.train.checkpoints.store import Manifest
+from axonal.train.progress import Progress
 from axonal.train.state import TrainState
 
-if TYPE_CHECKING:
-    from axonal.train.loop.host_loop import Loop
 
-
-def describe(loop: "Loop") -> dict[str, str]:
-    """What a resumed run must find unchanged, besides the form of its state."""
-    batching = {f"data {name}": value for name, value in loop.feed.dataset.signature().items()}
-    facts = loop.program.describe() | batching
-    return {name: re.sub(r" at 0x\w+", "", str(value)) for name, value in facts.items()}
-
-
-def named(tree: Any) -> list[tuple[list[str], Any]]:
+def named(tree: object) -> list[tuple[list[str], Any]]:
     """Each leaf with its path."""
     return [
         ([jax.tree_util.keystr((key,), simple=True) for key in path], leaf)
@@ -48,11 +39,11 @@ class Packer:
             for name, x in self._arrays.items()
         }
 
-    def leaves(self, tree: Any) -> list[dict[str, Any]]:
+    def leaves(self, tree: object) -> list[dict[str, Any]]:
         """A record for each leaf of a tree of arrays."""
         return [{"path": path, **self._array(leaf)} for path, leaf in named(tree)]
 
-    def value(self, value: Any, where: str) -> Any:
+    def value(self, value: object, where: str) -> object:
         """A handler's memory, or any other nest of JSON values, arrays and known trees."""
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             if is_key(value) or value.dtype.kind not in "OSUMm":
@@ -62,7 +53,7 @@ class Packer:
         for name, template in _templates(self._state).items():
             if _alike(value, template):
                 return {"like": name, "leaves": self.leaves(value)}
-        if type(value) in (list, tuple):
+        if type(value) is list or type(value) is tuple:
             return {type(value).__name__: [self.value(item, where) for item in value]}
         if type(value) is dict:
             return {"dict": [[self.value(part, where) for part in item] for item in value.items()]}
@@ -105,7 +96,9 @@ def host_array(record: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
 class Unpacker:
     """Undoes a `Packer`, onto the devices of a placed state of the same form."""
 
-    def __init__(self, state: TrainState, arrays: Mapping[str, Any], place: Any) -> None:
+    def __init__(
+        self, state: TrainState, arrays: Mapping[str, Any], place: Callable[[Any], object]
+    ) -> None:
         self._state, self._arrays, self._place = state, arrays, place
 
     def tree(self, name: str, records: list[dict[str, Any]]) -> Any:
@@ -133,14 +126,14 @@ class Unpacker:
         return list(items) if "list" in packed else tuple(items)
 
 
-def pack(loop: "Loop", state: TrainState) -> tuple[Packer, dict[str, Any]]:
+def pack(progress: Progress, state: TrainState) -> tuple[Packer, Manifest]:
     """The run as it stands, sharing nothing that the run goes on to change."""
-    packer, progress = Packer(state), loop.progress
+    packer = Packer(state)
     return packer, {
-        "run": loop.run_id,
-        "step": loop.step,
-        "epoch": loop.epoch,
-        "batch": loop.batch,
+        "run": progress.run_id,
+        "step": progress.step,
+        "epoch": progress.epoch,
+        "batch": progress.batch,
         "in_epoch": progress.in_epoch,
         "stop_epoch": progress.stop_epoch,
         "finished": progress.finished,
@@ -153,3 +146,14 @@ def pack(loop: "Loop", state: TrainState) -> tuple[Packer, dict[str, Any]]:
             for name, memory in progress.memories.items()
         },
     }
+
+
+def unpack(manifest: Manifest, unpacker: Unpacker) -> Progress:
+    """The progress that `pack` was given."""
+    copied = ("step", "epoch", "batch", "history", "by_step", "in_epoch", "stop_epoch", "finished")
+    return Progress(
+        manifest["run"],
+        memories={name: unpacker.value(memory) for name, memory in manifest["memories"].items()},
+        totals=unpacker.value(manifest["totals"]),
+        **{name: manifest[name] for name in copied},
+    )

@@ -11,42 +11,39 @@ import numpy as np
 
 from axonal.errors import CheckpointError, ConfigError, columns, lookup
 from axonal.nn import Weights
-from axonal.train.checkpoints import contents, store
+from axonal.train.checkpoints import contents, description, store
 from axonal.train.checkpoints.store import Damaged, Manifest
-from axonal.train.loop.host_loop import Loop, Progress
+from axonal.train.progress import Progress
 from axonal.train.state import TrainState
+from axonal.train.step.program import Program
 
 
-def resume(loop: Loop, directory: Path, fresh: TrainState) -> bool:
-    """Start the loop from the directory's newest good checkpoint, unless it has none at all."""
-    if not (folders := store.folders(directory)):
-        return False
+def resume(
+    directory: Path, program: Program, fresh: TrainState, ours: description.Description
+) -> tuple[TrainState, Progress]:
+    """The run in a directory's newest good checkpoint, which must fit this description."""
+    folders, placement = store.folders(directory), program.placement
     folder, manifest = _newest_good(folders)
-    ours = contents.describe(loop) | _forms(_records(fresh))
-    _require_same(folder, manifest["description"] | _forms(manifest["state"]), ours)
-    placement = loop.program.placement
+    facts = description.differences(manifest["description"], ours)
+    leaves = description.differences(_forms(manifest["state"]), _forms(_records(fresh)))
+    # The description comes first, since a change in it explains many changed leaves.
+    _refuse(folder, facts + leaves, "this run")
     arrays = store.read_arrays(folder, manifest)
     unpacker = contents.Unpacker(placement.place_state(fresh), arrays, placement.place)
     state = unpacker.tree("state", manifest["state"])
-    loop.program.validate(state)
+    program.validate(state)
     if not np.array_equal(state.key, fresh.key):
         warnings.warn(
             f"{directory} holds a run with another seed, which goes on with that seed. "
             "Give each run a directory of its own.",
             stacklevel=4,
         )
-    memories = {name: unpacker.value(memory) for name, memory in manifest["memories"].items()}
-    flags = {name: manifest[name] for name in ("in_epoch", "stop_epoch", "finished")}
-    totals = unpacker.value(manifest["totals"])
-    loop.run_id, loop.resumed_from = manifest["run"], directory
-    loop.start_from(
-        state, Progress(manifest["history"], manifest["by_step"], memories, totals, **flags)
-    )
+    progress = contents.unpack(manifest, unpacker)
     # Set aside, so that they are neither deleted nor counted among the checkpoints to keep.
-    for damaged in folders[: folders.index(folder)] if placement.is_main else ():
+    for damaged in folders[: folders.index(folder)] if placement.hosts.is_main else ():
         with contextlib.suppress(OSError):
             damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
-    return True
+    return state, progress
 
 
 def checkpoint_weights(
@@ -80,7 +77,8 @@ def checkpoint_weights(
     if like is not None:
         shapes = {".".join(key): str(leaf.shape) for key, leaf in found.items()}
         named = contents.named(like)
-        _require_same(folder, shapes, {".".join(k): str(np.shape(x)) for k, x in named}, "like=")
+        ours = {".".join(key): str(np.shape(leaf)) for key, leaf in named}
+        _refuse(folder, description.differences(shapes, ours), "like=")
         return jax.tree.unflatten(jax.tree.structure(like), [found[tuple(k)] for k, _ in named])
     if manifest["description"].get("step") == "custom":
         raise ConfigError(f"{path} holds the state of a custom step. Pass one of yours as like=.")
@@ -116,13 +114,8 @@ def _forms(records: list[dict[str, Any]]) -> dict[str, str]:
     return {".".join(r["path"]): f"{r['dtype']}{list(r['shape'])}" for r in records}
 
 
-def _require_same(
-    folder: Path, saved: dict[str, str], ours: dict[str, str], side: str = "this run"
-) -> None:
-    pairs = {name: (saved.get(name, "absent"), ours.get(name, "absent")) for name in saved | ours}
-    if rows := [(name, *_contrast(*pair)) for name, pair in pairs.items() if pair[0] != pair[1]]:
-        # The description comes first, since a change in it explains many changed leaves.
-        rows.sort(key=lambda row: row[0].partition(".")[0] in TrainState.__dataclass_fields__)
+def _refuse(folder: Path, differences: list[tuple[str, str, str]], side: str) -> None:
+    if rows := [(name, *_shortened(*sides)) for name, *sides in differences]:
         raise CheckpointError(
             f"the checkpoint {folder} does not fit {side}\n\n"
             f"{columns([('what differs', 'checkpoint', side), *rows], 12)}\n\n"
@@ -131,7 +124,7 @@ def _require_same(
         )
 
 
-def _contrast(first: str, second: str) -> tuple[str, ...]:
+def _shortened(first: str, second: str) -> tuple[str, ...]:
     """Two long texts, cut down to where they begin to differ."""
     if max(len(first), len(second)) <= 44:
         return first, second

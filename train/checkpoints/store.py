@@ -33,7 +33,7 @@ class Damaged(CheckpointError):
     """A checkpoint that is not as it was written."""
 
 
-def as_directory(option: str, value: Any) -> Path:
+def as_directory(option: str, value: object) -> Path:
     """An option as an absolute path, which Orbax needs."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in str(value):
         raise ConfigError(f"{option} must be the path of a local or mounted folder, got {value!r}.")
@@ -169,7 +169,7 @@ class Writer:
             if self._lock is not None and sys.platform != "win32":
                 import fcntl
 
-                # Closing alone would leave the lock with a data loader's forked workers.
+                # A data loader's forked workers share the descriptor, and would keep the lock.
                 with contextlib.suppress(OSError):
                     fcntl.flock(self._lock, fcntl.LOCK_UN)
                 os.close(self._lock)

@@ -14,6 +14,7 @@ from axonal.data import Batch
 from axonal.data.batch import count, each, leaves
 from axonal.data.dataset import Batches
 from axonal.errors import DataError, columns
+from axonal.train.devices.hosts import Hosts
 from axonal.train.devices.placement import Placement
 
 # A stream's chunk is large enough to hide the cost of a call, and small enough to stay in cache.
@@ -77,7 +78,7 @@ def joined(
         ready = ready or next(groups, [])
         rows = count(ready[0]) if ready else 0
         form = each(lambda x: (x.shape[1:], x.dtype.name), ready[0]) if rows else None
-        lengths, sizes, forms = zip(*placement.gather([len(ready), rows, form]), strict=True)
+        lengths, sizes, forms = zip(*placement.hosts.gather([len(ready), rows, form]), strict=True)
         if not any(lengths):
             return
         if not all(lengths):
@@ -100,9 +101,9 @@ def joined(
         ready, step = ready[steps:], step + steps
 
 
-def require_same(placement: Placement, facts: dict[str, Any]) -> None:
+def require_same(hosts: Hosts, facts: dict[str, object]) -> None:
     """Raise unless every host's dataset has these facts."""
-    found = placement.gather(facts)
+    found = hosts.gather(facts)
     for host, other in enumerate(found):
         if keys := [key for key in found[0] | other if found[0].get(key) != other.get(key)]:
             rows = [(key, found[0].get(key), other.get(key)) for key in keys]

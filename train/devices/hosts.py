@@ -7,10 +7,11 @@ in place of whatever the others expect next, and nobody is left waiting.
 import json
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ from axonal.devices import Device
 from axonal.errors import AxonalError, DeviceError, brief, listing
 from axonal.mesh import Mesh
 
+T = TypeVar("T")
+
 _HEADER, _BYTES = 8, 1024
 _LOST = (
     "If another host has died, start the job again; fit(resume=...) continues from its checkpoint."
@@ -27,6 +30,49 @@ _LOST = (
 
 
 class Hosts:
+    """The processes of a run. This base is a single one, which has nobody to wait for.
+
+    Each method is collective: every process must call it, in the same order.
+    """
+
+    index, count = 0, 1
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that prints and writes logs."""
+        return self.index == 0
+
+    @property
+    def share(self) -> tuple[int, int] | None:
+        """With several, `(this host, hosts)`: the part of each batch that this process reads."""
+        return (self.index, self.count) if self.count > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every host's value, as JSON carries it."""
+        return [value]
+
+    def least(self, number: int) -> int:
+        """The least of the hosts' numbers, such as the steps of the next call."""
+        return min(self.gather(number))
+
+    def all(self, condition: bool) -> bool:
+        """Whether a condition holds on every host."""
+        return all(self.gather(bool(condition)))
+
+    def barrier(self) -> None:
+        """Wait until every host is here. It raises if one has failed."""
+        self.gather(None)
+
+    def together(self) -> AbstractContextManager[None]:
+        """A stretch in which an error or a signal on one host reaches all at the same point."""
+        return nullcontext()
+
+    def all_raise(self, error: BaseException) -> bool:
+        """Whether every host has caught an error of this kind, so that they can act together."""
+        return True
+
+
+class SeveralHosts(Hosts):
     """The processes that own a mesh's devices, which are in the order of their processes."""
 
     def __init__(self, mesh: Mesh, devices: Sequence[Device]) -> None:
@@ -43,8 +89,8 @@ class Hosts:
         self._signal, self._interrupted = 0, False
         self._known: BaseException | None = None
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every host's JSON value. It raises if one has failed, and delivers any one's signal."""
+    def gather(self, value: T) -> list[T]:
+        """Also raises if a host has failed, and delivers a signal that any one has received."""
         messages = self._exchange({"value": value, "signal": self._signal})
         for host, message in enumerate(messages):
             if "error" in message:
@@ -52,7 +98,8 @@ class Hosts:
                 self._known = kind(f"host {host} failed, so this one stops too: {message['error']}")
                 raise self._known
         number = max(message["signal"] for message in messages)
-        # A launcher signals every host, and the late ones must not break into the last checkpoint.
+        # Deliver it once: a launcher signals every host, and a signal that arrives later on
+        # another host must not interrupt the last checkpoint.
         if number in self._previous and not self._interrupted:
             self._interrupted = True
             self._previous[number](number, None)
@@ -60,7 +107,6 @@ class Hosts:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A stretch in which an error or a signal on one host reaches all at the same point."""
         outer, self._previous = self._previous, {}
         if not outer:
             self._signal, self._interrupted, self._known = 0, False, None
@@ -70,7 +116,7 @@ class Hosts:
                     self._previous[number] = signal.signal(number, partial(self._note, handler))
         try:
             yield
-            self.gather(None)
+            self.barrier()
         except BaseException as error:
             self._report(error)
             raise
@@ -80,15 +126,20 @@ class Hosts:
             self._previous = outer
 
     def all_raise(self, error: BaseException) -> bool:
-        """Whether every host has come here with an error of this kind. Any other now fails."""
+        """A host that is elsewhere gets this error in place of its next message, and fails."""
         alike = len({message.get("kind") for message in self._report(error)}) == 1
         if alike:
             self._known = None
         return alike
 
-    def _note(self, handler: Any, number: int, frame: Any) -> None:
+    def _note(
+        self,
+        handler: Callable[[int, FrameType | None], object],
+        number: int,
+        frame: FrameType | None,
+    ) -> None:
         if self._interrupted and frame is None:
-            # Not a new signal: an inner stretch is handing on the one that all have agreed on.
+            # Called by `gather` in a nested `together`, for a signal that every host has seen.
             handler(number, frame)
             return
         self._signal = number
@@ -129,5 +180,5 @@ class Hosts:
         return [row.tobytes() for row in found[:: mesh.size // self.count]]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return np.asarray(value).tolist()

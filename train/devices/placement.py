@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -10,10 +9,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from axonal import devices
+from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.mesh import Mesh, constrain, is_key, put, spans_hosts
 from axonal.nn.precision import is_traced
-from axonal.train.devices.hosts import Hosts
+from axonal.train.devices.hosts import Hosts, SeveralHosts
 
 T = TypeVar("T")
 
@@ -28,8 +28,7 @@ class Placement:
 
     Attributes:
         name: The devices in a few words.
-        is_main: Whether this is the process that prints and writes logs.
-        share: Across hosts, `(this host, hosts)`: the part of each batch that this process reads.
+        hosts: The processes that own them.
     """
 
     def __init__(self, spec: devices.DeviceSpec, shard: bool = False) -> None:
@@ -38,15 +37,13 @@ class Placement:
         self.devices = tuple(sorted(devices.resolve(spec), key=lambda d: d.process_index))
         self.name = devices.describe(self.devices)
         self.platform: str = self.devices[0].platform
-        self._shard, self._mesh, self._hosts = shard, None, None
+        self._shard, self._mesh, self.hosts = shard, None, Hosts()
         if len(self.devices) > 1:
             self._mesh = Mesh(self.devices)
         if any(device.process_index != jax.process_index() for device in self.devices):
-            self._hosts = Hosts(self._mesh or Mesh(self.devices), self.devices)
-        self.share = (self._hosts.index, self._hosts.count) if self._hosts else None
-        self.is_main = not (self._hosts and self._hosts.index)
+            self.hosts = SeveralHosts(self._mesh or Mesh(self.devices), self.devices)
 
-    def _sharding(self, leaf: Any) -> NamedSharding:
+    def _sharding(self, leaf: jax.Array) -> NamedSharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""
         assert self._mesh
         shape = np.shape(leaf)
@@ -87,12 +84,14 @@ class Placement:
     def place_stack(self, stack: T) -> T:
         """This host's `(batches, rows, ...)` arrays, with each device given only its rows."""
         mesh = self._mesh
-        if not mesh or not (self._hosts or jax.tree.leaves(stack)[0].shape[1] % mesh.size == 0):
+        if not mesh or not (
+            self.hosts.share or jax.tree.leaves(stack)[0].shape[1] % mesh.size == 0
+        ):
             return self.place(stack)
         placed: T = jax.make_array_from_process_local_data(mesh.along(1), stack)
         return placed
 
-    def place_step(self, state: T, batch: Any) -> tuple[T, Any]:
+    def place_step(self, state: T, batch: Batch) -> tuple[T, Batch]:
         """The arguments of a single step, wherever they were."""
         if not self._mesh or is_traced((state, batch)):
             return state, batch
@@ -115,47 +114,34 @@ class Placement:
         mesh = self._mesh
         return jax.tree.map(lambda leaf: constrain(leaf, mesh.whole), tree) if mesh else tree
 
-    def to_host(self, state: Any) -> Any:
+    def to_host(self, state: T) -> T:
         """A copy of a state in host memory, which `copy_state` takes back. Collective."""
-        return jax.tree.map(_host_copy, state)
+        copied: T = jax.tree.map(_host_copy, state)
+        return copied
 
     def release(self, tree: T) -> T:
         """Arrays that this process can use without the others. Collective."""
 
-        def local(leaf: Any) -> Any:
+        def local(leaf: jax.Array) -> object:
             if not spans_hosts(leaf):
                 return leaf
             # What was sharded may not fit on one device.
             return leaf.addressable_data(0) if leaf.is_fully_replicated else _host_copy(leaf)
 
-        return jax.tree.map(local, tree) if self._hosts else tree
+        return jax.tree.map(local, tree) if self.hosts.share else tree
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every host's value, as JSON carries it. Collective."""
-        return self._hosts.gather(value) if self._hosts else [value]
-
-    def agree(self, value: int) -> int:
-        """The least of the hosts' numbers, such as the steps of the next call. Collective."""
-        return min(self._hosts.gather(value)) if self._hosts else value
-
-    def together(self) -> AbstractContextManager[None]:
-        """A stretch in which an error or a signal on one host reaches all. Collective."""
-        return self._hosts.together() if self._hosts else nullcontext()
-
-    def all_raise(self, error: BaseException) -> bool:
-        """Whether every host has caught this error, so that they can still act together."""
-        return self._hosts.all_raise(error) if self._hosts else True
-
-    def _require_same(self, tree: Any, what: str, fix: str) -> None:
+    def _require_same(self, tree: object, what: str, fix: str) -> None:
         # Each host fills its own devices, and nothing later would notice copies that differ.
-        leaves = [x for x in jax.tree.leaves(tree) if not spans_hosts(x)] if self._hosts else []
+        leaves = (
+            [x for x in jax.tree.leaves(tree) if not spans_hosts(x)] if self.hosts.share else []
+        )
         arrays = (jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves)
         sums = [zlib.crc32(np.asarray(array).tobytes()) for array in arrays]
-        if sums and len(set(self.gather(zlib.crc32(repr(sums).encode())))) > 1:
+        if sums and len(set(self.hosts.gather(zlib.crc32(repr(sums).encode())))) > 1:
             raise ConfigError(f"the hosts have different {what}.\n{fix}")
 
 
-def _is_spread(leaf: Any) -> bool:
+def _is_spread(leaf: object) -> bool:
     return isinstance(getattr(leaf, "sharding", None), NamedSharding)
 
 

@@ -1,15 +1,17 @@
 """The progress display: a bar in a terminal or notebook, and one plain line per epoch anywhere."""
 
+import contextlib
 import importlib.util
 import math
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from axonal.report import printable
 from axonal.train.display.plots import in_notebook
+from axonal.train.totals import Logs
 
 _REFRESH_SECONDS = 0.1
 _BAR = 20
@@ -24,19 +26,34 @@ class Display:
         self._bar: Any = None
         self._live = enabled and (in_notebook() or bool(sys.stdout and sys.stdout.isatty()))
         self._widget = self._live and in_notebook() and importlib.util.find_spec("ipywidgets")
-        self._drawn = 0.0
+        self._drawn, self._timed_from = 0.0, 0.0
         self._seconds, self._counted = 0.0, 0
 
-    def advance(
-        self,
-        epoch: int,
-        batch: int,
-        steps: int,
-        seconds: float,
-        logs: Callable[[], Mapping[str, Any]],
-    ) -> None:
-        """Note that `steps` more were done in `seconds`, which brings the run to this batch."""
-        self._seconds, self._counted = self._seconds + seconds, self._counted + steps
+    def start_epoch(self) -> None:
+        """Bring the bar back, and start to time the steps."""
+        self._redraw()
+        self._timed_from = time.perf_counter()
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """A stretch, such as compilation, that does not count for the steps per second."""
+        began = time.perf_counter()
+        yield
+        self._timed_from += time.perf_counter() - began
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """An untimed stretch in which others may print."""
+        with self.untimed():
+            self._hide()
+            yield
+            self._redraw()
+
+    def advance(self, epoch: int, batch: int, steps: int, logs: Callable[[], Logs]) -> None:
+        """Note that `steps` more were done, which brings the run to this batch."""
+        now = time.perf_counter()
+        self._seconds, self._counted = self._seconds + now - self._timed_from, self._counted + steps
+        self._timed_from = now
         if not self._live or time.monotonic() - self._drawn < _REFRESH_SECONDS:
             return
         self._drawn = time.monotonic()
@@ -51,12 +68,12 @@ class Display:
         self._bar.n, self._bar.desc, self._bar.unit = done, title, "  ".join(facts)
         self._bar.refresh()
 
-    def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
+    def end_epoch(self, epoch: int, logs: Logs) -> None:
         """Print the line of the epoch that has just ended, counted from 0.
 
-        The bar stays away until `redraw`, so that handlers can print lines of their own.
+        The bar stays away until `start_epoch`, so that handlers can print lines of their own.
         """
-        self.hide()
+        self._hide()
         if self._enabled:
             title, width = self._title(epoch), self._width()
             lines = [title]
@@ -69,13 +86,11 @@ class Display:
             print("\n".join(lines) + rate * (len(lines[-1] + rate) <= width), flush=True)
         self._seconds, self._counted = 0.0, 0
 
-    def hide(self) -> None:
-        """Clear the bar's line for other output."""
+    def _hide(self) -> None:
         if self._bar is not None and not self._widget:
             self._bar.clear()
 
-    def redraw(self) -> None:
-        """Bring the bar back."""
+    def _redraw(self) -> None:
         if self._bar is not None and not self._widget:
             self._bar.refresh()
 
@@ -83,7 +98,7 @@ class Display:
         """Take the bar away."""
         if self._bar is not None:
             if self._widget:
-                self._bar.n = self._bar.total or 0  # Or it would stay behind, in red.
+                self._bar.n = self._bar.total or 0  # An unfinished widget stays on show, in red.
             self._bar.close()
         self._bar = None
 
@@ -115,5 +130,5 @@ class Display:
         )
 
 
-def _show(logs: Mapping[str, Any]) -> list[str]:
+def _show(logs: Logs) -> list[str]:
     return [printable(f"{n} {value:.4g}") for n, value in logs.items() if isinstance(value, float)]

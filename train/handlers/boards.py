@@ -12,7 +12,8 @@ from typing import Any
 from axonal.errors import ConfigError, brief, unknown
 from axonal.extras import require
 from axonal.train.display import plots
-from axonal.train.events import Event, Handler, check_periods, loop_of
+from axonal.train.events import Event, Handler
+from axonal.train.events.handler import check_periods, if_periodic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ class TensorBoard(Handler):
         self._write(event, file_version="brain.Event:2")
         self._write(event, step=event.step + 1, session_log={"status": "START"})
 
+    @if_periodic
     def on_step(self, event: Event) -> None:
         self._scalars(event, "step")
 
@@ -95,7 +97,7 @@ class LivePlot(Handler):
 
     def on_run_start(self, event: Event) -> None:
         require("matplotlib.figure", "plot")
-        known = loop_of(event).log_names
+        known = event.setup.log_names
         for name in self.names:
             if name not in known:
                 raise ConfigError(f"LivePlot: {unknown('log', name, known)}")
@@ -110,7 +112,7 @@ class LivePlot(Handler):
 
     def on_epoch_end(self, event: Event) -> None:
         if event.scratch["active"] and (began := time.monotonic()) >= event.scratch["due"]:
-            self._draw(event, loop_of(event).epochs)
+            self._draw(event, event.setup.epochs)
             # Drawing takes at most a tenth of the time.
             event.scratch["due"] = began + 10 * (time.monotonic() - began)
 

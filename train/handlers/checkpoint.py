@@ -6,12 +6,13 @@ import math
 import os
 import time
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from axonal.data.batch import whole
 from axonal.errors import CheckpointError
-from axonal.train.checkpoints import contents, store
-from axonal.train.events import SAVES, Event, Handler, check_periods, loop_of
+from axonal.train.checkpoints import contents, description, store
+from axonal.train.events import Event, Handler
+from axonal.train.events.handler import Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 
 
@@ -38,7 +39,7 @@ class Checkpoint(Handler):
     every_seconds: float | None = None
     monitor: str | None = None
     mode: Mode = None
-    _stage = SAVES
+    _stage = Stage.SAVES
 
     def __post_init__(self) -> None:
         store.as_directory("directory", self.directory)
@@ -49,10 +50,10 @@ class Checkpoint(Handler):
             Monitor(self.monitor, self.mode)
 
     def on_run_start(self, event: Event) -> None:
-        loop, memory = loop_of(event), event.memory
+        resumed_from, memory = event.setup.resumed_from, event.memory
         directory = store.as_directory("directory", self.directory)
         folders = store.folders(directory)
-        if folders and not (loop.resumed_from and _run_of(folders) == loop.run_id):
+        if folders and not (resumed_from and _run_of(folders) == event.progress.run_id):
             raise CheckpointError(
                 f"{directory} holds the checkpoints of another run (the latest is "
                 f"{folders[0].name}).\nPass resume={os.fspath(self.directory)!r} to continue that "
@@ -63,15 +64,14 @@ class Checkpoint(Handler):
         if self.monitor:
             Monitor(self.monitor, self.mode).start(event)
         event.scratch["writer"] = store.Writer(directory, event.is_main)
-        event.scratch["description"] = contents.describe(loop)
-        event.scratch["saved"] = _position(event) if loop.resumed_from == directory else None
-        loop.program.placement.agree(
-            0
-        )  # No process saves before the first has swept the directory.
+        event.scratch["description"] = description.to_text(event.describe())
+        event.scratch["saved"] = _position(event) if resumed_from == directory else None
+        event.all_hosts()  # No host saves before the first has cleared the directory of leftovers.
 
+    @if_periodic
     def on_step(self, event: Event) -> None:
-        # Only what a handler has just measured is fit to compare with an epoch's value.
-        self._judge(event, self.monitor not in loop_of(event).program.log_names)
+        # A training log is only the mean of the epoch so far, so it cannot be the best yet.
+        self._judge(event, self.monitor not in event.setup.training_names)
         self._save(event)
 
     def on_epoch_end(self, event: Event) -> None:
@@ -100,22 +100,22 @@ class Checkpoint(Handler):
         self._write(event, *self._pack(event))
         event.scratch["saved"] = _position(event)
 
-    def _pack(self, event: Event) -> tuple[contents.Packer, dict[str, Any]]:
-        packer, manifest = contents.pack(loop_of(event), event.state)
+    def _pack(self, event: Event) -> tuple[contents.Packer, store.Manifest]:
+        packer, manifest = contents.pack(event.progress, event.state)
         about = {"best": event.memory.get("folder"), "description": event.scratch["description"]}
         return packer, manifest | about
 
-    def _write(self, event: Event, packer: contents.Packer, manifest: dict[str, Any]) -> None:
+    def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
         event.scratch["writer"].wait()
-        loop_of(event).program.placement.agree(0)  # If one host's save has failed, all stop here.
+        event.all_hosts()  # If one host's save has failed, all stop here.
         event.scratch["writer"].save(packer.arrays(), manifest, self.keep)
 
 
 @dataclasses.dataclass(frozen=True)
 class PacedCheckpoint(Checkpoint):
-    """What `resume=` alone brings: it saves after epochs, but lets short ones pass.
+    """What `resume=` alone brings: it saves after an epoch, unless it has just saved.
 
-    An epoch that it has let pass is held in memory, and written if the run then fails.
+    An epoch that it skips is held in memory, and written if the run then fails.
     """
 
     every_seconds: float | None = dataclasses.field(default=600, kw_only=True)
@@ -124,9 +124,9 @@ class PacedCheckpoint(Checkpoint):
     def on_epoch_end(self, event: Event) -> None:
         event.scratch["writer"].check()
         waited = time.monotonic() - event.scratch.get("written", -math.inf)
-        if loop_of(event).program.placement.agree(waited >= self._PAUSE):
+        if event.all_hosts(waited >= self._PAUSE):
             self._save(event)
-        elif not loop_of(event).program.placement.share:  # A failed host cannot call on the others.
+        elif event.setup.hosts == 1:  # After a failure, hosts can no longer write together.
             event.scratch["held"] = self._pack(event)
 
     def on_close(self, event: Event) -> None:
@@ -136,18 +136,18 @@ class PacedCheckpoint(Checkpoint):
         finally:
             super().on_close(event)
 
-    def _write(self, event: Event, packer: contents.Packer, manifest: dict[str, Any]) -> None:
+    def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
         event.scratch.pop("held", None)
         super()._write(event, packer, manifest)
         event.scratch["written"] = time.monotonic()
 
 
 def _position(event: Event) -> tuple[int, ...]:
-    progress = loop_of(event).progress
+    progress = event.progress
     return event.step, event.epoch, progress.in_epoch, progress.stop_epoch, progress.finished
 
 
-def _run_of(folders: list[Path]) -> Any:
+def _run_of(folders: list[Path]) -> object:
     for folder in folders:
         with contextlib.suppress(store.Damaged):
             return store.read_manifest(folder)["run"]

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from axonal.errors import ConfigError, brief
-from axonal.train.events import Event, Handler, check_periods, loop_of
+from axonal.train.events import Event, Handler
+from axonal.train.events.handler import check_periods, if_periodic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Log(Handler):
     def on_run_start(self, event: Event) -> None:
         if not event.is_main:
             return
-        event.scratch["names"] = ["event", "epoch", "step", *loop_of(event).log_names]
+        event.scratch["names"] = ["event", "epoch", "step", *event.setup.log_names]
         header = self._header(event.scratch["names"]).encode()
         path = Path(self.path).expanduser()
         try:
@@ -65,6 +66,7 @@ class _Log(Handler):
         event.memory.update(size=len(kept), crc=zlib.crc32(kept))
         self._write(event, b"" if kept else header)
 
+    @if_periodic
     def on_step(self, event: Event) -> None:
         self._record(event, "step", event.epoch + 1)
 

@@ -6,8 +6,9 @@ import re
 from typing import Literal
 
 from axonal.errors import ConfigError, lookup, unknown
-from axonal.train.events import Event, loop_of, number
+from axonal.train.events import Event
 from axonal.train.handlers.validate import Validate
+from axonal.train.options import number
 
 Mode = Literal["min", "max"] | None
 
@@ -34,16 +35,16 @@ class Monitor:
 
     def start(self, event: Event, every_steps: int | None = None) -> None:
         """Before the first step: raise unless the log will be there whenever it is read."""
-        loop = loop_of(event)
-        measured = self.name in [f"val_{name}" for name in loop.program.measure_names]
-        if self.name not in loop.log_names:
+        setup = event.setup
+        measured = self.name in setup.validation_names
+        if self.name not in setup.log_names:
             if measured:
                 raise ConfigError(
                     f"monitor={self.name!r} needs validation data.\n"
                     f"Pass validation= to fit, or use monitor={self.name.removeprefix('val_')!r}."
                 )
-            raise ConfigError(f"monitor: {unknown('log', self.name, loop.log_names)}")
-        periods = [h.every_steps for h in loop.handlers.values() if isinstance(h, Validate)]
+            raise ConfigError(f"monitor: {unknown('log', self.name, setup.log_names)}")
+        periods = [h.every_steps for h in setup.handlers if isinstance(h, Validate)]
         if every_steps and measured and all(every_steps % period for period in periods):
             raise ConfigError(
                 f"{self.name!r} is not measured every {every_steps} steps.\n"

@@ -11,8 +11,10 @@ import numpy as np
 from axonal.data.batch import whole
 from axonal.errors import ConfigError
 from axonal.nn.precision import is_float
-from axonal.train.events import ADJUSTS, Event, Handler, check_periods, loop_of, number
+from axonal.train.events import Event, Handler
+from axonal.train.events.handler import Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
+from axonal.train.options import number
 
 
 class _Periodic(Handler):
@@ -21,6 +23,7 @@ class _Periodic(Handler):
     def _act(self, event: Event) -> None:
         raise NotImplementedError
 
+    @if_periodic
     def on_step(self, event: Event) -> None:
         self._act(event)
 
@@ -97,7 +100,7 @@ class ReduceOnPlateau(_Periodic):
     mode: Mode = None
     every_steps: int | None = None
     adds = ("lr_scale",)
-    _stage = ADJUSTS
+    _stage = Stage.ADJUSTS
 
     def __post_init__(self) -> None:
         number("factor", self.factor, 0, 1)
@@ -108,7 +111,7 @@ class ReduceOnPlateau(_Periodic):
         Monitor(self.monitor, self.mode, self.min_delta)
 
     def on_run_start(self, event: Event) -> None:
-        if not loop_of(event).program.scales_updates:
+        if not event.setup.scales_updates:
             raise ConfigError(
                 "ReduceOnPlateau cannot reach the optimizer of a custom step.\n"
                 "Define step(state, batch, key, lr_scale), and multiply your updates by lr_scale."
@@ -116,16 +119,17 @@ class ReduceOnPlateau(_Periodic):
         Monitor(self.monitor, self.mode).start(event, self.every_steps)
 
     def _act(self, event: Event) -> None:
-        scale = loop_of(event).lr_scale()
-        event.log(lr_scale=float(scale))
+        scale = event.lr_scale
+        event.log(lr_scale=scale)
         improved = Monitor(self.monitor, self.mode, self.min_delta).improved(event)
         if not improved and event.memory["waited"] >= self.patience and scale > self.min_scale:
             event.memory["waited"] = -self.cooldown
-            reduced = np.array(max(float(scale) * self.factor, self.min_scale), scale.dtype)
-            event.replace_state(event.state.replace(lr_scale=reduced))
+            state = event.state
+            reduced = np.array(max(scale * self.factor, self.min_scale), state.lr_scale.dtype)
+            event.replace_state(state.replace(lr_scale=reduced))
 
     def on_epoch_end(self, event: Event) -> None:
-        event.log(lr_scale=float(loop_of(event).lr_scale()))
+        event.log(lr_scale=event.lr_scale)
         super().on_epoch_end(event)
 
 
@@ -143,7 +147,7 @@ class TimeLimit(Handler):
         event.scratch["deadline"] = time.monotonic() + self.seconds
 
     def on_step(self, event: Event) -> None:
-        if loop_of(event).program.placement.agree(time.monotonic() >= event.scratch["deadline"]):
+        if event.all_hosts(time.monotonic() >= event.scratch["deadline"]):
             event.stop_run(resumable=True)
 
     on_epoch_end = on_step
@@ -174,7 +178,7 @@ class AverageWeights(_Periodic):
         check_periods(self)
 
     def _act(self, event: Event) -> None:
-        if event.epoch + loop_of(event).progress.in_epoch <= self.skip_epochs:
+        if event.epoch + event.in_epoch <= self.skip_epochs:
             return
         memory, weights = event.memory, event.weights
         memory["samples"] = memory.get("samples", 0) + 1

@@ -4,7 +4,8 @@ import dataclasses
 
 from axonal.data.batch import whole
 from axonal.errors import ConfigError
-from axonal.train.events import VALIDATES, Event, Handler, loop_of
+from axonal.train.events import Event, Handler
+from axonal.train.events.handler import Stage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,15 +16,14 @@ class Validate(Handler):
     """
 
     every_steps: int = dataclasses.field()
-    _stage = VALIDATES
+    _stage = Stage.VALIDATES
 
     def __post_init__(self) -> None:
         whole("every_steps", self.every_steps)
 
     def on_run_start(self, event: Event) -> None:
-        if loop_of(event).validation is None:
+        if not event.setup.has_validation:
             raise ConfigError("Validate needs validation data. Pass validation= to fit.")
 
     def on_step(self, event: Event) -> None:
-        loop = loop_of(event)
-        loop.log(loop.validate(), declared=True)
+        event.validate()

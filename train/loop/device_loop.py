@@ -2,9 +2,9 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 
 from axonal.data import Batch
-from axonal.nn.execution.plan import cpu_options, slow_in_loops
+from axonal.nn.execution.xla import compiler_options, slow_in_loops
 from axonal.nn.graph.shape_inference import explain
 from axonal.train import totals as sums
 from axonal.train.loop.feed import Chunk
-from axonal.train.state import AUGMENTATION, TrainState
+from axonal.train.state import AUGMENTATION, AnyWeights, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
@@ -24,18 +24,22 @@ from axonal.train.totals import Statistics, Totals
 CALL_SECONDS = 0.5
 """How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
 
+P = TypeVar("P", bound=Program, covariant=True)
+Carried: TypeAlias = TrainState | AnyWeights
+"""What a loop works on: the state in training, and the weights in evaluation."""
+
 
 class Outcome(NamedTuple):
     """The result of a call. If a step was not healthy, `stop` follows it and the rest is void."""
 
-    state: Any
+    state: Carried
     totals: Totals
     stop: int
     healthy: bool
 
 
 @dataclasses.dataclass
-class Kernel:
+class CompiledLoop:
     """The loop for chunks of one form.
 
     The number of steps is an argument, so one compiled program serves every call, and where the
@@ -53,7 +57,7 @@ class Kernel:
         return max(1, int(self.steps_per_call * seconds / CALL_SECONDS))
 
     def __call__(
-        self, state: Any, totals: Totals | None, chunk: Chunk, start: int, stop: int
+        self, state: Carried, totals: Totals | None, chunk: Chunk, start: int, stop: int
     ) -> Outcome:
         """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
         began = time.perf_counter()
@@ -65,36 +69,37 @@ class Kernel:
                 state, totals, chunk.arrays, chunk.ids, chunk.rows, status
             )
             state = state if new is None else new
-            # Waiting for the step before this one, the device never waits for the host.
+            # Read the previous step's status, not this one's, so that the device stays busy.
             if not np.asarray(before)[2]:
                 break
         stop, _, healthy = np.asarray(status).tolist()
         pace = (time.perf_counter() - began) / max(stop - start, 1)
-        # A short call overstates the cost of a step, so only a slow one may shrink the next.
+        # The fixed cost of a call makes a short call's steps look slow. So the next call gets
+        # fewer steps only if this one really took too long.
         steps = max(1, int(CALL_SECONDS / pace))
         if steps > self.steps_per_call or pace * (stop - start) > CALL_SECONDS:
             self.steps_per_call = steps
         return Outcome(state, totals, stop, bool(healthy))
 
 
-class Fused:
+class DeviceLoops:
     """A program's training or evaluation loop, compiled once for each form of chunk."""
 
     def __init__(self, program: Program, *, trains: bool) -> None:
         self._program, self._trains = program, trains
-        self._kernels: dict[Any, Kernel] = {}
+        self._compiled: dict[Hashable, CompiledLoop] = {}
 
-    def kernel(self, state: Any, chunk: Chunk, *, eager: bool = False) -> Kernel:
+    def compiled(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> CompiledLoop:
         """The loop for this chunk, validated and compiled if it is the first of its form."""
         data = chunk.arrays, chunk.ids, chunk.rows
         leaves, structure = jax.tree.flatten((state, data))
         form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
         key = form, chunk.gather, chunk.augmentations, eager
-        if key not in self._kernels:
-            self._kernels[key] = self._build(state, chunk, eager)
-        return self._kernels[key]
+        if key not in self._compiled:
+            self._compiled[key] = self._build(state, chunk, eager)
+        return self._compiled[key]
 
-    def batch(self, state: Any, chunk: Chunk, index: Any) -> tuple[Batch, Array | None]:
+    def batch(self, state: Carried, chunk: Chunk, index: Array | int) -> tuple[Batch, Array | None]:
         """The batch that a step sees, and which of its rows are real."""
         split = self._program.placement.split
         batch = chunk.gather(chunk.arrays, split(chunk.ids[index]))
@@ -105,19 +110,22 @@ class Fused:
             batch = _augment(state, self._program.widen(batch), chunk.augmentations)
         return batch, real
 
-    def _step(self, state: Any, batch: Batch, real: Array | None) -> tuple[Any, Statistics, Array]:
+    def _step(
+        self, state: Carried, batch: Batch, real: Array | None
+    ) -> tuple[TrainState | None, Statistics, Array]:
         if self._trains:
             return self._program.step(state, batch, real)
         return None, *self._program.measure(state, batch, real)
 
-    def _build(self, state: Any, chunk: Chunk, eager: bool) -> Kernel:
+    def _build(self, state: Carried, chunk: Chunk, eager: bool) -> CompiledLoop:
         # The check below and the loop share this function's one trace.
         step = jax.jit(self._step, inline=True)
         data = chunk.arrays, chunk.ids, chunk.rows
-        form = dataclasses.replace(chunk, arrays=Batch(None), ids=None, rows=None)
+        # The compiled loop is kept, and must not keep this chunk's data alive.
+        gather, augmentations = chunk.gather, chunk.augmentations
 
-        def once(state: Any, data: Any, index: Any) -> Any:
-            filled = dataclasses.replace(form, arrays=data[0], ids=data[1], rows=data[2])
+        def once(state: Carried, data: Any, index: Array | int) -> Any:
+            filled = Chunk(data[0], gather, data[1], data[2], 0, 0, augmentations, 0)
             return step(state, *self.batch(state, filled, index))
 
         traced = jax.jit(once).trace(state, data, np.int32(0))
@@ -130,15 +138,17 @@ class Fused:
         )
         if eager:
             loop = jax.disable_jit()(partial(self._loop, once, True))
-            return Kernel(loop, partial(placement.place, zeros))
-        on_cpu, jaxpr = placement.platform == "cpu", traced.jaxpr.jaxpr
-        loops = not (on_cpu and slow_in_loops(jaxpr))
+            return CompiledLoop(loop, partial(placement.place, zeros))
+        platform, jaxpr = placement.platform, traced.jaxpr.jaxpr
+        loops = not (platform == "cpu" and slow_in_loops(jaxpr))
         jitted = jax.jit(partial(self._loop, once, loops), donate_argnums=(0,) * self._trains)
         lowered = jitted.lower(state, placement.place(zeros), *data, np.zeros(3, np.int32))
-        compiled = lowered.compile(cpu_options(jaxpr) if on_cpu else None)
-        return Kernel(compiled, partial(placement.place, zeros), loops)
+        compiled = lowered.compile(compiler_options(jaxpr, platform))
+        return CompiledLoop(compiled, partial(placement.place, zeros), loops)
 
-    def _loop(self, once: Any, loops: bool, state: Any, totals: Totals, *arguments: Any) -> Any:
+    def _loop(
+        self, once: Callable[..., Any], loops: bool, state: Carried, totals: Totals, *arguments: Any
+    ) -> Any:
         *data, (start, stop, sound) = arguments
         placement = self._program.placement
 
@@ -152,11 +162,20 @@ class Fused:
             last = jax.lax.while_loop(lambda carry: (carry[0] < stop) & carry[1], body, first)
         index, healthy, new, totals = last if loops else body(first)
         if new is not None:
-            # Once per call, as a bad gradient in its last step has not yet reached a loss.
+            # A bad gradient shows in the next step's loss, so only the last step's can be missed.
             healthy &= self._program.is_sound(new)
-        # A step that was already under way when an earlier one failed does not count.
+        # With a call per step, one may be sent before an earlier failure is seen. It is void.
         status = jnp.stack([jnp.where(sound > 0, index, start), stop, sound * healthy])
         return placement.keep(new), *placement.whole((totals, status))
+
+
+class Runner(Generic[P]):
+    """A program with the loops that have been compiled for it, which outlast a call of `fit`."""
+
+    def __init__(self, program: P) -> None:
+        self.program = program
+        self.training = DeviceLoops(program, trains=True)
+        self.evaluation = DeviceLoops(program, trains=False)
 
 
 def _augment(state: TrainState, batch: Batch, functions: tuple[Callable[..., Any], ...]) -> Batch:

@@ -16,6 +16,7 @@ from axonal.data.dataset import Batches, Resident
 from axonal.data.prefetch import prefetch
 from axonal.errors import DataError
 from axonal.nn import host_arrays
+from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
 from axonal.train.objective.batch_check import Where, by_row
 from axonal.train.step.program import Program
@@ -37,8 +38,8 @@ class Chunk:
 
     arrays: Batch
     gather: Callable[[Batch, Any], Batch]
-    ids: Any
-    rows: Any
+    ids: jax.Array
+    rows: jax.Array | None
     start: int
     stop: int
     augmentations: tuple[Callable[..., Any], ...]
@@ -54,12 +55,13 @@ class Feed:
     def __init__(self, dataset: Dataset, program: Program, *, trains: bool) -> None:
         dataset.batches().close()  # Refuses a dataset that is not batched.
         self.dataset, self._program, self._trains = dataset, program, trains
-        self._orders: dict[int, Future[host_arrays.HostArray]] = {}
+        self._pads = program.pads("training" if trains else "inference")
+        self._orders: dict[int, Future[HostArray]] = {}
         self._augmentations = dataset.augmentations if trains else ()
-        self._resident, self._share = dataset.resident(), program.placement.share
+        self._resident, self._share = dataset.resident(), program.placement.hosts.share
         if self._share:
             host_batches.require_same(
-                program.placement, {"batches": dataset.steps, **dataset.signature()}
+                program.placement.hosts, {"batches": dataset.steps, **dataset.signature()}
             )
         if self._resident and self._share:
             ids = self._resident.ids[portion(len(self._resident.ids), self._share)]
@@ -93,7 +95,7 @@ class Feed:
     def _ordered(self, resident: Resident, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
         ready, self._orders = self._orders.get(epoch), {}
         order = ready.result() if ready else resident.order(epoch)
-        # A small model trains on a row in little more time than it takes to shuffle one.
+        # For a small model, shuffling takes nearly as long as training, so it overlaps with it.
         with ThreadPoolExecutor(1, "axonal-shuffle") as pool:
             if self._trains and len(order) >= _LONG_SHUFFLE:
                 self._orders[epoch + 1] = pool.submit(resident.order, epoch + 1)
@@ -136,13 +138,11 @@ class Feed:
 
         return Batch(*map(narrow, resident.arrays, checked))
 
-    def _gathered(
-        self, resident: Resident, order: host_arrays.HostArray, start: int
-    ) -> Iterator[Chunk]:
+    def _gathered(self, resident: Resident, order: HostArray, start: int) -> Iterator[Chunk]:
         size = min(self.dataset.batch_size or 1, len(order))
         full, rest = divmod(len(order), size)
         parts: list[tuple[Any, Any]] = [(order[: full * size].reshape(full, size), None)]
-        if rest and self._program.pads:
+        if rest and self._pads:
             # Padding repeats real rows, since a row of zeros can make a gradient NaN.
             ids = np.concatenate([parts[0][0], np.resize(order[-rest:], (1, size))])
             parts = [(ids, np.append(np.full(full, size), rest).astype(np.int32))]
@@ -175,7 +175,7 @@ class Feed:
             raise DataError("the dataset gave no batches. A factory must return a fresh iterator.")
 
     def _stacked(self, epoch: int, start: int) -> Iterator[Chunk]:
-        size = self.dataset.batch_size if self._program.pads else None
+        size = self.dataset.batch_size if self._pads else None
         stack = None
         with closing(self._checked(epoch, start)) as batches:
             for batch in batches:
@@ -196,10 +196,17 @@ class Feed:
             arrays = self._program.placement.place_stack(stack.arrays)
         return self._chunk(arrays, _take, stack.rows if stack.padded else None, stack.steps)
 
-    def _chunk(self, arrays: Batch, gather: Any, rows: Any, steps: int) -> Chunk:
-        ids, rows = self._program.placement.place((np.arange(count(arrays), dtype=np.int32), rows))
+    def _chunk(
+        self,
+        arrays: Batch,
+        gather: Callable[[Batch, Any], Batch],
+        rows: HostArray | None,
+        steps: int,
+    ) -> Chunk:
+        ids: Any = np.arange(count(arrays), dtype=np.int32)
+        placed: tuple[Any, Any] = self._program.placement.place((ids, rows))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
-        return Chunk(arrays, gather, ids, rows, 0, steps, self._augmentations, size)
+        return Chunk(arrays, gather, *placed, 0, steps, self._augmentations, size)
 
 
 def _take(arrays: Batch, index: Any) -> Batch:
@@ -221,7 +228,7 @@ class _Stack:
         self.rows, self.steps = np.zeros(capacity, np.int32), 0
         self._deadline = time.monotonic() + host_batches.CHUNK_SECONDS
 
-    def _form_of(self, batch: Batch) -> Any:
+    def _form_of(self, batch: Batch) -> object:
         leaves, structure = jax.tree.flatten(batch)
         return structure, [(max(len(x), self._size), x.shape[1:], x.dtype) for x in leaves]
 
@@ -239,7 +246,7 @@ class _Stack:
         return self.steps == len(self.rows) or time.monotonic() > self._deadline
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> host_arrays.HostArray:
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """An empty array on a 64-byte boundary, which a CPU device takes over without a copy."""
     size = int(np.prod(shape)) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 
@@ -38,13 +39,13 @@ class Interrupts:
         if self._pending is not None and not self._depth:
             self._deliver(self._pending, None)
 
-    def _receive(self, number: int, frame: Any) -> None:
+    def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._depth and self._pending is None:
             self._pending = number
         else:
             self._deliver(number, frame)
 
-    def _deliver(self, number: int, frame: Any) -> None:
+    def _deliver(self, number: int, frame: FrameType | None) -> None:
         self._pending = None
         previous = self._previous[signal.Signals(number)]
         if callable(previous):

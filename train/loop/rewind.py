@@ -5,12 +5,11 @@ copy is kept on the host now and then, and the calls since are replayed when som
 """
 
 import time
-from typing import Any
 
 import numpy as np
 
 from axonal.errors import DivergenceError
-from axonal.train.loop.device_loop import Kernel
+from axonal.train.loop.device_loop import CompiledLoop, Runner
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import TrainState
 from axonal.train.step.program import Program
@@ -22,10 +21,10 @@ _PATIENCE, _KEPT_BYTES = 100, 16 << 20
 class Rewind:
     """A copy of an earlier state, and the calls that have been made since."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._copy: Any = None
-        self._calls: list[tuple[Kernel, Chunk, int, int]] = []
+    def __init__(self, runner: Runner[Program]) -> None:
+        self._program, self._loops = runner.program, runner.training
+        self._copy: TrainState | None = None
+        self._calls: list[tuple[CompiledLoop, Chunk, int, int]] = []
         self._due = 0.0
 
     def forget(self) -> None:
@@ -33,35 +32,36 @@ class Rewind:
         self._copy = None
 
     def before(
-        self, state: TrainState, kernel: Kernel, chunk: Chunk, start: int, stop: int
+        self, state: TrainState, loop: CompiledLoop, chunk: Chunk, start: int, stop: int
     ) -> None:
         """Note a call that is about to consume `state`."""
         kept = sum({id(call[1]): call[1].own_bytes for call in self._calls}.values())
         stale = self._copy is None or kept > _KEPT_BYTES or time.perf_counter() > self._due
-        if self._program.placement.agree(stale):
+        if self._program.placement.hosts.all(stale):
             began = time.perf_counter()
             self._copy, self._calls = self._program.placement.to_host(state), []
             self._due = began + (time.perf_counter() - began) * _PATIENCE
-        self._calls.append((kernel, chunk, start, stop))
+        self._calls.append((loop, chunk, start, stop))
 
     def diverged(self, epoch: int, batch: int) -> DivergenceError:
         """The error for the last call, which began at this batch of this epoch and failed."""
+        assert self._copy
         placement = self._program.placement
         state = placement.copy_state(self._copy)
-        for kernel, chunk, start, stop in self._calls[:-1]:
-            state = kernel(state, None, chunk, start, stop).state
-        kernel, chunk, start, stop = self._calls[-1]
+        for loop, chunk, start, stop in self._calls[:-1]:
+            state = loop(state, None, chunk, start, stop).state
+        loop, chunk, start, stop = self._calls[-1]
         # Bisect for the first bad step: `state` is good at `good`, and one before `stop` is not.
         good = start
         while stop - good > 1:
             middle = (good + stop) // 2
-            outcome = kernel(placement.copy_state(state), None, chunk, good, middle)
+            outcome = loop(placement.copy_state(state), None, chunk, good, middle)
             if outcome.healthy:
                 state, good = outcome.state, middle
             else:
                 stop = outcome.stop
         batch += good - start
-        state, seen = placement.release((state, self._program.training.batch(state, chunk, good)))
+        state, seen = placement.release((state, self._loops.batch(state, chunk, good)))
         layer, cause = self._program.diagnose(state, *seen)
         step = int(state.step)
         return DivergenceError(

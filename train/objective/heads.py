@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from axonal.errors import AxonalError, ConfigError
-from axonal.nn.execution.compiler import Result, spoil
+from axonal.nn.execution.result import Result, spoil
 from axonal.nn.graph.shape_inference import explain
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.node import Node
 from axonal.nn.precision import DType
 from axonal.train.objective import logits
@@ -116,7 +117,9 @@ class Head:
                 flags.append(labels.reshape(need.shape) != need.ignore)
         return flags
 
-    def term(self, reading: Reading, y: Array, weight: Any, real: Any, training: bool) -> Term:
+    def term(
+        self, reading: Reading, y: Array, weight: Array | None, real: Array | None, training: bool
+    ) -> Term:
         """The loss on a batch. `real` marks the rows that are not padding."""
         assert self.loss
         view = self._view(self.loss, reading, y, weight, real)
@@ -133,7 +136,9 @@ class Head:
         total, weight = weighted(values, weights)["mean"]
         return Term(total if view.invalid is None else spoil(total, view.invalid), weight, count)
 
-    def statistics(self, reading: Reading, y: Array, weight: Any, real: Any) -> dict[str, Any]:
+    def statistics(
+        self, reading: Reading, y: Array, weight: Array | None, real: Array | None
+    ) -> dict[str, Any]:
         """Each metric's statistics on a batch."""
         statistics = {}
         for key, metric in self.metrics.items():
@@ -145,7 +150,9 @@ class Head:
                 statistics[key] = jax.tree.map(factor.__mul__, statistics[key])
         return statistics
 
-    def _view(self, score: Score, reading: Reading, y: Array, weight: Any, real: Any) -> View:
+    def _view(
+        self, score: Score, reading: Reading, y: Array, weight: Array | None, real: Array | None
+    ) -> View:
         shape = reading.output.shape
         prediction = reading.inner if score.undoes and self.ending.activation else reading.output
         need = self.target(score, shape, y.shape)
@@ -183,7 +190,7 @@ class Head:
                 "final\nLambda of jnp.log for classes, or of jax.scipy.special.logit for yes-or-no."
             )
 
-    def _weights_by_class(self) -> np.ndarray[Any, Any]:
+    def _weights_by_class(self) -> HostArray:
         task = self.loss.task if self.loss else None
         size = self.node.shape[-1] if task == "classes" else 2
         if task not in ("binary", "classes") or not isinstance(size, int):

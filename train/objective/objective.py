@@ -1,7 +1,7 @@
 """The objective: from weights and a batch to the terms of the loss and the metrics' statistics."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,13 +11,19 @@ from axonal.data import Batch
 from axonal.errors import ConfigError, DataError, listing, unknown
 from axonal.nn import Model, Weights
 from axonal.nn.execution import compiler
+from axonal.nn.execution.inference import infer
+from axonal.nn.execution.lowering import Lowering, mixes_rows
+from axonal.nn.execution.result import Result, spoil
 from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import explain
+from axonal.nn.kernels.kernel import Mode
+from axonal.nn.weights import Tree
 from axonal.train import losses, metrics
+from axonal.train.losses import LossLike
 from axonal.train.objective.heads import Head, Reading, Term
 from axonal.train.objective.penalties import Penalty
 from axonal.train.scores import Metric, is_number, library, mean, share, weighted
-from axonal.train.totals import Statistics
+from axonal.train.totals import Logs, Statistics
 
 EXTRA, PENALTY = "extra_loss", "penalty"
 
@@ -27,7 +33,7 @@ class Pass(NamedTuple):
 
     terms: dict[str, Term]
     readings: list[Reading]
-    state: Any
+    state: Tree
     failed: Array | None = None
 
 
@@ -42,10 +48,10 @@ class Objective:
     def __init__(
         self,
         model: Model,
-        loss: Any,
-        metrics: Any,
+        loss: LossLike | Mapping[str, LossLike] | None,
+        metrics: object,
         loss_weights: Mapping[str, float] | None,
-        class_weight: Any,
+        class_weight: object,
         penalties: Sequence[Penalty],
     ) -> None:
         self.model = model
@@ -83,11 +89,10 @@ class Objective:
         if len(set(keys)) < len(keys):
             raise ConfigError(f"two logs share a name among {listing(keys)}. Pass name= to one.")
 
-    @property
-    def mixes_rows(self) -> bool:
+    def mixes_rows(self, mode: Mode) -> bool:
         """Whether a layer, a loss or a metric lets one row affect another."""
         scores = (score for head in self.heads for score in head.scores)
-        return self.graph.mixes_rows or any(score.mixes_rows for score in scores)
+        return mixes_rows(self.graph, mode) or any(score.mixes_rows for score in scores)
 
     def part(self, value: Any, head: Head, field: str) -> Any:
         """A head's target or weight, from a batch's array or dict."""
@@ -106,41 +111,36 @@ class Objective:
             raise DataError(f"the data has no target for {head.title}. Use from_arrays(x, y).")
         return value
 
-    def run(
-        self,
-        weights: Weights,
-        batch: Batch,
-        real: Array | None,
-        *,
-        key: Array | None = None,
-        frozen: Collection[str] = (),
-        **options: Any,
+    def infer(
+        self, weights: Weights, batch: Batch, real: Array | None, lowering: Lowering | None
     ) -> Pass:
-        """Run the model and the losses. A key makes it a training pass.
-
-        `real` marks the rows that are not padding, and `options` go to the compiler.
-        """
-        model, full = self.model, self.model.precision.full
+        """Run the model in inference, lowered or by its plain definitions, and then the losses."""
+        model, lowering = self.model, lowering or compiler.plain(self.graph)
         inputs = model.boundary.on_device(batch.x)
-        result = compiler.run(
-            self.graph, model.precision, weights, inputs, key=key, frozen=frozen, **options
-        )
+        result = infer(self.graph, model.precision, lowering, weights, inputs)
+        return self.score(result, weights, batch, real, training=False)
+
+    def score(
+        self, result: Result, weights: Weights, batch: Batch, real: Array | None, *, training: bool
+    ) -> Pass:
+        """The losses on a pass over `graph`. `real` marks the rows that are not padding."""
+        full = self.model.precision.full
+        size = len(result.values[next(iter(self.graph.outputs.values()))])
         result.raise_faults()
         readings = [head.read(result) for head in self.heads]
         terms = {
-            _key(head.name, "loss"): head.term(r, *self._parts(batch, head), real, key is not None)
+            _key(head.name, "loss"): head.term(r, *self._parts(batch, head), real, training)
             for head, r in zip(self.heads, readings, strict=True)
             if head.loss
         }
         if EXTRA in self.factors:
-            values = sum(result.losses.values(), jnp.zeros(len(next(iter(inputs.values()))), full))
+            values = sum(result.losses.values(), jnp.zeros(size, full))
             total, rows = weighted(values, None if real is None else real.astype(full))["mean"]
             terms[EXTRA] = Term(total, rows, rows)
-        if (failed := result.failed()) is not None:
-            terms = {k: t._replace(total=compiler.spoil(t.total, failed)) for k, t in terms.items()}
+        if (failed := result.failed) is not None:
+            terms = {k: t._replace(total=spoil(t.total, failed)) for k, t in terms.items()}
         if self._penalties:
             # Counting it once for each real row makes it come out whole over tiles and batches.
-            size = len(next(iter(inputs.values())))
             rows = jnp.asarray(size, full) if real is None else real.sum(dtype=full)
             parts = (p(weights.params[a][b].astype(full)) for p, a, b in self._penalties)
             terms[PENALTY] = Term(rows * sum(parts), rows, rows)
@@ -153,7 +153,7 @@ class Objective:
             statistics |= head.statistics(reading, *self._parts(batch, head), real)
         return statistics
 
-    def logs(self, totals: Statistics) -> dict[str, Any]:
+    def logs(self, totals: Statistics) -> Logs:
         """The loss and the metrics, from summed statistics."""
         values = {key: mean(totals[key]) for key in self.factors}
         values["loss"] = self._total(totals)
@@ -180,7 +180,12 @@ def _key(output: str | None, name: str) -> str:
     return name if output is None else f"{output}_{name}"
 
 
-def _heads(model: Model, loss: Any, metrics: Any, class_weight: Any) -> list[Head]:
+def _heads(
+    model: Model,
+    loss: LossLike | Mapping[str, LossLike] | None,
+    metrics: object,
+    class_weight: object,
+) -> list[Head]:
     outputs = model.graph.outputs
     named = [name for name in outputs if name is not None]
 
@@ -209,8 +214,8 @@ def _heads(model: Model, loss: Any, metrics: Any, class_weight: Any) -> list[Hea
     return heads
 
 
-def _metrics(given: Any) -> list[Metric]:
+def _metrics(given: object) -> list[Metric]:
     if isinstance(given, Mapping):
         return [dataclasses.replace(metrics.resolve(m), name=name) for name, m in given.items()]
-    several = isinstance(given, list | tuple)
-    return [metrics.resolve(metric) for metric in (given if several else [given] * bool(given))]
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * bool(given)
+    return [metrics.resolve(metric) for metric in listed]

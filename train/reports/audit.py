@@ -5,7 +5,7 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
@@ -14,7 +14,17 @@ from axonal.nn import Precision
 from axonal.nn.graph.graph import Graph
 from axonal.nn.precision import DType
 from axonal.report import Report, Table
-from axonal.train.step.jaxpr_ops import CAST, LOSS, MOVES, OPTIMIZER, PRODUCTS, Place, floats, inner
+from axonal.train.step.jaxpr_ops import (
+    CAST,
+    LOSS,
+    MOVES,
+    OPTIMIZER,
+    PRODUCTS,
+    Place,
+    floats,
+    inner,
+    spec,
+)
 
 Kind = Literal["wide_product", "narrow_detour", "integer_round_trip"]
 
@@ -88,12 +98,12 @@ class Audit(Report):
         )
 
 
-def audit(jaxpr: Any, graph: Graph, precision: Precision, listed: Iterable[str]) -> Audit:
+def audit(jaxpr: core.Jaxpr, graph: Graph, precision: Precision, listed: Iterable[str]) -> Audit:
     """Audit the jaxpr of a training step on `graph`, with a row for each listed layer."""
     reader = _Reader(graph, precision)
     reader.read(jaxpr, [_Origin(data=True)] * len(jaxpr.invars), Place())
 
-    def names(*keys: Any) -> tuple[str, ...]:
+    def names(*keys: tuple[Place | str, str]) -> tuple[str, ...]:
         dtypes = next((reader.seen[key] for key in keys if reader.seen[key]), ())
         return tuple(dtype.name for dtype in sorted(dtypes, key=lambda d: (d.itemsize, d.name)))
 
@@ -132,15 +142,15 @@ class _Reader:
             if call.layer.computes_in != "full":
                 self.notes.pop(graph.name(call), None)
         self.notes |= dict.fromkeys(graph.select(precision.pinned), "pinned")
-        self.seen: dict[Any, set[DType]] = defaultdict(set)
+        self.seen: dict[tuple[Place | str, str], set[DType]] = defaultdict(set)
         self.findings: dict[tuple[str, Kind], Finding] = {}
 
-    def read(self, jaxpr: Any, arguments: Sequence[_Origin], outer: Place) -> list[_Origin]:
+    def read(self, jaxpr: core.Jaxpr, arguments: Sequence[_Origin], outer: Place) -> list[_Origin]:
         """Check each equation, and return the origins of the jaxpr's results."""
         # Whatever a call takes besides its body's arguments, such as a branch index, comes first.
         origins = dict(zip(reversed(jaxpr.invars), reversed(arguments), strict=False))
 
-        def origin(atom: Any) -> _Origin:
+        def origin(atom: core.Var | core.Literal) -> _Origin:
             return _Origin() if isinstance(atom, core.Literal) else origins.get(atom, _Origin())
 
         for equation in jaxpr.eqns:
@@ -148,12 +158,13 @@ class _Reader:
             if inner(equation) and not equation.primitive.name.startswith(("scatter", "reduce")):
                 results = self._call(equation, given, place)
             else:
-                self._check(equation, place)
+                for own in place.each():
+                    self._check(equation, own)
                 results = [self._follow(equation, given, place)] * len(equation.outvars)
             origins.update(zip(equation.outvars, results, strict=True))
         return list(map(origin, jaxpr.outvars))
 
-    def _call(self, equation: Any, given: list[_Origin], place: Place) -> list[_Origin]:
+    def _call(self, equation: core.JaxprEqn, given: list[_Origin], place: Place) -> list[_Origin]:
         results = [_Origin(any(each.data for each in given))] * len(equation.outvars)
         for body in inner(equation):
             if len(found := self.read(body, given, place)) == len(results):
@@ -167,7 +178,7 @@ class _Reader:
         ]
         return results if again == given else self._call(equation, again, place)
 
-    def _check(self, equation: Any, place: Place) -> None:
+    def _check(self, equation: core.JaxprEqn, place: Place) -> None:
         name, owner, policy = equation.primitive.name, place.owner, self._policy
         made = floats(equation.outvars)
         if name != CAST:
@@ -186,7 +197,7 @@ class _Reader:
         if owner == OPTIMIZER:
             least = policy.optimizer
         if name == CAST:
-            source = equation.invars[0].aval.dtype
+            source = spec(equation.invars[0]).dtype
             if source == jnp.bool_ or (
                 floats(equation.invars) and source.itemsize <= made[0].itemsize
             ):
@@ -199,11 +210,11 @@ class _Reader:
             wanted = "scope.dtype" if owner in self._layers else "the dtype of its arguments"
             self._flag(equation, place, "narrow_detour", problem, f"Use {wanted}, not {found}.")
 
-    def _follow(self, equation: Any, given: list[_Origin], place: Place) -> _Origin:
+    def _follow(self, equation: core.JaxprEqn, given: list[_Origin], place: Place) -> _Origin:
         """The origin of an operation's results. It flags an integer's return from a float."""
         origin, made = functools.reduce(_Origin.join, given, _Origin()), floats(equation.outvars)
         if equation.primitive.name == CAST and not _is_optimizers_scalar(equation, place):
-            source, target = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
+            source, target = spec(equation.invars[0]).dtype, spec(equation.outvars[0]).dtype
             # Positions worked out from shapes are safe in float32; half floats stop at 256.
             if made and source.kind in "iu" and (origin.data or target.itemsize == 2):
                 return origin._replace(integer=(place.owner, target.name))
@@ -220,15 +231,17 @@ class _Reader:
         )
         return origin if made and not mixed else _Origin(origin.data)
 
-    def _flag(self, equation: Any, place: Place, kind: Kind, problem: str, fix: str) -> None:
+    def _flag(
+        self, equation: core.JaxprEqn, place: Place, kind: Kind, problem: str, fix: str
+    ) -> None:
         source = os.path.basename(source_info_util.summarize(equation.source_info).split(" (")[0])
         problem += ", in the backward pass" * place.backward
         finding = Finding(place.owner, kind, problem, fix, source)
         self.findings.setdefault((place.owner, kind), finding)
 
 
-def _is_optimizers_scalar(equation: Any, place: Place) -> bool:
-    return place.owner == OPTIMIZER and all(v.aval.size == 1 for v in equation.outvars)
+def _is_optimizers_scalar(equation: core.JaxprEqn, place: Place) -> bool:
+    return place.owner == OPTIMIZER and all(spec(v).size == 1 for v in equation.outvars)
 
 
 def _narrowest(dtypes: Iterable[DType]) -> DType:

@@ -22,7 +22,7 @@ Range = tuple[float, float]
 
 def batch_specs(program: Supervised, batch_size: int, sizes: Mapping[str, int]) -> Batch:
     """The shapes and dtypes of a batch, which need no knowledge of valid values."""
-    shapes = sample_inputs.input_shapes(program.model, batch_size, sizes)
+    shapes = sample_inputs.input_shapes(program.model.graph, program.precision, batch_size, sizes)
     dtypes = program.model.boundary.dtypes
     x = {name: jax.ShapeDtypeStruct(shape, dtypes[name]) for name, shape in shapes.items()}
     y = {head.name: _spec(head, target) for head, _, target in _targets(program, shapes)}
@@ -38,7 +38,9 @@ def sample_batch(
     target_range: Range | Mapping[str, Range] | None,
 ) -> Batch:
     """See `Trainer.sample_batch`."""
-    x = sample_inputs.sample_inputs(program.model, batch_size, seed, sizes, ranges)
+    x = sample_inputs.sample_inputs(
+        program.model.graph, program.precision, batch_size, seed, sizes, ranges
+    )
     names = [head.name for head in program.objective.heads]
     given: dict[Any, Any] = dict.fromkeys(names, target_range)
     if isinstance(target_range, Mapping):

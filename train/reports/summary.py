@@ -3,12 +3,15 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import jax
+from jax.stages import Traced
 
-from axonal.nn import Summary
-from axonal.nn.reports.summary import summarize
+from axonal.data import Batch
+from axonal.nn import Plan, Summary
+from axonal.nn.execution import marks
+from axonal.nn.execution.xla import compiler_options
+from axonal.nn.reports.summary import seen_from, summarize
 from axonal.report import Table, size
 from axonal.train.state import TrainState
 from axonal.train.step import jaxpr_ops
@@ -28,6 +31,8 @@ class TrainingSummary(Summary):
         batch_bytes: One batch.
         working_bytes: The step's temporary buffers on one device, gradients among them, as the
             compiler reports them; `None` where it does not.
+        plan: The plan that the step runs by.
+        kernels: The kernels that it runs, each with its `layers` and its name as `kernel`.
     """
 
     forward_flops: Mapping[str, int]
@@ -37,6 +42,8 @@ class TrainingSummary(Summary):
     optimizer_bytes: int
     batch_bytes: int
     working_bytes: int | None
+    plan: Plan
+    kernels: tuple[marks.Mark, ...]
 
     def table(self) -> Table:
         model, forward = super().table(), dict(self.forward_flops)
@@ -45,10 +52,13 @@ class TrainingSummary(Summary):
             # A shared layer's work stands in its first row.
             first = forward.pop(row.name, None)
             work = f"{first:,} forward\n{self.backward_flops[row.name]:,} backward" if first else ""
-            rows.append((layer, output, options, params, work))
+            rows.append(
+                (layer, output, options, params, (work + self._kernel_lines(row.name)).strip())
+            )
         working = "not reported" if self.working_bytes is None else size(self.working_bytes)
         notes = (
             model.notes[0],
+            f"Plan: {self.plan}",
             f"FLOPs per step: {self.flops:,}",
             f"Weights: {size(self.param_bytes)}",
             f"Gradients: {size(self.gradient_bytes)}",
@@ -57,12 +67,22 @@ class TrainingSummary(Summary):
             f"Working memory, from the compiler: {working}",
         )
         return Table(
-            model.title, ("Layer", "Output shape", "Options", "Parameters", "FLOPs"), rows, notes
+            model.title,
+            ("Layer", "Output shape", "Options", "Parameters", "FLOPs and kernel"),
+            rows,
+            notes,
         )
+
+    def _kernel_lines(self, layer: str) -> str:
+        text = ""
+        for mark in (mark for mark in self.kernels if layer in mark.layers):
+            others = [seen_from(layer, name) for name in mark.layers if name != layer]
+            text += f"\nkernel {mark.kernel}" + f"\nwith {', '.join(others)}" * bool(others)
+        return text
 
 
 def summarize_step(
-    program: Supervised, traced: Any, plain: Any, state: TrainState, batch: Any
+    program: Supervised, traced: Traced, plain: Traced, state: TrainState, batch: Batch
 ) -> TrainingSummary:
     """Describe a step that was traced on this abstract state and batch. This compiles it.
 
@@ -76,7 +96,8 @@ def summarize_step(
     for place, count in jaxpr_ops.flops(plain.jaxpr.jaxpr, layers):
         work[place] += count
     gradients = jax.eval_shape(lambda w: update.trained(w, program.precision.full), state.weights)
-    memory = traced.lower().compile().memory_analysis()
+    options = compiler_options(traced.jaxpr.jaxpr, program.placement.platform)
+    memory = traced.lower().compile(options).memory_analysis()
     return TrainingSummary(
         model.precision,
         model.inputs,
@@ -88,8 +109,10 @@ def summarize_step(
         optimizer_bytes=_bytes((state.opt_state, state.accumulator)),
         batch_bytes=_bytes(batch),
         working_bytes=None if memory is None else memory.temp_size_in_bytes,
+        plan=program.lowering(batch).plan,
+        kernels=marks.kernels_in(traced.jaxpr.jaxpr),
     )
 
 
-def _bytes(tree: Any) -> int:
+def _bytes(tree: object) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,7 +1,7 @@
 """The program that runs a step of the user's own, and its checks."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -10,26 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.data import Batch
+from axonal.data import Batch, Dataset
 from axonal.errors import ConfigError, DataError, PrecisionError, columns, listing
 from axonal.nn import Precision, host_arrays
 from axonal.nn.graph.shape_inference import explain
+from axonal.nn.kernels.kernel import Mode
 from axonal.nn.precision import cast_floats, is_float
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where, by_row
-from axonal.train.state import TrainState
+from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.program import Program
 from axonal.train.step.update import all_finite, strong
-from axonal.train.totals import Statistics
+from axonal.train.totals import Logs, Statistics
 
 
 class Custom(Program):
     """The program of a `CustomTrainer`. The user's state rides in `TrainState.weights`."""
 
-    pads = False  # Nothing says that the step leaves the rows of a batch apart.
-
-    def __init__(self, step: Any, measure: Any, precision: Precision, placement: Placement) -> None:
+    def __init__(
+        self,
+        step: Callable[..., object],
+        measure: Callable[..., object] | None,
+        precision: Precision,
+        placement: Placement,
+    ) -> None:
         self._step, self._measure, self.precision, self.placement = (
             step,
             measure,
@@ -41,10 +46,13 @@ class Custom(Program):
             _parameters(measure, "measure(state, batch)")
         self.log_names, self.measure_names = [], []
 
-    def as_arrays(self, state: Any) -> Any:
+    def pads(self, mode: Mode) -> bool:
+        return False  # The step may well mix the rows of a batch.
+
+    def as_arrays(self, state: AnyWeights) -> AnyWeights:
         """A user's state as arrays that follow the policy. Python numbers get its dtypes."""
 
-        def convert(path: Any, leaf: Any) -> Any:
+        def convert(path: tuple[object, ...], leaf: object) -> object:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if isinstance(leaf, jax.Array):
                 return strong(leaf) if getattr(leaf, "weak_type", False) else leaf
@@ -79,7 +87,7 @@ class Custom(Program):
             raise ConfigError(f"a running state holds only arrays, unlike {listing(plain)}.")
         self._check_policy(state.weights)
 
-    def _check_policy(self, state: Any) -> None:
+    def _check_policy(self, state: AnyWeights) -> None:
         policy, leaves = self.precision, dtype_proof.named_leaves(state)
         allowed = list(dict.fromkeys((policy.params, policy.optimizer, policy.full)))
         expected = " or ".join(map(str, allowed))
@@ -99,7 +107,7 @@ class Custom(Program):
                 "For float64, make the state inside `with nn.Precision.of('float64').scope():`."
             )
 
-    def learn_log_names(self, state: TrainState, dataset: Any) -> None:
+    def learn_log_names(self, state: TrainState, dataset: Dataset) -> None:
         """Trace the step on a dataset's first batch, which also proves its fixed point."""
 
         def trace(state: TrainState, batch: Batch) -> None:
@@ -107,7 +115,7 @@ class Custom(Program):
 
         jax.eval_shape(trace, state, self._first_batch(dataset))
 
-    def learn_measure_names(self, weights: Any, dataset: Any) -> None:
+    def learn_measure_names(self, weights: AnyWeights, dataset: Dataset) -> None:
         """Trace `measure` on a dataset's first batch."""
         if self._measure is None:
             raise ConfigError(
@@ -115,19 +123,19 @@ class Custom(Program):
                 "Give it measure=, a function (state, batch) -> logs."
             )
 
-        def trace(weights: Any, batch: Batch) -> None:
+        def trace(weights: AnyWeights, batch: Batch) -> None:
             self.measure_names = list(self.measure(weights, batch, None)[0])
 
         jax.eval_shape(trace, weights, self._first_batch(dataset))
 
-    def _first_batch(self, dataset: Any) -> Batch:
+    def _first_batch(self, dataset: Dataset) -> Batch:
         with closing(dataset.batches()) as batches:
             if (batch := next(batches, None)) is None:
                 raise DataError("the dataset gave no batches.")
             return self.check(batch, by_row())
 
     def check(self, batch: Batch, where: Where) -> Batch:
-        def convert(field: str, key: str | None, value: Any) -> Any:
+        def convert(field: str, key: str | None, value: object) -> object:
             if isinstance(value, Mapping):
                 return {name: convert(field, name, part) for name, part in value.items()}
             if value is None:
@@ -157,11 +165,13 @@ class Custom(Program):
         statistics = self._statistics("step", result[1], batch)
         return state.replace(weights=new, step=state.step + 1), statistics, all_finite(statistics)
 
-    def measure(self, weights: Any, batch: Batch, real: Array | None) -> tuple[Statistics, Array]:
+    def measure(
+        self, weights: AnyWeights, batch: Batch, real: Array | None
+    ) -> tuple[Statistics, Array]:
         logs = _call("measure", self._measure, weights, self.widen(batch))
         return self._statistics("measure", logs, batch), jnp.array(True)
 
-    def _statistics(self, source: str, logs: Any, batch: Batch) -> Statistics:
+    def _statistics(self, source: str, logs: object, batch: Batch) -> Statistics:
         if not isinstance(logs, Mapping) or not all(
             isinstance(name, str) and isinstance(value, int | float | np.number | Array)
             for name, value in logs.items()
@@ -176,14 +186,16 @@ class Custom(Program):
             for name, value in logs.items()
         }
 
-    def logs(self, totals: Statistics) -> dict[str, Any]:
+    def logs(self, totals: Statistics) -> Logs:
         names = self.log_names if set(self.log_names) == set(totals) else totals
         return {name: totals[name]["total"] / totals[name]["rows"] for name in names}
 
     def is_sound(self, state: TrainState) -> Array:
         return _sound(state.weights)
 
-    def diagnose(self, state: TrainState, batch: Batch, real: Any) -> tuple[str | None, str]:
+    def diagnose(
+        self, state: TrainState, batch: Batch, real: Array | None
+    ) -> tuple[str | None, str]:
         new, statistics, _ = jax.jit(self.step)(state, batch, real)
         logs = [f"the log {name!r}" for name, sums in statistics.items() if not all_finite(sums)]
         leaves = dtype_proof.named_leaves(new.weights)
@@ -193,17 +205,17 @@ class Custom(Program):
             "Lower the learning rate or clip the gradients; mode='eager' lets you look inside."
         )
 
-    def describe(self) -> dict[str, Any]:
-        return {"step": "custom", "precision": repr(self.precision), "logs": list(self.log_names)}
+    def describe(self) -> dict[str, object]:
+        return {"step": "custom", "precision": self.precision, "logs": list(self.log_names)}
 
 
-def _sound(tree: Any) -> Array:
+def _sound(tree: object) -> Array:
     # A scalar such as the best loss so far may well be infinite.
     leaves = [x for x in jax.tree.leaves(tree) if is_float(x.dtype)]
     return all_finite([x if x.ndim else jnp.where(jnp.isinf(x), 0, x) for x in leaves])
 
 
-def _parameters(function: Any, form: str) -> Mapping[str, Any]:
+def _parameters(function: Callable[..., object], form: str) -> Mapping[str, inspect.Parameter]:
     try:
         signature = inspect.signature(function)
         extra = {"lr_scale": None} if "lr_scale" in signature.parameters else {}

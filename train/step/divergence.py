@@ -10,8 +10,9 @@ from jax import Array
 from axonal.data import Batch
 from axonal.errors import DivergenceError
 from axonal.nn import Node
+from axonal.nn.execution.compiler import Taps
 from axonal.nn.precision import is_float
-from axonal.nn.weights import leaves
+from axonal.nn.weights import Tree, leaves
 from axonal.train.state import TrainState
 from axonal.train.step.gradient import combine
 from axonal.train.step.step import Step
@@ -20,7 +21,9 @@ from axonal.train.step.update import all_finite
 _USUAL = "Lower the learning rate, clip the gradients, or scale the data with nn.Standardize."
 
 
-def diagnose(step: Step, state: TrainState, batch: Batch, real: Any) -> tuple[str | None, str]:
+def diagnose(
+    step: Step, state: TrainState, batch: Batch, real: Array | None
+) -> tuple[str | None, str]:
     """The first layer with a non-finite value or gradient, if any, and the cause in words."""
     graph, precision = step.objective.graph, step.update.precision
     for path, leaf in leaves(state.weights):
@@ -67,11 +70,13 @@ def bad_last_update(state: TrainState) -> DivergenceError:
     )
 
 
-def _watch(step: Step, nodes: list[Node], state: TrainState, batch: Batch, real: Any) -> Any:
+def _watch(
+    step: Step, nodes: list[Node], state: TrainState, batch: Batch, real: Array | None
+) -> Any:
     """Whether each value, the loss, each value's gradient and each layer's gradient are finite."""
     gradient = step.gradient(state, batch, real, reference=True)
 
-    def loss(params: Any, probes: list[Array]) -> tuple[Array, Any]:
+    def loss(params: Tree, probes: list[Array]) -> tuple[Array, Any]:
         probe, seen = dict(zip(nodes, probes, strict=True)), {}
 
         def tap(node: Node, value: Array) -> Array:
@@ -80,7 +85,7 @@ def _watch(step: Step, nodes: list[Node], state: TrainState, batch: Batch, real:
             seen[node] = jnp.isfinite(value).all()
             return _flag_gradient(value, probe[node])
 
-        done = gradient.run(params, tap=tap)
+        done = gradient.run(params, taps=Taps(tap))
         value = combine(done.terms, step.objective.factors)
         failed = False if done.failed is None else done.failed
         return value, ([seen[node] for node in nodes], jnp.isfinite(value), failed)

@@ -1,12 +1,13 @@
 """The proof that a state follows the policy, by abstract evaluation, before compiling."""
 
 import contextlib
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+import optax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from axonal.errors import (
     AxonalError,
@@ -19,10 +20,13 @@ from axonal.errors import (
 )
 from axonal.nn import Weights
 from axonal.nn.precision import is_float
+from axonal.nn.weights import Tree
 from axonal.train.state import TrainState
 from axonal.train.step import jaxpr_ops, optimizers
 from axonal.train.step.step import Step, no_line_search
 from axonal.train.step.update import Update
+
+T = TypeVar("T")
 
 # Known leaks: a part of the leaf's path, and the cause with its fix.
 _HINTS = {
@@ -40,15 +44,9 @@ _IN_SCOPE = (
     "\nCreate the optimizer inside `with model.precision.scope():`, as Optax otherwise reads "
     "float64 as float32."
 )
-# Optimizers that cannot work here, by the class of their state.
-_UNUSABLE = {
-    "DifferentiallyPrivateAggregateState": "this optimizer needs a gradient for each example, "
-    "and a Trainer has one for the batch.\nFor clipped, noisy steps with no privacy guarantee, "
-    "use optax.chain(optax.clip_by_global_norm(...), optax.noisy_sgd(...)).",
-}
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: object) -> dict[str, Any]:
     """Leaves by their dotted path, such as `0.mu.dense_0.kernel`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
@@ -56,17 +54,18 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     }
 
 
-def abstract(tree: Any) -> Any:
+def abstract(tree: T) -> T:
     """The shapes and dtypes of a tree's leaves, with no change of dtype by JAX's 64-bit mode."""
 
     def spec(leaf: Any) -> jax.ShapeDtypeStruct:
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
-    return jax.tree.map(spec, tree)
+    specs: T = jax.tree.map(spec, tree)
+    return specs
 
 
-def first_opt_state(update: Update, weights: Any) -> Any:
+def first_opt_state(update: Update, weights: Weights) -> object:
     """The abstract state that the optimizer starts with."""
     try:
         return jax.eval_shape(update.init, weights)
@@ -76,9 +75,17 @@ def first_opt_state(update: Update, weights: Any) -> Any:
 
 def check_optimizer(update: Update, state: TrainState) -> None:
     """Every floating leaf that holds per-parameter values has the policy's optimizer dtype."""
-    for name, refusal in _UNUSABLE.items():
-        if optimizers.parts(state.opt_state, name):
-            raise ConfigError(refusal)
+    if optimizers.parts(state.opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise ConfigError(
+            "this optimizer needs a gradient for each example, and a Trainer has one for the "
+            "batch.\nFor clipped, noisy steps with no privacy guarantee, use "
+            "optax.chain(optax.clip_by_global_norm(...), optax.noisy_sgd(...))."
+        )
+    if optimizers.has_inner_lookahead(state.opt_state):
+        raise ConfigError(
+            "optax.lookahead must be the outermost transformation.\n"
+            "Move the others inside it: optax.lookahead(optax.chain(...), ...)."
+        )
     policy, leaves = update.precision, named_leaves(state.opt_state)
     half = policy.optimizer.itemsize == 2
     suspects = {
@@ -125,12 +132,12 @@ def check_update(step: Step, state: TrainState) -> None:
     """An update fits the parameters, and leaves the form of every leaf of the state as it was."""
     update, full = step.update, step.update.precision.full
 
-    def loss(params: Any) -> jax.Array:
+    def loss(params: Tree) -> jax.Array:
         return sum(
             (jnp.sum(p**2, dtype=full) for p in jax.tree.leaves(params)), jnp.zeros((), full)
         )
 
-    def propose(grads: Any, state: TrainState) -> Any:
+    def propose(grads: Tree, state: TrainState) -> tuple[Tree, object]:
         value_fn = no_line_search if state.accumulator else loss
         return update.propose(state, grads, loss(update.point(state, full)), value_fn)
 
@@ -148,7 +155,7 @@ def check_update(step: Step, state: TrainState) -> None:
     )
     fix = "Each update needs the shape and dtype of its gradient: see where the optimizer casts."
     check_same(grads, capped, "the optimizer's updates are wrong", ("gradient", "update"), fix)
-    if optimizers.parts(state.opt_state, "MaskedState") and (raw := _raw(jaxpr.jaxpr, updates)):
+    if optimizers.parts(state.opt_state, optax.MaskedState) and (raw := _raw(jaxpr.jaxpr, updates)):
         raise ConfigError(
             f"optax.masked leaves the gradients of {listing(raw)} as they are, and adding them "
             "would raise the loss.\nTo keep layers fixed, use Trainer(frozen=...). To give them "
@@ -156,12 +163,12 @@ def check_update(step: Step, state: TrainState) -> None:
         )
 
 
-def _raw(jaxpr: Any, updates: Any) -> list[str]:
+def _raw(jaxpr: Jaxpr, updates: Tree) -> list[str]:
     """The updates that follow from gradients with no change of sign and no help from the state."""
     paths = list(named_leaves(updates))
     grads, turned = set(jaxpr.invars[: len(paths)]), {*jaxpr.invars[len(paths) :], *jaxpr.constvars}
 
-    def turns(equation: Any) -> bool:
+    def turns(equation: JaxprEqn) -> bool:
         nested = (each for body in jaxpr_ops.inner(equation) for each in body.eqns)
         return (
             equation.primitive.name in ("neg", "sub")
@@ -179,7 +186,7 @@ def _raw(jaxpr: Any, updates: Any) -> list[str]:
     return [path for path, v in results if not isinstance(v, Literal) and v in grads]
 
 
-def check_fixed_point(before: Any, after: Any) -> None:
+def check_fixed_point(before: object, after: object) -> None:
     """The state that leaves a step has the structure, shapes and dtypes of the one that entered."""
     check_same(
         before,
@@ -191,7 +198,9 @@ def check_fixed_point(before: Any, after: Any) -> None:
     )
 
 
-def check_same(expected: Any, found: Any, problem: str, sides: tuple[str, str], fix: str) -> None:
+def check_same(
+    expected: object, found: object, problem: str, sides: tuple[str, str], fix: str
+) -> None:
     """Raise a `ShapeError` or `PrecisionError` with the leaves in which two trees differ."""
     trees = named_leaves(expected), named_leaves(found)
     paths = trees[0] | trees[1]
@@ -209,11 +218,6 @@ def check_same(expected: Any, found: Any, problem: str, sides: tuple[str, str], 
 
 
 def _refusal(error: Exception, method: str) -> ConfigError:
-    if "attribute 'fast'" in str(error):
-        return ConfigError(
-            "optax.lookahead must be the outermost transformation.\n"
-            "Move the others inside it: optax.lookahead(optax.chain(...), ...)."
-        )
     return ConfigError(
         f"the optimizer's {method} failed on this model ({brief(error)}).\n"
         "It gets parameters as {layer: {name: array}}, without frozen layers, so its masks and "

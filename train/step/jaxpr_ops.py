@@ -1,12 +1,14 @@
 """Reading a traced step: which layer each operation belongs to, and what it does."""
 
 import math
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
+from jax.core import ShapedArray
 from jax.extend import core
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from axonal.nn.execution.compiler import LAYER_SCOPE
+from axonal.nn.execution import marks
 from axonal.nn.precision import DType, is_float
 
 LOSS, OPTIMIZER = "(loss)", "(optimizer)"
@@ -26,38 +28,52 @@ MOVES = frozenset(
 
 
 class Place(NamedTuple):
-    """Whose an operation is: a layer's, `LOSS` or `OPTIMIZER`; and in which pass."""
+    """Whose an operation is: a layer's, `LOSS` or `OPTIMIZER`; and in which pass.
+
+    Attributes:
+        others: The further layers whose work it does, in a kernel that covers several.
+    """
 
     owner: str = LOSS
     backward: bool = False
+    others: tuple[str, ...] = ()
 
-    def of(self, equation: Any, layers: Collection[str]) -> "Place":
+    def of(self, equation: JaxprEqn, layers: Collection[str]) -> "Place":
         """The place of an equation in a jaxpr that runs here."""
-        stack, owner = str(equation.source_info.name_stack), self.owner
-        before, found, rest = stack.partition(LAYER_SCOPE)
-        # A name may itself hold slashes and brackets, so take the longest that fits.
-        fits = (rest[:i] for i in range(len(rest), 0, -1) if rest[i : i + 1] in "/)")
-        if owner not in layers:
-            outside = (
-                LOSS if "objective" in before else OPTIMIZER if "optimizer" in before else owner
-            )
-            owner = next((name for name in fits if found and name in layers), outside)
-        return Place(owner, self.backward or "transpose(" in before)
+        outside = marks.outside_layers(equation)
+        place = self._replace(backward=self.backward or "transpose" in outside)
+        if self.owner in layers:
+            return place
+        if named := [name for name in marks.read(equation).layers if name in layers]:
+            return place._replace(owner=named[0], others=tuple(named[1:]))
+        if "objective" in outside:
+            return place._replace(owner=LOSS)
+        return place._replace(owner=OPTIMIZER) if "optimizer" in outside else place
+
+    def each(self) -> list["Place"]:
+        """A place for each layer that has a share in this one."""
+        return [Place(owner, self.backward) for owner in (self.owner, *self.others)]
 
 
-def inner(equation: Any) -> list[Any]:
+def inner(equation: JaxprEqn) -> list[Jaxpr]:
     """The jaxprs that an equation calls: a loop's body, a branch, a jitted function."""
     return list(core.jaxprs_in_params(equation.params))
 
 
-def floats(variables: Any) -> list[DType]:
+def spec(variable: Var | Literal) -> ShapedArray:
+    """The shape and dtype of a variable that is an array."""
+    assert isinstance(variable.aval, ShapedArray)
+    return variable.aval
+
+
+def floats(variables: Iterable[Var | Literal]) -> list[DType]:
     """The dtypes of those variables that are floating."""
     dtypes = (getattr(variable.aval, "dtype", None) for variable in variables)
     return [dtype for dtype in dtypes if dtype is not None and is_float(dtype)]
 
 
 def flops(
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     layers: Collection[str],
     outer: Place = Place(),  # noqa: B008
 ) -> Iterator[tuple[Place, int]]:
@@ -77,10 +93,10 @@ def flops(
             yield from ((where, turns * count) for where, count in flops(body, layers, place))
 
 
-def _count(equation: Any) -> int:
+def _count(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
-    shapes = [variable.aval.shape for variable in equation.invars]
-    size: int = math.prod(equation.outvars[0].aval.shape)
+    shapes = [spec(variable).shape for variable in equation.invars]
+    size: int = math.prod(spec(equation.outvars[0]).shape)
     if name == "dot_general":
         return int(2 * size * math.prod(shapes[0][a] for a in params["dimension_numbers"][0][0]))
     if name == "conv_general_dilated":

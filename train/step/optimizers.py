@@ -1,8 +1,9 @@
 """Optimizers by name, and the few of Optax's that need more than gradients."""
 
-import re
+import inspect
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import optax
 
 from axonal.errors import ConfigError, lookup
 from axonal.nn.weights import Tree
+
+Part = TypeVar("Part")
 
 # The default learning rate of each name.
 _RATES = dict.fromkeys(
@@ -28,7 +31,7 @@ def resolve(optimizer: str | optax.GradientTransformation) -> optax.GradientTran
         raise ConfigError(
             f"optimizer is a name or an Optax transformation, not {optimizer!r}. {fix}"
         )
-    if getattr(optimizer.init, "__qualname__", "").startswith("lookahead."):
+    if getattr(optimizer.init, "__annotations__", {}).get("return") is optax.LookaheadState:
         return _with_slow_weights(optimizer)
     if isinstance(optimizer, optax.GradientTransformation):
         optimizer = optax.with_extra_args_support(optimizer)
@@ -38,36 +41,58 @@ def resolve(optimizer: str | optax.GradientTransformation) -> optax.GradientTran
 def _offering(update: Callable[..., Any]) -> Callable[..., Any]:
     """`update`, given only those extra arguments that it takes.
 
-    A wrapper such as `optax.chain` hides its parts' signatures, so the only way to know is to try.
-    This happens while tracing, and costs a step nothing.
+    Its signature says which. A wrapper such as `optax.chain` takes all and hands them to parts
+    that may not, so if a call fails, the largest set of them that works is found by tracing.
     """
+    parameters = inspect.signature(update).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    refused: set[str] = set()
 
-    def offered(grads: Any, state: Any, params: Any, **extra: Any) -> Any:
+    def offered(grads: Tree, state: object, params: Tree, **extra: object) -> object:
+        def call(given: dict[str, object]) -> object:
+            return update(grads, state, params, **given)
+
+        def works(given: dict[str, object]) -> bool:
+            try:
+                jax.eval_shape(lambda: call(given))
+            except TypeError:
+                return False
+            return True
+
+        extra = {k: v for k, v in extra.items() if (takes_all or k in parameters)}
+        extra = {k: v for k, v in extra.items() if k not in refused}
         try:
-            return update(grads, state, params, **extra)
-        except TypeError as error:
-            refused = extra.keys() & re.findall(r"'(\w+)'", str(error))
-            if not refused or "unexpected keyword" not in str(error).lower():
+            return call(extra)
+        except TypeError:
+            sizes = reversed(range(len(extra)))
+            subsets = (dict(s) for n in sizes for s in itertools.combinations(extra.items(), n))
+            taken = next(filter(works, subsets), None)
+            # If the others pass as `None`, they were not refused: the error is the optimizer's own.
+            if taken is None or works(dict.fromkeys(extra) | taken):
                 raise
-        extra = {name: value for name, value in extra.items() if name not in refused}
-        return offered(grads, state, params, **extra)
+        refused.update(extra.keys() - taken.keys())
+        return call(taken)
 
     return offered
 
 
 class _Lookahead(NamedTuple):
-    inner: Any
+    inner: optax.LookaheadState
     slow: Tree
 
 
-def _with_slow_weights(lookahead: Any) -> optax.GradientTransformationExtraArgs:
+def _with_slow_weights(
+    lookahead: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
     """`optax.lookahead` wants a pair of parameter trees. The slow one goes into the state."""
 
     def init(params: Tree) -> _Lookahead:
         slow = jax.tree.map(jnp.copy, params)
         return _Lookahead(lookahead.init(optax.LookaheadParams(params, slow)), slow)
 
-    def update(grads: Tree, state: _Lookahead, params: Tree, **_: Any) -> tuple[Tree, _Lookahead]:
+    def update(
+        grads: Tree, state: _Lookahead, params: Tree, **_: object
+    ) -> tuple[Tree, _Lookahead]:
         pair = optax.LookaheadParams(params, state.slow)
         updates, inner = lookahead.update(grads, state.inner, pair)
         return updates.fast, _Lookahead(inner, optax.apply_updates(state.slow, updates.slow))
@@ -75,22 +100,25 @@ def _with_slow_weights(lookahead: Any) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def parts(opt_state: Any, name: str) -> list[Any]:
-    """The outermost parts of an optimizer's state whose class has this name."""
-
-    def matches(part: Any) -> bool:
-        return type(part).__name__ == name
-
-    return list(filter(matches, jax.tree.leaves(opt_state, is_leaf=matches)))
+def parts(opt_state: object, kind: type[Part]) -> list[Part]:
+    """The outermost parts of an optimizer's state that are of this class."""
+    found = jax.tree.leaves(opt_state, is_leaf=lambda part: isinstance(part, kind))
+    return [part for part in found if isinstance(part, kind)]
 
 
-def schedule_free(params: Tree, opt_state: Any, *, to_average: bool) -> Tree:
+def has_inner_lookahead(opt_state: object) -> bool:
+    """Whether `optax.lookahead` is inside another transformation, where it cannot work."""
+    inner = opt_state.inner.fast_state if isinstance(opt_state, _Lookahead) else opt_state
+    return bool(parts(inner, optax.LookaheadState))
+
+
+def schedule_free(params: Tree, opt_state: object, *, to_average: bool) -> Tree:
     """Go between a schedule-free optimizer's average `x` and its `y = b1 x + (1 - b1) z`.
 
     It takes gradients at `y`, but `x` is the one to evaluate, so a model's weights hold `x`. With
     any other optimizer the parameters come back as they are.
     """
-    for part in parts(opt_state, "ScheduleFreeState"):
+    for part in parts(opt_state, optax.contrib.ScheduleFreeState):
         held = dict(jax.tree.leaves_with_path(part.z))
 
         def convert(path: Any, param: Any, b1: Any = part.b1, held: Any = held) -> Any:

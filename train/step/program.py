@@ -2,28 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 from jax import Array
 
 from axonal.data import Batch
 from axonal.nn import Precision
+from axonal.nn.kernels.kernel import Mode
+from axonal.nn.layer import Layer
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where
-from axonal.train.state import TrainState
+from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step.update import is_sound
-from axonal.train.totals import Statistics
+from axonal.train.totals import Logs, Statistics
 
-if TYPE_CHECKING:
-    from axonal.train.loop.device_loop import Fused
+
+class LayerUse(NamedTuple):
+    """One call of a layer, with the names of the layers and inputs that feed it."""
+
+    layer: Layer
+    sources: tuple[str, ...]
 
 
 class Program(ABC):
     """A pure step, with the checks and the logs that go with it.
 
     Attributes:
-        pads: Whether a short batch may be filled up with rows that do not count.
         scales_updates: Whether the step heeds `TrainState.lr_scale`.
         log_names: The keys of `logs` in training.
         measure_names: The keys of `logs` in evaluation.
@@ -31,7 +35,6 @@ class Program(ABC):
 
     precision: Precision
     placement: Placement
-    pads: bool
     scales_updates = True
     log_names: Sequence[str]
     measure_names: Sequence[str]
@@ -39,6 +42,10 @@ class Program(ABC):
     @abstractmethod
     def validate(self, state: TrainState) -> None:
         """Raise unless the state follows the policy and fits this program."""
+
+    @abstractmethod
+    def pads(self, mode: Mode) -> bool:
+        """Whether a short batch may be filled up with rows that do not count."""
 
     @abstractmethod
     def check(self, batch: Batch, where: Where) -> Batch:
@@ -55,20 +62,27 @@ class Program(ABC):
         """The next state, the batch's statistics, and whether training can go on."""
 
     @abstractmethod
-    def measure(self, weights: Any, batch: Batch, real: Array | None) -> tuple[Statistics, Array]:
+    def measure(
+        self, weights: AnyWeights, batch: Batch, real: Array | None
+    ) -> tuple[Statistics, Array]:
         """A batch's statistics in evaluation, and whether the batch was valid."""
 
     @abstractmethod
-    def logs(self, totals: Statistics) -> dict[str, Any]:
+    def logs(self, totals: Statistics) -> Logs:
         """The logs, from summed statistics."""
 
     @abstractmethod
-    def diagnose(self, state: TrainState, batch: Batch, real: Any) -> tuple[str | None, str]:
+    def diagnose(
+        self, state: TrainState, batch: Batch, real: Array | None
+    ) -> tuple[str | None, str]:
         """Why the step from this state on this batch fails: a layer, if any, and the cause."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """What a resumed run must find unchanged, besides the state's own form, as JSON."""
+    def describe(self) -> dict[str, object]:
+        """What a resumed run must find unchanged, besides the state's own form.
+
+        A value is a literal, a dataclass such as a `Plan`, or a list of `LayerUse`s.
+        """
 
     def is_sound(self, state: TrainState) -> Array:
         """Whether the values of a traced state let training go on."""
@@ -77,17 +91,3 @@ class Program(ABC):
     def end_epoch(self, state: TrainState) -> TrainState:
         """The state once an epoch's last batch is done."""
         return state
-
-    @cached_property
-    def training(self) -> "Fused":
-        """The compiled loop over training steps."""
-        from axonal.train.loop.device_loop import Fused
-
-        return Fused(self, trains=True)
-
-    @cached_property
-    def evaluation(self) -> "Fused":
-        """The compiled loop over evaluation batches."""
-        from axonal.train.loop.device_loop import Fused
-
-        return Fused(self, trains=False)

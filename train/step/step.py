@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax import Array
 from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.nn import Weights
-from axonal.nn.execution.plan import Plan
+from axonal.nn.execution.compiler import plain
+from axonal.nn.execution.lowering import Lowering
 from axonal.nn.weights import Tree
 from axonal.train.objective.heads import Term
 from axonal.train.objective.objective import Objective
@@ -28,13 +29,13 @@ class Step:
     """A pure function from a state and a batch to the next state.
 
     Attributes:
-        plan: Gives the plan for a batch.
+        lowering: Gives the lowered graph for a batch.
     """
 
     objective: Objective
     update: Update
     accumulate: int
-    plan: Callable[[Batch], Plan]
+    lowering: Callable[[Batch], Lowering]
 
     def __call__(
         self, state: TrainState, batch: Batch, real: Array | None
@@ -78,9 +79,10 @@ class Step:
     def gradient(
         self, state: TrainState, batch: Batch, real: Array | None, *, reference: bool = False
     ) -> Gradient:
-        """This step's loss as a function of the trained parameters, by its plan or without one."""
-        plan, frozen = Plan() if reference else self.plan(batch), self.update.frozen
-        return Gradient(self.objective, plan, frozen, state.weights, batch, real, state.step_key())
+        """This step's loss as a function of the trained parameters, lowered or as the reference."""
+        lowering = plain(self.objective.graph) if reference else self.lowering(batch)
+        frozen, key = self.update.frozen, state.step_key()
+        return Gradient(self.objective, lowering, frozen, state.weights, batch, real, key)
 
     def empty_accumulator(self, weights: Weights) -> Accumulator | None:
         """The accumulator after an update."""
@@ -115,12 +117,13 @@ class Step:
         old = state.accumulator
         assert old
 
-        def add(key: str) -> Any:
-            return jax.tree.map(
+        def add(key: str) -> Tree:
+            total: Tree = jax.tree.map(
                 lambda total, grad: total + (grad * terms[key].count).astype(total.dtype),
                 old.grads[key],
                 grads[key],
             )
+            return total
 
         sums = Accumulator(
             {key: add(key) for key in terms},

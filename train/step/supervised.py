@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.nn import Weights
-from axonal.nn.execution.plan import Plan, bind, default_plan
+from axonal.nn.execution.default_plan import default_plan
+from axonal.nn.execution.lowering import Lowering, check_plan, lower
+from axonal.nn.kernels.kernel import Mode
+from axonal.nn.plan import Plan
 from axonal.nn.precision import cast_floats, is_traced
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import BatchCheck, Where
@@ -20,10 +23,10 @@ from axonal.train.objective.objective import Objective
 from axonal.train.state import TrainState, start
 from axonal.train.step import divergence, dtype_proof
 from axonal.train.step.eager import EagerStep
-from axonal.train.step.program import Program
+from axonal.train.step.program import LayerUse, Program
 from axonal.train.step.step import SKIPPED, Step
 from axonal.train.step.update import Update, first_scale
-from axonal.train.totals import Statistics
+from axonal.train.totals import Logs, Statistics
 
 
 class Supervised(Program):
@@ -38,10 +41,10 @@ class Supervised(Program):
         placement: Placement,
     ) -> None:
         self.objective, self.model, self.placement = objective, objective.model, placement
-        self.precision, self.pads = self.model.precision, not objective.mixes_rows
+        self.precision = self.model.precision
         self.measure_names = objective.log_names
         self.log_names = objective.log_names + [SKIPPED] * bool(first_scale(self.precision))
-        self.definition = Step(objective, update, accumulate, self.plan)
+        self.definition = Step(objective, update, accumulate, self.lowering)
         self.batch_check = BatchCheck(objective)
         self._plan = plan
         self._eager = EagerStep(self.definition)
@@ -50,26 +53,34 @@ class Supervised(Program):
             lambda w: placement.keep((update.init(w), self.definition.empty_accumulator(w)))
         )
         self._validate = functools.lru_cache(8)(self._validate_form)
-        self._default_plan = functools.lru_cache(64)(self._choose_plan)
-        if not isinstance(plan, Plan | None):
-            raise ConfigError(f"plan is an nn.Plan, as from train.tune, not {plan!r}.")
-        if plan:
-            objective.graph.select(plan.fast)
-            if plan.tile and not self.pads:
-                raise ConfigError("this plan has tiles, but a layer, loss or metric mixes rows.")
+        self._lower = functools.lru_cache(64)(self._lower_shapes)
+        if plan is not None:
+            check_plan(plan, objective.graph, "training")
+            if plan.tile and not self.pads("training"):
+                raise ConfigError(
+                    "this plan has tiles, but a loss or metric mixes rows.\n"
+                    "Leave tile= out of the plan, or declare your function with train.row_wise."
+                )
 
-    def plan(self, batch: Batch) -> Plan:
-        """The given plan, or the default one for this batch's shapes."""
+    def pads(self, mode: Mode) -> bool:
+        return not self.objective.mixes_rows(mode)
+
+    def lowering(self, batch: Batch, mode: Mode = "training") -> Lowering:
+        """The graph lowered by the given plan, or by the default one for this batch's shapes."""
         inputs = self.model.boundary.by_name(batch.x)
-        return self._plan or self._default_plan(tuple((n, x.shape) for n, x in inputs.items()))
+        return self._lower(tuple((name, x.shape) for name, x in inputs.items()), mode)
 
-    def _choose_plan(self, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Plan:
-        # Blocks and tiles would undo the division of a batch among devices.
-        if len(self.placement.devices) > 1:
-            return Plan()
-        self.model.boundary.check_shapes(shapes)
-        plan = default_plan(self.objective.graph, dict(shapes), self.placement.platform)
-        return plan if self.pads else dataclasses.replace(plan, tile=None)
+    def _lower_shapes(
+        self, shapes: tuple[tuple[str, tuple[int, ...]], ...], mode: Mode
+    ) -> Lowering:
+        graph, platform, plan = self.objective.graph, self.placement.platform, self._plan
+        if plan is None:
+            self.model.boundary.check_shapes(shapes)
+            plan = default_plan(graph, dict(shapes), platform, mode, len(self.placement.devices))
+            # In training a tile includes its part of the loss. In inference it is only the graph.
+            if mode == "training" and not self.pads(mode):
+                plan = dataclasses.replace(plan, tile=None)
+        return lower(graph, plan, platform, mode)
 
     def abstract_state(self) -> TrainState:
         """The shapes and dtypes of this program's state."""
@@ -102,7 +113,7 @@ class Supervised(Program):
             specs, structure = jax.tree.flatten(dtype_proof.abstract(state))
             self._validate(structure, tuple(specs))
 
-    def _validate_form(self, structure: Any, specs: tuple[Any, ...]) -> None:
+    def _validate_form(self, structure: PyTreeDef, specs: tuple[jax.ShapeDtypeStruct, ...]) -> None:
         state = structure.unflatten(specs)
         dtype_proof.check_optimizer(self.definition.update, state)
         fix = "Make the state with trainer.init, and keep each leaf's dtype when you replace it."
@@ -126,17 +137,22 @@ class Supervised(Program):
             return self._eager(state, batch, real)
         return self.definition(state, batch, real)
 
-    def measure(self, weights: Any, batch: Batch, real: Array | None) -> tuple[Statistics, Array]:
-        kernels = bind(self.plan(batch), self.objective.graph)
-        done = self.objective.run(weights, batch, real, kernels=kernels)
+    def measure(
+        self, weights: Weights, batch: Batch, real: Array | None
+    ) -> tuple[Statistics, Array]:
+        # Op by op, as in eager mode, the layers run their plain definitions.
+        lowering = self.lowering(batch, "inference") if is_traced(weights) else None
+        done = self.objective.infer(weights, batch, real, lowering)
         valid = jnp.array(True) if done.failed is None else ~done.failed
         return self.objective.statistics(done, batch, real), valid
 
-    def logs(self, totals: Statistics) -> dict[str, Any]:
+    def logs(self, totals: Statistics) -> Logs:
         skipped = {SKIPPED: totals[SKIPPED]["count"] * 1} if SKIPPED in totals else {}
         return self.objective.logs(totals) | skipped
 
-    def diagnose(self, state: TrainState, batch: Batch, real: Any) -> tuple[str | None, str]:
+    def diagnose(
+        self, state: TrainState, batch: Batch, real: Array | None
+    ) -> tuple[str | None, str]:
         return divergence.diagnose(self.definition, state, batch, real)
 
     def end_epoch(self, state: TrainState) -> TrainState:
@@ -153,18 +169,17 @@ class Supervised(Program):
         kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
         return self.placement.keep(kept), self.placement.whole(sound)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         graph = self.model.graph
-        layers: dict[str, str] = {}
+        layers: dict[str, list[LayerUse]] = {}
         for call in graph.calls:
-            text = f"{call.layer!r} of {', '.join(map(graph.source, call.inputs))}"
-            key = f"layer {graph.name(call)}"
-            layers[key] = f"{layers[key]}; {text}" if key in layers else text
+            use = LayerUse(call.layer, tuple(map(graph.source, call.inputs)))
+            layers.setdefault(f"layer {graph.name(call)}", []).append(use)
         return {
-            **{f"input {name}": str(node.shape) for name, node in graph.inputs.items()},
+            **{f"input {name}": node.shape for name, node in graph.inputs.items()},
             **layers,
-            "precision": repr(self.precision),
-            **({"plan": repr(self._plan)} if self._plan else {}),
+            "precision": self.precision,
+            **({"plan": self._plan} if self._plan else {}),
             "accumulate": self.definition.accumulate,
             "frozen": sorted(self.definition.update.frozen),
             "logs": list(self.log_names),

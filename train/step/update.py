@@ -45,7 +45,7 @@ class Update:
         trained: Tree = cast_floats(params, dtype)
         return trained
 
-    def init(self, weights: Weights) -> Any:
+    def init(self, weights: Weights) -> object:
         """The optimizer's first state."""
         return strong(self.optimizer.init(self.trained(weights, self.dtype)))
 
@@ -56,7 +56,7 @@ class Update:
 
     def propose(
         self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
-    ) -> tuple[Tree, Any]:
+    ) -> tuple[Tree, object]:
         """The optimizer's updates and next state, with the extra arguments that some need."""
 
         @jax.named_scope("objective")  # Tells the audit that this is not the optimizer's work.
@@ -150,7 +150,7 @@ def round_stochastically(x: Array, dtype: DType, noise: Array) -> Array:
     return jnp.where(jnp.isfinite(x), rounded, x).astype(dtype)
 
 
-def all_finite(tree: Any) -> Array:
+def all_finite(tree: object) -> Array:
     """Whether no floating leaf holds inf or NaN."""
     leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
     return functools.reduce(
@@ -166,12 +166,12 @@ def is_sound(state: TrainState) -> Array:
     """
     arrays = [x for x in jax.tree.leaves((state.opt_state, state.accumulator)) if x.ndim]
     leaves = jax.tree.leaves((state.weights, arrays))
-    # A check for each leaf would take a quarter of a small model's time to compile.
+    # Small leaves are checked together: one check each would add a third to the time to compile.
     small: dict[DType, list[Array]] = {}
     for x in leaves:
         if x.size <= _SMALL_LEAF and jnp.issubdtype(x.dtype, jnp.inexact):
             small.setdefault(x.dtype, []).append(x.ravel())
-    # Only inf and NaN give anything but 0 here.
+    # Zero times a finite value is 0, and times inf or NaN is NaN.
     sums = [(barrier(jnp.concatenate(parts)) * 0).sum() for parts in small.values()]
     return all_finite((sums, [x for x in leaves if x.size > _SMALL_LEAF]))
 

@@ -16,9 +16,10 @@ from axonal.errors import AxonalError, ConfigError, brief
 from axonal.nn import Plan
 from axonal.nn.checks import probes
 from axonal.nn.execution import fit_scalers
-from axonal.nn.kernels import KERNELS
-from axonal.nn.kernels.cpu.barriers import block_size
+from axonal.nn.execution.lowering import lower
+from axonal.nn.execution.xla import Compiled
 from axonal.nn.layers.recurrent import Recurrent
+from axonal.nn.microbatches import microbatch_size
 from axonal.report import Report, Table
 from axonal.train.loop.feed import Feed
 from axonal.train.objective.batch_check import by_row
@@ -96,7 +97,9 @@ def tune(
     deadline, trainer = time.monotonic() + seconds, dataclasses.replace(trainer, plan=None)
     batch = trainer.sample_batch(batch_size, sizes=sizes, ranges=ranges, target_range=target_range)
     model, weights = trainer.model, trainer.model.init()
-    weights = fit_scalers.adapt(model, weights, lambda: [batch], fit_scalers.scalers(model.graph))
+    weights = fit_scalers.adapt(
+        model.graph, model.precision, weights, lambda: [batch], fit_scalers.scalers(model.graph)
+    )
     bench = _Bench(trainer, trainer.init(weights=weights), batch)
     if candidates is None:
         proposals = _search(bench)
@@ -111,28 +114,29 @@ def tune(
                 bench.trials.append(_Trial(label, plan, problem="not tried: out of time"))
             else:
                 bench.attempt(label, plan)
-    title = f"Plans for batches of {batch_size} on {trainer._program.placement.name}"
+    title = f"Plans for batches of {batch_size} on {trainer.runner.program.placement.name}"
     print(_Trials(bench.trials, bench.best, title))
     return bench.best.plan
 
 
 def _search(bench: "_Bench") -> Iterator[tuple[str, Plan]]:
     """The default plan, then one change at a time to whichever plan is then the best."""
-    program, rows = bench.trainer._program, len(jax.tree.leaves(bench.batch)[0])
+    program, rows = bench.trainer.runner.program, len(jax.tree.leaves(bench.batch)[0])
     graph = program.model.graph
 
     def changed(**changes: Any) -> Plan:
         return dataclasses.replace(bench.best.plan, **changes)
 
-    yield "default", program.plan(bench.batch)
-    if program.pads:
+    yield "default", program.lowering(bench.batch).plan
+    if program.pads("training"):
         yield "no tiles", changed(tile=None)
-        for tile in (block_size(rows, rows >> halvings) for halvings in range(1, 6)):
+        for tile in (microbatch_size(rows, rows >> halvings) for halvings in range(1, 6)):
             if tile < rows:
                 yield f"tiles of {tile}", changed(tile=tile)
+    # A plan names layers, not kernels, so each kind of layer is switched on or off.
     kinds: dict[str, set[str]] = {}
-    for call in graph.calls:
-        if type(call.layer) in KERNELS:
+    for group in lower(graph, Plan(fast="*"), program.placement.platform, "training").groups:
+        for call in group.calls if group.kernel else ():
             kinds.setdefault(type(call.layer).__name__, set()).add(graph.name(call))
     for kind, names in kinds.items():
         fast = graph.select(bench.best.plan.fast) & set().union(*kinds.values())
@@ -169,19 +173,23 @@ class _Bench:
         if trial.seconds < self.best.seconds * _MARGIN:
             self.best = trial
 
-    def _results(self, trainer: Trainer) -> Any:
+    def _results(self, trainer: Trainer) -> Sequence[object]:
         """The loss, the layers' new state and the gradients, on the host."""
-        program = trainer._program
+        program = trainer.runner.program
         step, factors = program.definition, program.objective.factors
 
-        def results(state: TrainState, batch: Batch) -> Any:
+        def results(state: TrainState, batch: Batch) -> object:
             params = step.update.point(state, program.precision.full)
             grads, done = step.gradient(state, batch, None)(params, factors)
             return (combine(done.terms, factors), done.state), grads
 
-        return jax.device_get(jax.jit(results)(self._state, program.check(self.batch, by_row())))
+        compiled = Compiled(results, program.placement.platform)
+        found: Sequence[object] = jax.device_get(
+            compiled(self._state, program.check(self.batch, by_row()))
+        )
+        return found
 
-    def _disagreement(self, found: Any) -> str:
+    def _disagreement(self, found: Sequence[object]) -> str:
         dtype = self.trainer.model.precision.compute
         gradients = probes.tolerance(dtype, gradients=True)
         limits = probes.tolerance(dtype), max(gradients, _GRADIENT_GAP * (dtype.itemsize < 8))
@@ -193,16 +201,16 @@ class _Bench:
 
     def _time(self, trainer: Trainer) -> float:
         """Seconds per step in the loop that `fit` runs."""
-        program = trainer._program
+        program = trainer.runner.program
         dataset = data.from_arrays(*self.batch).batch(len(jax.tree.leaves(self.batch)[0]))
         with Feed(dataset, program, trains=True).epoch(0, 0) as chunks:
             chunk = next(chunks)
-        ids = np.repeat(np.asarray(chunk.ids), _STEPS, axis=0)
+        ids: Any = np.repeat(np.asarray(chunk.ids), _STEPS, axis=0)
         chunk = dataclasses.replace(chunk, ids=program.placement.place(ids))
-        kernel, steps, paces = program.training.kernel(self._state, chunk), 1, []
+        loop, steps, paces = trainer.runner.training.compiled(self._state, chunk), 1, []
         for _ in range(_CALLS + 2):
             state, began = program.placement.copy_state(self._state), time.perf_counter()
-            done = kernel(state, None, chunk, 0, steps).stop
+            done = loop(state, None, chunk, 0, steps).stop
             paces.append((time.perf_counter() - began) / done)
-            steps = program.placement.agree(min(_STEPS, math.ceil(_CALL_SECONDS / paces[-1])))
+            steps = program.placement.hosts.least(min(_STEPS, math.ceil(_CALL_SECONDS / paces[-1])))
         return statistics.median(paces[-_CALLS:])

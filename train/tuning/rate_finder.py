@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import optax
@@ -13,7 +13,8 @@ from axonal.data.batch import whole
 from axonal.errors import ConfigError, DivergenceError
 from axonal.nn import Weights
 from axonal.train.display import plots
-from axonal.train.events import Event, loop_of, number, on
+from axonal.train.events import Event, on
+from axonal.train.options import number
 from axonal.train.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class RateSweep:
 
 def find_learning_rate(
     trainer: Trainer,
-    dataset: Any,
+    dataset: object,
     optimizer: Callable[[float], optax.GradientTransformation] | None = None,
     *,
     low: float = 1e-6,
@@ -117,7 +118,7 @@ def find_learning_rate(
 
     def record(event: Event) -> None:
         losses.append(event.logs["loss"])
-        loop_of(event).progress.totals = None  # So that the next loss is that of one update.
+        event.reset_means()  # So that the next loss is that of one update.
         smoothed = RateSweep(rates, losses).smoothed
         scale = max(map(abs, smoothed[:5])) or math.inf
         if len(losses) == steps or smoothed[-1] > smoothed[0] + (_BLOWN_UP - 1) * scale:

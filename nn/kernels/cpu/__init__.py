@@ -1,1 +1,26 @@
 """The kernels for a CPU."""
+
+from axonal.nn.kernels.cpu import (
+    attention,
+    convolution,
+    dense,
+    folded_norm,
+    gelu,
+    lstm,
+    norms,
+    pooling,
+    query_key_value,
+)
+
+KERNELS = [
+    folded_norm.KERNEL,
+    query_key_value.KERNEL,
+    attention.KERNEL,
+    convolution.KERNEL,
+    dense.KERNEL,
+    gelu.KERNEL,
+    lstm.KERNEL,
+    norms.BATCH_NORM,
+    norms.LAYER_NORM,
+    pooling.KERNEL,
+]

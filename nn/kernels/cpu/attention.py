@@ -5,26 +5,32 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.nn.kernels.cpu.barriers import barrier, transposed
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.attention import Attention
 from axonal.nn.scope import Scope
 
 _Saved = tuple[Array, Array, Array, Array, Array, Array | None]
 
 
-def attention(layer: Attention, scope: Scope, *inputs: Array) -> Array | None:
-    """`Attention.forward` in the full dtype, without dropout or grouped queries."""
-    query, key, _ = inputs
-    dropping = scope.training and layer.dropout
-    if dropping or scope.dtype != scope.full or query.shape[-1] != key.shape[-1]:
-        return None
+def _accepts(site: Site[Attention]) -> bool:
+    """The full dtype, without dropout or grouped queries."""
+    scope, (query, key, _) = site.scope, site.inputs
+    dropping = scope.training and site.layer.dropout
+    return not dropping and scope.dtype == scope.full and query.shape[-1] == key.shape[-1]
 
+
+def _run(site: Site[Attention]) -> Array:
     def attend(
         scope: Scope, query: Array, key: Array, value: Array, allowed: Array | None
     ) -> Array:
         y: Array = _attend(query[:, :, :, 0], key, value, allowed)
         return y
 
-    return layer.run(scope, *inputs, attend=attend)
+    return site.layer.run(site.scope, *site.inputs, attend=attend)
+
+
+KERNEL = Kernel("attention", Chain(Attention), _run, _accepts)
 
 
 def _by_head(x: Array) -> Array:
@@ -50,7 +56,8 @@ def _forward(query: Array, key: Array, value: Array, allowed: Array | None) -> t
 def _backward(saved: _Saved, grad: Array) -> tuple[Array, Array, Array, None]:
     query, key, value, weights, y, allowed = saved
     by_y = _by_head(grad)
-    # The softmax's sum over keys of weight times gradient equals this sum over a head's size.
+    # The softmax's gradient needs sum(weights * by_weights) over the keys. That equals
+    # sum(y * by_y) over a head's features, which is the shorter sum.
     expected = barrier((by_y * y).sum(-1, keepdims=True))
     by_logits = weights * (_rows_by_rows(by_y, value) - expected)
     by_logits = barrier(by_logits if allowed is None else jnp.where(allowed[:, None], by_logits, 0))

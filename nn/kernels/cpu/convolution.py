@@ -1,43 +1,62 @@
-"""The choice between two ways to convolve: by patch matrices, or by XLA's libraries directly."""
+"""The choice between two ways to convolve: by im2col, or by XLA's own convolution."""
 
 import math
+from collections.abc import Callable
 
 import jax
 from jax import Array
 
 from axonal.nn.kernels.cpu import direct_convolution, im2col_convolution
 from axonal.nn.kernels.cpu.short_channels import along, as_lines
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.patterns import Chain
+from axonal.nn.layers import convolution
 from axonal.nn.layers.convolution import Conv, zero_masked
 from axonal.nn.layers.geometry import Geometry
-from axonal.nn.scope import Scope
 
 # Before JAX 0.11, XLA runs most 2-D convolutions on one core.
 _THREADS_2D = jax.__version_info__ >= (0, 11)
 
 
-def convolution(layer: Conv, scope: Scope, x: Array) -> Array | None:
-    """`Conv.forward`, unless neither way covers it."""
-    geometry, (kernel, bias) = layer.geometry(x.shape), layer.variables(scope, x)
-    ways = (
-        (direct_convolution, im2col_convolution)
-        if _direct_is_faster(geometry, *kernel.shape[-2:])
-        else (im2col_convolution, direct_convolution)
-    )
-    way = next((way for way in ways if way.covers(geometry, x)), None)
-    if way is None:
-        return None
-    y: Array = way.convolve(zero_masked(scope, x), kernel, geometry)
+def convolve(x: Array, kernel: Array, bias: Array | None, geometry: Geometry) -> Array:
+    """A convolution with its bias, by the fastest method that covers it."""
+    y = _method(x, kernel, geometry)(x, kernel, geometry)
     lines = as_lines(y)
     return y if bias is None else (lines + along(lines, bias)).reshape(y.shape)
 
 
+def _method(x: Array, kernel: Array, geometry: Geometry) -> Callable[..., Array]:
+    direct, im2col = direct_convolution.covers(geometry, x), im2col_convolution.covers(geometry, x)
+    if direct and (not im2col or _direct_is_faster(geometry, *kernel.shape[-2:])):
+        return direct_convolution.convolve
+    return im2col_convolution.convolve if im2col else convolution.convolve
+
+
 def _direct_is_faster(geometry: Geometry, channels: int, filters: int) -> bool:
-    """Patches cost a copy for each tap. XLA transposes instead, which long patches repay."""
+    """im2col copies the input once for each tap, and XLA only transposes it, but at a fixed cost.
+
+    So XLA wins where a patch, `taps * channels`, is long.
+    """
     rank, taps = len(geometry.window), math.prod(geometry.window)
     if taps <= 9 and max(geometry.strides) > 1:
-        # XLA multiplies by the zeros that it puts between the gradient's values.
+        # For a stride, XLA puts zeros between the gradient's values and multiplies by them too.
         return rank == 2 and _THREADS_2D and taps * channels >= 512
     if rank == 2 and not _THREADS_2D:
-        # Its matrix product is also slow if both of the kernel's sides are very short.
+        # im2col's matrix product is also slow if both the patch and the filters are very few.
         return (taps > 9 and taps * channels >= 1024) or max(taps * channels, filters) < 8
     return rank < 3 and taps > 1 and taps * channels >= 100
+
+
+def _accepts(site: Site[Conv]) -> bool:
+    (x,) = site.inputs
+    geometry = site.layer.geometry(x.shape)
+    return direct_convolution.covers(geometry, x) or im2col_convolution.covers(geometry, x)
+
+
+def _run(site: Site[Conv]) -> Array:
+    layer, scope, (x,) = site.layer, site.scope, site.inputs
+    kernel, bias = layer.variables(scope, x)
+    return convolve(zero_masked(scope, x), kernel, bias, layer.geometry(x.shape))
+
+
+KERNEL = Kernel("convolution", Chain(Conv), _run, _accepts)

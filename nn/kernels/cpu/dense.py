@@ -4,26 +4,44 @@ import jax
 from jax import Array
 
 from axonal.nn.kernels.cpu.barriers import transposed
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.linear import Dense
-from axonal.nn.scope import Scope
 
 _SMALL = 1 << 13
 
 
-def dense(layer: Dense, scope: Scope, x: Array) -> Array | None:
-    """`Dense.forward`, with the leading axes joined so that no gradient needs a large transpose."""
-    if x.size == x.shape[-1]:
-        return None  # With one row, XLA folds the kernel's gradient into the update.
-    y = _product(x.reshape(-1, x.shape[-1]), layer.kernel(scope, x))
-    return layer.add_bias(scope, y).reshape(*x.shape[:-1], layer.units)
+def affine(x: Array, kernel: Array, bias: Array | None) -> Array:
+    """`x @ kernel + bias`, with the leading axes joined so that no gradient needs a transpose."""
+    y: Array = _product(x.reshape(-1, x.shape[-1]), kernel)
+    return (y if bias is None else y + bias).reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def repays_copy(kernel: Array, rows: int) -> bool:
+    """Whether rewriting these weights costs little beside their product with so many rows."""
+    return kernel.size <= _SMALL or rows >= kernel.size // kernel.shape[-1]
+
+
+def _accepts(site: Site[Dense]) -> bool:
+    """More than one row. With one, XLA fuses the weights' gradient into their update."""
+    (x,) = site.inputs
+    return x.size > x.shape[-1]
+
+
+def _run(site: Site[Dense]) -> Array:
+    (x,) = site.inputs
+    return affine(x, site.layer.kernel(site.scope, x), site.layer.read_bias(site.scope))
+
+
+KERNEL = Kernel("dense", Chain(Dense), _run, _accepts)
 
 
 def transposed_product(a: Array, b: Array) -> Array:
     """`a.T @ b`.
 
-    XLA hands a transposed left side to a library that wakes threads even for a small product, so
-    a small matrix is transposed first. That library is also up to twice as fast with the narrower
-    matrix on the left, which repays transposing the result of a long sum.
+    XLA gives a product with a transposed left side to a library that wakes its threads even for
+    small work, so a small `a` is transposed first. That library is also up to twice as fast with
+    the narrower matrix on the left, so a long sum is computed as `(b.T @ a).T` if `b` is narrower.
     """
     if a.size <= _SMALL and min(a.shape[1], b.shape[1]) > 1:
         return transposed(a) @ b

@@ -7,13 +7,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.nn.kernels.cpu.barriers import barrier
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.activations import GELU
-from axonal.nn.scope import Scope
 
 
-def gelu(layer: GELU, scope: Scope, x: Array) -> Array | None:
-    """`GELU.forward`, but not in half precision, where `1 + erf` would lose the negative tail."""
-    return None if layer.approximate or x.dtype.itemsize < 4 else _gelu(x)
+def _accepts(site: Site[GELU]) -> bool:
+    """Not half precision, in which `1 + erf` would lose the negative tail."""
+    return not site.layer.approximate and site.inputs[0].dtype.itemsize >= 4
+
+
+def _run(site: Site[GELU]) -> Array:
+    y: Array = _gelu(*site.inputs)
+    return y
+
+
+KERNEL = Kernel("gelu", Chain(GELU), _run, _accepts)
 
 
 def _cdf(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The patches of a convolution, gathered through tables of positions.
+"""im2col: the patches of a convolution, gathered through tables of positions.
 
 A table serves every rank, stride, dilation and padding alike, and a gather of whole channel vectors
 runs at the speed of a copy, which slices joined on the last axis do not.

@@ -1,7 +1,7 @@
-"""Convolution as a matrix of patches times the kernel, a block of rows at a time.
+"""Convolution by im2col: a matrix of the input's patches times the weights, in microbatches.
 
-Patches that fill more than one block are gathered anew for the backward pass, so a layer holds only
-one block's at a time.
+With more than one microbatch, the backward pass gathers the patches again, so that a layer holds
+only one microbatch's at a time.
 """
 
 import functools
@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.nn.kernels.cpu.barriers import barrier, block_size, over_blocks, transposed
+from axonal.nn.kernels.cpu.barriers import barrier, transposed
 from axonal.nn.kernels.cpu.dense import transposed_product
 from axonal.nn.kernels.cpu.im2col import gather, matrix, output_sizes, row_numbers, tables
 from axonal.nn.kernels.cpu.short_channels import barrier_as_lines
 from axonal.nn.layers.geometry import Geometry
+from axonal.nn.microbatches import microbatch_size, over_microbatches
 
-BLOCK_BYTES = 6 << 20
-"""The size of a block's patch matrix, unless one example's is larger."""
+MICROBATCH_BYTES = 6 << 20
+"""The size of a microbatch's patch matrix, unless one example's is larger."""
 
 MOST_BYTES = 32 << 20
 """The bound on a patch matrix."""
@@ -37,9 +38,9 @@ def covers(geometry: Geometry, x: Array) -> bool:
     return positions * taps * x.shape[-1] * x.dtype.itemsize <= MOST_BYTES and x.size < 2**31
 
 
-def _block(x: Array, values: int) -> int:
-    """How many rows make a block, if each gives so many patch values."""
-    return block_size(len(x), BLOCK_BYTES // (values * x.dtype.itemsize))
+def _rows_at_once(x: Array, values: int) -> int:
+    """The size of a microbatch, if each row gives so many patch values."""
+    return microbatch_size(len(x), MICROBATCH_BYTES // (values * x.dtype.itemsize))
 
 
 class _Filter:
@@ -86,13 +87,13 @@ class _Filter:
 def _forward(x: Array, kernel: Array, geometry: Geometry) -> tuple[Array, _Saved]:
     x, sizes, weights = barrier_as_lines(x), x.shape[1:-1], _Filter(kernel, geometry.groups)
     sources = tables(sizes, geometry).sources
-    size = _block(x, sources.size * x.shape[-1])
+    size = _rows_at_once(x, sources.size * x.shape[-1])
 
-    def block(rows: Array) -> tuple[Array | None, Array]:
+    def microbatch(rows: Array) -> tuple[Array | None, Array]:
         patches = matrix(x, rows, sources)
         return patches if size == len(x) else None, weights.apply(patches)
 
-    kept, y = over_blocks(block, row_numbers(x), size)
+    kept, y = over_microbatches(microbatch, row_numbers(x), size)
     return jnp.reshape(y, (len(x), *output_sizes(sizes, geometry), -1)), (x, kernel, kept)
 
 
@@ -107,7 +108,7 @@ def _backward(geometry: Geometry, saved: _Saved, grad: Array) -> tuple[Array, Ar
 
 
 def _summand(by_kernel: Array) -> Array:
-    """Blocks' gradients add up in at least float32."""
+    """The microbatches' gradients add up in at least float32."""
     return by_kernel.astype(jnp.promote_types(by_kernel.dtype, jnp.float32))
 
 
@@ -116,12 +117,14 @@ def _from_gradient(x: Array, kernel: Array, grad: Array, geometry: Geometry) -> 
     readers, (channels, filters) = tables(x.shape[1:-1], geometry).readers, kernel.shape[-2:]
     turned = transposed(kernel.reshape(-1, channels, filters), (0, 2, 1)).reshape(-1, channels)
 
-    def block(part: tuple[Array, Array]) -> tuple[Array, Array]:
+    def microbatch(part: tuple[Array, Array]) -> tuple[Array, Array]:
         patches = matrix(grad, part[0], readers)
         by_kernel = transposed_product(part[1].reshape(-1, channels), patches)
         return _summand(by_kernel), patches @ turned
 
-    by_kernel, by_x = over_blocks(block, (row_numbers(x), x), _block(x, readers.size * filters))
+    by_kernel, by_x = over_microbatches(
+        microbatch, (row_numbers(x), x), _rows_at_once(x, readers.size * filters)
+    )
     return by_kernel.reshape(channels, -1, filters).swapaxes(0, 1), by_x
 
 
@@ -135,7 +138,7 @@ def _from_input(
     entries = np.where(readers < 0, -1, readers * weights.taps + np.arange(weights.taps))
     entries = -np.sort(-entries.astype(np.int32), axis=1)[:, : max(1, (readers >= 0).sum(1).max())]
 
-    def block(part: tuple[Array, Array]) -> tuple[Array, Array]:
+    def microbatch(part: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, flat = part[0], part[1].reshape(-1, grad.shape[-1])
         by_kernel = weights.by_kernel(matrix(x, rows, sources) if kept is None else kept, flat)
         by_patches = barrier(weights.by_patches(flat)).reshape(len(rows), -1, channels)
@@ -145,7 +148,9 @@ def _from_input(
         terms = (pick(column[:, None]) for column in entries.T)
         return _summand(by_kernel), functools.reduce(jnp.add, terms)
 
-    return over_blocks(block, (row_numbers(x), grad), _block(x, sources.size * channels))
+    return over_microbatches(
+        microbatch, (row_numbers(x), grad), _rows_at_once(x, sources.size * channels)
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -14,36 +14,47 @@ from jax import Array
 
 from axonal.nn.kernels.cpu.barriers import barrier, transposed
 from axonal.nn.kernels.cpu.dense import transposed_product
+from axonal.nn.kernels.kernel import Arrays, Kernel, Site
+from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.recurrent import LSTM, Carry
 from axonal.nn.scope import Scope
 
+_Outputs = tuple[Carry, Array]
+"""The last carry, and every step's output."""
 
-def lstm(layer: LSTM, scope: Scope, x: Array, *state: Array) -> Any:
-    """`LSTM.forward`, with two exceptions.
 
-    In half precision a sigmoid by `tanh` loses small gates. And an input much wider than the state
-    is better projected for all steps at once.
+def _accepts(site: Site[LSTM]) -> bool:
+    """Not half precision, in which a sigmoid by `tanh` loses small gates, nor a wide input.
+
+    An input much wider than the state is better multiplied for all steps at once.
     """
-    if x.dtype.itemsize < 4 or x.shape[-1] > 2 * layer.units:
-        return None
+    x = site.inputs[0]
+    return x.dtype.itemsize >= 4 and x.shape[-1] <= 2 * site.layer.units
 
-    def recur(scope: Scope, x: Array, carry: Carry, mask: Array | None) -> Any:
+
+def _run(site: Site[LSTM]) -> Arrays:
+    layer = site.layer
+
+    def recur(scope: Scope, x: Array, carry: Carry, mask: Array | None) -> _Outputs:
         kernel, bias = layer.input_weights(scope, x)
         parts = [*layer.cell_weights(scope, x.ndim), kernel]
         if bias is not None:
             x, parts = jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1), [*parts, bias[None]]
         return _recur(layer, scope.unroll, barrier(x), jnp.concatenate(parts), carry, mask)
 
-    return layer.run(scope, x, state, recur)
+    return layer.run(site.scope, site.inputs[0], site.inputs[1:], recur)
 
 
-def _where(real: Array | None, value: Array, otherwise: Any) -> Array:
+KERNEL = Kernel("lstm", Chain(LSTM), _run, _accepts)
+
+
+def _where(real: Array | None, value: Array, otherwise: Array | int) -> Array:
     return value if real is None else jnp.where(real, value, otherwise)
 
 
 def _forward(
     layer: LSTM, unroll: int, x: Array, kernel: Array, carry: Carry, mask: Array | None
-) -> tuple[Any, Any]:
+) -> tuple[_Outputs, Any]:
     # sigmoid(z) = tanh(z / 2) / 2 + 1 / 2, for every gate but the third.
     half = np.repeat([0.5, 0.5, 1, 0.5], layer.units).astype(x.dtype)[None]
 
@@ -86,7 +97,7 @@ def _backward(layer: LSTM, unroll: int, residuals: Any, grads: Any) -> Any:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _recur(
     layer: LSTM, unroll: int, x: Array, kernel: Array, carry: Carry, mask: Array | None
-) -> Any:
+) -> _Outputs:
     return _forward(layer, unroll, x, kernel, carry, mask)[0]
 
 

@@ -11,35 +11,50 @@ from jax import Array
 
 from axonal.nn.kernels.cpu.barriers import barrier
 from axonal.nn.kernels.cpu.short_channels import along, as_lines, channel_sums
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.normalization import BatchNorm, LayerNorm
-from axonal.nn.scope import Scope
 
 _Three = tuple[Array, Array, Array]
 
 
-def layer_norm(layer: LayerNorm, scope: Scope, x: Array) -> Array | None:
-    """`LayerNorm.forward` over the last axis, unless that has a mask."""
-    mask = scope.mask()
-    if layer.axis != -1 or (mask is not None and mask.shape[-1] > 1):
-        return None
-    y: Array = _by_row(x.reshape(-1, x.shape[-1]), *_affine(layer, scope, x), layer.epsilon)
+def _accepts_layer_norm(site: Site[LayerNorm]) -> bool:
+    """The last axis, without a mask on it."""
+    mask = site.scope.mask()
+    return site.layer.axis == -1 and (mask is None or mask.shape[-1] == 1)
+
+
+def _layer_norm(site: Site[LayerNorm]) -> Array:
+    layer, (x,) = site.layer, site.inputs
+    scale, bias = scale_and_bias(site, x.shape[-1])
+    y: Array = _by_row(x.reshape(-1, x.shape[-1]), scale, bias, layer.epsilon)
     return y.reshape(x.shape)
 
 
-def batch_norm(layer: BatchNorm, scope: Scope, x: Array) -> Array | None:
-    """`BatchNorm.forward` in training, without a mask."""
-    if not scope.training or scope.mask() is not None:
-        return None
-    y, *moments = _by_channel(as_lines(x), *_affine(layer, scope, x), layer.epsilon)
+def _accepts_batch_norm(site: Site[BatchNorm]) -> bool:
+    """The batch's own statistics, without a mask."""
+    return site.scope.training and site.scope.mask() is None
+
+
+def _batch_norm(site: Site[BatchNorm]) -> Array:
+    layer, (x,) = site.layer, site.inputs
+    y, *moments = _by_channel(as_lines(x), *scale_and_bias(site, x.shape[-1]), layer.epsilon)
     count = jnp.asarray(x.size // x.shape[-1], x.dtype)
-    layer.track(scope, count, *jax.lax.stop_gradient(moments))
+    layer.track(site.scope, count, *jax.lax.stop_gradient(moments))
     return jnp.reshape(y, x.shape)
 
 
-def _affine(layer: BatchNorm | LayerNorm, scope: Scope, x: Array) -> tuple[Array, Array]:
-    shape = x.shape[-1:]
-    scale = scope.param("scale", shape, "ones") if layer.use_scale else jnp.ones(shape, x.dtype)
-    bias = scope.param("bias", shape, "zeros") if layer.use_bias else jnp.zeros(shape, x.dtype)
+LAYER_NORM = Kernel("layer_norm", Chain(LayerNorm), _layer_norm, _accepts_layer_norm)
+BATCH_NORM = Kernel(
+    "batch_norm", Chain(BatchNorm), _batch_norm, _accepts_batch_norm, modes=("training",)
+)
+
+
+def scale_and_bias(site: Site[BatchNorm | LayerNorm], channels: int) -> tuple[Array, Array]:
+    """A norm's parameters, with ones and zeros for those that it lacks."""
+    layer, scope, shape = site.layer, site.scope, (channels,)
+    scale = scope.param("scale", shape, "ones") if layer.use_scale else jnp.ones(shape, scope.dtype)
+    bias = scope.param("bias", shape, "zeros") if layer.use_bias else jnp.zeros(shape, scope.dtype)
     return scale, bias
 
 

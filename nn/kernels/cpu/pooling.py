@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +11,32 @@ from jax import Array
 from axonal.nn.kernels.cpu.barriers import barrier
 from axonal.nn.kernels.cpu.im2col import Dims
 from axonal.nn.kernels.cpu.short_channels import barrier_as_lines
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.pooling import MaxPool
-from axonal.nn.scope import Scope
 
 MOST_POSITIONS = 27
 """Each position of the window is one operand of a fused loop."""
 
 
-def max_pool(layer: MaxPool, scope: Scope, x: Array) -> Array | None:
-    """`MaxPool.forward`, or `None` for overlapping or large windows, padding or a mask."""
-    geometry = layer.geometry(x.shape)
+def _accepts(site: Site[MaxPool]) -> bool:
+    """Small windows that do not overlap, without padding or a mask."""
+    geometry = site.layer.geometry(site.inputs[0].shape)
     plain = geometry.window == geometry.strides and not any(map(sum, geometry.padding))
-    if not plain or len(_corners(geometry.window)) > MOST_POSITIONS or scope.mask() is not None:
-        return None
-    y: Array = _pool(x, geometry.window, x.shape)
+    return plain and math.prod(geometry.window) <= MOST_POSITIONS and site.scope.mask() is None
+
+
+def _run(site: Site[MaxPool]) -> Array:
+    (x,) = site.inputs
+    y: Array = _pool(x, site.layer.geometry(x.shape).window, x.shape)
     return y
 
 
+KERNEL = Kernel("max_pool", Chain(MaxPool), _run, _accepts)
+
+
 def _corners(window: Dims) -> list[Dims]:
-    return list(itertools.islice(itertools.product(*map(range, window)), MOST_POSITIONS + 1))
+    return list(itertools.product(*map(range, window)))
 
 
 def _interleave(sizes: Dims, window: Dims) -> Dims:

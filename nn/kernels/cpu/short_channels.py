@@ -19,7 +19,7 @@ def as_lines(x: Array) -> Array:
 
 
 def barrier_as_lines(x: Array) -> Array:
-    """`stored`, for the result of elementwise work with channels last."""
+    """`barrier`, for the result of elementwise work with channels last."""
     return barrier(as_lines(x)).reshape(x.shape)
 
 

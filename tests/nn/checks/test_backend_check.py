@@ -7,7 +7,7 @@ import pytest
 
 from axonal import ConfigError, nn
 from axonal.nn.checks.probes import difference
-from axonal.nn.kernels import KERNELS
+from axonal.nn.execution import predict
 
 PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
 STEPS = (
@@ -68,11 +68,49 @@ def test_the_first_layer_whose_outputs_differ_is_named():
     assert "suspect differs in its outputs" in str(report)
 
 
-def test_a_fast_kernel_with_a_wrong_gradient_is_named(monkeypatch):
-    monkeypatch.setitem(KERNELS, nn.Lambda, lambda _, scope, x: 2 * x - jax.lax.stop_gradient(x))
+def test_a_fast_kernel_with_a_wrong_gradient_is_named(add_kernel):
+    add_kernel(lambda site: 2 * site.inputs[0] - jax.lax.stop_gradient(site.inputs[0]), nn.Lambda)
     report = nn.check_backends(around(lambda x: x))
     wrong = [(row.backend, row.layer, row.part) for row in report.rows if not row.ok]
     assert wrong == [("fast plan", "suspect", "gradients")]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_layer_that_mixes_rows_against_its_word_is_caught_by_the_tiles(training):
+    centred = nn.Lambda(lambda x: x - x.mean(0, keepdims=True), mixes_rows=False, name="suspect")
+    model = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(4) >> centred >> nn.Dense(2))
+    report = nn.check_backends(model, training=training)
+    wrong = [(row.backend, row.layer, row.part, row.tile) for row in report.rows if not row.ok]
+    assert wrong == [("fast plan", "suspect", "outputs", 3)]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_kernels_of_several_layers_are_checked_and_listed(training):
+    shift = nn.Parameter((1, 3, 4))  # It has no batch axis, so its gradient adds up over tiles.
+    x = nn.Input("x", (None, 3, 4)) + shift >> nn.MultiHeadAttention(2, name="a") >> nn.Dropout(0.2)
+    model = nn.Model(x if training else x >> nn.Dense(3) >> nn.BatchNorm())
+    report = nn.check_backends(model, training=training, plan=nn.Plan("*", tile=5, remat=True))
+    assert report.ok, report
+    (row,) = (row for row in report.rows if row.backend == "fast plan")
+    assert (("a/query", "a/key", "a/value"), "query_key_value") in row.kernels
+    assert ((("dense_0", "batch_norm_0"), "folded_batch_norm") in row.kernels) != training
+    assert "in tiles of 5 rows" in str(report)
+
+
+def test_a_wrong_kernel_of_two_layers_is_blamed_on_the_value_that_it_gives(add_kernel):
+    add_kernel(lambda dense, _: dense.layer.forward(dense.scope, *dense.inputs), nn.Dense, nn.Tanh)
+    report = nn.check_backends(nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(4) >> nn.Tanh()))
+    assert [(row.backend, row.layer) for row in report.rows if not row.ok] == [
+        ("fast plan", "tanh_0")
+    ]
+
+
+def test_the_program_of_predict_is_itself_checked(monkeypatch):
+    monkeypatch.setattr(predict, "_to_numpy", lambda y, rows: np.asarray(y)[rows - 1 :: -1])
+    report = nn.check_backends(nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(4)))
+    assert [(row.backend, row.layer) for row in report.rows if not row.ok] == [
+        ("fast plan", "dense_0")
+    ]
 
 
 def test_a_backend_that_cannot_run_a_layer_is_reported():

@@ -223,8 +223,10 @@ def test_a_disk_that_fills_up_inside_orbax_raises_and_spoils_nothing(fit, copy):
             fit(3, limit, train.Checkpoint(copy, keep=1), resume=copy)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert steps_in(copy) == [5, 10]
-    assert store.verify(store.folders(copy)[0])["step"] == 10
+    assert [store.verify(folder)["step"] for folder in store.folders(copy)] == [10, 5]
+    # A write that Orbax still had under way may leave a hidden folder, which the next run removes.
+    fit(3, resume=copy)
+    assert steps_in(copy) == [5, 10, 15]
 
 
 @pytest.mark.parametrize(

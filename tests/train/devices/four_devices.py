@@ -117,8 +117,8 @@ def test_sharding_divides_the_bytes_per_device_before_and_after_training():
 def test_each_device_computes_only_its_rows(rows, each):
     four = train.Trainer(model(), "mse", "sgd", device="all")
     fit(four, dataset(rows), 1)
-    (kernel,) = four._program.training._kernels.values()
-    program = kernel.function.as_text()
+    (loop,) = four.runner.training._compiled.values()
+    program = loop.function.as_text()
     assert f"f32[{each},64]" in program
     assert f"f32[{rows},64]" not in program
     assert set(re.findall(r" (all-\w+|collective-\w+)(?:-start)?\(", program)) == {"all-reduce"}

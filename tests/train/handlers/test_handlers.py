@@ -132,13 +132,13 @@ def test_the_direction_and_margin_of_a_monitor(fit, scripted):
 
 
 def test_a_plateau_reduces_the_updates_without_a_recompile(fit, trainer, scripted):
-    plain, kernels = fit(7), dict(trainer._program.training._kernels)
+    plain, loops = fit(7), dict(trainer.runner.training._compiled)
     plateau = train.ReduceOnPlateau("score_loss", 0.5, 1, min_scale=0.2, cooldown=1)
     run = fit(7, plateau, scripted(*[1] * 7))
     assert run.history["lr_scale"] == pytest.approx([1, 1, 0.5, 0.5, 0.25, 0.25, 0.2])
     assert run.history["loss"][:2] == plain.history["loss"][:2]
     assert run.history["loss"][2] != plain.history["loss"][2]
-    assert trainer._program.training._kernels == kernels
+    assert trainer.runner.training._compiled == loops
 
 
 def test_a_time_limit_ends_the_call_but_not_the_run(fit, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_expit, log_softmax
 
 from axonal import ConfigError, DataError, ShapeError, data, nn, train
-from axonal.nn.execution.plan import Plan
+from axonal.nn.plan import Plan
 
 RNG = np.random.default_rng(0)
 X, SEQUENCES = RNG.normal(size=(7, 2)), RNG.normal(size=(7, 4, 2))

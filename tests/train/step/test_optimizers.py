@@ -150,6 +150,29 @@ def assert_close(found, expected):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), found, expected)
 
 
+def scaled_by_loss(required):
+    """A transformation that takes the loss, and no other extra argument."""
+
+    def needs(grads, state, params, *, value):
+        return jax.tree.map(lambda grad: -0.1 * grad / value, grads), state
+
+    def faulty(grads, state, params, value=None, **others):
+        return needs(grads, state, params, value=1.0 if value is None else value + "a slip")
+
+    return optax.GradientTransformationExtraArgs(lambda _: (), needs if required else faulty)
+
+
+@pytest.mark.parametrize("wrap", [lambda same: same, optax.chain], ids=["bare", "chained"])
+def test_an_optimizer_gets_just_the_extra_arguments_that_it_takes(wrap):
+    model = nn.Model(nn.Input("x", (None, 1)) >> nn.Bias())
+    trainer = train.Trainer(model, "mse", wrap(scaled_by_loss(required=True)))
+    state, _ = trainer.step(trainer.init(), (np.zeros((1, 1)), np.full((1, 1), 2.0)))
+    assert state.weights.params["bias_0"]["bias"] == pytest.approx(0.1 * 4 / 4)
+    # An error of its own is not mistaken for a refusal, though it would go away without the loss.
+    with pytest.raises(ConfigError, match="update failed"):
+        train.Trainer(model, "mse", wrap(scaled_by_loss(required=False))).init()
+
+
 def test_lookahead_matches_optax_on_its_pair_of_parameters():
     trainer = trainer_for(WRAPPERS["lookahead"])
     pair = optax.LookaheadParams.init_synced(trainer.model.init().params)

@@ -6,7 +6,6 @@ import optax
 import pytest
 
 from axonal import ConfigError, data, nn, train
-from axonal.nn.kernels import KERNELS
 from axonal.train.tuning import plan_tuner
 
 
@@ -15,16 +14,16 @@ def small_trainer(**options):
     return train.Trainer(nn.Model(graph), "cross_entropy", **options)
 
 
-def test_wrong_and_failing_candidates_are_reported_and_never_chosen(monkeypatch, capsys):
-    def broken(layer, scope, x):
+def test_wrong_and_failing_candidates_are_reported_and_never_chosen(add_kernel, capsys):
+    def broken(site):
         raise RuntimeError("no such instruction")
 
-    def wrong_gradient(layer, scope, x):
-        y = layer.forward(scope, x)
+    def wrong_gradient(site):
+        y = site.layer.forward(site.scope, *site.inputs)
         return 2 * y - jax.lax.stop_gradient(y)
 
-    monkeypatch.setitem(KERNELS, nn.GELU, wrong_gradient)
-    monkeypatch.setitem(KERNELS, nn.Dense, broken)
+    add_kernel(wrong_gradient, nn.GELU)
+    add_kernel(broken, nn.Dense)
     candidates = [nn.Plan(fast="gelu_0"), nn.Plan(fast="dense_0")]
     assert train.tune(small_trainer(), 8, candidates=candidates) == nn.Plan()
     table = " ".join(capsys.readouterr().out.split())
@@ -84,8 +83,8 @@ def test_a_tiled_convolution_trains_in_a_device_loop_as_the_reference_does(chann
         trainer = train.Trainer(model, "mse", optax.sgd(0.05), plan=plan)
         dataset = data.from_arrays(*trainer.sample_batch(12)).batch(4)
         runs.append(trainer.fit(dataset, progress=False))
-        (kernel,) = trainer._program.training._kernels.values()
-        assert kernel.loops == bool(plan.fast)
+        (loop,) = trainer.runner.training._compiled.values()
+        assert loop.loops == bool(plan.fast)
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *(r.weights for r in runs)
     )

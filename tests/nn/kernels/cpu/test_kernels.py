@@ -1,5 +1,6 @@
 """Each fast kernel against the layer's plain definition, in float64, over seeded random options."""
 
+import dataclasses
 import math
 
 import jax
@@ -7,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from axonal import ConfigError, nn
-from axonal.nn.execution import compiler
-from axonal.nn.execution.plan import bind, default_plan, slow_in_loops
+from axonal import nn
+from axonal.nn.execution import compiler, marks
+from axonal.nn.execution.default_plan import default_plan
+from axonal.nn.execution.lowering import lower
+from axonal.nn.execution.xla import slow_in_loops
 from axonal.nn.kernels import KERNELS
 from axonal.nn.kernels.cpu import dense, direct_convolution, im2col_convolution
 from axonal.nn.layers.convolution import convolve
@@ -38,9 +41,9 @@ def window(rng, rank):
     }
 
 
-def conv(rng):
+def conv(rng, name="x"):
     rank, groups = pick(rng, 1, 2, 2, 3), pick(rng, 1, 1, 1, 2)
-    x = nn.Input("x", (None, *sizes(rng, rank, 5, 8), groups * pick(rng, groups, 3, 6)))
+    x = nn.Input(name, (None, *sizes(rng, rank, 5, 8), groups * pick(rng, groups, 3, 6)))
     if pick(rng, False, False, True):
         return x >> nn.Conv(x.shape[-1], groups=x.shape[-1], **window(rng, rank))
     return x >> nn.Conv(groups * pick(rng, 1, 2, 5), groups=groups, **window(rng, rank))
@@ -75,31 +78,52 @@ def norm(kind):
     return build
 
 
+def folded(rng):
+    norm = nn.BatchNorm(use_scale=pick(rng, True, False), use_bias=pick(rng, True, False))
+    options = {"padding": "same", "use_bias": pick(rng, True, False)}
+    x = sequence("x", 3, pick(rng, True, False))
+    dense = nn.Dense(4, options["use_bias"])
+    layers = dense, nn.Conv(4, 3, **options), nn.DepthwiseConv(2, multiplier=2, **options)
+    return {
+        str(i): y >> dataclasses.replace(norm)
+        for i, y in enumerate([conv(rng, "image"), *(x >> layer for layer in layers)])
+    }
+
+
+def projections(rng):
+    x, context = sequence("x", 4, pick(rng, True, False)), sequence("c", 3, False, "keys")
+    flags = {key: pick(rng, True, False) for key in ("use_bias", "rotary")}
+    layer = nn.MultiHeadAttention(2, kv_heads=pick(rng, 1, 2), **flags)
+    return layer(x, *[context] * pick(rng, 0, 1))
+
+
 CASES = {
-    nn.Attention: attention,
-    nn.BatchNorm: norm(nn.BatchNorm),
-    nn.Conv: conv,
-    nn.Dense: lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
-    nn.GELU: lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
-    nn.LayerNorm: norm(nn.LayerNorm),
-    nn.LSTM: lstm,
-    nn.MaxPool: pool,
+    "attention": attention,
+    "batch_norm": norm(nn.BatchNorm),
+    "convolution": conv,
+    "dense": lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
+    "folded_batch_norm": folded,
+    "gelu": lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
+    "layer_norm": norm(nn.LayerNorm),
+    "lstm": lstm,
+    "max_pool": pool,
+    "query_key_value": projections,
 }
 
 
 def test_every_kernel_has_a_case():
-    assert set(CASES) == set(KERNELS)
+    assert sorted(CASES) == sorted(kernel.name for kernel in KERNELS["cpu"])
 
 
-def outputs_and_gradients(model, plan, weights, inputs):
+def outputs_and_gradients(model, plan, mode, weights, inputs):
     def total(params, floats):
         result = compiler.run(
             model.graph,
             model.precision,
             weights.replace(params=params),
             inputs | floats,
-            key=jax.random.key(0),
-            kernels=bind(plan, model.graph),
+            key=jax.random.key(0) if mode == "training" else None,
+            lowering=lower(model.graph, plan, "cpu", mode),
         )
         outputs = jax.tree.leaves(result.outputs(model.graph, model.precision))
         value = sum((y * np.cos(np.arange(y.size)).reshape(y.shape)).sum() for y in outputs)
@@ -112,28 +136,28 @@ def outputs_and_gradients(model, plan, weights, inputs):
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 10))]
 )
-@pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", CASES)
 def test_a_kernel_matches_the_reference_in_outputs_state_and_gradients(kind, seed, monkeypatch):
-    rng = np.random.default_rng([seed, *kind.__name__.encode()])
+    rng = np.random.default_rng([seed, *kind.encode()])
     model = nn.Model(CASES[kind](rng), "float64")
     inputs = model.boundary.by_name(model.sample_inputs(5, seed))
-    if kind is nn.MaxPool:
+    if kind == "max_pool":
         inputs = {"x": np.round(inputs["x"])}  # Ties in most windows.
     for name in inputs:
         if name.endswith("_mask"):  # Gaps anywhere, and a row with nothing real.
             inputs[name] = (rng.random(inputs[name].shape) < 0.7) & (np.arange(5) > 0)[:, None]
-    # Blocks of a row or two, with a shorter one left over.
-    monkeypatch.setattr(im2col_convolution, "BLOCK_BYTES", pick(rng, 1, 1 << 13, 1 << 30))
-    used, kernel = [], KERNELS[kind]
-    monkeypatch.setitem(KERNELS, kind, lambda *a: used.append(kernel(*a)) or used[-1])
+    # Microbatches of a row or two, with a shorter one left over.
+    monkeypatch.setattr(im2col_convolution, "MICROBATCH_BYTES", pick(rng, 1, 1 << 13, 1 << 30))
+    (mode,) = (kernel.modes[0] for kernel in KERNELS["cpu"] if kernel.name == kind)
     plans = nn.Plan(), nn.Plan(fast="*", unroll=pick(rng, 1, 3))
     with model.precision.scope():
         weights = model.init(seed)
         noisy = jax.tree.map(lambda p: np.array(p) + rng.normal(0, 0.3, p.shape), weights.params)
-        expected, found = jax.jit(
-            lambda w: [outputs_and_gradients(model, plan, w, inputs) for plan in plans]
-        )(weights.replace(params=noisy))
-    assert used[-1] is not None
+        moved = jax.tree.map(lambda s: np.array(s) + rng.uniform(0, 2, s.shape), weights.state)
+        both = jax.jit(lambda w: [outputs_and_gradients(model, p, mode, w, inputs) for p in plans])
+        expected, found = both(nn.Weights(noisy, moved))
+        ran = marks.kernels_in(both.trace(weights).jaxpr.jaxpr)
+    assert sum(mark.kernel == kind for mark in ran) == (4 if kind == "folded_batch_norm" else 1)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-9, 1e-10), found, expected)
 
 
@@ -170,10 +194,10 @@ def test_a_transposed_product_is_right_in_each_of_its_forms(shape):
 
 def gradient_jaxpr(model, rows):
     x = jax.ShapeDtypeStruct((rows, *model.graph.inputs["x"].shape[1:]), jnp.float32)
-    kernels = bind(nn.Plan(fast="*"), model.graph)
+    lowering = lower(model.graph, nn.Plan(fast="*"), "cpu", "training")
 
     def total(weights, x):
-        result = compiler.run(model.graph, model.precision, weights, {"x": x}, kernels=kernels)
+        result = compiler.run(model.graph, model.precision, weights, {"x": x}, lowering=lowering)
         return result.outputs(model.graph, model.precision).sum()
 
     return jax.make_jaxpr(jax.grad(total, (0, 1)))(model.weight_specs, x).jaxpr
@@ -202,19 +226,4 @@ def test_an_image_whose_patches_exceed_the_bound_is_convolved_directly():
 def test_a_convolution_that_no_kernel_covers_gets_no_loop_and_no_tiles():
     model = nn.Model(nn.Input("x", (None, 256, 256, 64)) >> nn.Conv(8, 3, groups=2))
     assert slow_in_loops(gradient_jaxpr(model, 8))
-    assert default_plan(model.graph, {"x": (8, 256, 256, 64)}, "cpu").tile is None
-
-
-def test_the_default_plan_tiles_large_batches_of_independent_rows_on_a_cpu_only():
-    x = nn.Input("x", (None, 40, 40, 3)) >> nn.Conv(32, 3)
-    graph, large = nn.Model(x).graph, {"x": (256, 40, 40, 3)}
-    assert 1 < default_plan(graph, large, "cpu").tile < 256
-    assert default_plan(graph, {"x": (4, 40, 40, 3)}, "cpu") == nn.Plan(fast="*")
-    assert default_plan(nn.Model(x >> nn.BatchNorm()).graph, large, "cpu") == nn.Plan(fast="*")
-    assert default_plan(graph, large, "gpu") == nn.Plan()
-
-
-@pytest.mark.parametrize("option", [{"tile": 0}, {"tile": 2.5}, {"unroll": None}])
-def test_invalid_plans_are_refused(option):
-    with pytest.raises(ConfigError, match="whole number above 0"):
-        nn.Plan(**option)
+    assert default_plan(model.graph, {"x": (8, 256, 256, 64)}, "cpu", "training").tile is None

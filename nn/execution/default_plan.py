@@ -1,0 +1,52 @@
+"""The plan that is used unless one is given: a rule on shapes, so that runs reproduce."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import jax
+
+from axonal.nn import weights
+from axonal.nn.execution import compiler
+from axonal.nn.execution.lowering import lower, mixes_rows
+from axonal.nn.execution.xla import slow_in_loops
+from axonal.nn.graph.graph import Graph
+from axonal.nn.kernels.kernel import Mode
+from axonal.nn.microbatches import microbatch_size
+from axonal.nn.plan import Plan
+from axonal.nn.precision import Precision
+
+# A tile's activations should fit in the cache. They should also be much larger than the
+# parameters, which every tile reads and, in training, adds a gradient to.
+_TILE_BYTES, _TILE_PARAMS = 5 << 20, 12
+
+
+def default_plan(
+    graph: Graph, shapes: compiler.Shapes, platform: str, mode: Mode, devices: int = 1
+) -> Plan:
+    """The plan for inputs of these shapes, on so many devices of a platform."""
+    # Microbatches would undo the division of a batch among devices.
+    if platform != "cpu" or devices > 1 or not graph.calls:
+        return Plan()
+    plan, policy = Plan(fast="*"), Precision.of("float32")
+    rows = next(iter(shapes.values()))[0]
+    if rows == 1 or mixes_rows(graph, mode):
+        return plan
+    lowering = lower(graph, plan, platform, mode)
+
+    def activations(given: weights.Weights, inputs: dict[str, jax.Array]) -> list[jax.Array]:
+        result = compiler.run(graph, policy, given, inputs, lowering=lowering)
+        return [value for node, value in result.values.items() if node.call]
+
+    specs = weights.abstract(graph, policy)
+    traced = jax.make_jaxpr(activations)(specs, compiler.input_specs(graph, policy, shapes))
+    used = _bytes(value.shape for value in traced.out_avals)
+    params = _bytes(spec.shape for spec in jax.tree.leaves(specs.params))
+    budget = max(_TILE_BYTES, _TILE_PARAMS * params)
+    if used < 1.5 * budget or slow_in_loops(traced.jaxpr):
+        return plan
+    return dataclasses.replace(plan, tile=microbatch_size(rows, rows * budget // used))
+
+
+def _bytes(shapes: Iterable[tuple[int, ...]]) -> int:
+    return sum(4 * math.prod(shape) for shape in shapes)

@@ -1,0 +1,64 @@
+"""What XLA is told about a traced program. Every compiled pass gets the same options."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.extend.core import Jaxpr
+
+from axonal.nn.execution import marks
+from axonal.nn.kernels.cpu import direct_convolution
+
+State = TypeVar("State")
+Data = TypeVar("Data")
+Output = TypeVar("Output")
+Options = dict[str, Any]
+
+# Up to this size, waking a second core for an elementwise loop costs more than it saves.
+_ONE_CORE_VALUES = 1 << 15
+
+
+def compiler_options(jaxpr: Jaxpr, platform: str) -> Options:
+    """The options for this program. They affect speed only, and XLA ignores an unknown pass."""
+    if platform != "cpu":
+        return {}
+    # The first pass would remove the kernels' barriers before fusion, in JAX 0.10. The second
+    # then fails on a tiny loop that holds a barrier.
+    passes = ["cse_barrier_expander", "small-while-loop-hoisting"]
+    results = (v.aval for equation in marks.equations(jaxpr) for v in equation.outvars)
+    if all(math.prod(getattr(value, "shape", ())) <= _ONE_CORE_VALUES for value in results):
+        passes.append("cpu-parallel-task-assigner")
+    # The width is an upper bound: a processor without such vectors uses its widest.
+    return {"xla_disable_hlo_passes": ",".join(passes), "xla_cpu_prefer_vector_width": 512}
+
+
+def slow_in_loops(jaxpr: Jaxpr) -> bool:
+    """Whether a program holds a plain convolution, whose gradient a CPU runs slowly in a loop."""
+    found = (e for e in marks.equations(jaxpr) if e.primitive.name == "conv_general_dilated")
+    return any(direct_convolution.SCOPE not in marks.scopes(equation) for equation in found)
+
+
+class Compiled(Generic[State, Data, Output]):
+    """`jax.jit` of `function(state, data)`, with the compiler options for the data's shapes.
+
+    Attributes:
+        inline: The same without options, to trace it or to call it within another trace.
+    """
+
+    def __init__(self, function: Callable[[State, Data], Output], platform: str) -> None:
+        self.inline = jax.jit(function, inline=True)
+        self._platform = platform
+        self._by_form: dict[Hashable, Callable[[State, Data], Output]] = {}
+        self._by_options = functools.cache(
+            lambda options: jax.jit(self.inline, compiler_options=dict(options))
+        )
+
+    def __call__(self, state: State, data: Data) -> Output:
+        leaves, structure = jax.tree.flatten(data)
+        form = structure, *(leaf.shape for leaf in leaves)
+        if form not in self._by_form:
+            options = compiler_options(self.inline.trace(state, data).jaxpr.jaxpr, self._platform)
+            self._by_form[form] = self._by_options(tuple(options.items()))
+        return self._by_form[form](state, data)

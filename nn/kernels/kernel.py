@@ -1,0 +1,51 @@
+"""What a kernel is: a faster way to compute one or more layers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Generic, Literal, TypeVar
+
+from jax import Array
+
+from axonal.nn.kernels.patterns import Pattern
+from axonal.nn.layer import Layer
+from axonal.nn.scope import Scope
+
+Mode = Literal["training", "inference"]
+Arrays = Array | tuple[Array, ...]
+L = TypeVar("L", bound=Layer, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Site(Generic[L]):
+    """One layer call, as a kernel sees it.
+
+    Attributes:
+        inputs: Those that come from outside the kernel's layers, in the scope's dtype.
+        frozen: Whether the layer's parameters need no gradient.
+    """
+
+    layer: L
+    scope: Scope
+    inputs: tuple[Array, ...]
+    frozen: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A replacement for the `forward` of the layers that a pattern matches.
+
+    Both functions take a `Site` for each matched call, in the pattern's order.
+
+    Attributes:
+        name: What traces and summaries call it.
+        run: Gives the outputs that the layers' own definitions would, within rounding, except
+            those that only another of these layers reads.
+        accepts: Whether `run` covers these options, shapes and dtypes, and pays off for them.
+        modes: The passes in which it is used.
+    """
+
+    name: str
+    pattern: Pattern
+    run: Callable[..., Arrays]
+    accepts: Callable[..., bool] = lambda *sites: True
+    modes: tuple[Mode, ...] = ("training", "inference")

@@ -1,0 +1,71 @@
+"""Patterns: the arrangements of layers that one kernel can compute.
+
+Layers match by their exact class, since a user's subclass may compute something else.
+"""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from axonal.nn.graph.graph import Graph
+from axonal.nn.layer import Layer
+from axonal.nn.node import Call, Node
+
+Kinds = type[Layer] | tuple[type[Layer], ...]
+
+
+class Pattern(Protocol):
+    """Finds calls that can run together, where the first of their results is needed."""
+
+    def match(self, call: Call, graph: Graph) -> tuple[Call, ...]:
+        """The calls that match at this one, or none."""
+
+
+class Chain:
+    """Layers that each feed the next one's first input, and nothing else.
+
+    A chain of one matches every call of that layer.
+    """
+
+    def __init__(self, *kinds: Kinds) -> None:
+        self._kinds = kinds
+
+    def match(self, call: Call, graph: Graph) -> tuple[Call, ...]:
+        chain = [call]
+        for kinds in reversed(self._kinds[1:]):
+            if not (_is(chain[0], kinds) and chain[0].inputs):
+                return ()
+            link = chain[0].inputs[0]
+            if not link.call or len(link.call.outputs) > 1 or graph.readers[link] > 1:
+                return ()
+            chain.insert(0, link.call)
+        return tuple(chain) if _is(chain[0], self._kinds[0]) else ()
+
+
+class Fork:
+    """Two or more layers of one kind that read the same node, and feed the same later layer.
+
+    Args:
+        kind: The layers that match.
+        into: The layer that they feed, which is not part of the match.
+        through: Layers that may lie on the way.
+    """
+
+    def __init__(self, kind: Kinds, *, into: Kinds, through: Kinds = ()) -> None:
+        self._kind, self._into, self._through = kind, into, through
+
+    def match(self, call: Call, graph: Graph) -> tuple[Call, ...]:
+        if not _is(call, self._into):
+            return ()
+        branches: dict[tuple[Node, ...], dict[Call, None]] = {}
+        for node in call.inputs:
+            source = node.call
+            while source and _is(source, self._through):
+                source = source.inputs[0].call
+            if source and _is(source, self._kind):
+                branches.setdefault(source.inputs, {})[source] = None
+        widest: Collection[Call] = max(branches.values(), key=len, default=())
+        return tuple(widest) if len(widest) > 1 else ()
+
+
+def _is(call: Call, kinds: Kinds) -> bool:
+    return type(call.layer) in (kinds if isinstance(kinds, tuple) else (kinds,))

@@ -1,0 +1,40 @@
+"""The plan: choices that change how fast a graph runs, and not what it computes."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from axonal.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a graph is run. `Plan()` is the reference: every layer runs its plain definition.
+
+    Attributes:
+        fast: Names or glob patterns of the layers that may use a fast kernel. A kernel that
+            covers several layers is used only if all of them are named.
+        tile: Cut each batch into tiles, which are microbatches of this many rows that each go
+            through the whole graph. In training their gradients are summed. No layer, loss or
+            metric may mix rows.
+        unroll: The number of steps that one turn of a recurrent layer's loop does.
+        remat: Whether the backward pass recomputes what lies between matrix products, to save
+            memory.
+    """
+
+    fast: str | Iterable[str] = ()
+    tile: int | None = None
+    unroll: int = 1
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "fast", (self.fast,) if isinstance(self.fast, str) else (*self.fast,)
+        )
+        for option, value in (
+            ("tile", 1 if self.tile is None else self.tile),
+            ("unroll", self.unroll),
+        ):
+            if type(value) is not int or value < 1:
+                raise ConfigError(
+                    f"a plan's {option} must be a whole number above 0, not {value!r}."
+                )

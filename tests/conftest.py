@@ -1,0 +1,42 @@
+"""Fixtures that tests of several packages share."""
+
+import contextlib
+
+import jax
+import pytest
+
+from axonal.nn.kernels import KERNELS
+from axonal.nn.kernels.kernel import Kernel
+from axonal.nn.kernels.patterns import Chain
+
+
+@pytest.fixture
+def add_kernel(monkeypatch):
+    """Puts a kernel for a chain of layers in front of the CPU's own, for this test."""
+
+    def add(run, *kinds, **options):
+        kernel = Kernel("added", Chain(*kinds), run, **options)
+        monkeypatch.setitem(KERNELS, "cpu", [kernel, *KERNELS["cpu"]])
+
+    return add
+
+
+@pytest.fixture
+def compilations():
+    """A context that gives the names of the programs that XLA compiles within it."""
+
+    @contextlib.contextmanager
+    def listening():
+        names = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                names.append(details.get("fun_name", ""))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield names
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return listening

@@ -1,0 +1,147 @@
+"""What a resumed run must find unchanged: written as text, and compared by value.
+
+A layer, a plan or a policy is written as a call, such as `Dense(units=4, use_bias=True)`. An option
+that the text leaves out counts as having its default, so a checkpoint still resumes after its
+class has gained one.
+"""
+
+import ast
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from axonal.nn.layer import show_option
+from axonal.train.step.program import LayerUse
+
+Description = Mapping[str, object]
+"""Facts by name, as `Program.describe` gives them."""
+
+ABSENT = "absent"
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""", re.DOTALL)
+
+
+class _Call(NamedTuple):
+    """An object as text: its class, each option, and what follows the closing bracket."""
+
+    kind: str
+    options: dict[str, str]
+    suffix: str
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{name}={text}" for name, text in self.options.items())
+        return f"{self.kind}({options}){self.suffix}"
+
+
+def to_text(description: Description) -> dict[str, str]:
+    """A description as a manifest holds it."""
+    return {name: _text(fact) for name, fact in description.items()}
+
+
+def differences(saved: Mapping[str, str], ours: Description) -> list[tuple[str, str, str]]:
+    """Each fact that differs, with the part of it that does on either side."""
+    found = []
+    for name in {**saved, **ours}:
+        if name not in saved or name not in ours:
+            found.append((name, saved.get(name, ABSENT), _text(ours.get(name, ABSENT))))
+        elif sides := _contrast(saved[name], ours[name]):
+            found.append((name, *sides))
+    return found
+
+
+def _objects(fact: object) -> list[tuple[object, str]]:
+    """The dataclasses in a fact, each with the text that follows it."""
+    if isinstance(fact, list) and all(isinstance(use, LayerUse) for use in fact):
+        return [(use.layer, f" of {', '.join(use.sources)}") for use in fact]
+    return [(fact, "")] if dataclasses.is_dataclass(fact) else []
+
+
+def _text(fact: object) -> str:
+    calls = [_call(value, suffix) for value, suffix in _objects(fact)]
+    return _without_addresses("; ".join(map(str, calls)) if calls else str(fact))
+
+
+def _call(value: object, suffix: str) -> _Call:
+    options = {field.name: _show(getattr(value, field.name)) for field in _fields(value)}
+    return _Call(type(value).__name__, options, suffix)
+
+
+def _fields(value: object) -> tuple[dataclasses.Field[object], ...]:
+    assert dataclasses.is_dataclass(value)
+    return dataclasses.fields(value)
+
+
+def _defaults(value: object) -> dict[str, str]:
+    """The default of each option that has one: its field's, or else that of `__init__`."""
+    parameters, defaults = inspect.signature(type(value)).parameters, {}
+    for field in _fields(value):
+        if field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = _show(field.default_factory())
+        elif field.default is not dataclasses.MISSING:
+            defaults[field.name] = _show(field.default)
+        elif field.name in parameters:
+            defaults[field.name] = _show(parameters[field.name].default)
+    return defaults
+
+
+def _show(option: object) -> str:
+    return _without_addresses(show_option(option.name if isinstance(option, np.dtype) else option))
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x\w+", "", text)
+
+
+def _contrast(saved: str, fact: object) -> tuple[str, str] | None:
+    """What differs between a saved fact and ours, if anything does."""
+    objects, ours = _objects(fact), _text(fact)
+    # The first release wrote `repr`, which a user's own class may have defined in any way.
+    as_repr = _without_addresses("; ".join(f"{value!r}{suffix}" for value, suffix in objects))
+    if saved == ours or (objects and saved == as_repr):
+        return None
+    before = list(_parse(saved))
+    if not objects or len(before) != len(objects):
+        return saved, ours
+    for old, (value, suffix) in zip(before, objects, strict=True):
+        new, options = _call(value, suffix), _defaults(value) | old.options
+        if old.kind != new.kind:
+            return saved, ours
+        sides = options, new.options
+        changed = [k for k in new.options | options if not _same(*(s.get(k) for s in sides))]
+        if changed or old.suffix != new.suffix:
+            theirs, own = ({k: side[k] for k in changed if k in side} for side in sides)
+            return str(old._replace(options=theirs)), str(new._replace(options=own))
+    return None
+
+
+def _same(first: str | None, second: str | None) -> bool:
+    """Whether two options are equal: as values where both are literals, and otherwise as text."""
+    if first is None or second is None or first == second:
+        return first == second
+    try:
+        return bool(ast.literal_eval(first) == ast.literal_eval(second))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return False
+
+
+def _parse(text: str) -> Iterator[_Call]:
+    """The calls in a fact's text, up to the first thing that is not one."""
+    while opening := re.match(r"(\w+)\(", text):
+        parts, depth = [""], 0
+        for token in _TOKEN.finditer(text, opening.end()):
+            depth += (token[0] in "([{") - (token[0] in ")]}")
+            if depth < 0:
+                break
+            if depth == 0 and token[0] == ",":
+                parts.append("")
+            else:
+                parts[-1] += token[0]
+        else:
+            return
+        pairs = (part.strip().partition("=") for part in parts if part)
+        suffix, *rest = re.split(r"; (?=\w+\()", text[token.end() :], maxsplit=1)
+        yield _Call(opening[1], {name: value for name, _, value in pairs}, suffix)
+        text = "".join(rest)
