@@ -1,4 +1,4 @@
-"""Train the same models in Axonal, Keras, PyTorch and hand-written JAX, on the CPU, and compare.
+"""Train and run the same models in Axonal, Keras, PyTorch and hand-written JAX, on the CPU, and compare.
 
 Each measurement has a process of its own. Configurations take turns, so that a machine whose speed
 drifts treats them alike. The exit status is 1 if a run fails or the runs do not train the same
@@ -31,6 +31,7 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str
 # Name: framework, options of its `fit`, environment.
 CONFIGS = {
     "axonal": ("axonal", {}, {}),
+    "baseline": ("axonal", {}, {}),  # Another checkout of Axonal; see --baseline.
     "keras": ("keras", {}, {}),
     "keras-best": ("keras", {"best": True}, ALLOCATOR),
     "torch": ("torch", {}, {}),
@@ -45,7 +46,7 @@ def default_configs(name, quick):
     """Every configuration but those that cannot win or that only repeat another."""
     if name == "forecast-short":
         return ["axonal", "keras", "torch", "torch-best", "jax-scan"]
-    skipped = {"jax-scan" if WORKLOADS[name].convolutional else "jax-step"}
+    skipped = {"baseline", "jax-scan" if WORKLOADS[name].convolutional else "jax-step"}
     if quick and name != "forecast":
         skipped.add("torch-compile")
     return [config for config in CONFIGS if config not in skipped]
@@ -87,9 +88,13 @@ def measure(options, folder):
                 for part, array in zip("xy", workload.data(), strict=True):
                     np.save(folder / f"{name}-{part}.npy", array)
             configs = options.configs or default_configs(name, options.quick)
+            if options.baseline and "baseline" not in configs:
+                configs = [*configs, "baseline"]
             turn = repeat * len(configs) // options.repeats
             for config in configs[turn:] + configs[:turn]:
                 framework, settings, environment = CONFIGS[config]
+                if config == "baseline":
+                    environment = {"PYTHONPATH": str(options.baseline.resolve())}
                 job = {"workload": name, "steps": workload.steps, "quick": options.quick}
                 job |= {"framework": framework, "options": settings}
                 run = {"workload": name, "config": config, **launch(job, folder, environment)}
@@ -119,7 +124,12 @@ def parse():
     parser.add_argument("--repeats", type=int, help="default: 3, or 1 with --quick")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
     parser.add_argument("--quick", action="store_true", help="two steps an epoch, as a smoke test")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="also run this checkout")
     options = parser.parse_args()
+    if (options.baseline or "baseline" in (options.configs or ())) and not (
+        options.baseline and (options.baseline / "axonal" / "__init__.py").is_file()
+    ):
+        parser.error("--baseline must name a checkout of Axonal")
     if options.repeats is None:
         options.repeats = 1 if options.quick else 3
     if options.repeats < 1:
@@ -132,9 +142,10 @@ def parse():
 def main():
     options = parse()
     # pip byte-compiles the peers when it installs them, but not an editable Axonal.
-    root = Path(util.find_spec("axonal").origin).parent
-    for folder in (root, root / "nn", root / "data", root / "train"):
-        compileall.compile_dir(folder, quiet=1)
+    own = Path(util.find_spec("axonal").origin).parent
+    for root in [own, options.baseline / "axonal"] if options.baseline else [own]:
+        for folder in (root, root / "nn", root / "data", root / "train"):
+            compileall.compile_dir(folder, quiet=1)
     results = {"machine": describe_machine(), "quick": options.quick, "runs": []}
     with tempfile.TemporaryDirectory() as name:
         peak = launch({"quick": options.quick}, Path(name), {})

@@ -109,11 +109,29 @@ def by_hand(model, optimizer, batch):
     return run
 
 
-def measure(batch_size, shape, block):
-    """Seconds per step in `fit`, and their ratio to those by hand."""
+def build(shape, block):
     x = nn.Input("x", (None, *shape)) >> block() >> block()
-    x = x >> nn.GlobalAveragePool() if len(shape) > 1 else x
-    model, optimizer = nn.Model(x >> nn.Dense(1)), optax.adam(1e-3)
+    return nn.Model((x >> nn.GlobalAveragePool() if len(shape) > 1 else x) >> nn.Dense(1))
+
+
+def measure_predict(batch_size, shape, block):
+    """Seconds for `predict` on a batch, and their ratio to those under the reference plan."""
+    model, rows = build(shape, block), 2 * batch_size
+    weights, x = model.init(), model.sample_inputs(rows)
+
+    def seconds(plan):
+        model.predict(weights, x, rows, plan=plan)
+        began = time.perf_counter()
+        model.predict(weights, x, rows, plan=plan)
+        return time.perf_counter() - began
+
+    turns = [(seconds(None), seconds(nn.Plan())) for _ in range(TURNS)]
+    return median(ours for ours, _ in turns), median(ours / plain for ours, plain in turns)
+
+
+def measure_fit(batch_size, shape, block):
+    """Seconds per step in `fit`, and their ratio to those by hand."""
+    model, optimizer = build(shape, block), optax.adam(1e-3)
     trainer = train.Trainer(model, "mse", optimizer)
     plain = by_hand(model, optimizer, trainer.sample_batch(batch_size))
     plain(1)
@@ -134,8 +152,10 @@ def measure(batch_size, shape, block):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", type=int, help="numbers of cases; by default all")
-    ratios = []
-    for number in parser.parse_args().cases or range(len(CASES)):
+    parser.add_argument("--predict", action="store_true", help="time predict in place of fit")
+    options, ratios = parser.parse_args(), []
+    measure = measure_predict if options.predict else measure_fit
+    for number in options.cases or range(len(CASES)):
         batch, shape, block = CASES[number]
         ours, ratio = measure(batch, shape, block)
         ratios.append(ratio)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from workloads import WORKLOADS
+from workloads import PREDICT_ROWS, WORKLOADS
 
 KERAS, TORCH = ("keras", "keras-best"), ("torch", "torch-best", "torch-compile")
 RIVALS = {
@@ -28,6 +28,8 @@ SPEED_TARGETS = {
     "resnet": {"the fastest peer": 1.0, "Keras": 2},
     "transformer": {"the fastest peer": 1.2},
 }
+# The same for `predict` on a batch.
+PREDICT_TARGETS = {"PyTorch": 1.2}
 START_LIMITS = {"PyTorch": 1.0, "Keras": 0.5}
 MEMORY_LIMIT, PREDICT_LIMIT = 1.25, 3.0
 LOSS_TOLERANCE = 0.15  # Frameworks draw different initial weights and shuffle differently.
@@ -87,6 +89,9 @@ def targets(workload, configs):
     for rivals, bound in SPEED_TARGETS.get(workload, {}).items():
         if ratio := against(RIVALS[rivals], "step"):
             yield f"speed against {rivals}", 1 / ratio, ">=", bound
+    for rivals, bound in PREDICT_TARGETS.items():
+        if ratio := against(RIVALS[rivals], "batch_predict"):
+            yield f"predict against {rivals}", 1 / ratio, ">=", bound
     for rivals, bound in START_LIMITS.items() if workload.startswith("forecast") else ():
         if ratio := against(RIVALS[rivals], "start"):
             yield f"time to first epoch against {rivals}", ratio, "<=", bound
@@ -107,6 +112,7 @@ def workload_table(workload, configs, peak):
     losses, rows = final_losses(configs), []
     for name, runs in configs.items():
         step, steps = typical(runs, "step"), [run["step"] for run in runs]
+        predicts = [run["batch_predict"] for run in runs if "batch_predict" in run]
         rows.append(
             [
                 name,
@@ -118,10 +124,12 @@ def workload_table(workload, configs, peak):
                 f"{typical(runs, 'memory') / 2**20:,.0f}",
                 f"{runs[0]['parameters']:,}",
                 f"{losses[name]:.3f}",
+                f"{median(predicts) * 1e6:,.0f}" if predicts else "",
+                f"{min(predicts) * 1e6:,.0f} to {max(predicts) * 1e6:,.0f}" if predicts else "",
             ]
         )
     header = "us/step", "range", "x Axonal", "of peak", "first epoch s", "MiB", "parameters", "loss"
-    return table([workload, *header], rows)
+    return table([workload, *header, f"predict {PREDICT_ROWS} us", "range"], rows)
 
 
 def report(results):

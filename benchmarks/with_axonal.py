@@ -67,6 +67,12 @@ def fit(model, workload, x, y, epochs, epoch_end):
     trainer.fit(dataset, epochs, handlers=[lambda event: epoch_end(event.logs["loss"])])
 
 
+def predictor(model, workload, x):
+    """A function that predicts these rows, from NumPy to NumPy."""
+    weights = model.init()
+    return lambda: model.predict(weights, x)
+
+
 def time_predict(model, row):
     """Median seconds for `predict` on one row, and for a jitted call on plain dicts of arrays."""
     weights = model.init()

@@ -90,3 +90,10 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False):
     report = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: epoch_end(logs["loss"]))
     verbose = 0 if best else "auto"
     model.fit(x, y, workload.batch, epochs, verbose=verbose, callbacks=[report])
+
+
+def predictor(model, workload, x, *, best=False):
+    """At its best, Keras is called on the batch, without the data pipeline of `predict`."""
+    if best:
+        return lambda: model.predict_on_batch(x)
+    return lambda: model.predict(x, batch_size=len(x), verbose=0)

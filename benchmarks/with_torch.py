@@ -156,3 +156,19 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False)
         if not best:
             print(f"loss {total / workload.steps:.4f}  metric {metric / workload.steps:.4f}")
         epoch_end(total / workload.steps)
+
+
+def predictor(model, workload, x, *, best=False, compiled=False):
+    """A function that predicts these rows, from NumPy to NumPy, with the settings of `fit`."""
+    forward = torch.compile(model.eval()) if compiled else model.eval()
+
+    @torch.inference_mode()
+    def predict():
+        inputs = torch.from_numpy(x)
+        if workload.convolutional:
+            # The data has its channels last already, so at its best PyTorch copies nothing.
+            inputs = inputs.permute(0, 3, 1, 2)
+            inputs = inputs if best else inputs.contiguous()
+        return forward(inputs).numpy()
+
+    return predict

@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from workloads import WORKLOADS
+from workloads import PREDICT_ROWS, WORKLOADS
 
 MOST_EPOCHS = 6
-BUDGET_SECONDS = 2.5
+BUDGET_SECONDS, PREDICT_SECONDS = 2.5, 1.5
 
 
 class Enough(BaseException):
@@ -46,9 +46,24 @@ def train(job, folder):
         "losses": losses,
         "parameters": framework.count_parameters(model),
     }
+    if hasattr(framework, "predictor"):
+        rows = np.resize(x, (PREDICT_ROWS, *x.shape[1:]))
+        predict = framework.predictor(model, workload, rows, **job["options"])
+        result["batch_predict"] = time_calls(predict, 0 if job["quick"] else PREDICT_SECONDS)
     if job["framework"] == "axonal":
         result |= framework.time_predict(model, x[:1])
     return result
+
+
+def time_calls(call, budget):
+    """The median seconds of a warm call, over this many seconds of them."""
+    call()
+    seconds = []
+    while not seconds or sum(seconds) < budget:
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
 
 
 def peak_memory():

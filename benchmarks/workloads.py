@@ -12,6 +12,7 @@ import numpy as np
 
 LEARNING_RATE, ADAM_EPSILON = 1e-3, 1e-8
 VOCABULARY, TOKENS, WIDTH, HEADS, HIDDEN = 256, 64, 128, 4, 512
+PREDICT_ROWS = 256
 EMBEDDING_LIMIT = 0.05  # Tables start uniform within this, by default in Axonal and Keras.
 RESIDUAL_BLOCKS = ((16, 16, 1), (16, 32, 2), (32, 64, 2))  # Channels in, channels out, stride.
 

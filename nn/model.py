@@ -241,7 +241,8 @@ class Model:
             form: `"jaxpr"` or `"stablehlo"`.
             batch_size: The number of rows.
             sizes: Sizes of named axes.
-            training: Whether to show a training pass over the whole batch, in place of `predict`.
+            training: Whether to show a training pass over the whole batch. Otherwise it is the
+                program of `predict`, for one tile if the batch is cut into several.
             plan: As for `predict`. `nn.Plan()` shows what `apply` and `forward` run.
         """
         graph, precision, platform = self.graph, self.precision, devices.default().platform
@@ -258,7 +259,7 @@ class Model:
             if training:
                 key = jax.eval_shape(jax.random.key, 0)
                 return program_text(jax.jit(forward).trace(self.weight_specs, inputs, key), form)
-            return program_text(self._prediction.trace(inputs, plan, platform), form)
+            return program_text(self._prediction.trace(shapes, plan, platform), form)
 
     def to_linen(self, weights: Weights) -> Any:
         """This model as a linen module, called as `module(inputs, train=False)`.

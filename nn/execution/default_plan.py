@@ -11,14 +11,15 @@ from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import lower, mixes_rows
 from axonal.nn.execution.xla import slow_in_loops
 from axonal.nn.graph.graph import Graph
+from axonal.nn.kernels.cpu.convolution import xla_pipelines
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.microbatches import microbatch_size
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
 
-# A tile's activations should fit in the cache. They should also be much larger than the
-# parameters, which every tile reads and, in training, adds a gradient to.
-_TILE_BYTES, _TILE_PARAMS = 5 << 20, 12
+# A tile's activations should fit in the cache, and inference keeps only a few at a time. They
+# should also be much larger than the parameters, which every tile reads or adds a gradient to.
+_TILE_BYTES, _TILE_PARAMS = {"training": 5 << 20, "inference": 16 << 20}, 12
 
 
 def default_plan(
@@ -42,9 +43,11 @@ def default_plan(
     traced = jax.make_jaxpr(activations)(specs, compiler.input_specs(graph, policy, shapes))
     used = _bytes(value.shape for value in traced.out_avals)
     params = _bytes(spec.shape for spec in jax.tree.leaves(specs.params))
-    budget = max(_TILE_BYTES, _TILE_PARAMS * params)
+    budget = max(_TILE_BYTES[mode], _TILE_PARAMS * params)
     if used < 1.5 * budget or slow_in_loops(traced.jaxpr):
         return plan
+    if mode == "inference" and xla_pipelines(graph):
+        return Plan()
     return dataclasses.replace(plan, tile=microbatch_size(rows, rows * budget // used))
 
 

@@ -1,9 +1,7 @@
-"""A pass in inference as its lowering has it: by its kernels, and a tile at a time."""
+"""A pass in inference within a larger program, as in evaluation: a tile at a time."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import Lowering
@@ -23,37 +21,20 @@ def infer(
     lowering: Lowering,
     weights: Weights,
     inputs: compiler.Inputs,
-    needed: ArrayLike | None = None,
 ) -> Result:
-    """Run a graph in inference. Of a tiled pass, only the outputs and their masks are kept.
-
-    `needed` is the number of leading rows that are not padding. Tiles beyond them give zeros.
-    """
+    """Run a graph in inference. Of a tiled pass, only the outputs and their masks are kept."""
     rows = len(next(iter(inputs.values())))
     if (lowering.plan.tile or rows) >= rows:
         return compiler.run(graph, precision, weights, inputs, lowering=lowering)
     outputs = graph.outputs.values()
     nodes = list(dict.fromkeys([*outputs, *(m for node in outputs for m in node.masks.values())]))
 
-    @jax.jit(inline=True)
     def run(inputs: compiler.Inputs) -> _Tile:
         result = compiler.run(graph, precision, weights, inputs, lowering=lowering)
         failures = None if result.failed is None else result.failed.astype(jnp.int32)
         return failures, ([result.values[node] for node in nodes], result.losses)
 
-    def skip(inputs: compiler.Inputs) -> _Tile:
-        zeros: _Tile = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, inputs))
-        return zeros
-
-    def tile(part: tuple[compiler.Inputs, Array]) -> _Tile:
-        inputs, numbers = part
-        done: _Tile = (
-            run(inputs) if needed is None else jax.lax.cond(numbers[0] < needed, run, skip, inputs)
-        )
-        return done
-
-    numbered = inputs, jnp.arange(rows, dtype=jnp.int32)
-    done: _Tile = over_microbatches(tile, numbered, lowering.plan.tile or rows)
+    done: _Tile = over_microbatches(run, inputs, lowering.plan.tile or rows)
     failures, (values, losses) = done
     failed = None if failures is None else failures > 0
     return Result(dict(zip(nodes, values, strict=True)), weights.state, losses, failed)

@@ -1,13 +1,16 @@
 """Prediction: check, batch, run and return NumPy."""
 
+import contextlib
+import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Traced
 
 from axonal import devices
 from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
@@ -16,7 +19,6 @@ from axonal.nn import weights as _weights
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
-from axonal.nn.execution.inference import infer
 from axonal.nn.execution.lowering import check_plan, lower
 from axonal.nn.execution.result import Outputs
 from axonal.nn.execution.xla import Compiled
@@ -30,8 +32,17 @@ MODES = ("compiled", "eager")
 
 Predictions = HostArray | dict[str, HostArray]
 _Batch = dict[str, HostArray]
-# From the weights, and the inputs with the number of real rows, to the outputs and `Result.failed`.
-Program = Compiled[Weights, tuple[compiler.Inputs, Array | np.int32], tuple[Outputs, Array | None]]
+_Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+_Program = Compiled[Weights, compiler.Inputs, tuple[Outputs, Array | None]]
+"""From weights and inputs to the outputs, and whether a layer's condition failed."""
+
+
+class _Where(NamedTuple):
+    """So many devices of a platform. `split` are those among which the rows are to be divided."""
+
+    platform: str
+    size: int = 1
+    split: tuple[devices.Device, ...] = ()
 
 
 class _Checked(NamedTuple):
@@ -54,6 +65,7 @@ class Prediction:
         self._specs = _weights.abstract(graph, precision)
         self._checked = _Checked(lambda: None, ())
         self._program = functools.cache(self._make_program)
+        self._default_plan = functools.lru_cache(256)(self._choose_plan)
 
     def __call__(
         self,
@@ -73,11 +85,15 @@ class Prediction:
             check_plan(plan, self._graph, "inference")
         size = int(batch_size)
         if not self._graph.mixes_rows_in_inference:
-            size = 1 << (size.bit_length() - 1)  # See `_padded`.
-        with self._precision.scope():
-            weights, program = self._place(weights, device, plan)
+            size = 1 << (size.bit_length() - 1)  # So that only the last batch needs padding.
+        eager = jax.disable_jit() if mode == "eager" else contextlib.nullcontext()
+        with self._precision.scope(), eager:
+            weights, where = self._place(weights, device)
             parts = [
-                self._run(program, weights, batch, mode) for batch in self._split(inputs, size)
+                self._plain(weights, batch)
+                if mode == "eager"
+                else self._run(weights, batch, plan, where)
+                for batch in self._split(inputs, size)
             ]
         if len(parts) == 1:
             return parts[0]
@@ -86,18 +102,17 @@ class Prediction:
         joined: Predictions = jax.tree.map(_join, *parts)
         return joined
 
-    def trace(
-        self, inputs: Mapping[str, jax.ShapeDtypeStruct], plan: Plan | None, platform: str
-    ) -> jax.stages.Traced:
-        """The program for abstract inputs, on one device of a platform."""
+    def trace(self, shapes: compiler.Shapes, plan: Plan | None, platform: str) -> Traced:
+        """The program that runs a batch of these shapes, or each tile of it, on one device."""
         if plan is not None:
             check_plan(plan, self._graph, "inference")
-        return self._program(plan, platform, 1).inline.trace(self._specs, (inputs, np.int32(0)))
+        plan = plan or self._default_plan(tuple(shapes.items()), _Where(platform))
+        tile = {name: (min(s[0], plan.tile or s[0]), *s[1:]) for name, s in shapes.items()}
+        inputs = compiler.input_specs(self._graph, self._precision, tile)
+        return self._program(_whole(plan), _Where(platform)).inline.trace(self._specs, inputs)
 
-    def _place(
-        self, weights: Weights, spec: devices.DeviceSpec, plan: Plan | None
-    ) -> tuple[Weights, Program]:
-        """Checked weights on the devices that will run them, and the program for those."""
+    def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, _Where]:
+        """Checked weights on the devices that will run them."""
         # Serving calls this with the same weights again and again, so they are checked once.
         checked = self._checked
         if weights is None or checked.weights() is not weights:
@@ -107,35 +122,32 @@ class Prediction:
             checked = self._checked = _Checked(weakref.ref(weights), _committed_to(weights))
         if spec is None:
             there = checked.devices or (devices.default(),)
-            return weights, self._program(plan, there[0].platform, len(there))
+            return weights, _Where(there[0].platform, len(there))
         # Each host predicts its own inputs, so it can do so without the others.
         chosen = tuple(d for d in devices.resolve(spec) if d.process_index == jax.process_index())
         if not chosen:
             raise DeviceError('device= names no device of this host. Pass device="all".')
         if len(chosen) == 1:
-            return jax.device_put(weights, chosen[0]), self._program(plan, chosen[0].platform, 1)
-        program = self._program(plan, chosen[0].platform, len(chosen), chosen)
-        return jax.tree.map(Mesh(chosen).take, weights), program
+            return jax.device_put(weights, chosen[0]), _Where(chosen[0].platform)
+        where = _Where(chosen[0].platform, len(chosen), chosen)
+        return jax.tree.map(Mesh(chosen).take, weights), where
 
-    def _make_program(
-        self, plan: Plan | None, platform: str, count: int, split: Sequence[devices.Device] = ()
-    ) -> Program:
-        """The program for so many devices of a platform. `split` are those that share the rows."""
+    def _choose_plan(self, shapes: _Shapes, where: _Where) -> Plan:
+        return default_plan(self._graph, dict(shapes), where.platform, "inference", where.size)
+
+    def _make_program(self, plan: Plan, where: _Where) -> _Program:
         graph, precision = self._graph, self._precision
+        lowering = lower(graph, plan, where.platform, "inference")
 
-        def predict(
-            weights: Weights, batch: tuple[compiler.Inputs, Array | np.int32]
-        ) -> tuple[Outputs, Array | None]:
+        def predict(weights: Weights, inputs: compiler.Inputs) -> tuple[Outputs, Array | None]:
             _weights.check(weights, self._specs, precision)
-            inputs, rows = batch
-            shapes = {name: x.shape for name, x in inputs.items()}
-            chosen = plan or default_plan(graph, shapes, platform, "inference", count)
-            lowering = lower(graph, chosen, platform, "inference")
-            inputs = Mesh(split).split(inputs) if split else inputs
-            result = infer(graph, precision, lowering, weights, inputs, rows)
-            return result.outputs(graph, precision), result.failed
+            inputs = Mesh(where.split).split(inputs) if where.split else inputs
+            result = compiler.run(graph, precision, weights, inputs, lowering=lowering)
+            # The caller reads the flag, so the outputs need no pass that turns them into NaN.
+            failed, result.failed = result.failed, None
+            return result.outputs(graph, precision), failed
 
-        return Compiled(predict, platform)
+        return Compiled(predict, where.platform)
 
     def _split(self, inputs: object, size: int) -> Iterator[_Batch]:
         boundary = self._boundary
@@ -163,18 +175,46 @@ class Prediction:
             # A dataset's own batches stay whole where their rows may affect each other.
             yield from [batch] if self._graph.mixes_rows_in_inference else _cut(batch, size)
 
-    def _run(self, program: Program, weights: Weights, batch: _Batch, mode: str) -> Predictions:
-        graph, precision, rows = self._graph, self._precision, _rows(batch)
-        if mode == "compiled":
-            padded = batch if graph.mixes_rows_in_inference else _padded(batch)
-            outputs, failed = program(weights, (padded, np.int32(rows)))
-            if failed is None or not np.asarray(failed):
-                return _to_numpy(outputs, rows)
-        # Op by op, a condition that failed can raise with the value at fault.
-        with jax.disable_jit(mode == "eager"):
-            result = compiler.run(graph, precision, weights, batch)
-            result.raise_faults()
-            return _to_numpy(result.outputs(graph, precision), rows)
+    def _run(
+        self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Where
+    ) -> Predictions:
+        """Each tile is a call of its own, so one program serves batches of any size."""
+        rows = _rows(batch)
+        # Padding to a power of two bounds the number of sizes that compile.
+        size = rows if self._graph.mixes_rows_in_inference else 1 << (rows - 1).bit_length()
+        shapes = tuple((name, (size, *x.shape[1:])) for name, x in batch.items())
+        plan = plan or self._default_plan(shapes, where)
+        size, program = min(size, plan.tile or size), self._program(_whole(plan), where)
+        calls = (program(weights, _padded(tile, size)) for tile in _cut(batch, size))
+        arrays: dict[str | None, HostArray] = {}
+        # The next tile is sent before this one is read, so that copying overlaps with computing.
+        sent = next(calls)
+        for start in range(0, rows, size):
+            (outputs, failed), sent = sent, next(calls, sent)
+            if failed is not None and np.asarray(failed):
+                return self._plain(weights, batch)
+            for name, value in outputs.items() if isinstance(outputs, dict) else [(None, outputs)]:
+                if name not in arrays:
+                    arrays[name] = np.empty((rows, *value.shape[1:]), value.dtype)
+                arrays[name][start : start + size] = np.asarray(value)[: rows - start]
+        return arrays[None] if None in arrays else {str(name): y for name, y in arrays.items()}
+
+    def _plain(self, weights: Weights, batch: _Batch) -> Predictions:
+        """Op by op, where a condition that fails raises with the value at fault."""
+        result = compiler.run(self._graph, self._precision, weights, batch)
+        result.raise_faults()
+        outputs = result.outputs(self._graph, self._precision)
+        return (
+            {k: np.array(y) for k, y in outputs.items()}
+            if isinstance(outputs, dict)
+            else np.array(outputs)
+        )
+
+
+@functools.lru_cache(64)
+def _whole(plan: Plan) -> Plan:
+    """The plan for one tile."""
+    return dataclasses.replace(plan, tile=None)
 
 
 def _committed_to(weights: Weights) -> tuple[devices.Device, ...]:
@@ -187,10 +227,9 @@ def _cut(batch: _Batch, size: int) -> Iterator[_Batch]:
         yield {name: value[start : start + size] for name, value in batch.items()}
 
 
-def _padded(batch: _Batch) -> _Batch:
-    """A batch filled up to a power of two by repeating its rows, so that few sizes compile."""
+def _padded(batch: _Batch, size: int) -> _Batch:
+    """A batch filled up to this size by repeating its rows."""
     rows = _rows(batch)
-    size = 1 << (rows - 1).bit_length()
     return batch if size == rows else {k: x[np.arange(size) % rows] for k, x in batch.items()}
 
 
@@ -207,12 +246,6 @@ def _own_copy(leaf: Array) -> Array:
 
 def _rows(batch: Mapping[str, HostArray]) -> int:
     return len(next(iter(batch.values())))
-
-
-def _to_numpy(outputs: Outputs, rows: int) -> Predictions:
-    if isinstance(outputs, dict):
-        return {name: np.asarray(value)[:rows].copy() for name, value in outputs.items()}
-    return np.asarray(outputs)[:rows].copy()
 
 
 def _join(*parts: HostArray) -> HostArray:

@@ -25,6 +25,7 @@ def run(config, step=1.0, **changes):
         "parameters": 5,
         "predict": 4,
         "jitted": 1,
+        "batch_predict": step,
     }
     return {"workload": "cnn", "config": config, "step": step, **usual, **changes}
 
@@ -40,6 +41,7 @@ def test_targets_compare_medians_with_the_best_rival(load):
     rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in text.splitlines()]
     assert ["speed against the fastest peer", "1.50", ">= 1.4", "met"] in rows
     assert ["speed against Keras", "3.50", ">= 4", "MISSED"] in rows
+    assert ["predict against PyTorch", "1.50", ">= 1.2", "met"] in rows
     assert ["one-row predict against a jitted call", "4.00", "<= 3", "MISSED"] in rows
 
 
@@ -84,4 +86,5 @@ def test_every_framework_trains_a_model_of_the_same_size(name, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     runs = json.loads((tmp_path / "runs").read_text())["runs"]
     assert [run["config"] for run in runs] == configs
+    assert all(run["batch_predict"] > 0 for run in runs[:3])
     assert len({run["parameters"] for run in runs}) == 1

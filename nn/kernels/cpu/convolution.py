@@ -6,13 +6,16 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
+from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.cpu import direct_convolution, im2col_convolution
 from axonal.nn.kernels.cpu.short_channels import along, as_lines
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.patterns import Chain
+from axonal.nn.layer import Layer
 from axonal.nn.layers import convolution
-from axonal.nn.layers.convolution import Conv, zero_masked
+from axonal.nn.layers.convolution import Conv, DepthwiseConv, zero_masked
 from axonal.nn.layers.geometry import Geometry
+from axonal.nn.node import Shape
 
 # Before JAX 0.11, XLA runs most 2-D convolutions on one core.
 _THREADS_2D = jax.__version_info__ >= (0, 11)
@@ -47,16 +50,47 @@ def _direct_is_faster(geometry: Geometry, channels: int, filters: int) -> bool:
     return rank < 3 and taps > 1 and taps * channels >= 100
 
 
+def xla_pipelines(graph: Graph) -> bool:
+    """Whether XLA runs all of a graph's convolutions as one pipeline, which beats im2col in tiles.
+
+    In inference it does so for small images, unless a layer has groups or 16 filters or fewer.
+    """
+
+    def joins(layer: Layer, shape: Shape) -> bool:
+        sizes = [size for size in shape[1:-1] if isinstance(size, int)]
+        small = len(sizes) == len(shape) - 2 == 2 and math.prod(sizes) <= 32 * 32
+        return small and isinstance(layer, Conv) and layer.groups == 1 and layer.filters > 16
+
+    calls = [call for call in graph.calls if isinstance(call.layer, Conv | DepthwiseConv)]
+    return bool(calls) and all(joins(call.layer, call.inputs[0].shape) for call in calls)
+
+
 def _accepts(site: Site[Conv]) -> bool:
     (x,) = site.inputs
     geometry = site.layer.geometry(x.shape)
     return direct_convolution.covers(geometry, x) or im2col_convolution.covers(geometry, x)
 
 
-def _run(site: Site[Conv]) -> Array:
+def _accepts_in_inference(site: Site[Conv | DepthwiseConv]) -> bool:
+    """Only what XLA does badly: many groups, three axes, or tiny patches with few filters.
+
+    With no gradient to keep values for, XLA fuses the other convolutions with the layers around
+    them, which a kernel would prevent.
+    """
+    (x,) = site.inputs
+    geometry, (kernel, _) = site.layer.geometry(x.shape), site.layer.variables(site.scope, x)
+    tiny = math.prod(kernel.shape[:-1]) < 32 and kernel.shape[-1] <= 16 and x.shape[-1] < 8
+    slow = geometry.groups > 2 or len(geometry.window) == 3 or tiny
+    return slow and im2col_convolution.covers(geometry, x)
+
+
+def _run(site: Site[Conv | DepthwiseConv]) -> Array:
     layer, scope, (x,) = site.layer, site.scope, site.inputs
     kernel, bias = layer.variables(scope, x)
     return convolve(zero_masked(scope, x), kernel, bias, layer.geometry(x.shape))
 
 
-KERNEL = Kernel("convolution", Chain(Conv), _run, _accepts)
+TRAINING = Kernel("convolution", Chain(Conv), _run, _accepts, modes=("training",))
+INFERENCE = Kernel(
+    "im2col", Chain((Conv, DepthwiseConv)), _run, _accepts_in_inference, ("inference",)
+)

@@ -32,7 +32,8 @@ def _run(site: Site[MaxPool]) -> Array:
     return y
 
 
-KERNEL = Kernel("max_pool", Chain(MaxPool), _run, _accepts)
+# In inference XLA fuses the plain pool with the convolution before it.
+KERNEL = Kernel("max_pool", Chain(MaxPool), _run, _accepts, modes=("training",))
 
 
 def _corners(window: Dims) -> list[Dims]:

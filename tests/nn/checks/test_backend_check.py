@@ -106,7 +106,7 @@ def test_a_wrong_kernel_of_two_layers_is_blamed_on_the_value_that_it_gives(add_k
 
 
 def test_the_program_of_predict_is_itself_checked(monkeypatch):
-    monkeypatch.setattr(predict, "_to_numpy", lambda y, rows: np.asarray(y)[rows - 1 :: -1])
+    monkeypatch.setattr(predict, "_padded", lambda tile, size: {"x": np.zeros((size, 4))})
     report = nn.check_backends(nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(4)))
     assert [(row.backend, row.layer) for row in report.rows if not row.ok] == [
         ("fast plan", "dense_0")

@@ -162,6 +162,9 @@ def test_the_default_plan_tiles_large_batches_of_independent_rows_on_one_cpu_onl
     assert default_plan(graph, {"x": (4, 40, 40, 3)}, "cpu", "training") == FAST
     assert default_plan(normed, large, "cpu", "training") == FAST
     assert 1 < default_plan(normed, large, "cpu", "inference").tile < 256
+    assert default_plan(graph, large, "cpu", "inference") == FAST  # XLA pipelines this one.
+    small = nn.Model(nn.Input("x", (None, 28, 28, 3)) >> nn.Conv(32, 3) >> nn.BatchNorm()).graph
+    assert default_plan(small, {"x": (256, 28, 28, 3)}, "cpu", "inference") == nn.Plan()
     assert default_plan(graph, large, "gpu", "training") == nn.Plan()
     assert default_plan(graph, large, "cpu", "inference", devices=2) == nn.Plan()
 

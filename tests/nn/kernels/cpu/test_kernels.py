@@ -49,6 +49,13 @@ def conv(rng, name="x"):
     return x >> nn.Conv(groups * pick(rng, 1, 2, 5), groups=groups, **window(rng, rank))
 
 
+def grouped(rng):
+    rank = pick(rng, 1, 2, 3)
+    x, options = nn.Input("x", (None, *sizes(rng, rank, 5, 8), 6)), window(rng, rank)
+    depthwise = nn.DepthwiseConv(multiplier=pick(rng, 1, 2), **options)
+    return x >> pick(rng, depthwise, nn.Conv(6, groups=3, **options))
+
+
 def pool(rng):
     rank = pick(rng, 1, 2, 3)
     x = nn.Input("x", (None, *sizes(rng, rank, 4, 8), 2))
@@ -104,6 +111,7 @@ CASES = {
     "dense": lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
     "folded_batch_norm": folded,
     "gelu": lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
+    "im2col": grouped,
     "layer_norm": norm(nn.LayerNorm),
     "lstm": lstm,
     "max_pool": pool,
