@@ -1,4 +1,4 @@
-"""Train and run the same models in Axonal, Keras, PyTorch and hand-written JAX, on the CPU, and compare.
+"""Compare training and prediction in Axonal, Keras, PyTorch and hand-written JAX, on the CPU.
 
 Each measurement has a process of its own. Configurations take turns, so that a machine whose speed
 drifts treats them alike. The exit status is 1 if a run fails or the runs do not train the same

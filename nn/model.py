@@ -241,8 +241,7 @@ class Model:
             form: `"jaxpr"` or `"stablehlo"`.
             batch_size: The number of rows.
             sizes: Sizes of named axes.
-            training: Whether to show a training pass over the whole batch. Otherwise it is the
-                program of `predict`, for one tile if the batch is cut into several.
+            training: Whether to show a training pass over the whole batch, in place of `predict`.
             plan: As for `predict`. `nn.Plan()` shows what `apply` and `forward` run.
         """
         graph, precision, platform = self.graph, self.precision, devices.default().platform

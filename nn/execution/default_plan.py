@@ -17,9 +17,9 @@ from axonal.nn.microbatches import microbatch_size
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
 
-# A tile's activations should fit in the cache, and inference keeps only a few at a time. They
-# should also be much larger than the parameters, which every tile reads or adds a gradient to.
-_TILE_BYTES, _TILE_PARAMS = {"training": 5 << 20, "inference": 16 << 20}, 12
+# A tile's activations should fit in the cache. They should also be much larger than the
+# parameters, which every tile reads and, in training, adds a gradient to.
+_TILE_BYTES, _TILE_PARAMS = 5 << 20, 12
 
 
 def default_plan(
@@ -43,7 +43,7 @@ def default_plan(
     traced = jax.make_jaxpr(activations)(specs, compiler.input_specs(graph, policy, shapes))
     used = _bytes(value.shape for value in traced.out_avals)
     params = _bytes(spec.shape for spec in jax.tree.leaves(specs.params))
-    budget = max(_TILE_BYTES[mode], _TILE_PARAMS * params)
+    budget = max(_TILE_BYTES, _TILE_PARAMS * params)
     if used < 1.5 * budget or slow_in_loops(traced.jaxpr):
         return plan
     if mode == "inference" and xla_pipelines(graph):

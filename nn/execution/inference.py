@@ -1,4 +1,4 @@
-"""A pass in inference within a larger program, as in evaluation: a tile at a time."""
+"""A pass in inference as its lowering has it: by its kernels, and a tile at a time."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -1,10 +1,12 @@
 """Prediction: check, batch, run and return NumPy."""
 
 import contextlib
-import dataclasses
 import functools
+import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +21,7 @@ from axonal.nn import weights as _weights
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
+from axonal.nn.execution.inference import infer
 from axonal.nn.execution.lowering import check_plan, lower
 from axonal.nn.execution.result import Outputs
 from axonal.nn.execution.xla import Compiled
@@ -29,6 +32,9 @@ from axonal.nn.precision import Precision
 from axonal.nn.weights import Weights
 
 MODES = ("compiled", "eager")
+# A tiled batch is divided among so many calls: enough to keep cores busy and to skip most of the
+# padding, and few enough that their fixed cost is small.
+_MOST_CALLS = 8
 
 Predictions = HostArray | dict[str, HostArray]
 _Batch = dict[str, HostArray]
@@ -86,13 +92,11 @@ class Prediction:
         size = int(batch_size)
         if not self._graph.mixes_rows_in_inference:
             size = 1 << (size.bit_length() - 1)  # So that only the last batch needs padding.
-        eager = jax.disable_jit() if mode == "eager" else contextlib.nullcontext()
-        with self._precision.scope(), eager:
+        eager = mode == "eager" or jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        with self._precision.scope(), jax.disable_jit() if eager else contextlib.nullcontext():
             weights, where = self._place(weights, device)
             parts = [
-                self._plain(weights, batch)
-                if mode == "eager"
-                else self._run(weights, batch, plan, where)
+                self._plain(weights, batch) if eager else self._run(weights, batch, plan, where)
                 for batch in self._split(inputs, size)
             ]
         if len(parts) == 1:
@@ -103,13 +107,12 @@ class Prediction:
         return joined
 
     def trace(self, shapes: compiler.Shapes, plan: Plan | None, platform: str) -> Traced:
-        """The program that runs a batch of these shapes, or each tile of it, on one device."""
+        """The program for a batch of these shapes, on one device."""
         if plan is not None:
             check_plan(plan, self._graph, "inference")
         plan = plan or self._default_plan(tuple(shapes.items()), _Where(platform))
-        tile = {name: (min(s[0], plan.tile or s[0]), *s[1:]) for name, s in shapes.items()}
-        inputs = compiler.input_specs(self._graph, self._precision, tile)
-        return self._program(_whole(plan), _Where(platform)).inline.trace(self._specs, inputs)
+        inputs = compiler.input_specs(self._graph, self._precision, shapes)
+        return self._program(plan, _Where(platform)).inline.trace(self._specs, inputs)
 
     def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, _Where]:
         """Checked weights on the devices that will run them."""
@@ -142,7 +145,7 @@ class Prediction:
         def predict(weights: Weights, inputs: compiler.Inputs) -> tuple[Outputs, Array | None]:
             _weights.check(weights, self._specs, precision)
             inputs = Mesh(where.split).split(inputs) if where.split else inputs
-            result = compiler.run(graph, precision, weights, inputs, lowering=lowering)
+            result = infer(graph, precision, lowering, weights, inputs)
             # The caller reads the flag, so the outputs need no pass that turns them into NaN.
             failed, result.failed = result.failed, None
             return result.outputs(graph, precision), failed
@@ -178,43 +181,52 @@ class Prediction:
     def _run(
         self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Where
     ) -> Predictions:
-        """Each tile is a call of its own, so one program serves batches of any size."""
         rows = _rows(batch)
         # Padding to a power of two bounds the number of sizes that compile.
         size = rows if self._graph.mixes_rows_in_inference else 1 << (rows - 1).bit_length()
         shapes = tuple((name, (size, *x.shape[1:])) for name, x in batch.items())
         plan = plan or self._default_plan(shapes, where)
-        size, program = min(size, plan.tile or size), self._program(_whole(plan), where)
-        calls = (program(weights, _padded(tile, size)) for tile in _cut(batch, size))
-        arrays: dict[str | None, HostArray] = {}
-        # The next tile is sent before this one is read, so that copying overlaps with computing.
-        sent = next(calls)
-        for start in range(0, rows, size):
-            (outputs, failed), sent = sent, next(calls, sent)
-            if failed is not None and np.asarray(failed):
-                return self._plain(weights, batch)
-            for name, value in outputs.items() if isinstance(outputs, dict) else [(None, outputs)]:
-                if name not in arrays:
-                    arrays[name] = np.empty((rows, *value.shape[1:]), value.dtype)
-                arrays[name][start : start + size] = np.asarray(value)[: rows - start]
-        return arrays[None] if None in arrays else {str(name): y for name, y in arrays.items()}
+        program = self._program(plan, where)
+        if plan.tile and plan.tile < size:
+            size = plan.tile * math.ceil(size / (plan.tile * _MOST_CALLS))
+        parts = [_padded(part, size) for part in _cut(batch, size)]
+        if len(parts) > 1:
+            whole = self._in_threads(program, weights, parts, rows, where)
+            return self._plain(weights, batch) if whole is None else whole
+        outputs, failed = program(weights, parts[0])
+        return self._plain(weights, batch) if _is_set(failed) else _to_numpy(outputs, rows)
+
+    def _in_threads(
+        self, program: _Program, weights: Weights, parts: list[_Batch], rows: int, where: _Where
+    ) -> Predictions | None:
+        """The first `rows` outputs of the parts of a batch, or `None` if a condition failed.
+
+        With a part for each core, values seldom cross from one core's cache to another's.
+        """
+        executable, size = program.executable(weights, parts[0]), _rows(parts[0])
+
+        def run(part: _Batch) -> tuple[Outputs, bool]:
+            with self._precision.scope():  # 64-bit mode is per thread.
+                outputs, failed = jax.block_until_ready(executable(weights, part))
+            return outputs, _is_set(failed)
+
+        whole: Predictions | None = None
+        with ThreadPoolExecutor(os.cpu_count() if where == _Where("cpu") else 1) as pool:
+            for number, (outputs, failed) in enumerate(pool.map(run, parts)):
+                if failed:
+                    return None
+                if whole is None:
+                    whole = jax.tree.map(lambda y: np.empty((rows, *y.shape[1:]), y.dtype), outputs)
+                for array, y in zip(*map(jax.tree.leaves, (whole, outputs)), strict=True):
+                    place = array[number * size : (number + 1) * size]
+                    place[...] = np.asarray(y)[: len(place)]
+        return whole
 
     def _plain(self, weights: Weights, batch: _Batch) -> Predictions:
         """Op by op, where a condition that fails raises with the value at fault."""
         result = compiler.run(self._graph, self._precision, weights, batch)
         result.raise_faults()
-        outputs = result.outputs(self._graph, self._precision)
-        return (
-            {k: np.array(y) for k, y in outputs.items()}
-            if isinstance(outputs, dict)
-            else np.array(outputs)
-        )
-
-
-@functools.lru_cache(64)
-def _whole(plan: Plan) -> Plan:
-    """The plan for one tile."""
-    return dataclasses.replace(plan, tile=None)
+        return _to_numpy(result.outputs(self._graph, self._precision), _rows(batch))
 
 
 def _committed_to(weights: Weights) -> tuple[devices.Device, ...]:
@@ -246,6 +258,16 @@ def _own_copy(leaf: Array) -> Array:
 
 def _rows(batch: Mapping[str, HostArray]) -> int:
     return len(next(iter(batch.values())))
+
+
+def _is_set(flag: Array | None) -> bool:
+    return flag is not None and bool(np.asarray(flag))
+
+
+def _to_numpy(outputs: Outputs, rows: int) -> Predictions:
+    if isinstance(outputs, dict):
+        return {name: np.asarray(value)[:rows].copy() for name, value in outputs.items()}
+    return np.asarray(outputs)[:rows].copy()
 
 
 def _join(*parts: HostArray) -> HostArray:

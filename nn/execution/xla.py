@@ -50,15 +50,29 @@ class Compiled(Generic[State, Data, Output]):
     def __init__(self, function: Callable[[State, Data], Output], platform: str) -> None:
         self.inline = jax.jit(function, inline=True)
         self._platform = platform
-        self._by_form: dict[Hashable, Callable[[State, Data], Output]] = {}
+        self._by_form: dict[Hashable, jax.stages.Wrapped] = {}
         self._by_options = functools.cache(
             lambda options: jax.jit(self.inline, compiler_options=dict(options))
         )
 
     def __call__(self, state: State, data: Data) -> Output:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            result: Output = self.inline(state, data)
+            return result
+        result = self._jitted(state, data)(state, data)
+        return result
+
+    def executable(self, state: State, data: Data) -> Callable[[State, Data], Output]:
+        """The program compiled under this thread's JAX settings, for other threads to call."""
+        compiled: Callable[[State, Data], Output] = (
+            self._jitted(state, data).lower(state, data).compile()
+        )
+        return compiled
+
+    def _jitted(self, state: State, data: Data) -> jax.stages.Wrapped:
         leaves, structure = jax.tree.flatten(data)
         form = structure, *(leaf.shape for leaf in leaves)
         if form not in self._by_form:
             options = compiler_options(self.inline.trace(state, data).jaxpr.jaxpr, self._platform)
             self._by_form[form] = self._by_options(tuple(options.items()))
-        return self._by_form[form](state, data)
+        return self._by_form[form]

@@ -31,7 +31,7 @@ def test_batch_norm_compiles_once_for_each_power_of_two_however_sizes_are_given(
     assert len(names) == len([1, 2, 4, 8, 16, 32, 64, 128])
 
 
-@pytest.mark.parametrize("rows", [1, 3, 4, 5, 9, 16])
+@pytest.mark.parametrize("rows", [1, 3, 4, 5, 9, 16, 70])
 def test_tiles_give_every_row_whatever_is_padded_or_left_over(rows):
     model, weights, expected = normed()
     found = model.predict(weights, X[:rows], plan=TILED)
