@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from axonal.devices import Device
 
 T = TypeVar("T")
+Placeable = jax.Array | np.ndarray[Any, Any]
 AXIS = "devices"
 
 
@@ -30,39 +31,42 @@ class Mesh:
         """The sharding that gives each device a run of this axis."""
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, AXIS))
 
-    def take(self, array: Any) -> Any:
+    def take(self, array: Placeable) -> jax.Array:
         """An array on these devices: as it is if it is on them already, and else whole on each."""
         there = getattr(getattr(array, "sharding", None), "mesh", None) == self._mesh
-        return array if there else put(array, self.whole)
+        return array if there and isinstance(array, jax.Array) else put(array, self.whole)
 
     def split(self, batch: T) -> T:
         """Within a trace, spread rows over the devices, whose number need not divide them."""
         return jax.tree.map(lambda x: constrain(x, self.along(0)) if x.ndim else x, batch)  # type: ignore[no-any-return]
 
 
-def constrain(array: Any, sharding: jax.sharding.Sharding) -> Any:
+def constrain(array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
     """Tell the compiler where a traced array is. Op by op, an array stays where it is."""
     traced = isinstance(array, jax.core.Tracer)
-    return jax.lax.with_sharding_constraint(array, sharding) if traced else array
+    placed: jax.Array = jax.lax.with_sharding_constraint(array, sharding) if traced else array
+    return placed
 
 
-def put(array: Any, sharding: jax.sharding.Sharding) -> Any:
+def put(array: Placeable, sharding: jax.sharding.Sharding) -> jax.Array:
     """Place an array. Across hosts each fills its own devices, and must give the same values."""
     if sharding.is_fully_addressable or spans_hosts(array):
-        return jax.device_put(array, sharding)
-    if is_key(array):
+        placed: jax.Array = jax.device_put(array, sharding)
+        return placed
+    if isinstance(array, jax.Array) and is_key(array):
         words = put(jax.random.key_data(array), sharding)
-        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
+        placed = jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
+        return placed
     # `device_put` would send the whole array to every other host, to compare.
     whole = np.asarray(array)
     return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: object) -> bool:
     """Whether this is a typed random key, which NumPy cannot hold."""
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)  # type: ignore[attr-defined]
 
 
-def spans_hosts(array: Any) -> bool:
+def spans_hosts(array: object) -> bool:
     """Whether some of an array's devices belong to another process."""
     return isinstance(array, jax.Array) and not array.is_fully_addressable

@@ -1,15 +1,19 @@
 """Checks on the values of host arrays, made where data enters so that the hot loop needs none."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from axonal.errors import DataError
 from axonal.nn.precision import DType, is_float
 
 HostArray = NDArray[Any]
+
+EitherArray = TypeVar("EitherArray", Array, HostArray)
+"""For code that works alike on the device and on the host."""
 
 Locate = Callable[[tuple[int, ...]], str]
 """Words where an element, given by its full index, came from."""
@@ -26,7 +30,7 @@ def locate_from(first_row: int = 0) -> Locate:
     return locate
 
 
-def as_numbers(value: Any, what: str) -> HostArray:
+def as_numbers(value: object, what: str) -> HostArray:
     """`value` as a NumPy array of real numbers."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise DataError(f"{what} has masked entries. Fill or drop them first.")

@@ -14,34 +14,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from axonal.errors import ConfigError, ShapeError, brief, lookup
+from axonal.nn.host_arrays import HostArray
 
-Init = str | float | NDArray[Any] | Callable[..., Any]
+Init = str | float | HostArray | Callable[..., Any]
 """An initialiser's name, a constant, an array, or a JAX `(key, shape, dtype)` function."""
 
 _Dims = tuple[int, ...]
-_Draw = Callable[[np.random.Generator, _Dims], NDArray[Any]]
+_Draw = Callable[[np.random.Generator, _Dims], HostArray]
 
 # The standard deviation of a unit normal cut at two standard deviations.
 _TRUNCATED_STD = 0.87962566103423978
 
 
-def _truncated(rng: np.random.Generator, shape: _Dims) -> NDArray[Any]:
+def _truncated(rng: np.random.Generator, shape: _Dims) -> HostArray:
     values = rng.standard_normal(math.prod(shape), np.float32)
     while (outside := np.flatnonzero(np.abs(values) > 2)).size:
         values[outside] = rng.standard_normal(outside.size, np.float32)
     return values.reshape(shape)
 
 
-def _uniform(rng: np.random.Generator, shape: _Dims) -> NDArray[Any]:
+def _uniform(rng: np.random.Generator, shape: _Dims) -> HostArray:
     return 2 * rng.random(shape, np.float32) - 1
 
 
 def _scaled(
     gain: float, both_fans: bool, uniform: bool, rng: np.random.Generator, shape: _Dims
-) -> NDArray[Any]:
+) -> HostArray:
     fan_in, fan_out = math.prod(shape[:-1] or shape), math.prod(shape[:-2] + shape[-1:])
     variance = gain / ((fan_in + fan_out) / 2 if both_fans else fan_in)
     if uniform:
@@ -49,7 +49,7 @@ def _scaled(
     return np.asarray(_truncated(rng, shape) * (math.sqrt(variance) / _TRUNCATED_STD))
 
 
-def _orthogonal(rng: np.random.Generator, shape: _Dims) -> NDArray[Any]:
+def _orthogonal(rng: np.random.Generator, shape: _Dims) -> HostArray:
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
     q = q * np.sign(np.diag(r))
@@ -92,7 +92,7 @@ class Joint:
         self._function = function
         self._pending: dict[tuple[int, str], dict[str, Any]] = {}
 
-    def draw(self, seed: int, path: str, name: str) -> NDArray[Any]:
+    def draw(self, seed: int, path: str, name: str) -> HostArray:
         """One variable's values. The others wait for their turn, so the function runs once."""
         layer = path.removesuffix(name)
         drawn = self._pending.get((seed, layer), {})
@@ -133,7 +133,7 @@ def check(init: Init | Part, shape: _Dims) -> None:
         raise ShapeError(f"the initial values have shape {np.shape(init)}, but {shape} is needed.")
 
 
-def draw(init: Init | Part, shape: _Dims, seed: int, name: str) -> NDArray[Any]:
+def draw(init: Init | Part, shape: _Dims, seed: int, name: str) -> HostArray:
     """Initial values that depend only on the seed and the name. Random ones are float32."""
     if isinstance(init, Part):
         return init.joint.draw(seed, name, init.name)

@@ -15,7 +15,7 @@ from axonal.nn.execution import compiler, fit_scalers
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
-from axonal.nn.execution.predict import Prediction, input_batches
+from axonal.nn.execution.predict import Dataset, Prediction, batches_of
 from axonal.nn.execution.sample_inputs import input_shapes, sample_inputs
 from axonal.nn.graph import nested, surgery
 from axonal.nn.graph.graph import Graph, Outputs
@@ -77,14 +77,18 @@ class Model:
         """Weights converted to this model's policy."""
         return _weights.cast(weights, self.weight_specs, self.precision)
 
-    def adapt(self, weights: Weights, dataset: object) -> Weights:
+    def adapt(self, weights: Weights, dataset: Any) -> Weights:
         """Weights with every `Standardize` and `Unstandardize` fitted to a dataset."""
         self.check(weights)
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
         calls = fit_scalers.scalers(self.graph)
         return fit_scalers.adapt(
-            self.graph, self.precision, weights, lambda: input_batches(dataset, 1024), calls
+            self.graph,
+            self.precision,
+            weights,
+            lambda: batches_of(dataset, 1024) if isinstance(dataset, Dataset) else dataset,
+            calls,
         )
 
     def apply(self, weights: Weights, inputs: object) -> Any:

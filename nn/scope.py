@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from axonal.errors import AxonalError, ConfigError, DataError, ShapeError, unknown
 from axonal.nn import initializers, noise
+from axonal.nn.host_arrays import EitherArray
 from axonal.nn.initializers import Init, Part
 from axonal.nn.layer import Axis
 from axonal.nn.node import Node
@@ -223,7 +224,7 @@ class Scope:
         return jax.random.fold_in(self._key(), np.uint32(salt))
 
     def _read(
-        self, stored: Mapping[str, Any] | None, name: str, variable: Variable, dtype: DType
+        self, stored: Mapping[str, Array] | None, name: str, variable: Variable, dtype: DType
     ) -> Array:
         if stored is None:
             if 0 in variable.shape:
@@ -238,9 +239,9 @@ class Scope:
         return jnp.asarray(stored[name]).astype(dtype)
 
 
-def spread_masks(node: Node, masks: Mapping[str, Any]) -> Any:
+def spread_masks(node: Node, masks: Mapping[str, EitherArray]) -> EitherArray | None:
     """Combine a node's `(batch, size)` masks into one that broadcasts to the node, or `None`."""
-    combined = None
+    combined: EitherArray | None = None
     for position, axis in enumerate(node.shape):
         if isinstance(axis, str) and axis in node.masks:
             shape = [1] * len(node.shape)

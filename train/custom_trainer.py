@@ -19,6 +19,7 @@ from axonal.train.loop.feed import Feed
 from axonal.train.run import Run
 from axonal.train.state import TrainState, start
 from axonal.train.step.custom_program import Custom
+from axonal.train.totals import Logs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class CustomTrainer:
         *,
         state: Any,
         validation: object = None,
-        handlers: Sequence[Handler | Callable[[Event], Any]] = (),
+        handlers: Sequence[Handler | Callable[[Event], object]] = (),
         seed: int = 0,
         resume: str | os.PathLike[str] | None = None,
         progress: bool = True,
@@ -88,7 +89,7 @@ class CustomTrainer:
             mode=mode,
         )
 
-    def evaluate(self, state: Any, dataset: object) -> dict[str, Any]:
+    def evaluate(self, state: Any, dataset: object) -> Logs:
         """The means of `measure` over a dataset, for a state of your own."""
         program = self._runner.program
         with program.precision.scope(), program.placement.hosts.together():

@@ -64,7 +64,7 @@ class TrainState(struct.PyTreeNode):
         return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), self.step)
 
 
-# What `TrainState.step_key` is asked for, besides the layers' randomness.
+# The purposes of `TrainState.step_key`. Purpose 0 is the layers' randomness.
 AUGMENTATION, ROUNDING = 1, 2
 
 

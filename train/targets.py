@@ -9,7 +9,7 @@ from jax import Array
 
 from axonal.errors import ShapeError
 from axonal.nn import host_arrays
-from axonal.nn.host_arrays import HostArray, Locate
+from axonal.nn.host_arrays import EitherArray, HostArray, Locate
 from axonal.nn.precision import DType, is_float
 
 Dims = tuple[int, ...]
@@ -76,7 +76,7 @@ def labels(prediction: Array, target: Array) -> Array:
     return target if target.ndim < prediction.ndim else target.argmax(-1)
 
 
-def lead(array: Any, ndim: int) -> Any:
+def lead(array: EitherArray, ndim: int) -> EitherArray:
     """An array with axes of size 1 added or removed at the end, so that it matches leading axes."""
     return array.reshape((*array.shape, *(1,) * ndim)[:ndim])
 
@@ -120,7 +120,9 @@ def filler(target: Target) -> float:
     return 0 if target.integer else min(max(1, target.low), target.high)
 
 
-def enter(y: Array, target: Target, counts: Array | None, full: DType) -> tuple[Array, Any]:
+def enter(
+    y: Array, target: Target, counts: Array | None, full: DType
+) -> tuple[Array, Array | None]:
     """A traced target in the form that its function takes, and whether a label was invalid.
 
     Args:

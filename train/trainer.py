@@ -108,7 +108,7 @@ class Trainer:
         """Raise unless the weights and the optimizer's state follow the policy, and will."""
         self._program.validate(state)
 
-    def step(self, state: TrainState, batch: Batch | tuple[Any, ...]) -> tuple[TrainState, Any]:
+    def step(self, state: TrainState, batch: Batch | tuple[Any, ...]) -> tuple[TrainState, Logs]:
         """One pure training step: the next state, and the batch's logs as a dict of arrays.
 
         NumPy batches are checked as in `fit`. The arguments stay usable.
@@ -137,7 +137,7 @@ class Trainer:
         epochs: int = 1,
         *,
         validation: object = None,
-        handlers: Sequence[Handler | Callable[[Event], Any]] = (),
+        handlers: Sequence[Handler | Callable[[Event], object]] = (),
         seed: int = 0,
         weights: Weights | None = None,
         state: TrainState | None = None,
@@ -196,7 +196,7 @@ class Trainer:
             mode=mode,
         )
 
-    def evaluate(self, weights: Weights, dataset: object) -> dict[str, Any]:
+    def evaluate(self, weights: Weights, dataset: object) -> Logs:
         """The loss and the metrics over a dataset, exact whatever its batch size."""
         self.model.check(weights)
         program = self._program

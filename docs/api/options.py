@@ -15,6 +15,8 @@ INTERNAL = {
     "Dataset": ("resident", "signature", "batch_rows"),
     "Model": ("boundary",),
     "Composite": ("members",),
+    "Trainer": ("runner",),
+    "Event": ("progress", "describe"),
 }
 
 

@@ -28,7 +28,7 @@ from axonal.nn.weights import Weights
 from axonal.report import Report, Table
 
 _SAMPLE_ROWS, _SAMPLE_TILE = 8, 3
-# Values that cancel to 0 leave rounding noise, so nothing counts as smaller than this.
+# Differences are relative to at least this, since values that cancel to 0 are all rounding noise.
 _NOISE = 0.05
 
 

@@ -146,7 +146,7 @@ class _Pass:
 
     def __post_init__(self) -> None:
         self._pinned = self.graph.select(self.precision.pinned)
-        # Each use of a shared layer draws other random bits, whatever the order of the groups.
+        # Each use of a shared layer is numbered in the graph's order, which seeds its random bits.
         counts: Counter[str] = Counter()
         self._use: dict[Call, int] = {}
         for call in self.graph.calls:
@@ -249,7 +249,7 @@ def _enter(graph: Graph, precision: Precision, inputs: Inputs) -> tuple[dict[Nod
             values[node] = jnp.full(concrete(node.shape, sizes), node.default, dtype)  # type: ignore[arg-type]
             continue
         value = jnp.asarray(inputs[name])
-        # Narrowing traced ids could wrap one into range, so they keep a wider type.
+        # Wide ids keep their type: narrowing could turn an invalid id into a valid one.
         wider = (
             node.dtype is not None and dtype.kind != "b" and not jnp.can_cast(value.dtype, dtype)
         )

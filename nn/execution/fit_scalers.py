@@ -41,7 +41,7 @@ def adapt(
     graph: Graph,
     precision: Precision,
     weights: Weights,
-    batches: Callable[[], Iterable[tuple[object, ...]]],
+    batches: Callable[[], Iterable[Iterable[object]]],
     calls: list[Call],
     gather: Callable[[Any], list[Any]] = lambda own: [own],
 ) -> Weights:

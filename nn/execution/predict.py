@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -58,9 +58,29 @@ class _Checked(NamedTuple):
     devices: tuple[devices.Device, ...]
 
 
-def input_batches(dataset: Any, size: int) -> Iterator[Any]:
-    """The batches of a dataset, which `nn` knows only by its shape: it never imports `data`."""
-    yield from dataset if getattr(dataset, "batched", True) else dataset.batch(size)
+class _Examples(Protocol):
+    """A `data.Batch`."""
+
+    @property
+    def x(self) -> object: ...
+    def __iter__(self) -> Iterator[object]: ...
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """What `nn` needs of a `data.Dataset`, which it never imports."""
+
+    @property
+    def batched(self) -> bool: ...
+    @property
+    def shuffled(self) -> bool: ...
+    def batch(self, size: int) -> "Dataset": ...
+    def batches(self) -> Iterator[_Examples]: ...
+
+
+def batches_of(dataset: Dataset, size: int) -> Iterator[_Examples]:
+    """A dataset's own batches or, if it has none yet, batches of this size."""
+    return (dataset if dataset.batched else dataset.batch(size)).batches()
 
 
 class Prediction:
@@ -157,9 +177,9 @@ class Prediction:
         if isinstance(inputs, np.ndarray) and inputs.shape[:1] <= (size,):
             yield boundary.on_host(inputs)
             return
-        if hasattr(inputs, "batches"):
-            sources: Iterator[object] = (batch.x for batch in input_batches(inputs, size))
-            if getattr(inputs, "shuffled", False):
+        if isinstance(inputs, Dataset):
+            sources: Iterator[object] = (batch.x for batch in batches_of(inputs, size))
+            if inputs.shuffled:
                 raise DataError(
                     "this dataset is shuffled, so predictions would not line up with its rows.\n"
                     "Predict on dataset.shuffle(None), which has them in their natural order."

@@ -61,7 +61,7 @@ def sample_inputs(
     boundary = Boundary(graph, precision)
     bounds = boundary.bounds(tuple((name, shape[1:]) for name, shape in shapes.items()))
     masks = {mask for node in nodes.values() for mask in node.masks.values()}
-    # An index may point anywhere in a table, so the table gets no padding.
+    # A sequence that is indexed gets no padding, since a sampled index may point anywhere in it.
     unpadded = {mask for call in graph.calls for mask in consumed_masks(call)}
     rng = np.random.default_rng(check_seed(seed))
     limits = {

@@ -46,7 +46,7 @@ class Nested(Composite):
             raise ConfigError(unknown("input", name, known))
         if missing := [name for name in needed if name not in given]:
             raise ConfigError(f"{self.title} also needs the input {listing(map(repr, missing))}.")
-        # An input that is left out stands for itself, and so joins the outer model if it is used.
+        # An optional input that is left out becomes an input of the outer model, if it is used.
         return building.apply(self, [given.get(name, node) for name, node in known.items()])
 
     def build(self, *inputs: Node) -> Any:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +12,21 @@ from jax import Array
 from axonal.errors import ShapeError
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer
+from axonal.nn.precision import DType
 from axonal.nn.scope import Scope
 
 _SCORES = "bqghd,bkgd->bghqk"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _logits(query: Array, key: Array, full: Any) -> Array:
+def _logits(query: Array, key: Array, full: DType) -> Array:
     return jnp.einsum(_SCORES, query, key, preferred_element_type=full)
 
 
 @_logits.defjvp
-def _logits_jvp(full: Any, inputs: Any, tangents: Any) -> tuple[Array, Array]:
+def _logits_jvp(
+    full: DType, inputs: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     # Left to itself, JAX would run the two products of the backward pass in the full dtype.
     (query, key), (d_query, d_key) = inputs, tangents
     change = jnp.einsum(_SCORES, d_query, key) + jnp.einsum(_SCORES, query, d_key)

@@ -6,7 +6,16 @@ import inspect
 
 PACKAGES = ("axonal", "axonal.data", "axonal.nn", "axonal.train")
 # Members that the reference leaves out; see docs/api/options.py.
-INTERNAL = {"resident", "signature", "batch_rows", "boundary", "members", "runner"}
+INTERNAL = {
+    "resident",
+    "signature",
+    "batch_rows",
+    "boundary",
+    "members",
+    "runner",
+    "progress",
+    "describe",
+}
 # Users receive these, and never construct them.
 RECEIVED = {"Dataset", "Event", "Scope"}
 KINDS = {

@@ -12,6 +12,9 @@ from axonal.train.checkpoints.store import Manifest
 from axonal.train.progress import Progress
 from axonal.train.state import TrainState
 
+Record = dict[str, Any]
+"""An array's shape and dtype, and its name among the arrays, as the manifest holds them."""
+
 
 def named(tree: object) -> list[tuple[list[str], Any]]:
     """Each leaf with its path."""
@@ -39,7 +42,7 @@ class Packer:
             for name, x in self._arrays.items()
         }
 
-    def leaves(self, tree: object) -> list[dict[str, Any]]:
+    def leaves(self, tree: object) -> list[Record]:
         """A record for each leaf of a tree of arrays."""
         return [{"path": path, **self._array(leaf)} for path, leaf in named(tree)]
 
@@ -63,7 +66,7 @@ class Packer:
             "event.memory, and anything else in event.scratch."
         )
 
-    def _array(self, leaf: Any) -> dict[str, Any]:
+    def _array(self, leaf: Any) -> Record:
         record = {"shape": list(leaf.shape), "dtype": str(leaf.dtype), "array": None}
         if is_key(leaf):
             record["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
@@ -85,7 +88,7 @@ def _alike(value: Any, template: Any) -> bool:
     return set(jax.tree.leaves(same)) == {True}
 
 
-def host_array(record: Mapping[str, Any], arrays: Mapping[str, Any]) -> Any:
+def host_array(record: Record, arrays: Mapping[str, Any]) -> Any:
     """The array of a record: NumPy's, or a typed key."""
     if record["array"] is None:
         return np.zeros(record["shape"], jax.numpy.dtype(record["dtype"]))
@@ -101,7 +104,7 @@ class Unpacker:
     ) -> None:
         self._state, self._arrays, self._place = state, arrays, place
 
-    def tree(self, name: str, records: list[dict[str, Any]]) -> Any:
+    def tree(self, name: str, records: list[Record]) -> Any:
         """A tree like the state or one of its parts, with the same shardings."""
         template = _templates(self._state)[name]
         by_path = {tuple(record["path"]): record for record in records}

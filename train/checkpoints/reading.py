@@ -39,7 +39,7 @@ def resume(
             stacklevel=4,
         )
     progress = contents.unpack(manifest, unpacker)
-    # Set aside, so that they are neither deleted nor counted among the checkpoints to keep.
+    # Rename the newer, damaged checkpoints, so that they are neither deleted nor counted as kept.
     for damaged in folders[: folders.index(folder)] if placement.hosts.is_main else ():
         with contextlib.suppress(OSError):
             damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
@@ -106,11 +106,11 @@ def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
     )
 
 
-def _records(state: TrainState) -> list[dict[str, Any]]:
+def _records(state: TrainState) -> list[contents.Record]:
     return [{"path": p, "shape": x.shape, "dtype": x.dtype} for p, x in contents.named(state)]
 
 
-def _forms(records: list[dict[str, Any]]) -> dict[str, str]:
+def _forms(records: list[contents.Record]) -> dict[str, str]:
     return {".".join(r["path"]): f"{r['dtype']}{list(r['shape'])}" for r in records}
 
 

@@ -204,7 +204,7 @@ class Writer:
     def _prune(self, keep: int | None, best: str | None) -> None:
         for folder in folders(self._directory)[keep:] if keep else ():
             if folder.name != best:
-                # Renamed first, so that a crash cannot leave half of it in sight.
+                # Hide it first, so that a crash cannot leave a half-deleted checkpoint visible.
                 shutil.rmtree(folder.rename(folder.with_name(PARTIAL + folder.name)), True)
 
     def _sweep(self) -> None:

@@ -151,7 +151,7 @@ class SeveralHosts(Hosts):
         if known is not None:
             return []
         if isinstance(error, jax.errors.JaxRuntimeError):
-            # The others may be inside the call that failed here, where no message reaches them.
+            # The other hosts may be blocked in the same failed call, so send them nothing.
             error.add_note(_LOST)
             return []
         text = str(error) if isinstance(error, AxonalError) else brief(error)

@@ -59,7 +59,7 @@ class Placement:
             copied = jax.tree.map(_device_copy, self.place_state(state))
         else:
             if any(map(_is_spread, jax.tree.leaves(state))):
-                # From several devices to one of them, JAX shares the buffer whatever it is told.
+                # Move it first: from several devices to one, JAX ignores `may_alias=False`.
                 state = self.place(state)
             copied = jax.device_put(state, self.devices[0], may_alias=False)
         return copied
@@ -125,7 +125,7 @@ class Placement:
         def local(leaf: jax.Array) -> object:
             if not spans_hosts(leaf):
                 return leaf
-            # What was sharded may not fit on one device.
+            # A sharded array goes to the host, since it may not fit on one device.
             return leaf.addressable_data(0) if leaf.is_fully_replicated else _host_copy(leaf)
 
         return jax.tree.map(local, tree) if self.hosts.share else tree
@@ -146,7 +146,7 @@ def _is_spread(leaf: object) -> bool:
 
 
 def _device_copy(leaf: jax.Array) -> jax.Array:
-    # Shard by shard, so that one host can take a copy on its own.
+    # Copying shard by shard needs no other host.
     shards = [jax.device_put(s.data, s.device, may_alias=False) for s in leaf.addressable_shards]
     return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
 

@@ -82,7 +82,7 @@ class Display:
                     lines.append(" " * len(title))
                 lines[-1] += f"  {fact}"
             rate = f"  {self._rate()}" if self._counted else ""
-            # The rate is not worth a line of its own.
+            # The steps per second are shown only if they fit on the last line.
             print("\n".join(lines) + rate * (len(lines[-1] + rate) <= width), flush=True)
         self._seconds, self._counted = 0.0, 0
 

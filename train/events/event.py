@@ -137,7 +137,7 @@ class Event:
         else:
             progress.add_to_epoch(numbers)
 
-    def validate(self) -> dict[str, Any]:
+    def validate(self) -> Logs:
         """The current weights' `val_` logs. In `on_step`, they also join that step's logs."""
         if not self.setup.has_validation:
             raise ConfigError("event.validate needs validation data. Pass validation= to fit.")

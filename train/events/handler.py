@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from axonal.data.batch import whole
 from axonal.errors import ConfigError, lookup, unknown
@@ -66,7 +66,7 @@ class Handler:
 
 def on(
     event: str,
-    function: Callable[[Event], Any],
+    function: Callable[[Event], object],
     *,
     every_steps: int | None = None,
     every_seconds: float | None = None,

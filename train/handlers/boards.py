@@ -106,7 +106,7 @@ class LivePlot(Handler):
             warnings.warn("LivePlot shows nothing outside a notebook; pass path=.", stacklevel=7)
         event.scratch.update(active=visible and event.is_main, due=0.0)
         if event.scratch["active"] and plots.in_notebook():
-            # Take a place now, or the plot would land between the first two epochs' lines.
+            # Reserve the output area now, or the plot would appear between two epochs' lines.
             display = importlib.import_module("IPython.display").display
             event.scratch["handle"] = display({"text/plain": ""}, raw=True, display_id=True)
 

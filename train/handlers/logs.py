@@ -10,11 +10,11 @@ import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from axonal.errors import ConfigError, brief
 from axonal.train.events import Event, Handler
 from axonal.train.events.handler import check_periods, if_periodic
+from axonal.train.totals import Logs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class _Log(Handler):
     def _header(self, names: list[str]) -> str:
         return ""
 
-    def _row(self, names: list[str], values: dict[str, Any]) -> str:
+    def _row(self, names: list[str], values: Logs) -> str:
         raise NotImplementedError
 
     def on_run_start(self, event: Event) -> None:
@@ -108,7 +108,7 @@ class CSVLog(_Log):
         risky = ("=", "+", "-", "@", "\t", "\r", "\n")
         return _line("'" * (n.startswith(risky) or n.lstrip().startswith(risky)) + n for n in names)
 
-    def _row(self, names: list[str], values: dict[str, Any]) -> str:
+    def _row(self, names: list[str], values: Logs) -> str:
         return _line(values.get(name, "") for name in names)
 
 
@@ -119,17 +119,17 @@ class JSONLog(_Log):
     that is not finite. A file left by another run is renamed, as in `log.1.jsonl`.
     """
 
-    def _row(self, names: list[str], values: dict[str, Any]) -> str:
+    def _row(self, names: list[str], values: Logs) -> str:
         return json.dumps({name: _finite(values[name]) for name in names if name in values}) + "\n"
 
 
-def _line(cells: Iterable[Any]) -> str:
+def _line(cells: Iterable[object]) -> str:
     text = io.StringIO()
     csv.writer(text).writerow(cells)
     return text.getvalue()
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -50,7 +50,7 @@ class Monitor:
                 f"{self.name!r} is not measured every {every_steps} steps.\n"
                 f"Add train.Validate(every_steps={every_steps}) to the handlers."
             )
-        # The best value of another log means nothing, should a resumed run monitor a new one.
+        # If a resumed run monitors another log, forget the best value of the old one.
         watched = [self.name, self._sign()]
         if event.memory.get("monitor") != watched:
             event.memory.update(monitor=watched, best=None, waited=0)

@@ -197,7 +197,8 @@ def _blend(average: Any, weights: Any, share: Any) -> Any:
     def leaf(old: Any, new: Any) -> Any:
         if not is_float(new.dtype):
             return new
-        # Half precision would round small shares away. In this form a frozen weight stays exact.
+        # Blend in float32, as half precision would lose a small share. `old + (new - old) * share`
+        # leaves a frozen weight exactly as it is.
         old, new = (x.astype(jax.numpy.promote_types(x.dtype, np.float32)) for x in (old, new))
         return jax.numpy.where(jax.numpy.isfinite(old), old + (new - old) * share, new)
 

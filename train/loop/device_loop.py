@@ -27,6 +27,13 @@ CALL_SECONDS = 0.5
 P = TypeVar("P", bound=Program, covariant=True)
 Carried: TypeAlias = TrainState | AnyWeights
 """What a loop works on: the state in training, and the weights in evaluation."""
+_Data = tuple[Batch, Array, Array | None]
+"""A chunk's `arrays`, `ids` and `rows`."""
+_Stepped = tuple[TrainState | None, Statistics, Array]
+"""The next state in training, the batch's statistics, and whether the step was healthy."""
+_Step = Callable[[Carried, _Data, Array], _Stepped]
+_Carry = tuple[Array, Array, TrainState | None, Totals]
+"""The next batch, whether all steps were healthy, the state in training, and the totals."""
 
 
 class Outcome(NamedTuple):
@@ -110,23 +117,22 @@ class DeviceLoops:
             batch = _augment(state, self._program.widen(batch), chunk.augmentations)
         return batch, real
 
-    def _step(
-        self, state: Carried, batch: Batch, real: Array | None
-    ) -> tuple[TrainState | None, Statistics, Array]:
+    def _step(self, state: Carried, batch: Batch, real: Array | None) -> _Stepped:
         if self._trains:
             return self._program.step(state, batch, real)
         return None, *self._program.measure(state, batch, real)
 
     def _build(self, state: Carried, chunk: Chunk, eager: bool) -> CompiledLoop:
-        # The check below and the loop share this function's one trace.
+        # Jitted, so that the step is traced once for both the check below and the loop.
         step = jax.jit(self._step, inline=True)
         data = chunk.arrays, chunk.ids, chunk.rows
         # The compiled loop is kept, and must not keep this chunk's data alive.
         gather, augmentations = chunk.gather, chunk.augmentations
 
-        def once(state: Carried, data: Any, index: Array | int) -> Any:
+        def once(state: Carried, data: _Data, index: Array) -> _Stepped:
             filled = Chunk(data[0], gather, data[1], data[2], 0, 0, augmentations, 0)
-            return step(state, *self.batch(state, filled, index))
+            done: _Stepped = step(state, *self.batch(state, filled, index))
+            return done
 
         traced = jax.jit(once).trace(state, data, np.int32(0))
         after, statistics, _ = traced.out_info
@@ -147,12 +153,21 @@ class DeviceLoops:
         return CompiledLoop(compiled, partial(placement.place, zeros), loops)
 
     def _loop(
-        self, once: Callable[..., Any], loops: bool, state: Carried, totals: Totals, *arguments: Any
-    ) -> Any:
-        *data, (start, stop, sound) = arguments
+        self,
+        once: _Step,
+        loops: bool,
+        state: Carried,
+        totals: Totals,
+        arrays: Batch,
+        ids: Array,
+        rows: Array | None,
+        status: Array,
+    ) -> tuple[TrainState | None, Totals, Array]:
+        """`status` is the first batch to run, the one to stop at, and whether all is healthy."""
+        data, (start, stop, sound) = (arrays, ids, rows), status
         placement = self._program.placement
 
-        def body(carry: Any) -> Any:
+        def body(carry: _Carry) -> _Carry:
             index, _, current, totals = carry
             new, statistics, healthy = once(current if self._trains else state, data, index)
             return index + 1, healthy, placement.keep(new), sums.add(totals, statistics)
@@ -164,7 +179,7 @@ class DeviceLoops:
         if new is not None:
             # A bad gradient shows in the next step's loss, so only the last step's can be missed.
             healthy &= self._program.is_sound(new)
-        # With a call per step, one may be sent before an earlier failure is seen. It is void.
+        # With a call per step, a step may start before an earlier failure is seen. Ignore it.
         status = jnp.stack([jnp.where(sound > 0, index, start), stop, sound * healthy])
         return placement.keep(new), *placement.whole((totals, status))
 

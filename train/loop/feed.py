@@ -103,13 +103,13 @@ class Feed:
 
     @contextmanager
     def _joined(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
-        # Only the reading is in the background: hosts must talk in one order, on one thread.
+        # Only reading runs in the background: collectives must come from one thread, in one order.
         with prefetch(host_batches.grouped(self._checked(epoch, start)), 1) as groups:
             stacks = host_batches.joined(groups, self._program.placement, start)
             yield (self._chunk(arrays, join, None, steps) for arrays, join, steps in stacks)
 
     def _blocks(self, resident: Resident) -> Iterator[tuple[Batch, Where]]:
-        # The first block is one batch, so that an error about shapes shows that batch's.
+        # Start with exactly one batch, so that a shape error shows the shapes that the user expects.
         start, size = 0, self.dataset.batch_size or 1
         while start < len(resident.ids):
             ids = resident.ids[start : start + size]

@@ -36,7 +36,7 @@ class Classifying(BuiltIn, Metric):
         return SOFTMAX if self.task == "classes" else SIGMOID if self.task == "binary" else ()
 
     def for_output(self, task: Task | None, shape: tuple[int | str | None, ...]) -> Metric:
-        # Along an axis of varying size lie positions, not labels.
+        # An axis of varying size holds positions, not labels.
         pooled = not isinstance(shape[-1], int)
         return dataclasses.replace(self, task=self.task or task, _pooled=pooled)
 
@@ -103,7 +103,7 @@ def _top(scores: Array) -> Array:
 
     On a CPU, `argmax` is a scalar loop on one core, while these reductions are vectorised.
     """
-    # Computed again for each use, a score could round differently and miss its own maximum.
+    # Without a barrier, XLA may compute a score twice, and the two need not compare equal.
     scores, classes = barrier(scores), scores.shape[-1]
     dtype = jnp.float32 if classes <= 2**24 else jnp.int32
     numbers = jax.lax.broadcasted_iota(dtype, scores.shape, scores.ndim - 1)

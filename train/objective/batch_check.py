@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray, Locate
 from axonal.nn.node import Input
+from axonal.nn.precision import DType
 from axonal.nn.scope import spread_masks
 from axonal.train import targets
 from axonal.train.objective.heads import Head, Reading
@@ -66,11 +66,11 @@ class BatchCheck:
         found = compiler.trace(self._model.graph, self._model.precision, shapes, nodes).values
         return [found[node].shape[1:] for node in nodes]
 
-    def _trace_scores(self, number: int, output: Dims, y: Dims, dtype: Any, weight: Dims) -> None:
+    def _trace_scores(self, number: int, output: Dims, y: Dims, dtype: DType, weight: Dims) -> None:
         """Score abstractly: only a score's values tell which shapes of weights fit them."""
         head, precision = self._objective.heads[number], self._model.precision
 
-        def score(output: Any, y: Any, weight: Any) -> None:
+        def score(output: jax.Array, y: jax.Array, weight: jax.Array) -> None:
             reading = Reading(output, output, None, ())
             if head.loss:
                 head.term(reading, y, weight, None, training=False)
@@ -80,7 +80,7 @@ class BatchCheck:
         with precision.scope():
             jax.eval_shape(score, *(jax.ShapeDtypeStruct(*spec) for spec in specs))
 
-    def _weight(self, weight: Any, locate: Locate) -> HostArray:
+    def _weight(self, weight: object, locate: Locate) -> HostArray:
         array = host_arrays.as_numbers(weight, "the weight")
         array = host_arrays.convert(array, self._model.precision.full, "the weight", locate)
         host_arrays.refuse(array < 0, array, "the weight", locate, "weights must be 0 or more.")
@@ -90,7 +90,7 @@ class BatchCheck:
         self,
         head: Head,
         prediction: Dims,
-        given: Any,
+        given: object,
         weight: HostArray | None,
         inputs: dict[str, HostArray],
         locate: Locate,
@@ -124,7 +124,7 @@ class BatchCheck:
         return host_arrays.narrow(y, dtype)
 
 
-def _key(value: Any, head: Head) -> str | None:
+def _key(value: object, head: Head) -> str | None:
     if not isinstance(value, Mapping):
         return None
     return head.name or str(next(iter(value), ""))

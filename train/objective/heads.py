@@ -19,6 +19,7 @@ from axonal.train.objective import logits
 from axonal.train.objective.scored_batch import View
 from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, is_number, weighted
 from axonal.train.targets import Dims, Target, lead
+from axonal.train.totals import Statistics
 
 
 class Term(NamedTuple):
@@ -138,13 +139,13 @@ class Head:
 
     def statistics(
         self, reading: Reading, y: Array, weight: Array | None, real: Array | None
-    ) -> dict[str, Any]:
+    ) -> Statistics:
         """Each metric's statistics on a batch."""
         statistics = {}
         for key, metric in self.metrics.items():
             view = self._view(metric, reading, y, weight, real)
             statistics[key] = view.statistics(metric)
-            # A loss over classes already answers a bad label with NaN.
+            # A bad label makes the metric NaN, unless the loss already reports it.
             if view.invalid is not None and not (self.loss and self.loss.task == "classes"):
                 factor = spoil(jnp.ones((), self.full), view.invalid)
                 statistics[key] = jax.tree.map(factor.__mul__, statistics[key])
@@ -180,7 +181,7 @@ class Head:
             raise ConfigError(
                 f"{takes}, but {self.title} ends in Unstandardize. Remove that layer."
             )
-        # A metric is told what it gets by `for_output`, and so can take probabilities.
+        # `for_output` tells a metric whether it gets logits or probabilities, so it may take either.
         needs_logits = getattr(score, "task", "classes") in ("binary", "classes")
         blended = logits.holds_probabilities(self.node)
         if (needs_logits or score is self.loss) and not activation and blended:

@@ -1,6 +1,6 @@
 """How an output's graph ends: where its logits are, and which units it is in."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from axonal import nn
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Arithmetic
 from axonal.nn.node import Node
+from axonal.nn.scope import Scope
 from axonal.train.scores import SIGMOID
 
 _BLENDS = (
@@ -47,7 +48,7 @@ class _Units(Layer):
     def owner(self) -> Layer:
         return self.scaler
 
-    def forward(self, scope: Any, x: Array, group: Array | None = None) -> tuple[Array, ...]:
+    def forward(self, scope: Scope, x: Array, group: Array | None = None) -> tuple[Array, ...]:
         statistics = self.scaler.statistics(scope, x, group)
         return tuple(jnp.broadcast_to(part, x.shape) for part in statistics)
 
@@ -74,7 +75,7 @@ def find(output: Node) -> Ending:
         inner, axis = call.inputs[0], end.axis(layer.axis)
         last = axis % len(end.shape) == len(end.shape) - 1
         if tail or inner.masks or not last:
-            # Log-probabilities are logits that stay right when moved, and under any mask.
+            # Use log-probabilities as the logits: they stay valid after a reshape and under a mask.
             inner = inner >> nn.LogSoftmax(layer.axis)
         aligned = end.shape[axis] == output.shape[-1] if tail else last
         return Ending(rearranged(inner), layer, misaligned=not aligned)

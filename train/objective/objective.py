@@ -140,7 +140,7 @@ class Objective:
         if (failed := result.failed) is not None:
             terms = {k: t._replace(total=spoil(t.total, failed)) for k, t in terms.items()}
         if self._penalties:
-            # Counting it once for each real row makes it come out whole over tiles and batches.
+            # The penalty is counted once per real row, so that its mean over tiles is the penalty.
             rows = jnp.asarray(size, full) if real is None else real.sum(dtype=full)
             parts = (p(weights.params[a][b].astype(full)) for p, a, b in self._penalties)
             terms[PENALTY] = Term(rows * sum(parts), rows, rows)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,13 +11,14 @@ from jax import Array
 
 from axonal.errors import ConfigError, ShapeError
 from axonal.nn.graph.shape_inference import explain
+from axonal.nn.host_arrays import EitherArray
 from axonal.train import targets, user_scores
 from axonal.train.scores import BuiltIn, Metric, Score, weighted
 from axonal.train.targets import Dims, Target, can_lead, lead
 from axonal.train.totals import Moments
 
 
-def counted(flags: Iterable[Any], shape: Dims) -> Any:
+def counted(flags: Iterable[EitherArray], shape: Dims) -> EitherArray | None:
     """Where all the flags that line up with a target of this shape are true, or `None`."""
     fitting = [lead(f, len(shape)) for f in flags if can_lead(f.shape, shape, broadcast=True)]
     return functools.reduce(operator.and_, fitting) if fitting else None
@@ -99,7 +100,7 @@ class View:
             weights = factor if weights is None else weights * factor
         return weights, count
 
-    def _call(self, function: Any, *rest: Array) -> Any:
+    def _call(self, function: Callable[..., Any], *rest: Array) -> Any:
         prediction, target = self.prediction, self.target
         try:
             result = function(prediction, target, *rest, **self._keywords)

@@ -137,7 +137,7 @@ class _Reader:
     def __init__(self, graph: Graph, precision: Precision) -> None:
         self._policy, self._layers = precision, frozenset(graph.names.values())
         self.notes = {graph.name(c): "full" for c in graph.calls if c.layer.computes_in == "full"}
-        # A tied layer shares its owner's name, and must not hide behind the owner's dtype.
+        # A tied layer has its owner's name. The name may use the full dtype only if both may.
         for call in graph.calls:
             if call.layer.computes_in != "full":
                 self.notes.pop(graph.name(call), None)
@@ -147,7 +147,7 @@ class _Reader:
 
     def read(self, jaxpr: core.Jaxpr, arguments: Sequence[_Origin], outer: Place) -> list[_Origin]:
         """Check each equation, and return the origins of the jaxpr's results."""
-        # Whatever a call takes besides its body's arguments, such as a branch index, comes first.
+        # Match from the end: extra operands, such as a branch index, precede the body's arguments.
         origins = dict(zip(reversed(jaxpr.invars), reversed(arguments), strict=False))
 
         def origin(atom: core.Var | core.Literal) -> _Origin:
@@ -201,7 +201,7 @@ class _Reader:
             if source == jnp.bool_ or (
                 floats(equation.invars) and source.itemsize <= made[0].itemsize
             ):
-                return  # Exact.
+                return  # This cast loses nothing.
         if name in (CAST, "add_any"):
             # Gradients go back to the previous layer's dtype, and parameters to their own.
             least = _narrowest([least, policy.params if owner == OPTIMIZER else policy.compute])

@@ -102,7 +102,7 @@ def _target(head: Head, prediction: Dims) -> Target:
                 choices=next((need.choices for need in needs if need.choices), ()),
             )
             if not isinstance(head.scores[0], BuiltIn):
-                # A user's function states nothing, so all there is to do is to try it.
+                # A user's function does not declare its target, so trace it with this candidate.
                 output = jax.ShapeDtypeStruct(prediction, head.full)
                 jax.eval_shape(head.scores[0].__call__, output, _spec(head, target))
         except Exception as error:

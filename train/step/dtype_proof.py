@@ -28,7 +28,7 @@ from axonal.train.step.update import Update
 
 T = TypeVar("T")
 
-# Known leaks: a part of the leaf's path, and the cause with its fix.
+# Optax states known to ignore the policy: a part of the leaf's path, and the fix.
 _HINTS = {
     "acc_grads": "optax.MultiSteps accumulates in float32 by default.\n"
     "Pass accumulator_dtype=jnp.{dtype}, or use Trainer(accumulate=...).",
@@ -149,7 +149,7 @@ def check_update(step: Step, state: TrainState) -> None:
     except Exception as error:
         raise _refusal(error, "update") from error
     check_fixed_point(state, state.replace(opt_state=opt_state))
-    # A wider update loses nothing. It comes of a NumPy scalar, such as a learning rate.
+    # A float64 update is allowed: it comes from a NumPy scalar such as a rate, and loses nothing.
     capped = jax.tree.map(
         lambda x: x.update(dtype=update.dtype) if x.dtype == jnp.float64 else x, updates
     )

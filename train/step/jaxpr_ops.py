@@ -16,7 +16,7 @@ LOSS, OPTIMIZER = "(loss)", "(optimizer)"
 
 CAST = "convert_element_type"
 PRODUCTS = frozenset(("dot_general", "conv_general_dilated", "ragged_dot_general"))
-# These only place values, so they neither round nor cost arithmetic.
+# These only move values, so they neither round nor count as FLOPs.
 MOVES = frozenset(
     (
         *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "tile", "pad", "copy"),

@@ -156,7 +156,7 @@ class Supervised(Program):
         return divergence.diagnose(self.definition, state, batch, real)
 
     def end_epoch(self, state: TrainState) -> TrainState:
-        # A short last group is applied, as a short last batch is.
+        # Apply the accumulated gradients, even if fewer than `accumulate` batches are in them.
         if not state.accumulator:
             return state
         state, sound = self._flush(state)

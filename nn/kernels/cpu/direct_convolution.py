@@ -55,13 +55,14 @@ def _backward(geometry: Geometry, saved: tuple[Array, Array], grad: Array) -> tu
     )
     dense = geometry._replace(strides=(1,) * len(space), padding=outer)
     by_x = _slide(grad, turned, dense, geometry.strides)
-    # The gradient slides over the input as a kernel would, with the rows as its channels.
+    # The weights' gradient is a convolution too: of the input with the output's gradient, with
+    # the batch axis in the role of the channels.
     by_kernel = _slide(
         _rearranged(x, (last, *space, 0)),
         _rearranged(grad, (*space, 0, last)),
         geometry._replace(strides=geometry.dilations, dilations=geometry.strides),
     )
-    # Positions that a stride leaves over give taps beyond the window.
+    # With a stride that result can be larger than the window, so it is cropped.
     return by_x, jnp.moveaxis(by_kernel, 0, -2)[*map(slice, geometry.window)]
 
 

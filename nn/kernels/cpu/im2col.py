@@ -50,7 +50,7 @@ def tables(sizes: Dims, geometry: Geometry) -> Tables:
     places -= column([before for before, _ in geometry.padding])
     inside = ((places >= 0) & (places < column(sizes))).all(0)
     sources = np.where(inside, np.ravel_multi_index(tuple(places), sizes, mode="clip"), -1)
-    readers = np.full((math.prod(sizes) + 1, sources.shape[1]), -1)  # The last row takes the -1s.
+    readers = np.full((math.prod(sizes) + 1, sources.shape[1]), -1)  # Index -1 is a spare row.
     readers[sources, np.arange(sources.shape[1])] = np.arange(len(sources))[:, None]
     return Tables(sources.astype(np.int32), readers[:-1].astype(np.int32))
 
