@@ -15,7 +15,7 @@ from axonal.nn.execution import compiler, fit_scalers
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
-from axonal.nn.execution.predict import Dataset, Prediction, batches_of
+from axonal.nn.execution.predict import DatasetLike, Prediction, batches_of
 from axonal.nn.execution.sample_inputs import input_shapes, sample_inputs
 from axonal.nn.graph import nested, surgery
 from axonal.nn.graph.graph import Graph, Outputs
@@ -87,7 +87,7 @@ class Model:
             self.graph,
             self.precision,
             weights,
-            lambda: batches_of(dataset, 1024) if isinstance(dataset, Dataset) else dataset,
+            lambda: batches_of(dataset, 1024) if isinstance(dataset, DatasetLike) else dataset,
             calls,
         )
 

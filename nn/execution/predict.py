@@ -67,18 +67,18 @@ class _Examples(Protocol):
 
 
 @runtime_checkable
-class Dataset(Protocol):
+class DatasetLike(Protocol):
     """What `nn` needs of a `data.Dataset`, which it never imports."""
 
     @property
     def batched(self) -> bool: ...
     @property
     def shuffled(self) -> bool: ...
-    def batch(self, size: int) -> "Dataset": ...
+    def batch(self, size: int) -> "DatasetLike": ...
     def batches(self) -> Iterator[_Examples]: ...
 
 
-def batches_of(dataset: Dataset, size: int) -> Iterator[_Examples]:
+def batches_of(dataset: DatasetLike, size: int) -> Iterator[_Examples]:
     """A dataset's own batches or, if it has none yet, batches of this size."""
     return (dataset if dataset.batched else dataset.batch(size)).batches()
 
@@ -177,7 +177,7 @@ class Prediction:
         if isinstance(inputs, np.ndarray) and inputs.shape[:1] <= (size,):
             yield boundary.on_host(inputs)
             return
-        if isinstance(inputs, Dataset):
+        if isinstance(inputs, DatasetLike):
             sources: Iterator[object] = (batch.x for batch in batches_of(inputs, size))
             if inputs.shuffled:
                 raise DataError(

@@ -109,7 +109,7 @@ class Feed:
             yield (self._chunk(arrays, join, None, steps) for arrays, join, steps in stacks)
 
     def _blocks(self, resident: Resident) -> Iterator[tuple[Batch, Where]]:
-        # Start with exactly one batch, so that a shape error shows the shapes that the user expects.
+        # Start with exactly one batch, so that a shape error shows the user's own shapes.
         start, size = 0, self.dataset.batch_size or 1
         while start < len(resident.ids):
             ids = resident.ids[start : start + size]

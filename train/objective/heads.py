@@ -181,7 +181,7 @@ class Head:
             raise ConfigError(
                 f"{takes}, but {self.title} ends in Unstandardize. Remove that layer."
             )
-        # `for_output` tells a metric whether it gets logits or probabilities, so it may take either.
+        # A metric may take logits or probabilities, since `for_output` tells it which.
         needs_logits = getattr(score, "task", "classes") in ("binary", "classes")
         blended = logits.holds_probabilities(self.node)
         if (needs_logits or score is self.loss) and not activation and blended:
