@@ -5,6 +5,7 @@ Import its three parts with `from axonal import data, nn, train`.
 
 from axonal.errors import (
     AxonalError,
+    AxonalWarning,
     CheckpointError,
     ConfigError,
     DataError,
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AxonalError",
+    "AxonalWarning",
     "CheckpointError",
     "ConfigError",
     "DataError",

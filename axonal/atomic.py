@@ -2,10 +2,23 @@
 
 import contextlib
 import os
+import re
 import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+
+from axonal.errors import ConfigError
+
+
+def local(path: str | os.PathLike[str]) -> Path:
+    """A path on this machine. A URL is refused: it would become a folder named `gs:`."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(path)):
+        raise ConfigError(
+            f"{os.fspath(path)!r:.200} is a URL, and Axonal takes the path of a local or mounted "
+            "file or folder.\nUse a local path, and copy the files to or from there."
+        )
+    return Path(path).expanduser()
 
 
 @contextlib.contextmanager
@@ -15,7 +28,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     Missing folders are made, and a symbolic link is followed. The file keeps the permissions of
     the one that it replaces; a new file gets those of the umask.
     """
-    target = Path(os.path.realpath(Path(path).expanduser()))
+    target = Path(os.path.realpath(local(path)))
     if target.exists() and not target.is_file():
         raise OSError("it exists and is not a regular file")
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -18,7 +17,7 @@ from axonal.doctor.findings import (
     install_command,
 )
 from axonal.doctor.machine import Machine, gpu_vendors, inspect
-from axonal.errors import DeviceError, listing, unknown
+from axonal.errors import AxonalWarning, DeviceError, listing, unknown, warn
 
 Device: TypeAlias = Any  # jax.Device comes from a compiled module that has no stubs.
 DeviceSpec: TypeAlias = str | Device | Sequence[str | Device] | None
@@ -114,7 +113,11 @@ def _warn_of_unused_gpu() -> None:
     wanted = _platform_setting()
     if not wanted.startswith("cpu") and (wanted or gpu_vendors()):
         message = _explain("Axonal is falling back to the CPU.", "gpu")
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(message, DeviceRuntimeWarning)
+
+
+class DeviceRuntimeWarning(AxonalWarning, RuntimeWarning):
+    """A filter on `RuntimeWarning` catches this too."""
 
 
 def _explain(headline: str, platform: str | None) -> str:

@@ -1,10 +1,15 @@
-"""The errors that Axonal raises, and helpers that keep their messages short."""
+"""Axonal's errors and its warning, and helpers that keep their messages short."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from axonal import habits
+
 T = TypeVar("T")
+_LIBRARY = ("axonal", "contextlib", "functools")
 
 
 class AxonalError(Exception):
@@ -56,6 +61,18 @@ class DivergenceError(AxonalError):
         self.state = state
 
 
+class AxonalWarning(UserWarning):
+    """Something that may be intended, but more often gives a wrong result."""
+
+
+def warn(message: str, category: type[AxonalWarning] = AxonalWarning) -> None:
+    """Warn at the line of the user's code that called Axonal."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARY:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
 def listing(items: Iterable[object], limit: int = 8) -> str:
     """Join the first few items with commas, and count the rest."""
     texts = [str(item) for item in items]
@@ -77,7 +94,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that a name is unknown, with the nearest known one."""
     names = list(known)
     folded = {option.lower(): option for option in names}
-    nearest = difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0.5)
+    plain = str(name).lower().replace("_", "")
+    nearest = [ours for ours, theirs in habits.NAMES.items() if plain in theirs.split()]
+    nearest = [ours for ours in nearest if ours in folded]
+    nearest = nearest or difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0.5)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return f"unknown {kind} {name!r}.{hint} Known: {listing(names, 12) or 'none'}."
 

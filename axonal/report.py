@@ -11,8 +11,9 @@ from rich.cells import cell_len, chop_cells
 
 _GAP = 2
 _MIN_WIDTH = 10
-# A line may break after a space, a slash, an equals sign or the bracket of a call.
-_BREAK = re.compile(r"(?<=[ /=])|(?<=\w\()")
+# A line may break after a space, a slash, an equals sign or the bracket of a call. A name
+# stays with what follows its colon.
+_BREAK = re.compile(r"(?<=[ /=])(?<!: )|(?<=\w\()")
 
 
 class Table(NamedTuple):
@@ -20,6 +21,7 @@ class Table(NamedTuple):
 
     Attributes:
         narrow: The header and rows again in fewer columns, for a terminal that the others overflow.
+        ruled: Whether rules set apart rows that take several lines.
     """
 
     title: str
@@ -27,6 +29,7 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
     narrow: Sequence[Sequence[str]] = ()
+    ruled: bool = True
 
 
 class Report:
@@ -66,7 +69,7 @@ def to_text(table: Table, width: int) -> str:
         ]
         blocks.append([(" " * _GAP).join(line).rstrip() for line in zip(*padded, strict=True)])
     total = sum(widths) + _GAP * (len(widths) - 1)
-    between = ["-" * total] if any(len(block) > 1 for block in blocks[1:]) else []
+    between = ["-" * total] * (table.ruled and any(len(block) > 1 for block in blocks[1:]))
     body = [line for block in blocks[1:] for line in (*between, *block)][len(between) :]
     title, *notes = (_wrap(printable(text), width) for text in (table.title, *table.notes))
     rule = "=" * total

@@ -95,5 +95,6 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False):
 def predictor(model, workload, x, *, best=False):
     """At its best, Keras is called on the batch, without the data pipeline of `predict`."""
     if best:
+        model.compile()  # With several steps per execution, predict_on_batch fails.
         return lambda: model.predict_on_batch(x)
     return lambda: model.predict(x, batch_size=len(x), verbose=0)

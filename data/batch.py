@@ -1,5 +1,8 @@
 """The batch, and the checks that any set of arrays passes on its way in."""
 
+import dis
+import inspect
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
@@ -7,9 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from axonal import habits
 from axonal.errors import ConfigError, DataError, brief, columns
+from axonal.extras import from_torch
+from axonal.guidance import WrongUnpacking
 
 Array: TypeAlias = NDArray[Any]
+_INTO_TWO = bytes([dis.opmap["UNPACK_SEQUENCE"], 2])
 
 
 class Batch(NamedTuple):
@@ -18,6 +25,13 @@ class Batch(NamedTuple):
     x: Any
     y: Any = None
     weight: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        # Python's own error for `x, y = batch` does not say what the third value is.
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        if caller and caller.f_code.co_code.startswith(_INTO_TWO, caller.f_lasti):
+            raise WrongUnpacking(habits.CALLS["Batch"])
+        return tuple.__iter__(self)
 
 
 def place(row: int, index: tuple[int, ...] = ()) -> str:
@@ -59,6 +73,17 @@ def row_bytes(batch: Batch) -> int:
     return max(1, sum(array[:1].nbytes for _, array in leaves(batch)))
 
 
+def checksum(*arrays: Array) -> str:
+    """A short text that changes with any value or shape."""
+    value = zlib.crc32(repr([array.shape for array in arrays]).encode())
+    for array in arrays:
+        step = max(1, (1 << 22) // max(1, array[:1].nbytes))
+        for first in range(0, len(array), step):
+            block = np.ascontiguousarray(array[first : first + step])
+            value = zlib.crc32(block.reshape(-1).view(np.uint8).data, value)
+    return f"{value:08x}"
+
+
 def take(batch: Batch, rows: Any) -> Batch:
     """The rows of a batch that a slice or an index array selects."""
     return each(lambda array: array[rows], batch)
@@ -91,9 +116,7 @@ def as_array(value: Any, label: str) -> Array:
             f"{label} is a masked array with a hidden value at {place(row, tuple(index))}.\n"
             "Remove those rows, or choose their values with .filled(value)."
         )
-    if hasattr(value, "detach"):  # A PyTorch tensor. NumPy cannot view its bfloat16.
-        value = value.detach().cpu()
-        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    value = from_torch(value)
     if hasattr(value, "toarray"):
         raise DataError(f"{label} is a sparse matrix. Pass a dense one: {label}.toarray().")
     try:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from axonal.data.batch import Array, Batch, count, from_item, portion, take, whole
-from axonal.data.encoding import Encoding
+from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, lookup
+from axonal.guidance import guided
 
 Share = tuple[int, int] | None
 Batches = Generator[Batch, None, None]
@@ -89,6 +90,14 @@ class Source(ABC):
         """Counts of what was dropped or filled."""
         return {}
 
+    def unseen(self, column: str) -> list[str]:
+        """The values of a text feature that the encoding lacks, unless the user expects them."""
+        return []
+
+    def checksum(self) -> str | None:
+        """Tells these examples from others, if they are known before they are read."""
+        return None
+
     def steps(self, batching: Batching) -> int | None:
         """The number of batches in an epoch, if known."""
         return batching.steps(self.examples) if batching.size and self.examples else None
@@ -156,12 +165,12 @@ class Dataset:
 
     @property
     def encoding(self) -> Encoding | None:
-        """How a table's columns became numbers; None for other sources."""
+        """How a table's columns became numbers; None where the columns had no names."""
         return self._source.encoding
 
     @property
     def report(self) -> dict[str, int]:
-        """Counts of the rows, values and groups that were dropped or filled on reading."""
+        """Counts of the rows, values and groups that were dropped, filled or unseen on reading."""
         return dict(self._source.report)
 
     def shuffle(self, seed: int | None = 0, *, buffer_bytes: int = BUFFER_BYTES) -> "Dataset":
@@ -176,6 +185,7 @@ class Dataset:
             self, _batching=replace(self._batching, seed=seed, buffer_bytes=buffer_bytes)
         )
 
+    @guided
     def batch(self, size: int, remainder: str = "keep") -> "Dataset":
         """Group examples into batches. A short last one is kept, unless `remainder="drop"`."""
         self._need_examples("batch")
@@ -252,6 +262,18 @@ class Dataset:
             "shuffle_seed": self._batching.seed,
             **self._source.signature(self._batching),
         }
+
+    def checksum(self) -> str | None:
+        """Tells these examples from others; None for generators and outside loaders."""
+        return self._source.checksum()
+
+    def plain_encoding(self) -> Encoding | None:
+        """The encoding, unless `map` may have changed what the arrays mean."""
+        return None if self._maps else self.encoding
+
+    def unseen(self, column: str) -> list[str]:
+        """The values of a text feature that the encoding lacks, unless the user expects them."""
+        return self._source.unseen(column)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()

@@ -1,5 +1,6 @@
 """Sources with random access: arrays in memory or mapped from disk, and tables."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,10 +9,11 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from axonal.data import mapped
-from axonal.data.batch import Array, Batch, count, leaves, place, portion, row_bytes, take
+from axonal.data.batch import Array, Batch, checksum, count, leaves, place, portion, row_bytes, take
 from axonal.data.dataset import Batches, Batching, Cut, Resident, Share, Source
-from axonal.data.encoding import Encoding
 from axonal.data.splits import Ids, divide, expand, need_both
+from axonal.encoding import Encoding
+from axonal.errors import warn
 
 
 class Origin(Protocol):
@@ -19,6 +21,8 @@ class Origin(Protocol):
 
     @property
     def encoding(self) -> Encoding: ...
+    @property
+    def tell_unseen(self) -> bool: ...
 
     def arrays(self) -> Batch:
         """The table's rows as numbers."""
@@ -26,19 +30,30 @@ class Origin(Protocol):
     def fitted(self, rows: Ids) -> "Origin":
         """The same table with its encoding fitted on `rows`, unless that is settled."""
 
+    def unseen(self, rows: Ids) -> dict[str, Counter[str]]:
+        """For each text feature, how many of `rows` hold each value outside its vocabulary."""
+
+    def doubts(self, rows: Ids) -> list[str]:
+        """Warnings about the unseen values of `rows`."""
+
     def locate(self, row: int, field: str, name: str | None, column: int) -> str:
         """The file, row and column of a value."""
 
 
 @dataclass(frozen=True, eq=False)
 class Indexed(Source):
-    """The examples that `gather` makes from `arrays`, one for each of `ids`."""
+    """The examples that `gather` makes from `arrays`, one for each of `ids`.
+
+    Attributes:
+        names: The encoding of arrays that were dataframes of numbers, and so have no `origin`.
+    """
 
     arrays: Batch
     ids: Ids
     gather: Callable[[Batch, Any], Batch] = take
     origin: Origin | None = None
     counts: tuple[tuple[str, int], ...] = ()
+    names: Encoding | None = None
 
     @property
     def examples(self) -> int:
@@ -46,11 +61,27 @@ class Indexed(Source):
 
     @property
     def encoding(self) -> Encoding | None:
-        return self.origin.encoding if self.origin else None
+        return self.origin.encoding if self.origin else self.names
 
     @property
     def report(self) -> Mapping[str, int]:
-        return dict(self.counts)
+        unseen = sum(sum(counts.values()) for counts in self._unseen.values())
+        return dict(self.counts) | ({"unseen_values": unseen} if unseen else {})
+
+    def unseen(self, column: str) -> list[str]:
+        return list(self._unseen.get(column, ())) if self.origin and self.origin.tell_unseen else []
+
+    def checksum(self) -> str:
+        if not self.on_disk:
+            return checksum(expand(self.ids).astype(np.int64), *(a for _, a in leaves(self.arrays)))
+        # Reading all of a large file would take as long as an epoch.
+        ids = expand(self.ids[:: max(1, len(self.ids) // 256)])
+        sample = mapped.read(self.arrays, self.gather, ids, row_bytes(self.arrays))
+        return checksum(ids.astype(np.int64), *(array for _, array in leaves(sample)))
+
+    @cached_property
+    def _unseen(self) -> Mapping[str, Mapping[str, int]]:
+        return self.origin.unseen(self.rows(self.ids)) if self.origin else {}
 
     @cached_property
     def on_disk(self) -> bool:
@@ -101,6 +132,8 @@ class Indexed(Source):
             if origin.encoding != self.origin.encoding:
                 source = replace(source, arrays=origin.arrays())
             source = replace(source, origin=origin)
+            if origin is not self.origin and (doubts := origin.doubts(self.rows(rest))):
+                warn("\n".join(["In the second part of the split:", *doubts]))
         return replace(source, ids=first), replace(source, ids=rest)
 
     def divide(self, cut: Cut) -> tuple[Ids, Ids]:

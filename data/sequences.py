@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from axonal.data.batch import Array, Batch, as_array, as_batch, portion, take, whole
+from axonal.data.batch import (
+    Array,
+    Batch,
+    as_array,
+    as_batch,
+    checksum,
+    leaves,
+    portion,
+    take,
+    whole,
+)
 from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
 from axonal.data.splits import divide, expand, need_both
 from axonal.errors import ConfigError, DataError
@@ -115,6 +125,10 @@ class Sequences(Source):
 
     def signature(self, batching: Batching) -> dict[str, Any]:
         return {"buckets": self.edges.tolist()}
+
+    def checksum(self) -> str:
+        stored = leaves(Batch(self.values, self.step_targets)), leaves(self.rows)
+        return checksum(self.ids.astype(np.int64), *(a for part in stored for _, a in part))
 
     def split(self, cut: Cut) -> tuple["Sequences", "Sequences"]:
         first, rest = divide(self.ids, self.rows.y, cut)

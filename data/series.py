@@ -2,33 +2,42 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from axonal.data.batch import Array, Batch, as_array, as_batch, count, each, whole
 from axonal.data.dataset import Dataset
-from axonal.data.encoding import Encoding
 from axonal.data.sources import native
 from axonal.data.windowing import Window, Windows
-from axonal.errors import ConfigError, DataError, lookup
+from axonal.encoding import as_encoding
+from axonal.errors import ConfigError, DataError, lookup, warn
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+_NEXT_ROW = _Default(1)
 
 
 def windows(
     source: Any,
-    length: int,
-    horizon: int | Sequence[int] | None = 1,
+    length: int | None = None,
+    horizon: int | Sequence[int] | None = _NEXT_ROW,
     *,
     features: Any = None,
     target: Any = None,
-    time: str | None = None,
+    time: str | Literal[False] | None = None,
     group: str | None = None,
     stride: int = 1,
     per_step: bool = False,
     duplicates: str = "raise",
+    gaps: str = "warn",
     encoding: Mapping[str, Any] | None = None,
     missing: str = "raise",
     fill: Mapping[str, float] | None = None,
+    unseen: str = "warn",
     **options: Any,
 ) -> Dataset:
     """Sliding windows over an array or a table, gathered per batch and never materialised.
@@ -41,20 +50,28 @@ def windows(
         features: Columns as in `from_table`, or positions in an array; by default all but the
             time and group. An input that is just the group column comes once per window.
         target: The same, or an array as long as the series; by default the features.
-        time: The column of dates or numbers that orders the rows.
+        time: The column of dates or numbers that orders the rows. False keeps them as they come,
+            whatever their dates.
         group: The column that tells series apart. No window crosses from one to the next.
         stride: The rows from the start of one window to the start of the next.
         per_step: Give every row of a window a target, `horizon` steps after that row, as a
             language model needs: `y` is `(batch, length, ...)`.
         duplicates: For a time repeated in a group: "raise", or keep the "first" or "last" row.
-        encoding: As in `from_table`.
+        gaps: For windows over a step in time that is far longer than usual: "warn", "keep" them
+            silently, or "drop" them.
+        encoding: As in `from_table`. It also gives `length`, `horizon`, `per_step`, `time` and
+            `group`.
         missing: As in `from_table`; "drop" leaves out each window that needs a missing value.
         fill: As in `from_table`.
+        unseen: As in `from_table`.
         **options: The options of `read_table`.
     """
-    window, stride = Window.checked(length, horizon, per_step), whole("stride", stride)
+    trained = as_encoding(encoding)
+    form = (trained and trained.get("windows")) or {}
+    window, stride = _window(length, horizon, per_step, form), whole("stride", stride)
     lookup("choice for duplicates", duplicates, dict.fromkeys(("raise", "first", "last")))
-    for option, key in (("time", time), ("group", group)):
+    lookup("choice for gaps", gaps, dict.fromkeys(("warn", "keep", "drop")))
+    for option, key in (("time", None if time is False else time), ("group", group)):
         if not isinstance(key, str | None):
             raise ConfigError(f"{option} must be the name of one column, got {key!r:.60}.")
     tabular = time or group or encoding or fill or options or missing != "raise"
@@ -64,22 +81,41 @@ def windows(
                 "windows over an array take only features, target, stride and per_step.\n"
                 "For the other options, pass a table or a dict of columns."
             )
+        dated = hasattr(getattr(source, "index", None), "day_of_week")  # A pandas Series.
+        if dated and time is None and not source.index.is_monotonic_increasing:
+            warn(
+                "The series is not in the order of its dates, and windows take it as it comes.\n"
+                "Pass series.sort_index(), or time=False to keep its order."
+            )
         return Dataset(_over_arrays(source, window, stride, features, target))
 
-    from axonal.data.table import build, fragments
+    from axonal.data.table import fragments, request, sources
+    from axonal.data.table import windows as tables
 
-    own = ("features", "target", "time", "group", "stride", "per_step")
-    reading = fragments.Options.checked(options, (*own, "duplicates", "missing", "fill"))
-    if encoding is not None:
-        target = Encoding(encoding)["target"] if target is None else target
+    own = ("features", "target", "time", "group", "stride", "per_step", "duplicates", "gaps")
+    reading = fragments.Options.checked(options, (*own, "encoding", "missing", "fill", "unseen"))
+    table = sources.opened(source, request.with_encoding(reading, trained))
+    if trained is not None:
+        target = trained["target"] if target is None else target
+        time, group = tables.keys_as_trained(table, trained, time, group)
     elif features is None:
-        features = build.other_columns(source, reading, [key for key in (time, group) if key])
-    if target is None and horizon is not None and isinstance(features, Mapping):
+        features = tables.other_columns(table, [key for key in (time, group) if key])
+    if target is None and window.horizon is not None and isinstance(features, Mapping):
         raise ConfigError("windows with several inputs need target=, or horizon=None for none.")
-    target = None if horizon is None else features if target is None else target
-    request = build.Request.checked(Batch(features, target), encoding, missing, fill)
-    keys = time, group
-    return Dataset(build.windows(source, request, reading, window, stride, keys, duplicates))
+    target = None if window.horizon is None else features if target is None else target
+    asked = request.Request.checked(Batch(features, target), trained, missing, fill, unseen)
+    series = tables.Series(time, group, stride, duplicates, gaps)
+    return Dataset(tables.windows(table, asked, window, series))
+
+
+def _window(length: int | None, horizon: Any, per_step: bool, form: Mapping[str, Any]) -> Window:
+    """The window of the options that were given, with the others from an encoding's `form`."""
+    if length is None and not form:
+        raise ConfigError("windows needs length=, or the encoding of windows that were trained on.")
+    if horizon is _NEXT_ROW and form:
+        horizon = form["horizon"]
+    per_step = per_step or (form.get("per_step", False) and isinstance(horizon, int))
+    return Window.checked(form["length"] if length is None else length, horizon, per_step)
 
 
 def _is_table(source: Any) -> bool:

@@ -13,7 +13,9 @@ from axonal.data.batch import Array, as_batch, count, each, from_item, portion, 
 from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
 from axonal.data.indexed import Indexed
 from axonal.data.mapped import memory_map
+from axonal.encoding import column_names, of_names
 from axonal.errors import ConfigError, DataError
+from axonal.guidance import guided
 
 _ONE_SHOT = (
     "an iterator can be read only once, and a dataset is read once per epoch.\n"
@@ -21,10 +23,12 @@ _ONE_SHOT = (
 )
 
 
+@guided
 def from_arrays(x: Any, y: Any = None, weight: Any = None) -> Dataset:
     """A dataset of the rows of arrays, memory maps, or flat dicts of them.
 
-    The arrays are not copied, and keep their dtypes.
+    The arrays are not copied, and keep their dtypes. A dataframe's column names become the
+    dataset's `encoding`.
 
     Args:
         x: Inputs, `(examples, ...)`.
@@ -34,7 +38,15 @@ def from_arrays(x: Any, y: Any = None, weight: Any = None) -> Dataset:
     arrays = each(native, as_batch(x, y, weight))
     if not count(arrays):
         raise DataError("x has no rows. Check the filter or slice that made it.")
-    return Dataset(Indexed(arrays, range(count(arrays))))
+    names = of_names(features, _columns(y)) if (features := _columns(x)) else None
+    return Dataset(Indexed(arrays, range(count(arrays)), names=names))
+
+
+def _columns(value: object) -> object:
+    """The column names of a dataframe, or of each one in a dict."""
+    if isinstance(value, Mapping):
+        return {key: names for key, part in value.items() if (names := column_names(part))} or None
+    return column_names(value)
 
 
 def from_generator(factory: Callable[[], Iterable[Any]]) -> Dataset:

@@ -1,10 +1,11 @@
-"""Datasets from CSV files, Parquet files and dataframes."""
+"""Datasets from tables in files and from dataframes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
+from axonal.encoding import as_encoding
 
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
@@ -19,8 +20,8 @@ def read_table(
     """Read files or a dataframe into a `pyarrow.Table` of numbers, dates, bools and text.
 
     Args:
-        source: A CSV, TSV or Parquet file, a folder, glob or list of them, or a pandas, Polars or
-            Arrow table.
+        source: A CSV, TSV, JSON Lines, xlsx, Parquet or Feather file; a folder, zip, glob or list
+            of them; or a pandas, Polars or Arrow table.
         names: The column names, for files without a header.
         columns: The columns to read; by default all.
         **options: Each of these is detected where the data allows only one reading.
@@ -30,11 +31,14 @@ def read_table(
             - `delimiter`, `decimal`, `charset`: as in `";"`, `","` and `"cp1251"`.
             - `date_format`: a `strptime` format.
             - `skip`, `skip_footer`: the lines above the header, and the rows below the data.
+            - `quotes`: False if quotes are plain text, as in many TSV files.
+            - `sheet`: the name of a workbook's sheet.
             - `missing_values`: further texts that stand for no value.
     """
-    from axonal.data.table import build, fragments
+    from axonal.data.table import build, fragments, sources
 
-    return build.table(source, columns, fragments.Options.checked({**options, "names": names}))
+    reading = fragments.Options.checked({**options, "names": names}, ["columns"])
+    return build.table(sources.opened(source, reading), columns)
 
 
 def from_table(
@@ -46,6 +50,7 @@ def from_table(
     encoding: Mapping[str, Any] | None = None,
     missing: str = "raise",
     fill: Mapping[str, float] | None = None,
+    unseen: str = "warn",
     stream: bool | None = None,
     **options: Any,
 ) -> Dataset:
@@ -62,12 +67,15 @@ def from_table(
         missing: For missing and non-finite values: "raise", "drop" the row, or "fill" features
             with their training mean and drop the rows that lack a target.
         fill: Fill values to use in place of the mean, by column.
+        unseen: "keep" silences the warning that much of a feature's text is not in the encoding.
         stream: Whether to keep the numbers in a temporary file rather than in memory. By default,
             for files of over 256 MB.
         **options: The options of `read_table`.
     """
-    from axonal.data.table import build, fragments
+    from axonal.data.table import build, fragments, request, sources
 
-    request = build.Request.checked(Batch(features, target, weight), encoding, missing, fill)
-    own = ("features", "target", "weight", "encoding", "missing", "fill", "stream")
-    return Dataset(build.rows(source, request, fragments.Options.checked(options, own), stream))
+    trained = as_encoding(encoding)
+    own = ("features", "target", "weight", "encoding", "missing", "fill", "unseen", "stream")
+    reading = request.with_encoding(fragments.Options.checked(options, own), trained)
+    asked = request.Request.checked(Batch(features, target, weight), trained, missing, fill, unseen)
+    return Dataset(build.rows(sources.opened(source, reading), asked, stream))

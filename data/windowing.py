@@ -1,6 +1,8 @@
 """Sliding windows over series, gathered per batch and never materialised."""
 
+import re
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,11 @@ class Window:
             raise ConfigError("per_step=True gives each row one target, so horizon is one number.")
         return cls(whole("the window length", length), horizon, per_step=bool(per_step))
 
+    def options(self) -> dict[str, Any]:
+        """The options of `windows` that give this form, as JSON."""
+        horizon = list(self.horizon) if isinstance(self.horizon, tuple) else self.horizon
+        return {"length": self.length, "horizon": horizon, "per_step": self.per_step}
+
     @property
     def ahead(self) -> Array:
         """The rows of the targets, counted from the window's first."""
@@ -65,21 +72,20 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Windows(Indexed):
-    """Windows whose ids are their first rows. `times` has a time for each row, if not its index."""
+    """Windows whose ids are their first rows.
+
+    Attributes:
+        times: A time for each row, if not its index. Times that have a zone are in UTC.
+        clocks: For those, what the clock showed in their zone.
+    """
 
     gather: Window = field(kw_only=True)
     stride: int = 1
     times: Array | None = None
+    clocks: Array | None = None
 
     def signature(self, batching: Batching) -> dict[str, Any]:
-        horizon = self.gather.horizon
-        return {
-            **super().signature(batching),
-            "length": self.gather.length,
-            "horizon": list(horizon) if isinstance(horizon, tuple) else horizon,
-            "stride": self.stride,
-            "per_step": self.gather.per_step,
-        }
+        return {**super().signature(batching), **self.gather.options(), "stride": self.stride}
 
     def locate(self, id: int, field: str, name: str | None, index: tuple[int, ...]) -> str:
         window = self.gather
@@ -109,7 +115,10 @@ class Windows(Indexed):
         ids = expand(self.ids)
         times = np.arange(ids[-1] + far + 1) if self.times is None else self.times
         first, last = times[ids + near], times[ids + far]
-        time = _time(cut.at, times) if cut.fraction is None else np.partition(first, nth)[nth]
+        if cut.fraction is None:
+            time = _time(cut.at, times, self.clocks)
+        else:
+            time = np.partition(first, nth)[nth]
         if cut.fraction is None and not last.min() < time <= first.max():
             raise DataError(
                 f"split(at={cut.at!r}) leaves one part without windows: their targets run from "
@@ -125,8 +134,8 @@ def covered(ids: Array, span: int) -> Array:
     return np.flatnonzero(np.cumsum(edges))
 
 
-def _time(at: Any, times: Array) -> Any:
-    """`at` as a value that compares with `times`."""
+def _time(at: Any, times: Array, clocks: Array | None) -> Any:
+    """`at` as a value that compares with `times`. Without a zone, it is read on their clock."""
     number = isinstance(at, int | float | np.integer | np.floating) and not isinstance(at, bool)
     if times.dtype.kind != "M":
         if not number:
@@ -144,10 +153,15 @@ def _time(at: Any, times: Array) -> Any:
             )
         return timeline[at]
     try:
-        if getattr(at, "tzinfo", None) is not None:
-            at = (at - at.utcoffset()).replace(tzinfo=None)
-        return np.datetime64(at)
+        if isinstance(at, str) and re.search(r":\d\d(\.\d+)?(Z|[-+][\d:]+)$", at):
+            at = datetime.fromisoformat(at)
+        if zoned := getattr(at, "tzinfo", None) is not None:
+            at = at.astimezone(UTC).replace(tzinfo=None)
+        moment = at.to_datetime64() if hasattr(at, "to_datetime64") else np.datetime64(at)
     except (TypeError, ValueError) as error:
         raise ConfigError(
             f'cannot split at {at!r} ({brief(error)}).\nWrite the date as at="2024-01-31".'
         ) from None
+    if zoned or clocks is None or not (later := clocks >= moment).any():
+        return moment
+    return times[later].min()

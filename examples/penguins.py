@@ -39,13 +39,13 @@ def fit(path: Path, epochs: int) -> None:
     run = trainer.fit(training.batch(32), epochs)
     accuracy = trainer.evaluate(run.weights, held_out.batch(256))["accuracy"]
     print(f"Accuracy on {len(held_out)} held-out rows: {accuracy:.1%}")
-    nn.save(path, model, run.weights, metadata={"encoding": encoding})
+    nn.save(path, model, run.weights)
     print(f"Saved {path}")
 
 
 def predict(path: Path, rows: Path) -> None:
     model, weights = nn.load(path)
-    encoding = data.Encoding(nn.read_metadata(path)["encoding"])
+    encoding = weights.encoding
     scores = model.predict(weights, data.from_table(rows, encoding=encoding))
     print(*encoding.decode(scores.argmax(-1)), sep="\n")
 

@@ -1,5 +1,8 @@
 """Graphs of layers, models, weights and precision."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from axonal import guidance as _guidance
 from axonal.nn.checks.backend_check import check_backends
 from axonal.nn.checks.precision_check import compare_precision
 from axonal.nn.graph.composite import Block, Composite
@@ -189,3 +192,8 @@ __all__ = [
     "save",
     "save_weights",
 ]
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        _guidance.missing(__name__, name)

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from axonal.errors import DataError
+from axonal.errors import DataError, brief
+from axonal.extras import from_torch
 from axonal.nn.precision import DType, is_float
 
 HostArray = NDArray[Any]
@@ -35,8 +36,10 @@ def as_numbers(value: object, what: str) -> HostArray:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise DataError(f"{what} has masked entries. Fill or drop them first.")
     try:
-        array = np.asarray(value)
-    except (ValueError, TypeError):
+        array = np.asarray(from_torch(value))
+    except TypeError as error:
+        raise DataError(f"{what} is not an array ({brief(error)}).") from None
+    except ValueError:
         raise DataError(f"{what} is not an array: its rows differ in length.") from None
     if array.dtype.kind not in "biuf" and not is_float(array.dtype):
         kind = "text" if array.dtype.kind in "SUT" else f"values of dtype {array.dtype}"

@@ -18,6 +18,7 @@ from typing import (
 import numpy as np
 
 from axonal.errors import ConfigError, unknown
+from axonal.guidance import guided
 
 if TYPE_CHECKING:
     from axonal.nn.node import Node
@@ -42,6 +43,7 @@ class _Options:
         super().__init_subclass__(**kwargs)
         init = "__init__" not in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=False, init=init)(cls)
+        guided(cls)
 
 
 class Layer(_Options):

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import jax
 
-from axonal import devices
+from axonal import devices, guidance, habits, pickling
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
 from axonal.nn import weights as _weights
@@ -29,6 +29,7 @@ from axonal.nn.reports.summary import Summary, summarize
 from axonal.nn.weights import Weights
 
 
+@guidance.guided
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Model:
     """An immutable graph of layers with one precision policy. It holds no weights.
@@ -42,6 +43,9 @@ class Model:
     precision: Precision
 
     def __init__(self, outputs: Outputs | Graph, precision: str | Precision = "float32") -> None:
+        parts: list[object] = [*outputs] if isinstance(outputs, list | tuple) else []
+        if isinstance(precision, Node | list | tuple) or any(isinstance(p, Layer) for p in parts):
+            raise guidance.WrongCall(habits.CALLS["Model"])
         graph = outputs if isinstance(outputs, Graph) else Graph(outputs)
         object.__setattr__(self, "graph", graph)
         object.__setattr__(self, "precision", Precision.of(precision))
@@ -50,6 +54,16 @@ class Model:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name} {node.shape}" for name, node in self.graph.inputs.items())
         return f"<Model of {len(self.graph.calls)} layers, {self.precision.name}, on {inputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With the calls first and in order, pickling a deep graph needs no deep recursion.
+        calls = self.graph.calls
+        return pickling.by_arguments(Model, calls, outputs=self.graph, precision=self.precision)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            guidance.missing("Model", name)
 
     def with_precision(self, precision: str | Precision) -> "Model":
         """The same graph under another policy."""
@@ -75,7 +89,8 @@ class Model:
 
     def cast(self, weights: Weights) -> Weights:
         """Weights converted to this model's policy."""
-        return _weights.cast(weights, self.weight_specs, self.precision)
+        cast = _weights.cast(weights, self.weight_specs, self.precision)
+        return cast.with_encoding(weights.encoding)
 
     def adapt(self, weights: Weights, dataset: Any) -> Weights:
         """Weights with every `Standardize` and `Unstandardize` fitted to a dataset."""
@@ -83,13 +98,14 @@ class Model:
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
         calls = fit_scalers.scalers(self.graph)
-        return fit_scalers.adapt(
+        adapted = fit_scalers.adapt(
             self.graph,
             self.precision,
             weights,
             lambda: batches_of(dataset, 1024) if isinstance(dataset, DatasetLike) else dataset,
             calls,
         )
+        return adapted.with_encoding(weights.encoding)
 
     def apply(self, weights: Weights, inputs: object) -> Any:
         """Pure inference, for use under `jit`, `grad` and `vmap`.
@@ -99,14 +115,27 @@ class Model:
         """
         return self._run(weights, inputs, None)[0]
 
-    def forward(self, weights: Weights, inputs: object, key: jax.Array) -> tuple[Any, Weights]:
-        """A pure training pass: the outputs, and the weights with their state updated."""
+    @overload
+    def forward(self, weights: Weights, inputs: object, key: jax.Array) -> tuple[Any, Weights]: ...
+    @overload
+    def forward(
+        self, weights: Weights, inputs: object, key: jax.Array, *, losses: Literal[True]
+    ) -> tuple[Any, Weights, dict[str, jax.Array]]: ...
+    def forward(
+        self, weights: Weights, inputs: object, key: jax.Array, *, losses: bool = False
+    ) -> tuple[Any, ...]:
+        """A pure training pass: the outputs, and the weights with their state updated.
+
+        With `losses=True` there is a third result: the terms that layers such as `GaussianSample`
+        add to the loss, by layer name, each with one value for each row.
+        """
         if not isinstance(key, jax.Array):
             raise ConfigError(
                 f"forward needs a random key, such as jax.random.key(0), not {key!r}."
             )
-        return self._run(weights, inputs, key)
+        return self._run(weights, inputs, key)[: 3 if losses else 2]
 
+    @guidance.guided
     def predict(
         self,
         weights: Weights,
@@ -206,7 +235,7 @@ class Model:
             key: A random key makes it a training pass.
         """
         self.check(weights)
-        named = self.boundary.on_host(inputs)
+        named = self.boundary.on_host(self.boundary.by_column(inputs, weights.encoding))
         return inspection.activations(self.graph, self.precision, weights, named, layers, key)
 
     def gradients(
@@ -223,7 +252,7 @@ class Model:
         By default that number is the sum of the outputs at their real positions.
         """
         self.check(weights)
-        named = self.boundary.on_host(inputs)
+        named = self.boundary.on_host(self.boundary.by_column(inputs, weights.encoding))
         return inspection.gradients(self.graph, self.precision, weights, named, of, layers, key)
 
     def to_mermaid(self) -> str:
@@ -303,10 +332,11 @@ class Model:
     def _with_graph(self, graph: Graph) -> "Model":
         return Model(graph, surgery.surviving_pins(self.precision, graph))
 
-    def _run(self, weights: Weights, inputs: object, key: jax.Array | None) -> tuple[Any, Weights]:
+    def _run(self, weights: Weights, inputs: object, key: jax.Array | None) -> tuple[Any, ...]:
         with entering(self.precision, (weights, inputs, key)):
             self.check(weights)
-            named = self.boundary.on_device(inputs)
+            named = self.boundary.on_device(self.boundary.by_column(inputs, weights.encoding))
             result = compiler.run(self.graph, self.precision, weights, named, key=key)
             result.raise_faults()
-            return result.outputs(self.graph, self.precision), Weights(weights.params, result.state)
+            outputs = result.outputs(self.graph, self.precision)
+            return outputs, Weights(weights.params, result.state), dict(result.losses)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from axonal.errors import ConfigError, PrecisionError, ShapeError, unknown
+from axonal.guidance import guided
 from axonal.nn.layer import Axis, Layer, as_layer
 from axonal.nn.precision import DType, is_float
 
@@ -114,6 +115,7 @@ class Call:
     outputs: tuple[Node, ...] = ()
 
 
+@guided
 class Input(Node):
     """An input of a graph.
 

@@ -9,17 +9,19 @@ import jax
 import numpy as np
 from flax import struct
 
+from axonal.encoding import Encoding, as_encoding
 from axonal.errors import ConfigError, PrecisionError, ShapeError, columns, listing
 from axonal.nn import initializers
 from axonal.nn.graph.graph import Graph, Variables
 from axonal.nn.precision import DType, Precision, is_float, is_traced
+from axonal.pickling import KeepsDtypes
 
 Tree = dict[str, dict[str, jax.Array]]
 
 _log = logging.getLogger("axonal")
 
 
-class Weights(struct.PyTreeNode):
+class Weights(KeepsDtypes, struct.PyTreeNode):
     """A model's arrays, as a pytree.
 
     Attributes:
@@ -29,6 +31,21 @@ class Weights(struct.PyTreeNode):
 
     params: Tree
     state: Tree = struct.field(default_factory=dict)
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """How the table that they were trained on was read. Data that they meet must agree.
+
+        It is no part of the pytree, so `jit` and `jax.tree.map` give weights without it.
+        """
+        encoding: Encoding | None = vars(self).get("_encoding")
+        return encoding
+
+    def with_encoding(self, encoding: Mapping[str, Any] | None) -> "Weights":
+        """The same arrays with another encoding, or with none."""
+        weights = Weights(self.params, self.state)
+        vars(weights)["_encoding"] = as_encoding(encoding)
+        return weights
 
     def under(self, name: str) -> "Weights":
         """These weights as an outer model names them, where their model is its layer `name`."""

@@ -21,13 +21,13 @@ ORDER = {
         checks saving
     """,
     "train": """
-        state totals targets scores user_scores options progress
+        state totals targets scores user_scores options progress provenance
         display devices losses
         run metrics
         objective events
         step
         loop checkpoints reports
-        handlers
+        handlers continuing
         fit
         trainer custom_trainer
         tuning

@@ -43,6 +43,7 @@ def run(page, folder):
         timeout=600,
     )
     assert done.returncode == 0, done.stderr
+    assert "AxonalWarning" not in done.stderr, done.stderr
     return done.stdout
 
 

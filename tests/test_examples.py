@@ -150,6 +150,7 @@ def test_the_quick_mode_gives_a_real_result(script, tmp_path):
         if "apt install dataset-fashion-mnist" in done.stderr:
             pytest.skip("needs Debian's dataset-fashion-mnist")
         assert done.returncode == 0, done.stderr
+        assert "AxonalWarning" not in done.stderr, done.stderr
         return done.stdout
 
     CHECKS[script](run, tmp_path / "out")

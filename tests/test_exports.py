@@ -6,8 +6,8 @@ import pytest
 
 EXPORTS = {
     "axonal": """
-        AxonalError CheckpointError ConfigError DataError DeviceError DivergenceError PrecisionError
-        ShapeError
+        AxonalError AxonalWarning CheckpointError ConfigError DataError DeviceError DivergenceError
+        PrecisionError ShapeError
     """,
     "axonal.nn": """
         AdaptiveAveragePool AdaptiveLpPool AdaptiveMaxPool Add AlphaDropout ArgMax Attention

@@ -1,5 +1,8 @@
 """Training: the trainer, losses, metrics and handlers."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from axonal import guidance as _guidance
 from axonal.train.checkpoints.reading import checkpoint_weights
 from axonal.train.custom_trainer import CustomTrainer
 from axonal.train.events import Event, Handler, on
@@ -93,3 +96,8 @@ __all__ = [
     "row_wise",
     "tune",
 ]
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        _guidance.missing(__name__, name)

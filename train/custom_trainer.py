@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
+from axonal import guidance, pickling
 from axonal.data import Batch
 from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
@@ -22,6 +23,7 @@ from axonal.train.step.custom_program import Custom
 from axonal.train.totals import Logs
 
 
+@guidance.guided
 @dataclasses.dataclass(frozen=True, eq=False)
 class CustomTrainer:
     """Trains with a pure step of your own, over a pytree of your own.
@@ -43,11 +45,15 @@ class CustomTrainer:
     def __post_init__(self) -> None:
         self._runner  # noqa: B018  Mistakes in the arguments raise on this line.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.by_fields(self)
+
     @cached_property
     def _runner(self) -> Runner[Custom]:
         precision, placement = Precision.of(self.precision), Placement(self.device)
         return Runner(Custom(self.step, self.measure, precision, placement))
 
+    @guidance.guided
     def fit(
         self,
         dataset: object,

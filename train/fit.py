@@ -5,10 +5,13 @@ import os
 import secrets
 from collections.abc import Callable, Mapping
 
+from axonal import agreement
+from axonal.data import Dataset
 from axonal.data.batch import whole
 from axonal.data.sources import as_dataset
 from axonal.errors import ConfigError, DataError, ShapeError, lookup
-from axonal.train.checkpoints import reading, store
+from axonal.train import continuing, provenance
+from axonal.train.checkpoints import description, reading, store
 from axonal.train.display.bar import Display
 from axonal.train.events.event import Setup
 from axonal.train.events.handler import Handler, added_names, as_handlers
@@ -19,6 +22,7 @@ from axonal.train.loop.feed import Feed
 from axonal.train.loop.host_loop import HostLoop
 from axonal.train.loop.live_run import LiveRun, describe
 from axonal.train.progress import Progress
+from axonal.train.provenance import Provenance
 from axonal.train.run import Run
 from axonal.train.state import TrainState
 from axonal.train.step.program import Program
@@ -39,30 +43,52 @@ def fit(
     """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments."""
     program, hosts = runner.program, runner.program.placement.hosts
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
+    examples = as_dataset(dataset)  # First, as `fit(x, y)` would pass y for the epochs.
     epochs, named = whole("epochs", epochs), as_handlers(handlers)
     directory = None if resume is None else store.as_directory("resume", resume)
-    if directory and not any(isinstance(handler, Checkpoint) for handler in named.values()):
+    saves = any(isinstance(handler, Checkpoint) for handler in named.values())
+    if directory and not saves:
         named["Checkpoint"] = PacedCheckpoint(directory)
     with program.precision.scope(), hosts.together():
-        feed = Feed(as_dataset(dataset), program, trains=True)
+        feed = Feed(examples, program, trains=True)
         state = first_state(feed)
-        held_out = None if validation is None else _validation_feed(validation, program)
-        setup = _setup(program, named, epochs, held_out is not None)
+        held_out = None if validation is None else _validation_feed(validation, program, examples)
+        shown = progress and hosts.is_main
+        setup = _setup(program, named, epochs, held_out is not None, shown)
+        # The checksums cost a pass over the data, and only a checkpoint needs them.
+        checked = held_out.dataset if held_out else None
+        purpose = continuing.purpose(program, examples, checked) if directory or saves else {}
+        given = provenance.as_numbers(program.hyperparameters(state))
         if directory and store.folders(directory):
             setup = dataclasses.replace(setup, resumed_from=directory)
             state, so_far = reading.resume(directory, program, state, describe(program, feed))
+            before, complete = so_far.provenance, so_far.finished or so_far.epoch >= epochs
+            fix = "Read it with encoding=train.checkpoint_weights(directory).encoding."
+            agreement.check(before.encoding, examples.plain_encoding(), "this data", fix)
+            continuing.check_purpose(directory, before.purpose, purpose, complete=complete)
         else:
             so_far = _first_progress(state, epochs)
+            before = state.provenance or Provenance(hyperparameters={})
+            continuing.check_state(before)
+        state = continuing.retuned(state, before.hyperparameters, given)
+        so_far.provenance = Provenance(
+            examples.encoding or before.encoding,
+            description.to_text(purpose),
+            (before.hyperparameters or {}) | given,
+        )
         so_far.expect(setup.log_names, named)
         run = LiveRun(runner, feed, held_out, state, so_far, eager=eager)
         del state  # The run has its own copy.
-        shown = progress and hosts.is_main
         display = Display(shown, program.placement.name, epochs, feed.dataset.steps)
         return HostLoop(run, Dispatcher(run, setup, named), display, epochs).fit()
 
 
 def _setup(
-    program: Program, handlers: Mapping[str, Handler], epochs: int, has_validation: bool
+    program: Program,
+    handlers: Mapping[str, Handler],
+    epochs: int,
+    has_validation: bool,
+    shown: bool,
 ) -> Setup:
     measured = tuple(f"val_{name}" for name in program.measure_names)
     added = tuple(name for handler in handlers.values() for name in added_names(handler))
@@ -80,6 +106,7 @@ def _setup(
         scales_updates=program.scales_updates,
         handlers=tuple(handlers.values()),
         hosts=program.placement.hosts.count,
+        shows_progress=shown,
     )
 
 
@@ -92,10 +119,13 @@ def _first_progress(state: TrainState, epochs: int) -> Progress:
     return Progress(secrets.token_hex(8), int(state.step), done, int(state.batch))
 
 
-def _validation_feed(dataset: object, program: Program) -> Feed:
+def _validation_feed(dataset: object, program: Program, training: Dataset) -> Feed:
     """A feed for evaluation, checked now, with errors that say which data is at fault."""
     try:
-        feed = Feed(as_dataset(dataset), program, trains=False)
+        examples = as_dataset(dataset)
+        encodings = training.plain_encoding(), examples.plain_encoding()
+        agreement.check(*encodings, "the validation table", agreement.FOR_DATASETS)
+        feed = Feed(examples, program, trains=False)
         feed.check_first()
     except (DataError, ShapeError) as error:
         raise type(error)(f"in the validation data: {error}") from None

@@ -1,10 +1,12 @@
 """Where a run stands, and what it has logged so far."""
 
+import bisect
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from axonal.train.provenance import Provenance
 from axonal.train.totals import Logs, Totals
 
 Columns = dict[str, list[Any]]
@@ -27,6 +29,8 @@ class Progress:
         in_epoch: Whether the current epoch's start has been announced.
         stop_epoch: Whether a handler has cut the current epoch short.
         finished: Whether a handler has ended the run for good.
+        provenance: What the run is trained on and for.
+        kept_epoch: The epoch whose weights a handler has ended the run with, if one has.
     """
 
     run_id: str
@@ -40,6 +44,8 @@ class Progress:
     in_epoch: bool = False
     stop_epoch: bool = False
     finished: bool = False
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
+    kept_epoch: int | None = None
 
     def expect(self, logs: Iterable[str], handlers: Iterable[str]) -> None:
         """Give each of these logs a column in the history, and just these handlers a memory."""
@@ -51,6 +57,12 @@ class Progress:
         _add_row(self.history, logs)
         self.epoch, self.batch = self.epoch + 1, 0
         self.totals, self.in_epoch, self.stop_epoch = None, False, False
+
+    def last_of_steps(self, names: Iterable[str]) -> Logs:
+        """The last value that each of these logs got at a step of the current epoch."""
+        first = bisect.bisect_right(self.by_step.get("step", []), self.step - self.batch)
+        values = ((name, value) for name in names for value in self.by_step.get(name, [])[first:])
+        return {name: value for name, value in values if not math.isnan(value)}
 
     def add_to_epoch(self, logs: Logs) -> None:
         """Add to the logs of the latest completed epoch."""

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from axonal.encoding import Encoding
 from axonal.errors import ConfigError, unknown
 from axonal.extras import require
 from axonal.train.display import plots
@@ -23,9 +24,18 @@ class History(Mapping[str, list[Any]]):
         epochs: The number of each of those epochs, counted from 1.
         by_step: The logs at the steps at which `Validate` or `event.log` added some, as lists by
             name. `by_step["step"]` has the steps.
+        kept_epoch: The epoch whose weights the run ended with, if `EarlyStopping` chose one.
     """
 
-    def __init__(self, columns: Table, by_step: Table | None = None, *, epochs: int = 0) -> None:
+    def __init__(
+        self,
+        columns: Table,
+        by_step: Table | None = None,
+        *,
+        epochs: int = 0,
+        kept_epoch: int | None = None,
+    ) -> None:
+        self.kept_epoch = kept_epoch
         self._columns = {name: list(values) for name, values in columns.items()}
         self.by_step = {name: list(values) for name, values in (by_step or {}).items()}
         rows = len(next(iter(self._columns.values()), ()))
@@ -61,7 +71,7 @@ class History(Mapping[str, list[Any]]):
             if name not in self._columns:
                 raise ConfigError(unknown("log", name, self._columns))
         figure = plots.new_figure(shown=path is None)
-        plots.draw_history(figure, self.epochs, self._columns, names)
+        plots.draw_history(figure, self.epochs, self._columns, names, kept=self.kept_epoch)
         return plots.save(figure, path)
 
 
@@ -71,6 +81,11 @@ class Run:
 
     state: TrainState
     history: History
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """How the training table was read. Pass it as `encoding=` to read new rows alike."""
+        return self.state.provenance.encoding if self.state.provenance else None
 
     @property
     def weights(self) -> Any:

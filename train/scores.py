@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from axonal.errors import ConfigError
+from axonal.guidance import guided
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import LogSigmoid, LogSoftmax, Sigmoid, Softmax
@@ -33,6 +34,7 @@ class _Options:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         dataclasses.dataclass(frozen=True, init="__init__" not in vars(cls))(cls)
+        guided(cls)
 
 
 class Score(_Options):

@@ -8,7 +8,9 @@ from flax import struct
 from jax import Array
 
 from axonal.nn.precision import DType
-from axonal.nn.weights import Tree, check_seed
+from axonal.nn.weights import Tree, Weights, check_seed
+from axonal.pickling import KeepsDtypes
+from axonal.train.provenance import Provenance
 
 AnyWeights: TypeAlias = Any
 """A model's `Weights` or, under a custom step, whatever pytree the user trains."""
@@ -33,7 +35,7 @@ class Accumulator(struct.PyTreeNode):
     batches: Array
 
 
-class TrainState(struct.PyTreeNode):
+class TrainState(KeepsDtypes, struct.PyTreeNode):
     """Everything that a training step reads and writes, as a pytree. Change it with `replace`.
 
     Attributes:
@@ -58,10 +60,27 @@ class TrainState(struct.PyTreeNode):
     loss_scale: LossScale | None = None
     accumulator: Accumulator | None = None
 
+    @property
+    def provenance(self) -> Provenance | None:
+        """What `fit` noted on the state that it returned. It is no part of the pytree."""
+        noted: Provenance | None = vars(self).get("_provenance")
+        return noted
+
+    def with_provenance(self, provenance: Provenance) -> "TrainState":
+        """The same state with this note, whose encoding its weights carry too."""
+        state = self.replace(weights=with_encoding(self.weights, provenance))
+        vars(state)["_provenance"] = provenance
+        return state
+
     def step_key(self, purpose: int = 0) -> Array:
         """A key that depends on the seed, the step and what it is for."""
         words = self.key ^ np.uint32(purpose * 0x9E3779B9 % 2**32)
         return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), self.step)
+
+
+def with_encoding(weights: AnyWeights, provenance: Provenance) -> AnyWeights:
+    """A model's weights with the run's encoding; a custom step's state as it is."""
+    return weights.with_encoding(provenance.encoding) if isinstance(weights, Weights) else weights
 
 
 # The purposes of `TrainState.step_key`. Purpose 0 is the layers' randomness.

@@ -27,6 +27,7 @@ class Target(NamedTuple):
         sums_to_one: Whether each row on the last axis is a probability distribution.
         choices: The only valid values, if there are just a few.
         fill: What stands in at positions that do not count, if not the usual value.
+        advice: What a value out of range more likely means than a fault in the data.
     """
 
     shape: Dims
@@ -37,6 +38,7 @@ class Target(NamedTuple):
     sums_to_one: bool = False
     choices: tuple[float, ...] = ()
     fill: float | None = None
+    advice: str = ""
 
 
 def matches(a: Dims, b: Dims) -> bool:
@@ -99,11 +101,12 @@ def check(y: HostArray, target: Target, what: str, locate: Locate) -> None:
         fix = f"values must be {target.low:g} or more."
     else:
         fix = f"values must lie between {target.low:g} and {target.high:g}."
+    fix = target.advice or fix
     if target.low > -math.inf or target.high < math.inf:
         host_arrays.refuse((y < target.low) | (y > target.high), y, what, locate, fix)
     if target.choices:
         fix = f"the valid values are {', '.join(f'{choice:g}' for choice in target.choices)}."
-        host_arrays.refuse(~np.isin(y, target.choices), y, what, locate, fix)
+        host_arrays.refuse(~np.isin(y, target.choices), y, what, locate, target.advice or fix)
     if target.sums_to_one:
         sums = y.sum(-1, np.float64)
         fix = "each row of probabilities must sum to 1. For several labels a row, use "

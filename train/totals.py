@@ -40,6 +40,21 @@ class Moments(NamedTuple):
         return Moments(total.squeeze(axis), mean.squeeze(axis), squares)
 
 
+class Samples(NamedTuple):
+    """A statistic that is kept whole, for a metric that must sort all of an evaluation's values.
+
+    Attributes:
+        scores: `(positions, columns)`.
+        weights: Of the same shape: positive for a yes, and negative for a no.
+    """
+
+    scores: Any
+    weights: Any
+
+
+MOST_SAMPLES = 1 << 24
+"""Beyond this many values, a metric does without its `Samples`."""
+
 Statistics = dict[str, dict[str, Any]]
 """One batch's arrays or `Moments`, as `{log name: {statistic: value}}`."""
 
@@ -47,15 +62,34 @@ Logs = dict[str, Any]
 """The loss and metrics by name: numbers, or nested lists or arrays as for a confusion matrix."""
 
 Totals = dict[str, Statistics]
-"""Plain nested dicts of arrays, under `high`, `low` and `pivot`."""
+"""Plain nested dicts of arrays, under `high`, `low` and `pivot`, and in evaluation `samples`."""
 
 
 def _is_moments(value: object) -> bool:
     return isinstance(value, Moments)
 
 
-def zeros(statistics: Statistics, dtype: DType) -> Totals:
-    """Empty totals for statistics of these shapes."""
+def _summed(statistics: Statistics) -> Statistics:
+    return {
+        name: {key: value for key, value in group.items() if not isinstance(value, Samples)}
+        for name, group in statistics.items()
+    }
+
+
+def zeros(statistics: Statistics, dtype: DType, batches: int = 0) -> Totals:
+    """Empty totals for statistics of these shapes, with room for the samples of so many batches."""
+
+    def room(spec: Any) -> Any:
+        fits = batches * spec.size <= MOST_SAMPLES
+        return np.zeros((batches * fits, *spec.shape), dtype)
+
+    samples = {
+        name: {key: jax.tree.map(room, spec)}
+        for name, group in statistics.items()
+        for key, spec in group.items()
+        if isinstance(spec, Samples)
+    }
+    statistics = _summed(statistics)
 
     def zero(spec: Any) -> Any:
         return np.zeros((3, *spec.mean.shape) if _is_moments(spec) else spec.shape, dtype)
@@ -65,13 +99,20 @@ def zeros(statistics: Statistics, dtype: DType) -> Totals:
         for name, group in statistics.items()
     }
     high, low = (jax.tree.map(zero, statistics, is_leaf=_is_moments) for _ in range(2))
-    return {"high": high, "low": low, "pivot": pivot}
+    return {"high": high, "low": low, "pivot": pivot} | ({"samples": samples} if samples else {})
 
 
-def add(totals: Totals, statistics: Statistics) -> Totals:
-    """The totals with one more batch."""
-    new: Totals = {part: {name: {} for name in statistics} for part in totals}
-    for name, group in statistics.items():
+def add(totals: Totals, statistics: Statistics, index: Array | int = 0) -> Totals:
+    """The totals with one more batch, whose samples go to their place `index`."""
+
+    def put(room: Array, values: Array) -> Array:
+        return room.at[index].set(values.astype(room.dtype)) if len(room) else room
+
+    new: Totals = {part: {name: {} for name in statistics} for part in ("high", "low", "pivot")}
+    if samples := totals.get("samples"):
+        own = {name: {key: statistics[name][key] for key in samples[name]} for name in samples}
+        new["samples"] = jax.tree.map(put, samples, own)
+    for name, group in _summed(statistics).items():
         for key, value in group.items():
             high, low = totals["high"][name][key], totals["low"][name][key]
             if _is_moments(value):
@@ -106,3 +147,26 @@ def read(totals: Totals) -> Statistics:
             gap = first / np.where(weight > 0, weight, 1)
             sums[name][key] = Moments(weight, pivot + gap, np.maximum(second - first * gap, 0))
     return sums
+
+
+class Collected:
+    """The samples of an evaluation's chunks, on the host."""
+
+    def __init__(self) -> None:
+        self._parts: dict[tuple[str, str], list[Samples] | None] = {}
+
+    def add(self, samples: Statistics) -> None:
+        for name, group in samples.items():
+            for key, new in group.items():
+                if (parts := self._parts.setdefault((name, key), [])) is None:
+                    continue
+                parts.append(Samples(*(np.array(x).reshape(-1, x.shape[-1]) for x in new)))
+                if not new.scores.size or sum(part.scores.size for part in parts) > MOST_SAMPLES:
+                    self._parts[name, key] = None
+
+    def joined(self, sums: Statistics) -> Statistics:
+        """The sums, with the samples of each metric that has all of its own."""
+        for (name, key), parts in self._parts.items():
+            if parts:
+                sums[name][key] = Samples(*map(np.concatenate, zip(*parts, strict=True)))
+        return sums

@@ -4,11 +4,12 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import optax
 
+from axonal import agreement, guidance, pickling
 from axonal.data import Batch
 from axonal.data.batch import from_item, whole
 from axonal.data.sources import as_dataset
@@ -42,6 +43,7 @@ from axonal.train.step.update import Update
 from axonal.train.totals import Logs
 
 
+@guidance.guided
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
     """Trains a model. It is immutable, and keeps what it has compiled.
@@ -78,6 +80,14 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.runner  # noqa: B018  Mistakes in the arguments raise on this line.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.by_fields(self)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            guidance.missing("Trainer", name)
 
     @property
     def _program(self) -> Supervised:
@@ -131,6 +141,7 @@ class Trainer:
             )
             return result
 
+    @guidance.guided
     def fit(
         self,
         dataset: object,
@@ -170,6 +181,10 @@ class Trainer:
         def first_state(feed: Feed) -> TrainState:
             first = self.init(seed, weights) if state is None else state
             self.validate(first)
+            # Training on may well be meant to give ids a new meaning, so this only warns.
+            trained = getattr(weights if state is None else state.weights, "encoding", None)
+            given = feed.dataset.plain_encoding()
+            agreement.check(trained, given, "this data", agreement.FOR_WEIGHTS, refuse=False)
             if pending := fit_scalers.unfitted(self.model.graph, first.weights):
                 placement = self._program.placement
                 own = placement.release(first.weights)
@@ -196,12 +211,15 @@ class Trainer:
             mode=mode,
         )
 
+    @guidance.guided
     def evaluate(self, weights: Weights, dataset: object) -> Logs:
         """The loss and the metrics over a dataset, exact whatever its batch size."""
         self.model.check(weights)
-        program = self._program
+        program, examples = self._program, as_dataset(dataset)
+        given = examples.plain_encoding()
+        agreement.check(weights.encoding, given, "the dataset", agreement.FOR_WEIGHTS)
         with program.precision.scope(), program.placement.hosts.together():
-            feed = Feed(as_dataset(dataset), program, trains=False)
+            feed = Feed(examples, program, trains=False)
             return evaluate(self.runner, program.placement.place_state(weights), feed)
 
     def sample_batch(

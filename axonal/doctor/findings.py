@@ -11,6 +11,7 @@ from axonal.errors import listing, unknown
 GPU_PLATFORMS = {"cuda": "NVIDIA", "rocm": "AMD"}
 PLATFORMS = ("cpu", "gpu", "tpu", *GPU_PLATFORMS)
 _OLDEST_DRIVER = {"cuda12": 525, "cuda13": 580}
+_LEAST_CAPABILITY = {"cuda13": 7.5}
 _MASKS = {
     "CUDA_VISIBLE_DEVICES": ("NVIDIA", "AMD"),
     "HIP_VISIBLE_DEVICES": ("AMD",),
@@ -48,8 +49,8 @@ def diagnose(machine: Machine, platforms: Collection[str] | None) -> list[Findin
 def install_command(machine: Machine, platform: str) -> str:
     """The command that installs the build of the installed JAX for a platform or a plugin."""
     if platform == "cuda":
-        driver = _release(machine.drivers.get("NVIDIA", ""))
-        platform = "cuda12" if driver and driver[0] < _OLDEST_DRIVER["cuda13"] else "cuda13"
+        old = _too_old(machine, "cuda13") or _card_too_old(machine, "cuda13")
+        platform = "cuda12" if old else "cuda13"
     if platform in ("rocm", "rocm60", "rocm7"):
         platform = "rocm7-local"  # The one ROCm extra that every supported JAX has.
     pin = f"=={machine.versions['jax']}" if "jax" in machine.versions else ""
@@ -196,7 +197,15 @@ def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
                 f"The {build} plugin does not match jaxlib {jaxlib}: {listing(wrong)}.",
                 f"Run `{install_command(machine, build)}`.",
             )
-        if _too_old(machine, build):
+        if _card_too_old(machine, build):
+            yield Finding(
+                "gpu-too-old",
+                f"JAX's {build} build needs compute capability {_LEAST_CAPABILITY[build]}, and a "
+                f"GPU here has {machine.capability}.",
+                f"Run `pip uninstall {' '.join(distributions)}`, then "
+                f"`{install_command(machine, 'cuda12')}`.",
+            )
+        elif _too_old(machine, build):
             fix = f"Update the driver{' in Windows' if machine.wsl else ''}"
             if not _too_old(machine, "cuda12"):
                 remove = f"pip uninstall {' '.join(distributions)}"
@@ -214,8 +223,13 @@ def _too_old(machine: Machine, build: str) -> bool:
     return bool(driver) and driver[0] < _OLDEST_DRIVER.get(build, 0)
 
 
+def _card_too_old(machine: Machine, build: str) -> bool:
+    return machine.capability is not None and machine.capability < _LEAST_CAPABILITY.get(build, 0)
+
+
 def _suits(machine: Machine, build: str) -> bool:
-    return GPU_PLATFORMS[build[:4]] in machine.vendors and not _too_old(machine, build)
+    old = _too_old(machine, build) or _card_too_old(machine, build)
+    return GPU_PLATFORMS[build[:4]] in machine.vendors and not old
 
 
 def _release(version: str) -> tuple[int, ...]:

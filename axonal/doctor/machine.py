@@ -46,6 +46,7 @@ class Machine:
         vendors: Makers of the GPUs that are present, whether or not they work.
         drivers: The vendors whose driver is loaded, each with its version if that is known.
         gpus: The GPUs that `nvidia-smi` lists.
+        capability: The lowest compute capability among them, if it tells.
         driver_error: What `nvidia-smi` said, if it failed.
         environment: The variables that affect JAX's choice of devices.
     """
@@ -57,14 +58,21 @@ class Machine:
     vendors: tuple[str, ...] = ()
     drivers: dict[str, str] = field(default_factory=dict)
     gpus: tuple[str, ...] = ()
+    capability: float | None = None
     driver_error: str = ""
     environment: dict[str, str] = field(default_factory=dict)
 
 
 def inspect(root: Path = Path("/")) -> Machine:
     """Look at the machine whose `/dev`, `/proc` and `/sys` lie under `root`."""
-    drivers = {vendor: "" for path, vendor in _DEVICE_FILES.items() if (root / path).exists()}
-    gpus, version, error = _ask_nvidia_smi(root)
+    vendors = gpu_vendors(root)
+    drivers = {
+        v: "" for path, v in _DEVICE_FILES.items() if v in vendors and (root / path).exists()
+    }
+    rows, error = _ask_nvidia_smi(root, "driver_version")
+    gpus, version = tuple(name for name, _ in rows), rows[0][1] if rows else ""
+    # A query of its own, which drivers before 510 refuse.
+    capabilities = _ask_nvidia_smi(root, "compute_cap")[0] if rows else []
     if loaded := re.search(r"\b\d{3}\.[\d.]+", _read(root / "proc/driver/nvidia/version")):
         version = version or loaded[0]
     if version:
@@ -78,9 +86,10 @@ def inspect(root: Path = Path("/")) -> Machine:
         wsl=1 if "Microsoft" in kernel else 2 if "microsoft" in kernel else 0,
         versions={"python": platform.python_version(), **versions},
         plugins=plugins,
-        vendors=tuple(sorted({*gpu_vendors(root), *drivers})),
+        vendors=tuple(sorted({*vendors, *drivers})),
         drivers=drivers,
         gpus=gpus,
+        capability=min((float(c) for _, c in capabilities if c.count(".") == 1), default=None),
         driver_error=error,
         environment={name: os.environ[name] for name in VARIABLES if name in os.environ},
     )
@@ -91,28 +100,39 @@ def gpu_vendors(root: Path = Path("/")) -> set[str]:
     vendors = {vendor for path, vendor in _DEVICE_FILES.items() if (root / path).exists()}
     if (root / _WSL_LIBRARIES / "libcuda.so.1").exists():
         vendors.add("NVIDIA")
+    amd = []
     for device in root.glob("sys/bus/pci/devices/*"):
         vendor = _PCI_VENDORS.get(_read(device / "vendor"))
         # Display controllers and processing accelerators, but not a chipset or a sound card.
         if vendor and _read(device / "class").startswith(("0x03", "0x12")):
             vendors.add(vendor)
+            amd += [device] * (vendor == "AMD")
+    # The graphics within a Ryzen have a driver too, but nobody expects to train on them.
+    if amd and not any(map(_computes, amd)) and not (root / "opt/rocm").exists():
+        vendors.remove("AMD")
     return vendors
 
 
-def _ask_nvidia_smi(root: Path) -> tuple[tuple[str, ...], str, str]:
-    """Return the names of the GPUs, the driver's version, and the complaint if there was one."""
+def _computes(device: Path) -> bool:
+    """Whether an AMD device is an accelerator, or has memory enough to be a card of its own."""
+    memory = _read(device / "mem_info_vram_total")
+    return _read(device / "class").startswith("0x12") or (memory.isdecimal() and int(memory) > 7e9)
+
+
+def _ask_nvidia_smi(root: Path, number: str) -> tuple[list[tuple[str, str]], str]:
+    """Return each GPU's name with one of its numbers, and the complaint if there was one."""
     tool = shutil.which("nvidia-smi") or shutil.which(root / _WSL_LIBRARIES / "nvidia-smi")
     if tool is None:
-        return (), "", ""
-    query = [tool, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        return [], ""
+    query = [tool, f"--query-gpu=name,{number}", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=10)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return (), "", f"nvidia-smi did not answer ({type(error).__name__})"
+        return [], f"nvidia-smi did not answer ({type(error).__name__})"
     rows = re.findall(r"^(.+), (\d[\d.]*)\s*$", answer.stdout, re.MULTILINE)
     if answer.returncode or not rows:
-        return (), "", (answer.stdout + answer.stderr).strip().partition("\n")[0][:200]
-    return tuple(name for name, _ in rows), rows[0][1], ""
+        return [], (answer.stdout + answer.stderr).strip().partition("\n")[0][:200]
+    return rows, ""
 
 
 def _installed() -> tuple[dict[str, str], dict[str, str]]:

@@ -1,7 +1,8 @@
 """Tables, read with Arrow. Imported on use, since Arrow is an extra.
 
-`files` and `delimited` cut a source into fragments, `survey` decides each column's type (with
-`numbers` and `dates`), `load` gathers the columns into arrays and `encoder` applies the encoding.
+`sources` cuts files or a dataframe into fragments, `survey` decides what each column means,
+`convert` gives it that type, `load` gathers the columns into arrays and `encoder` applies the
+encoding.
 """
 
 from axonal.extras import require

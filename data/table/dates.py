@@ -1,86 +1,174 @@
-"""The usual spellings of dates and times."""
+"""The usual spellings of dates and times, taken apart and checked by Arrow."""
 
 import re
-from contextlib import suppress
-from datetime import UTC, datetime, time
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.data.table import numbers
 
 TYPE = pa.timestamp("us")
-DAY_FIRST, MONTH_FIRST = 0, 1
-_CLOCK = re.compile(r"(.+?)(?:[T ]+(\d\d?:\d\d.*))?")
-_NOISE = re.compile(r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(?<=sep)t\b")
-_NAMED = [
-    form.replace("M", month)
-    for form in ("%d M %Y", "M %d %Y", "%Y M %d", "%d M %y", "M %d %y", "M %Y")
-    for month in ("%b", "%B")
-]
+FIRST_YEAR = 1969  # As in C and Python, a year of two digits lies in the century from this one.
+Order = Literal["day", "month", "year"]
+
+_MONTHS = "january february march april may june july august september october november december"
+_NAMES = [name[:3] for name in _MONTHS.split()]
+_MONTH_NUMBERS = {
+    word: f"{number:02}"
+    for number, name in enumerate(_MONTHS.split(), 1)
+    for word in (name, name[:3], str(number), f"{number:02}")
+} | {"sept": "09", "q1": "01", "q2": "04", "q3": "07", "q4": "10"}
+_CLOCK = (
+    r"^(?P<date>.+?)(?:[t ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)"
+    r"(?:[.,](?P<fraction>\d+))?)? *(?P<half>[ap]m)? *"
+    r"(?:(?P<utc>z|utc|gmt)|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?$"
+)
+_FIELDS = {
+    "D": r"(?P<day>\d\d?)",
+    "T": r"(?P<day>\d\d?)(?:st|nd|rd|th)?",
+    "M": r"(?P<month>\d\d?)",
+    "N": r"(?P<month>[a-z]{3,9})",
+    "Q": r"(?P<month>q[1-4])",
+    "Y": r"(?P<year>\d{4})",
+    "Z": r"(?P<year>\d\d)",
+    "_": r"[-/.,\s]+",
+}
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*)?[-/.,\s]*"
+# Day, Month, month Name, Quarter, Year; T is a day that may be "31st", and Z a two-digit year.
+_CLEAR = (
+    *("Y-M-D", "Y/M/D", r"Y\.M\.D", r"Y[-/](?P<month>\d\d)"),
+    *(_WEEKDAY + form + r"\.?" for form in ("T_N_Y", "N_T_Y", "Y_N_T", "T_N_Z", "N_T_Z", "N_Y")),
+)
+_PERIODS = ("N[-/]Z", "M[-/]Y", "Y[-/ ]?Q", "Q[-/ ]Y")
+_UNCLEAR = ("D-M-Y", "D/M/Y", r"D\.M\.Y", "D/M/Z", r"(?P<day>\d\d)\.(?P<month>\d\d)\.Z")
+_POSSIBLE = r"(?i)^(?:\d{1,4}(?:[-/.,\s]|st|nd|rd|th|q)|[a-z]{3,9}[-/.,\s]|q[1-4]).{1,56}$"
 
 
 def iso(strings: Any) -> Any:
     """ISO 8601 strings as timestamps, those with an offset in UTC; None if some are not ISO."""
     for kind in (TYPE, pa.timestamp("us", "UTC")):
         if (times := numbers.cast(strings, kind)) is not None:
-            return times.cast(TYPE)
+            return times
     return None
 
 
-def readings(strings: Any, date_format: str | None) -> tuple[Any, Any]:
-    """Strings as timestamps if the day comes first, and if the month does; null where invalid."""
+def without_offsets(strings: Any) -> Any:
+    """ISO 8601 strings with offsets as the times that the clock showed."""
+    return pc.replace_substring_regex(strings, r"(Z|[-+]\d\d:?(\d\d)?)$", "").cast(TYPE)
+
+
+@dataclass(frozen=True)
+class Spelt:
+    """The fields of a column's distinct strings, each null where a string is no date.
+
+    Attributes:
+        rows: The position among the distinct strings of each row.
+        date: `year`, `month` and `day`, as text. Where the order is `unclear`, the day came first.
+        period: Which strings name a month or a quarter in a form that could be a category's.
+        clock: Microseconds since midnight. `nanoseconds` has the rest, and `offset` the zone's.
+    """
+
+    rows: Any
+    date: dict[str, Any]
+    unclear: Any
+    period: Any
+    clock: Any
+    nanoseconds: Any
+    offset: Any
+
+    def local(self, order: Order, first_year: int = FIRST_YEAR) -> Any:
+        """Each row's time on its own clock, if `order` comes first where that is unclear."""
+        year, month, day = (self.date[name] for name in ("year", "month", "day"))
+        if order == "month":
+            month, day = pc.if_else(self.unclear, day, month), pc.if_else(self.unclear, month, day)
+        elif order == "year":
+            year, day = pc.if_else(self.unclear, day, year), pc.if_else(self.unclear, year, day)
+        full = _integers(year, 0)
+        short = pc.less(pc.binary_length(year), 4)
+        century = first_year + (full.to_numpy() - first_year) % 100
+        year = pc.utf8_lpad(pc.if_else(short, pa.array(century).cast(pa.string()), year), 4, "0")
+        known = pc.index_in(month, pa.array(list(_MONTH_NUMBERS)))
+        month = pa.array(list(_MONTH_NUMBERS.values())).take(known)
+        text = pc.binary_join_element_wise(year, month, pc.utf8_lpad(day, 2, "0"), "-")
+        days = pc.strptime(text, "%Y-%m-%d", "us", error_is_null=True)
+        # Some versions of Arrow read 31 February as a day in March.
+        days = pc.if_else(pc.equal(pc.day(days), _integers(day, 0)), days, None)
+        return pc.add(days, self.clock.cast(pa.duration("us"))).take(self.rows)
+
+    def short_years(self, field: str = "year") -> set[int]:
+        """The values of a field, in the dates whose year has two digits."""
+        short = pc.equal(pc.binary_length(self.date["year"]), 2)
+        return set(map(int, self.date[field].filter(short).unique().to_pylist()))
+
+
+def spelt(strings: Any, date_format: str | None) -> Spelt:
+    """Take strings apart. With a format, the only other forms allowed are the clear ones."""
     if date_format is None:
-        possible = pc.match_substring_regex(strings, r"^.{0,24}\d\d.{0,32}$")
-        strings = pc.if_else(possible, strings, None)
+        strings = pc.if_else(pc.match_substring_regex(strings, _POSSIBLE), strings, None)
     coded = strings.dictionary_encode()
-    pairs = [_read(text, date_format) for text in coded.dictionary.to_pylist()]
-    day, month = (pa.array([p[i] for p in pairs], TYPE).take(coded.indices) for i in range(2))
-    return day, month
+    words = coded.dictionary
+    if date_format:
+        words = pa.array([_respelt(word, date_format) for word in words.to_pylist()], pa.string())
+    parts = _extract(pc.ascii_lower(words), _CLOCK)
+    date, marks = dict.fromkeys(("year", "month", "day"), pa.nulls(len(words), pa.string())), []
+    for forms in (_CLEAR, _PERIODS, () if date_format else _UNCLEAR):
+        before = pc.is_valid(date["year"])
+        for form in forms:
+            if not date["year"].null_count:
+                break
+            pattern = re.sub(r"\?P<|[DTMNQYZ_]", lambda m: _FIELDS.get(m[0], m[0]), form)
+            found = _extract(pc.if_else(pc.is_null(date["year"]), parts["date"], None), pattern)
+            found.setdefault("day", pc.if_else(pc.is_valid(found["year"]), "1", None))
+            date = {name: pc.coalesce(date[name], found[name]) for name in date}
+        marks.append(pc.and_not(pc.is_valid(date["year"]), before))
+    return Spelt(coded.indices, date, marks[2], marks[1], *_clock(parts))
 
 
-def _read(text: str, date_format: str | None) -> list[datetime | None]:
-    if date_format and (moment := _attempt(text, [date_format])):
-        return [_universal(moment)] * 2
-    match = _CLOCK.fullmatch(text)
-    if match is None or (clock := _clock(match[2] or "00:00")) is None:
-        return [None, None]
-    day, month = _days(match[1])
-    if date_format and day is not month:  # The format has settled the order, and this is not it.
-        return [None, None]
-    return [each and _universal(datetime.combine(each, clock)) for each in (day, month)]
+def first_year(years: Iterable[int]) -> int:
+    """The start of the century in which two-digit years run on without a break."""
+    ordered = sorted(FIRST_YEAR + (year - FIRST_YEAR) % 100 for year in years)
+    gaps = np.diff(ordered)
+    if not len(gaps) or ordered[0] + 100 - ordered[-1] >= min(gaps.max(), 30):
+        return FIRST_YEAR
+    return ordered[gaps.argmax() + 1] - 100 - min(10, int(gaps.max()) // 2)
 
 
-def _universal(moment: datetime) -> datetime:
-    return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+def _respelt(text: str, date_format: str) -> str:
+    """A date of the given format in a clear form; other text as it is."""
+    try:
+        moment = datetime.strptime(text, date_format)
+    except (ValueError, re.error):
+        return text
+    year = f"{moment:%y}" if "%y" in date_format else f"{moment.year:04}"
+    return f"{moment.day} {_NAMES[moment.month - 1]} {year} {moment:%H:%M:%S.%f%z}"
 
 
-def _attempt(text: str, forms: list[str]) -> datetime | None:
-    for form in forms:
-        with suppress(ValueError):
-            return datetime.strptime(text, form)
-    return None
+def _extract(strings: Any, pattern: str) -> dict[str, Any]:
+    found = pc.extract_regex(strings, f"^(?:{pattern})$")
+    return dict(zip(found.type.names, found.flatten(), strict=True))
 
 
-@lru_cache(1 << 14)
-def _days(text: str) -> tuple[datetime | None, datetime | None]:
-    words = " ".join(re.split(r"[-/.,\s]+", _NOISE.sub("", text))).strip()
-    if re.fullmatch(r"\d\d?([-/.])\d\d?\1\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d", text):
-        day, month = (_attempt(words, [f"{o} %Y", f"{o} %y"]) for o in ("%d %m", "%m %d"))
-        return day, month
-    if re.fullmatch(r"\d{4}([-/.])\d\d?\1\d\d?|\d{4}[-/]\d\d", text):
-        day = _attempt(words, ["%Y %m", "%Y %m %d"])
-    else:
-        day = _attempt(words, _NAMED) if re.search(r"[A-Za-z]{3}", words) else None
-    return day, day
+def _integers(digits: Any, default: int) -> Any:
+    return pc.if_else(pc.equal(digits, ""), None, digits).cast(pa.int64()).fill_null(default)
 
 
-@lru_cache(1 << 14)
-def _clock(text: str) -> time | None:
-    text = re.sub(r"(UTC|GMT)$", "Z", text.replace(" ", "").upper())
-    with suppress(ValueError):
-        return time.fromisoformat("0" + text if text[1] == ":" else text)
-    moment = _attempt(text, ["%I:%M%p", "%I:%M:%S%p"])
-    return moment.time() if moment else None
+def _clock(parts: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Microseconds since midnight, the nanoseconds beyond them, and the zone's microseconds."""
+    hour, minute, second, hours, minutes = (
+        _integers(parts[name], 0).to_numpy()
+        for name in ("hour", "minute", "second", "hours", "minutes")
+    )
+    digits = pc.utf8_rpad(pc.utf8_slice_codeunits(parts["fraction"], 0, 9), 9, "0")
+    micro, nano = np.divmod(_integers(digits, 0).to_numpy(), 1000)
+    half, sign = (parts[name].to_numpy(zero_copy_only=False) for name in ("half", "sign"))
+    twelve = (half == "am") | (half == "pm")
+    wrong = (hour > 23) | (minute > 59) | (second > 59) | (twelve & ((hour < 1) | (hour > 12)))
+    hour = np.where(twelve, hour % 12 + 12 * (half == "pm"), hour)
+    clock = ((hour * 60 + minute) * 60 + second) * 10**6 + micro
+    offset = np.where(sign == "-", -1, 1) * (hours * 60 + minutes) * 60 * 10**6
+    return pa.array(clock, mask=wrong), pa.array(nano), pa.array(offset, pa.duration("us"))

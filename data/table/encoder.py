@@ -1,21 +1,38 @@
 """Fitting an encoding to some of a table's rows, and applying it to all of them."""
 
+import re
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from axonal.data.batch import Array, Batch, each, leaves
-from axonal.data.encoding import VERSION, Encoding
 from axonal.data.mapped import memory_map
 from axonal.data.splits import Ids
 from axonal.data.table.load import Loader, Names, listed
 from axonal.data.table.spool import Spool, blocks
+from axonal.encoding import VERSION, Encoding
 from axonal.errors import DataError, listing
 
+_NUMBER = re.compile(r"[-+]?\d{1,40}(\.\d*|,(\d\d?|\d{4,}))?([eE][-+]?\d\d?)?")
+_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?")
 
-def fit(loader: Loader, raw: Batch, rows: Ids, fills: dict[str, float] | None) -> Encoding:
-    """The vocabularies of `rows` and, unless `fills` is None, their means for other columns."""
+
+def fit(
+    loader: Loader,
+    raw: Batch,
+    rows: Ids,
+    fills: dict[str, float] | None,
+    reading: Mapping[str, Any],
+) -> Encoding:
+    """The vocabularies of `rows` and, unless `fills` is None, their means for other columns.
+
+    `reading` has the parts of an encoding that do not depend on the choice of rows.
+    """
     seen: dict[str, set[str]] = {}
     means: dict[str, float | None] = {}
     for (label, names), (_, array) in zip(leaves(loader.spec), leaves(raw), strict=True):
@@ -36,6 +53,7 @@ def fit(loader: Loader, raw: Batch, rows: Ids, fills: dict[str, float] | None) -
     labels = [name for name in seen if name in targets]
     return Encoding(
         {
+            **reading,
             "version": VERSION,
             "features": loader.spec.x,
             "target": loader.spec.y,
@@ -43,6 +61,7 @@ def fit(loader: Loader, raw: Batch, rows: Ids, fills: dict[str, float] | None) -
             "sizes": {name: len(words) + (name not in labels) for name, words in seen.items()},
             "labels": labels,
             "fills": means,
+            "dtypes": {label: array.dtype.name for label, array in leaves(raw)},
         }
     )
 
@@ -55,9 +74,10 @@ def _means(
         block = block.reshape(len(block), -1)
         sums += np.nansum(block, 0, np.float64)
         counts += np.isfinite(block).sum(0)
-    means, names = {}, np.array(columns)
-    for name in dict.fromkeys(columns):
-        own = names == name
+    means, positions = {}, dict[str, list[int]]()
+    for position, name in enumerate(columns):
+        positions.setdefault(name, []).append(position)
+    for name, own in positions.items():
         if name not in given and not counts[own].any():
             raise DataError(
                 f"column {name!r} has no values in the training rows, so it has no mean.\n"
@@ -65,6 +85,16 @@ def _means(
             )
         means[name] = float(given[name] if name in given else sums[own].sum() / counts[own].sum())
     return means
+
+
+def canonical(word: str) -> str:
+    """One spelling for a value that programs write differently, such as 20 and 20.0."""
+    if _NUMBER.fullmatch(word):
+        digits = f"{Decimal(word.replace(',', '.')):f}"
+        return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+    if midnight := _MIDNIGHT.fullmatch(word):
+        return midnight[1]
+    return word.lower() if word.lower() in ("true", "false") else word
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +106,7 @@ class Encoder:
         settled: Whether the encoding was given, or is already shared with another dataset.
         used: The rows that examples read.
         order: The loaded row behind each row of `raw`, if they were sorted.
+        tell_unseen: Whether to warn where many values are outside the vocabulary.
     """
 
     loader: Loader
@@ -84,15 +115,45 @@ class Encoder:
     fills: dict[str, float] | None
     settled: bool
     used: Ids
-    order: Array | None = None
+    order: Array | None
+    tell_unseen: bool
 
     def fitted(self, rows: Ids) -> "Encoder":
         if self.settled:
             return self
-        return replace(self, encoding=fit(self.loader, self.raw, rows, self.fills), settled=True)
+        encoding = fit(self.loader, self.raw, rows, self.fills, self.encoding)
+        return replace(self, encoding=encoding, settled=True)
 
     def arrays(self) -> Batch:
-        return each(self._encode, self.loader.spec, self.raw)
+        encoded = each(self._encode, self.loader.spec, self.raw)
+        dtypes = self.encoding.get("dtypes", {})
+        trained = {id(array): dtypes.get(label) for label, array in leaves(encoded)}
+        return each(lambda array: _in_dtype(array, trained[id(array)]), encoded)
+
+    def unseen(self, rows: Ids) -> dict[str, Counter[str]]:
+        """For each text feature, how many of `rows` hold each value outside its vocabulary."""
+        found = {}
+        features = leaves(Batch(self.loader.spec.x)), leaves(Batch(self.raw.x))
+        for (_, names), (_, raw) in zip(*features, strict=True):
+            for position, name in enumerate(listed(names)):
+                if name in self.loader.words and (outside := self._ranks[name] < 0).any():
+                    counts = np.zeros(len(outside) + 1, int)
+                    for block in blocks(raw, rows):
+                        np.add.at(counts, block.reshape(len(block), -1)[:, position], 1)
+                    words, hit = list(self.loader.words[name]), outside & (counts[:-1] > 0)
+                    found[name] = Counter({words[i]: int(counts[i]) for i in np.flatnonzero(hit)})
+        return {name: counts for name, counts in found.items() if counts}
+
+    def doubts(self, rows: Ids) -> list[str]:
+        """A warning for each feature in which more than a quarter of `rows` are unseen."""
+        return [
+            f"In column {name!r}, {counts.total():,} of {len(rows):,} rows have a value that the "
+            f"training rows lack, and get id 0: {listing(f'{w!r:.30}' for w in counts)}.\n"
+            f"Those have {listing(f'{w!r:.30}' for w in self.encoding['vocabularies'][name])}. "
+            'If that is expected, read the table with unseen="keep".'
+            for name, counts in (self.unseen(rows) if self.tell_unseen else {}).items()
+            if counts.total() >= 3 and 4 * counts.total() > len(rows)
+        ]
 
     def locate(self, row: int, field: str, name: str | None, column: int) -> str:
         names = getattr(self.loader.spec, field)
@@ -127,9 +188,8 @@ class Encoder:
     def _ids(self, name: str, raw: Array, position: int) -> Array:
         """The id of each of a column's raw codes, then of a missing value."""
         label, vocabulary = name in self.encoding["labels"], self.encoding["vocabularies"][name]
-        ids = {word: i for i, word in enumerate(vocabulary, 0 if label else 1)}
-        words = list(self.loader.words[name])
-        unseen = np.array([*(word not in ids for word in words), False])
+        words, ranks = list(self.loader.words[name]), self._ranks[name]
+        unseen = np.r_[ranks < 0, False]
         done = 0
         for block in blocks(raw, self.used) if label and unseen.any() else ():
             codes = block.reshape(len(block), -1)[:, position]
@@ -141,4 +201,42 @@ class Encoder:
                     "put every class in the first part: split(fraction, stratify=True)."
                 )
             done += len(block)
-        return np.array([*(ids.get(word, 0) for word in words), 0], np.int32)
+        return np.append(np.maximum(ranks, 0) if label else ranks + 1, 0).astype(np.int32)
+
+    @cached_property
+    def _ranks(self) -> dict[str, Array]:
+        """For each text column, the position in the vocabulary of each raw code, or -1."""
+        known = self.encoding["vocabularies"]
+        return {
+            name: _positions([*words], known[name]) for name, words in self.loader.words.items()
+        }
+
+
+def _positions(words: list[str], vocabulary: list[str]) -> Array:
+    exact = {word: i for i, word in enumerate(vocabulary)}
+    found = np.array([exact.get(word, -1) for word in words], int)
+    if (found >= 0).all():
+        return found
+    respelt = {canonical(word): i for word, i in exact.items()}
+    # If the vocabulary tells 1.1 from 1.10, its values are codes and their spelling counts.
+    for i in np.flatnonzero(found < 0) if len(respelt) == len(exact) else ():
+        # A spreadsheet drops leading zeros, but never adds them.
+        if not re.match(r"0\d", words[i]):
+            found[i] = respelt.get(canonical(words[i]), -1)
+    return found
+
+
+def _in_dtype(array: Array, dtype: str | None) -> Array:
+    """An array in the dtype that it had in training, unless that would change a value."""
+    if dtype is None or array.dtype == dtype:
+        return array
+    spool = Spool(memory_map(array) is not None)
+    for block in blocks(array, range(len(array))):
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = block.astype(dtype)
+            if not (
+                np.array_equal(cast, block) and np.array_equal(cast.astype(block.dtype), block)
+            ):
+                return array
+        spool.add(cast)
+    return spool.finish()

@@ -2,16 +2,19 @@
 
 import codecs
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.data.batch import Array, whole
 from axonal.errors import ConfigError, DataError, lookup, unknown
 
 KINDS = ("number", "text", "date")
+SPACE = " \t\n\r\0\xa0\u200b\u202f\u3000\ufeff"
+TEXT = {b"axonal": b"text"}  # Marks the fields that `read_table` has found to be text.
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,16 @@ class Options:
     charset: str | None = None
     skip: int | None = None
     skip_footer: int | None = None
+    quotes: bool | None = None
+    sheet: str | None = None
     missing_values: Sequence[str] = ()
+    # The layout of the files that an encoding was fitted on, for what a file leaves open.
+    trained: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def checked(cls, given: Mapping[str, Any], others: Sequence[str] = ()) -> "Options":
         """Options from a user's keywords. `others` are the caller's own, for suggestions."""
-        known = [option.name for option in fields(cls)]
+        known = [option.name for option in fields(cls) if option.name != "trained"]
         for name in set(given) - set(known):
             raise ConfigError(unknown("option", name, [*known, *others]))
         self = cls(**{name: value for name, value in given.items() if value is not None})
@@ -48,6 +55,8 @@ class Options:
             raise ConfigError(f"decimal must be '.' or ',', got {self.decimal!r}.")
         if self.delimiter is not None and len(str(self.delimiter).encode()) != 1:
             raise ConfigError(f"delimiter must be one ASCII character, got {self.delimiter!r}.")
+        if self.quotes not in (None, True, False):
+            raise ConfigError(f"quotes must be True or False, got {self.quotes!r}.")
         whole("skip", self.skip or 0, 0)
         whole("skip_footer", self.skip_footer or 0, 0)
         try:
@@ -55,6 +64,11 @@ class Options:
         except LookupError:
             raise ConfigError(f"unknown charset {self.charset!r}; try 'cp1251'.") from None
         return self
+
+    def layout(self) -> dict[str, Any]:
+        """The given options that describe a kind of file, and not the rows of a single one."""
+        names = ("names", "file_column", "delimiter", "charset", "quotes", "sheet")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +91,24 @@ class Fragment:
     """Arrow arrays by column name.
 
     Attributes:
+        names: Every column that the file has, read or not.
         delimiter: The delimiter of a text file; None where columns have types of their own.
         text: Columns that the source itself declares to be categories.
+        from_path: Columns that come from the file's name or folders.
+        doubts: Warnings about how the file was read.
+        reread: Gives the fragments of other columns of the same file.
+        local: For times that have a zone or offsets, what the clock showed there.
     """
 
     columns: dict[str, Any]
     span: Span
+    names: Sequence[str] = ()
     delimiter: str | None = None
     text: frozenset[str] = frozenset()
+    from_path: frozenset[str] = frozenset()
+    doubts: Sequence[str] = ()
+    reread: Callable[[Sequence[str]], Iterator["Fragment"]] = lambda names: iter(())
+    local: Mapping[str, Any] = field(default_factory=dict)
 
     def first(self, column: str, mask: Any) -> str:
         """The place and the value of the first row that `mask` marks."""
@@ -98,7 +122,7 @@ def fold(name: str) -> str:
 
 
 def find(wanted: Sequence[str] | None, names: Sequence[str], file: str) -> dict[str, int]:
-    """The position of each wanted column, by default of all, among a file's names."""
+    """The position of each wanted column, by default of all, that is among a file's names."""
     folded: dict[str, list[int]] = {}
     for position, name in enumerate(names):
         folded.setdefault(fold(name), []).append(position)
@@ -106,9 +130,40 @@ def find(wanted: Sequence[str] | None, names: Sequence[str], file: str) -> dict[
     for name in [name.strip() for name in names] if wanted is None else wanted:
         matches = folded.get(fold(name), [])
         matches = [i for i in matches if names[i].strip() == name] or matches
-        if not matches:
-            raise DataError(f"{file}: {unknown('column', name, (n[:40] for n in names))}")
         if len(matches) > 1:
             raise DataError(f"{file} has {len(matches)} columns named {name!r}. Rename one.")
-        found[name] = matches[0]
+        if matches:
+            found[name] = matches[0]
     return found
+
+
+def require_columns(fragment: Fragment, wanted: Sequence[str] | None) -> Fragment:
+    """The fragment with exactly the wanted columns, in their order."""
+    for name in wanted or ():
+        if name not in fragment.columns:
+            known = (known[:40] for known in fragment.names)
+            raise DataError(f"{fragment.span.file}: {unknown('column', name, known)}")
+    columns = fragment.columns
+    return replace(fragment, columns={name: columns[name] for name in wanted or columns})
+
+
+def plain(array: Any) -> Any:
+    """An array in the one Arrow type that stands for its family."""
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    array = getattr(array, "storage", array)
+    if pa.types.is_dictionary(array.type):
+        kind = pa.string() if pa.types.is_string_view(array.type.value_type) else None
+        array = array.dictionary.cast(kind or array.type.value_type).take(array.indices)
+    if array.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+        return pc.utf8_trim(array.cast(pa.string()), SPACE)
+    return array
+
+
+def from_arrow(table: Any, wanted: Sequence[str] | None, span: Span) -> Fragment:
+    """The wanted columns of an Arrow table or batch."""
+    schema = table.schema
+    found = find(wanted, schema.names, span.file)
+    own = {name: schema.field(i) for name, i in found.items()}
+    text = (n for n, f in own.items() if pa.types.is_dictionary(f.type) or f.metadata == TEXT)
+    columns = {name: plain(table.column(i)) for name, i in found.items()}
+    return Fragment(columns, span, schema.names, text=frozenset(text))

@@ -69,9 +69,10 @@ class Loader:
         """The raw arrays, and the rows at which each column lacks a value."""
         spools = each(lambda _: Spool(on_disk), self.spec)
         lacking: dict[str, list[Array]] = {}
+        columns = named(self.spec)
         for fragment in fragments:
             values = {}
-            for name in named(self.spec):
+            for name in columns:
                 values[name], rows = self._column(fragment, name)
                 if len(rows):
                     lacking.setdefault(name, []).append(self.starts[-1] + rows)
@@ -154,6 +155,14 @@ class Loader:
         for i in range(0, len(result), step):
             result[i : i + step] = across[:, i : i + step].T
         return result
+
+
+def marked(total: int, lacking: Mapping[str, Array], names: Iterable[str]) -> Array:
+    """A mask of the rows that lack a value in any of the named columns."""
+    mask = np.zeros(total, bool)
+    for name in names:
+        mask[lacking.get(name, [])] = True
+    return mask
 
 
 def refuse_missing(fragment: Fragment, name: str, rows: Array, value: Any = None) -> NoReturn:

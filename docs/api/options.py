@@ -12,9 +12,10 @@ from axonal import nn
 
 # Members that Axonal's own packages share, and that are no promise to users.
 INTERNAL = {
-    "Dataset": ("resident", "signature", "batch_rows"),
+    "Dataset": ("resident", "signature", "batch_rows", "checksum", "plain_encoding", "unseen"),
     "Model": ("boundary",),
     "Composite": ("members",),
+    "TrainState": ("provenance", "with_provenance"),
     "Trainer": ("runner",),
     "Event": ("progress", "describe"),
 }

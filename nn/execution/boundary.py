@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.errors import DataError, ShapeError, listing, unknown
+from axonal.encoding import Encoding, arrays, column_names
+from axonal.errors import DataError, ShapeError, listing, unknown, warn
 from axonal.nn import host_arrays
 from axonal.nn.execution.compiler import Inputs, entry_dtype
 from axonal.nn.execution.index_bounds import Bound, index_bounds
@@ -48,21 +49,41 @@ class Boundary:
             raise DataError(f"the data lacks the input {listing(map(repr, missing))}.")
         return dict(inputs)
 
+    def by_column(self, inputs: object, encoding: Encoding | None) -> object:
+        """The inputs, with the columns of each dataframe in the order that they were trained in."""
+        if encoding is None:
+            return inputs
+        named, trained = self.by_name(inputs), arrays(encoding["features"])
+        for name, frame in named.items():
+            wanted = trained.get(name, trained.get(None) if len(named) == 1 else None)
+            found = column_names(frame)
+            if not (wanted and found) or self._graph.inputs[name].shape[1:] != (len(wanted),):
+                continue
+            if absent := [column for column in wanted if column not in found]:
+                problem = f"input {name!r} was trained on the columns {listing(map(repr, wanted))}"
+                fix = "Rename the columns, or pass an array in that order, as from .to_numpy()."
+                if len(found) != len(wanted):
+                    raise DataError(f"{problem}, and the table lacks {absent[0]!r}.\n{fix}")
+                warn(f"{problem}, and takes {listing(map(repr, found))} in their place.\n{fix}")
+            else:
+                named[name] = frame[wanted] if hasattr(frame, "iloc") else frame.select(wanted)
+        return named
+
     def on_host(
         self,
         inputs: object,
         locate: Callable[[str], Locate] = lambda name: host_arrays.locate_from(),
     ) -> dict[str, HostArray]:
         """Check shapes and every value, and return NumPy arrays that are ready for the device."""
-        arrays = {
+        given = {
             name: host_arrays.as_numbers(value, f"input {name!r}")
             for name, value in self.by_name(inputs).items()
         }
-        shapes = tuple((name, array.shape) for name, array in arrays.items())
+        shapes = tuple((name, array.shape) for name, array in given.items())
         self.check_shapes(shapes)
         checked = {
             name: host_arrays.convert(array, self.dtypes[name], f"input {name!r}", locate(name))
-            for name, array in arrays.items()
+            for name, array in given.items()
         }
         for bound in self.bounds(tuple((name, shape[1:]) for name, shape in shapes)):
             _check_bound(bound, checked[bound.input], locate(bound.input))

@@ -20,6 +20,7 @@ from axonal.nn.precision import Precision
 # A tile's activations should fit in the cache. They should also be much larger than the
 # parameters, which every tile reads and, in training, adds a gradient to.
 _TILE_BYTES, _TILE_PARAMS = 5 << 20, 12
+_SMALL_ROW_BYTES = 4 << 10
 
 
 def default_plan(
@@ -48,6 +49,9 @@ def default_plan(
         return plan
     if mode == "inference" and xla_pipelines(graph):
         return Plan()
+    # `predict` starts threads for its tiles, which a few tiles of small rows do not repay.
+    if mode == "inference" and used < 4 * budget and used < rows * _SMALL_ROW_BYTES:
+        return plan
     return dataclasses.replace(plan, tile=microbatch_size(rows, rows * budget // used))
 
 

@@ -1,14 +1,15 @@
 """Fitting the statistics of `Standardize` and `Unstandardize` to data."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from axonal.errors import ConfigError, DataError, ShapeError, listing
+from axonal.encoding import Encoding, arrays
+from axonal.errors import ConfigError, DataError, ShapeError, listing, warn
+from axonal.extras import from_torch
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
@@ -37,6 +38,23 @@ def require_fitted(graph: Graph, weights: Weights) -> None:
         raise ConfigError(f"layer {graph.name(pending[0])!r}: {UNFITTED}")
 
 
+def check_groups(
+    graph: Graph, encoding: Encoding | None, unseen: Callable[[str], list[str]]
+) -> None:
+    """Warn of the groups of a dataset that have no statistics of their own."""
+    features = arrays(encoding["features"]) if encoding else {}
+    grouped = {graph.source(call.inputs[1]): call for call in scalers(graph) if call.inputs[1:]}
+    for name, call in grouped.items():
+        for column in features.get(name, ()):
+            if groups := unseen(column):
+                warn(
+                    f"{graph.name(call)!r} has no statistics for the {column!r} "
+                    f"{listing(f'{group!r:.30}' for group in groups)}, which the training rows "
+                    "lack. It uses those of all groups together, which may be far off.\n"
+                    'Train on these groups too, or leave them out, or read with unseen="keep".'
+                )
+
+
 def adapt(
     graph: Graph,
     precision: Precision,
@@ -59,6 +77,12 @@ def adapt(
             x, y, weight = (*batch, None, None)[:3]
             locate = host_arrays.locate_from(row)
             found = read(boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
+            # Statistics come from the values as given, before the policy has rounded them.
+            found |= {
+                graph.inputs[n]: np.asarray(from_torch(v))
+                for n, v in boundary.by_name(x).items()
+                if graph.inputs[n].dtype is None
+            }
             for call in ready:
                 moments[graph.name(call)].add(*_observe(graph, call, found, y, weight, locate))
             row += len(next(iter(found.values())))
@@ -185,14 +209,23 @@ class _Moments:
         unseen = self.count == 0
         # Group 0 is a table's id for unseen text, so it is normally empty in training.
         if unseen[1:].any():
-            warnings.warn(
+            warn(
                 f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen.any(1)))}, and "
                 "scales those by the statistics of all groups.",
-                stacklevel=2,
             )
         mean = np.where(unseen, pooled, self.mean)
         std = np.sqrt(np.where(unseen, spread, self.squares / np.maximum(self.count, 1)))
+        dtype = state["mean"].dtype
+        rounding = np.abs(mean) * np.finfo(dtype).eps
+        # Rounding of over a hundredth of the spread. Less spread than in float64 is a constant.
+        if (lost := (rounding > std / 25) & (std > np.abs(mean) * 1e-13)).any():
+            at = host_arrays.first(lost)
+            warn(
+                f"{name!r} gets values of about {mean[at]:.6g} that vary by only {std[at]:.3g} "
+                f"(feature {at[-1]}), and {dtype} rounds much of that away before it scales them.\n"
+                "Subtract an offset from the data first, or use precision='float64'."
+            )
         # A constant feature is centred only: dividing by its rounding noise would blow it up.
-        std = np.where(std > np.abs(mean) * np.finfo(state["mean"].dtype).eps * 4, std, 1)
+        std = np.where(lost | (std > rounding * 4), std, 1)
         fitted = {"mean": mean, "std": std, "fitted": np.array(True)}
         return {key: fitted[key].reshape(old.shape).astype(old.dtype) for key, old in state.items()}

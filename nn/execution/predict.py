@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array
 from jax.stages import Traced
 
-from axonal import devices
+from axonal import agreement, devices
+from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
 from axonal.mesh import Mesh, spans_hosts
 from axonal.nn import weights as _weights
-from axonal.nn.execution import compiler
+from axonal.nn.execution import compiler, fit_scalers
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.inference import infer
@@ -76,6 +77,8 @@ class DatasetLike(Protocol):
     def shuffled(self) -> bool: ...
     def batch(self, size: int) -> "DatasetLike": ...
     def batches(self) -> Iterator[_Examples]: ...
+    def plain_encoding(self) -> Encoding | None: ...
+    def unseen(self, column: str) -> list[str]: ...
 
 
 def batches_of(dataset: DatasetLike, size: int) -> Iterator[_Examples]:
@@ -114,7 +117,8 @@ class Prediction:
             size = 1 << (size.bit_length() - 1)  # So that only the last batch needs padding.
         eager = mode == "eager" or jax.config.jax_disable_jit  # type: ignore[attr-defined]
         with self._precision.scope(), jax.disable_jit() if eager else contextlib.nullcontext():
-            weights, where = self._place(weights, device)
+            placed, where = self._place(weights, device)
+            inputs, weights = self._as_trained(inputs, weights.encoding), placed
             parts = [
                 self._plain(weights, batch) if eager else self._run(weights, batch, plan, where)
                 for batch in self._split(inputs, size)
@@ -133,6 +137,17 @@ class Prediction:
         plan = plan or self._default_plan(tuple(shapes.items()), _Where(platform))
         inputs = compiler.input_specs(self._graph, self._precision, shapes)
         return self._program(plan, _Where(platform)).inline.trace(self._specs, inputs)
+
+    def _as_trained(self, inputs: object, encoding: Encoding | None) -> object:
+        """Inputs whose columns and ids mean what those of the training data did."""
+        if isinstance(inputs, np.ndarray):
+            return inputs
+        if not isinstance(inputs, DatasetLike):
+            return self._boundary.by_column(inputs, encoding)
+        given = inputs.plain_encoding()
+        agreement.check(encoding, given, "the dataset", agreement.FOR_WEIGHTS, targets=False)
+        fit_scalers.check_groups(self._graph, given, inputs.unseen)
+        return inputs
 
     def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, _Where]:
         """Checked weights on the devices that will run them."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -74,38 +75,48 @@ class Summary(Report):
     def table(self) -> Table:
         inputs = "; ".join(f"{name} {text}" for name, text in self.inputs.items())
         fixed = self.total_params - self.trainable_params
-        cells = [self._cells(row) for row in self.rows]
-        narrow = [
-            (f"{layer}\n{options}".strip(), f"{before}\n-> {after}", arrays)
-            for layer, before, after, options, arrays in cells
+        previous = [
+            next(iter(self.inputs)) if len(self.inputs) == 1 else "",
+            *(r.name for r in self.rows),
         ]
+        cells = [self._cells(row, before) for row, before in zip(self.rows, previous, strict=False)]
+        header = "Layer", "Input shape", "Output shape", "Options", "Parameters"
+        # A layer's input is the output of the row above it, or of the rows that it names.
+        narrow = [(layer, *rest) for layer, _, *rest in (header, *cells)]
         return Table(
             f"Model ({self.precision.name}) on {inputs}",
-            ("Layer", "Input shape", "Output shape", "Options", "Parameters"),
+            header,
             cells,
             (
                 f"Parameters: {self.total_params:,} "
                 f"({self.trainable_params:,} trainable, {fixed:,} not trainable)",
                 f"Memory: {size(self.param_bytes)}",
             ),
-            [("Layer and options", "Shape in -> out", "Parameters"), *narrow],
+            narrow,
+            ruled=False,
         )
 
-    def _cells(self, row: Row) -> list[str]:
+    def _cells(self, row: Row, previous: str) -> list[str]:
         options = [f"{name}={value}" for name, value in row.options.items()]
         options += [f"pinned to {short_name(self.precision.full)}"] * row.pinned
-        arrays = [
-            f"{name}: {short_name(spec.dtype)}{''.join(f'[{n}]' for n in spec.shape)}"
-            for name, spec in (*row.params.items(), *row.state.items())
-        ]
-        arrays += ["(shared)"] * row.shared + ["(frozen)"] * (row.frozen and bool(arrays))
+        alike: dict[str, list[str]] = {}
+        for name, spec in (*row.params.items(), *row.state.items()):
+            form = f"{short_name(spec.dtype)}{''.join(f'[{n}]' for n in spec.shape)}"
+            alike.setdefault(form, []).append(name)
+        arrays = ", ".join(f"{', '.join(names)}: {form}" for form, names in alike.items())
+        arrays += "(shared)" * row.shared
+        arrays += " (frozen)" * (row.frozen and bool(arrays))
+        # An automatic name tells the kind of layer, and a chain tells the source.
+        kind = (
+            "" if re.fullmatch(rf"(.*/)?{re.escape(row.op)}(_\d+)?", row.name) else f" ({row.op})"
+        )
         sources = ", ".join(seen_from(row.name, name) for name in row.inputs)
         return [
-            f"{row.name}\n{row.op}({sources})",
-            "\n".join(map(_shape, row.input_shapes)),
-            "\n".join(map(_shape, row.output_shapes)),
-            "\n".join(options),
-            "\n".join(arrays),
+            row.name + kind + ("" if row.inputs in ((previous,), ()) else f" <- {sources}"),
+            ", ".join(map(_shape, row.input_shapes)),
+            ", ".join(map(_shape, row.output_shapes)),
+            " ".join(options),
+            arrays,
         ]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from axonal.atomic import replacing
+from axonal.atomic import local, replacing
 from axonal.errors import AxonalError, CheckpointError, ConfigError, brief
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.saving import limits
@@ -21,7 +21,9 @@ from axonal.report import printable
 FilePath = str | os.PathLike[str]
 Tensors = dict[str, HostArray]
 
-VERSION = 1
+# Version 2 is written only for metadata that is too long for the header, and moves it to a tensor.
+VERSION = 2
+_NOTES, _NOTES_TENSOR = ("metadata", "encoding"), "axonal.notes"
 _VERSION, _DOCUMENT, _CHECKSUM = "axonal.version", "axonal.document", "axonal.checksum"
 _RESTORE = "Copy or download it again, or use an earlier save."
 
@@ -30,7 +32,7 @@ def check_path(path: object) -> Path:
     """The path, or an error for the usual slip of arguments in the wrong order."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"the first argument is the file's path, but got {type(path).__name__}.")
-    return Path(path).expanduser()
+    return local(path)
 
 
 @contextlib.contextmanager
@@ -56,8 +58,12 @@ def write(path: FilePath, document: Mapping[str, Any], tensors: Mapping[str, Any
     document = {**document, "tensors": _digest(arrays)}
     limits.check_nesting(document)
     text = json.dumps(document, separators=(",", ":"))
+    if moved := len(text) > limits.LIMITS["bytes of header"]:
+        notes = json.dumps({key: document.pop(key, None) for key in _NOTES})
+        arrays[_NOTES_TENSOR] = np.frombuffer(notes.encode(), np.uint8)
+        text = json.dumps(document | {"notes": _checksum(notes)}, separators=(",", ":"))
     limits.check(len(text), "bytes of header")
-    header = {_VERSION: str(VERSION), _DOCUMENT: text, _CHECKSUM: _checksum(text)}
+    header = {_VERSION: "2" if moved else "1", _DOCUMENT: text, _CHECKSUM: _checksum(text)}
     with writing(path) as temporary:
         safetensors.numpy.save_file(arrays, temporary, header)
 
@@ -104,10 +110,19 @@ def read_document(file: Any) -> dict[str, Any]:
             "Upgrade Axonal."
         )
     limits.check(len(text), "bytes of header")
-    if version != str(VERSION) or header.get(_CHECKSUM) != _checksum(text):
+    if version not in ("1", "2") or header.get(_CHECKSUM) != _checksum(text):
         raise CheckpointError(f"its header was altered: the checksum differs.\n{_RESTORE}")
     try:
         document: dict[str, Any] = json.loads(text)
+        if version != ("2" if "notes" in document else "1"):
+            raise CheckpointError(f"its header was altered: the version differs.\n{_RESTORE}")
+        if version == "2":
+            notes = file.get_tensor(_NOTES_TENSOR).tobytes().decode("ascii", "replace")
+            if _checksum(notes) != document["notes"]:
+                raise CheckpointError(
+                    f"its metadata was altered: the checksum differs.\n{_RESTORE}"
+                )
+            document |= {key: value for key, value in json.loads(notes).items() if key in _NOTES}
     except RecursionError:
         raise CheckpointError("its header is beyond the limit on levels of nesting.") from None
     limits.check_nesting(document)
@@ -116,7 +131,8 @@ def read_document(file: Any) -> dict[str, Any]:
 
 def read_tensors(file: Any, document: Mapping[str, Any]) -> Tensors:
     """The verified tensors of an open file."""
-    tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+    names = set(file.keys()) - ({_NOTES_TENSOR} if "notes" in document else set())
+    tensors = {name: file.get_tensor(name) for name in sorted(names)}
     if _digest(tensors) != document["tensors"]:
         raise CheckpointError(f"its tensors were altered: the checksum differs.\n{_RESTORE}")
     return tensors

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 import jax
 import numpy as np
 
+from axonal.encoding import as_encoding
 from axonal.errors import CheckpointError, ConfigError, brief
 from axonal.nn import weights as _weights
 from axonal.nn.model import Model
@@ -27,8 +28,8 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
     Args:
         path: The file. An earlier one is replaced only once the new one is complete.
         model: Its own layers and functions must have been passed to `register`.
-        weights: The model's weights.
-        metadata: Any JSON value, such as a dataset's encoding; see `read_metadata`.
+        weights: The model's weights. Their `encoding` is saved with them.
+        metadata: Any JSON value; see `read_metadata`.
     """
     container.check_path(path)
     check_model(model).check(weights)
@@ -42,7 +43,7 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
     document = {
         "graph": graph,
         "precision": policy | {"pinned": model.precision.pinned},
-        "metadata": _as_json(metadata),
+        **_notes(weights, metadata),
     }
     container.write(path, document, tensors | options)
 
@@ -59,24 +60,28 @@ def load(path: FilePath) -> tuple[Model, Weights]:
         precision = _check_pins(Precision(**document["precision"]))
         model, weights = Model(decode(document["graph"], tensors), precision), _nest(tensors)
         model.check(weights)
-    return model, _weights.on_device(weights, precision)
+        encoding = as_encoding(document.get("encoding"))
+    return model, _weights.on_device(weights, precision).with_encoding(encoding)
 
 
 def save_weights(path: FilePath, weights: Weights, metadata: Any = None) -> None:
     """Write weights without their graph, which works whatever code the model holds."""
     container.check_path(path)
-    container.write(path, {"metadata": _as_json(metadata)}, flatten(weights))
+    tensors = flatten(weights)
+    container.write(path, _notes(weights, metadata), tensors)
 
 
 def load_weights(path: FilePath) -> Weights:
     """The weights in a file written by `save` or `save_weights`, in their stored dtypes."""
     with container.reading(path) as file:
-        weights = _nest(container.read_tensors(file, container.read_document(file)))
-    return _weights.on_device(weights, Precision.of("float64"))
+        document = container.read_document(file)
+        weights = _nest(container.read_tensors(file, document))
+        encoding = as_encoding(document.get("encoding"))
+    return _weights.on_device(weights, Precision.of("float64")).with_encoding(encoding)
 
 
 def read_metadata(path: FilePath) -> Any:
-    """The metadata that a file was saved with, or `None`. Only the header is read."""
+    """The metadata that a file was saved with, or `None`. No weights are read."""
     with container.reading(path) as file:
         return container.read_document(file)["metadata"]
 
@@ -114,6 +119,11 @@ def _nest(tensors: Tensors) -> Weights:
         if part != "options":
             parts[part].setdefault(layer, {})[unquote(name)] = array
     return Weights(**parts)
+
+
+def _notes(weights: Weights, metadata: Any) -> dict[str, Any]:
+    encoding = {"encoding": weights.encoding} if weights.encoding else {}
+    return {"metadata": _as_json(metadata), **encoding}
 
 
 def _as_json(metadata: Any) -> Any:

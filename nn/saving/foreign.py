@@ -14,6 +14,7 @@ from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from axonal.nn.model import Model
 from axonal.nn.saving import container
 from axonal.nn.saving.files import check_model
+from axonal.nn.saving.layouts import Layouts
 from axonal.nn.weights import Weights
 from axonal.report import Report, Table
 
@@ -90,7 +91,7 @@ def import_weights(
     """
     base = check_model(model).init() if weights is None else weights
     model.check(base)
-    tensors = source if isinstance(source, Mapping) else _read(source)
+    tensors, ours = (source, False) if isinstance(source, Mapping) else _read(source)
     for pattern in convert:
         if not any(fnmatch.fnmatchcase(key, pattern) for key in tensors):
             raise ConfigError(f"convert: {pattern!r} matches none of {listing(tensors)}.")
@@ -100,6 +101,7 @@ def import_weights(
         {layer: dict(tree[layer]) for layer in tree} for tree in (base.params, base.state)
     ]
     matched, missing, wrong = {}, [], []
+    layouts = Layouts(model.graph)
     for layer, arrays in (item for part in parts for item in part.items()):
         for name, old in arrays.items():
             variable = f"{layer}.{name}"
@@ -110,9 +112,14 @@ def import_weights(
             key = keys[found]
             array, changes = as_numbers(tensors[key], f"tensor {key!r}"), []
             if own := [convert[p] for p in convert if fnmatch.fnmatchcase(key, p)]:
-                array, changes = np.asarray(own[0](array)), ["converted"]
+                given, array, changes = array, np.asarray(own[0](array)), ["converted"]
+                if name == "kernel" and found.endswith(".weight"):
+                    layouts.note_converted(given, array)
             elif name == "kernel" and found.endswith(".weight"):
                 array, changes = _from_torch(array, layers[layer], key), ["transposed"]
+                layouts.note_transposed(layer, key, array)
+            elif not ours:
+                layouts.note_unchanged(layer, name, key)
             if array.shape != old.shape:
                 wrong.append((variable, old.shape, key, " ".join([*changes, str(array.shape)])))
             if not np.isfinite(array).all():
@@ -138,14 +145,16 @@ def import_weights(
             f"Unused tensors: {listing(map(repr, unused)) or 'none'}.\n"
             "Match them with rename={old: new}, or pass weights=model.init() to start them afresh."
         )
+    layouts.tell()
     return model.cast(Weights(*parts)), ImportReport(matched, tuple(missing), unused)
 
 
-def _read(path: container.FilePath) -> container.Tensors:
+def _read(path: container.FilePath) -> tuple[container.Tensors, bool]:
+    """A file's tensors, and whether Axonal wrote them."""
     with container.reading(path) as file:
         if container.is_ours(file):
-            return container.read_tensors(file, container.read_document(file))
-        return {name: file.get_tensor(name) for name in list(file.keys())}
+            return container.read_tensors(file, container.read_document(file)), True
+        return {name: file.get_tensor(name) for name in list(file.keys())}, False
 
 
 def _dotted(name: str) -> str:

@@ -20,12 +20,18 @@ CUDA12 = {"jax_cuda12_plugin": "0.10.2", "jax_cuda12_pjrt": "0.10.2"}
 CUDA13 = {"jax_cuda13_plugin": "0.10.2", "jax_cuda13_pjrt": "0.10.2"}
 
 
-def nvidia(driver="590.10"):
-    return {"dev/nvidiactl": "", "bin/nvidia-smi": f"#!/bin/sh\necho 'Staged GPU, {driver}'"}
+def nvidia(driver="590.10", capability="9.0"):
+    answer = f"case $1 in *compute_cap) n={capability};; *) n={driver};; esac; echo Staged GPU, $n"
+    return {"dev/nvidiactl": "", "bin/nvidia-smi": f"#!/bin/sh\n{answer}"}
 
 
 def pci(vendor, kind):
     return {"sys/bus/pci/devices/0/vendor": vendor, "sys/bus/pci/devices/0/class": kind}
+
+
+def amd(memory):
+    card = {"sys/bus/pci/devices/0/mem_info_vram_total": str(memory), "dev/kfd": ""}
+    return pci("0x1002", "0x030000") | card
 
 
 @pytest.fixture
@@ -74,6 +80,9 @@ def test_a_working_gpu_is_reported_in_full(examine):
     [
         (nvidia("590.10"), "cuda13"),
         (nvidia("550.54.15"), "cuda12"),
+        (nvidia("580.65", "7.0"), "cuda12"),
+        (amd(24 << 30), "rocm7-local"),
+        (amd(512 << 20) | {"opt/rocm/version": ""}, "rocm7-local"),
         ({"dev/kfd": ""}, "rocm7-local"),
     ],
 )
@@ -81,6 +90,16 @@ def test_a_gpu_with_a_cpu_only_install_gets_the_build_that_suits_it(examine, fil
     report = examine(files)
     assert f'pip install "jax[{extra}]==0.10.2"' in only(report, "cpu-only-install")
     assert report.status == 1
+
+
+def test_a_v100_with_the_cuda13_build_is_told_to_change_it(examine):
+    text = only(examine(nvidia("580.65", "7.0"), CUDA13), "gpu-too-old")
+    assert "7.5" in text
+    assert "jax[cuda12]" in text
+
+
+def test_the_graphics_of_a_ryzen_laptop_are_no_gpu_to_train_on(examine):
+    assert examine(amd(512 << 20)).findings == []
 
 
 def test_a_plugin_for_the_other_vendor_does_not_count(examine):

@@ -10,6 +10,11 @@ INTERNAL = {
     "resident",
     "signature",
     "batch_rows",
+    "checksum",
+    "plain_encoding",
+    "unseen",
+    "provenance",
+    "with_provenance",
     "boundary",
     "members",
     "runner",
@@ -60,7 +65,8 @@ def describe():
         module = importlib.import_module(package)
         for name in module.__all__:
             value, path = getattr(module, name), f"{package}.{name}"
-            plain_error = getattr(value, "__init__", None) is Exception.__init__
+            plain_error = isinstance(value, type) and not inspect.isfunction(value.__init__)
+            plain_error = plain_error and issubclass(value, Exception)
             found[path] = None if plain_error or name in RECEIVED else parameters(value)
             if isinstance(value, type):
                 found |= {f"{path}.{member}": each for member, each in members(value)}

@@ -15,6 +15,7 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interfac
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
+@pytest.mark.filterwarnings("ignore:.* each choose the run's final weights")
 @pytest.mark.parametrize("name", programs.RUNS)
 def test_a_checkpoint_resumes_to_the_result_of_the_unbroken_run(release, name, tmp_path):
     folder, starts = shutil.copytree(release / name, tmp_path / name), []

@@ -10,6 +10,7 @@ from axonal.errors import ConfigError
 from axonal.mesh import is_key, put
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.progress import Progress
+from axonal.train.provenance import Provenance
 from axonal.train.state import TrainState
 
 Record = dict[str, Any]
@@ -140,6 +141,7 @@ def pack(progress: Progress, state: TrainState) -> tuple[Packer, Manifest]:
         "in_epoch": progress.in_epoch,
         "stop_epoch": progress.stop_epoch,
         "finished": progress.finished,
+        **progress.provenance.to_json(),
         "state": packer.leaves(state),
         "history": {name: list(column) for name, column in progress.history.items()},
         "by_step": {name: list(column) for name, column in progress.by_step.items()},
@@ -157,6 +159,7 @@ def unpack(manifest: Manifest, unpacker: Unpacker) -> Progress:
     return Progress(
         manifest["run"],
         memories={name: unpacker.value(memory) for name, memory in manifest["memories"].items()},
+        provenance=Provenance.from_json(manifest),
         totals=unpacker.value(manifest["totals"]),
         **{name: manifest[name] for name in copied},
     )

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from axonal.errors import CheckpointError, ConfigError, columns, lookup
+from axonal.errors import CheckpointError, ConfigError, columns, lookup, warn
 from axonal.nn import Weights
 from axonal.train.checkpoints import contents, description, store
 from axonal.train.checkpoints.store import Damaged, Manifest
@@ -33,10 +32,9 @@ def resume(
     state = unpacker.tree("state", manifest["state"])
     program.validate(state)
     if not np.array_equal(state.key, fresh.key):
-        warnings.warn(
+        warn(
             f"{directory} holds a run with another seed, which goes on with that seed. "
             "Give each run a directory of its own.",
-            stacklevel=4,
         )
     progress = contents.unpack(manifest, unpacker)
     # Rename the newer, damaged checkpoints, so that they are neither deleted nor counted as kept.
@@ -85,7 +83,7 @@ def checkpoint_weights(
     weights = Weights({}, {})
     for (part, layer, name), array in found.items():
         getattr(weights, part).setdefault(layer, {})[name] = array
-    return weights
+    return weights.with_encoding(manifest.get("encoding"))
 
 
 def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
@@ -97,7 +95,7 @@ def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
             problems.append(f"{folder.name} is damaged: {error}")
             continue
         for problem in problems:
-            warnings.warn(f"checkpoint {problem}. Using {folder} instead.", stacklevel=5)
+            warn(f"checkpoint {problem}. Using {folder} instead.")
         return folder, manifest
     raise CheckpointError(
         f"no usable checkpoint in {folders[0].parent}:\n"

@@ -7,22 +7,21 @@ import contextlib
 import errno
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from axonal.atomic import replacing, sync
+from axonal.atomic import local, replacing, sync
 from axonal.errors import CheckpointError, ConfigError, brief
+from axonal.train.checkpoints import arrays as array_files
+from axonal.train.checkpoints import lock
 
-FORMAT, VERSION = "axonal-checkpoint", 1
+# Version 2 is written only where the arrays are in a safetensors file, and not Orbax's.
+FORMAT, VERSION = "axonal-checkpoint", 2
 MANIFEST, ARRAYS, PARTIAL = "checkpoint.json", "arrays", ".partial-"
 _NAME = re.compile(r"(\d{6,})-step-\d+(\.damaged)?")
 
@@ -35,9 +34,9 @@ class Damaged(CheckpointError):
 
 def as_directory(option: str, value: object) -> Path:
     """An option as an absolute path, which Orbax needs."""
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in str(value):
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ConfigError(f"{option} must be the path of a local or mounted folder, got {value!r}.")
-    path = Path(os.path.realpath(Path(value).expanduser()))
+    path = Path(os.path.realpath(local(value)))
     if os.path.isfile(path):
         raise CheckpointError(
             f"{path} is a file, but {option} takes a directory of checkpoints.\n"
@@ -72,10 +71,10 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"{MANIFEST} cannot be read ({brief(error)})") from None
     if not sound:
         raise Damaged(f"{MANIFEST} does not match its checksum")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise CheckpointError(
             f"{folder} has checkpoint format {manifest.get('version')!r}, and this Axonal reads "
-            f"format {VERSION}.\nUpgrade Axonal to open it."
+            f"up to format {VERSION}.\nUpgrade Axonal to open it."
         )
     return manifest
 
@@ -95,33 +94,32 @@ def verify(folder: Path) -> Manifest:
 
 
 def read_arrays(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """A verified checkpoint's arrays in NumPy, which keeps their dtypes whatever JAX's mode."""
-    import orbax.checkpoint as ocp
-
-    how = dict.fromkeys(manifest["arrays"], ocp.RestoreArgs(restore_type=np.ndarray))
+    """A verified checkpoint's arrays in NumPy."""
     try:
-        with _quiet():
-            return dict(ocp.PyTreeCheckpointer().restore(folder / ARRAYS, restore_args=how))
+        return array_files.read(folder / ARRAYS, manifest["arrays"])
     except Exception as error:
-        raise CheckpointError(f"Orbax cannot read {folder} ({brief(error)}).") from error
+        raise CheckpointError(f"cannot read the arrays of {folder} ({brief(error)}).") from error
 
 
 class Writer:
     """Writes a run's checkpoints in the background. Every process makes the same calls."""
 
-    def __init__(self, directory: Path, is_main: bool) -> None:
+    def __init__(self, directory: Path, is_main: bool, hosts: int = 1) -> None:
         self._directory, self._is_main = directory, is_main
+        self._own_file = array_files.needs_own_file(hosts)
         self._serial = max((int(match[1]) for match in _entries(directory)), default=0)
-        self._lock: int | None = None
+        self._lock: contextlib.ExitStack | None = None
         self._saving: Future[None] | None = None
         self._pending = contextlib.ExitStack()
         if is_main:
-            with self._reporting():
+            with self._reporting(), contextlib.ExitStack() as held:
                 directory.mkdir(parents=True, exist_ok=True)
                 if not os.access(directory, os.W_OK):
                     raise PermissionError("the directory is read-only")
-                self._take_lock()
+                held.enter_context(lock.locked(directory))
                 self._sweep()
+                lock.require_renaming(directory / f"{PARTIAL}trial")
+                self._lock = held.pop_all()
 
     def next_name(self, step: int) -> str:
         """The folder of the next checkpoint."""
@@ -129,24 +127,22 @@ class Writer:
 
     def save(self, arrays: dict[str, Any], manifest: Manifest, keep: int | None) -> None:
         """Start to write. Once that has succeeded, all but the last `keep` and the best go."""
-        import orbax.checkpoint as ocp
-
         self.wait()
         name = self.next_name(manifest["step"])
         self._serial += 1
-        manifest = {"format": FORMAT, "version": VERSION, **manifest, "arrays": list(arrays)}
+        version = 2 if self._own_file else 1
+        manifest = {"format": FORMAT, "version": version, **manifest, "arrays": list(arrays)}
 
         def finish() -> None:
-            checkpointer.close()
+            finish_arrays()
             if self._is_main:
                 self._seal(name, manifest)
                 self._prune(keep, manifest["best"])
 
-        self._pending.enter_context(_quiet())
+        self._pending.enter_context(array_files.quiet())
         with self._reporting():
-            checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), timeout_secs=3600)
             target = self._directory / f"{PARTIAL}{name}" / ARRAYS
-            checkpointer.save(target, args=ocp.args.PyTreeSave(arrays))
+            finish_arrays = array_files.start_writing(target, arrays, self._own_file)
         self._saving = self._pending.enter_context(ThreadPoolExecutor(1)).submit(finish)
 
     def check(self) -> None:
@@ -166,30 +162,9 @@ class Writer:
         try:
             self.wait()
         finally:
-            if self._lock is not None and sys.platform != "win32":
-                import fcntl
-
-                # A data loader's forked workers share the descriptor, and would keep the lock.
-                with contextlib.suppress(OSError):
-                    fcntl.flock(self._lock, fcntl.LOCK_UN)
-                os.close(self._lock)
+            if self._lock is not None:
+                self._lock.close()
                 self._lock = None
-
-    def _take_lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            self._lock = os.open(self._directory, os.O_RDONLY)
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(self._lock)
-                raise CheckpointError(
-                    f"another run is writing its checkpoints to {self._directory}.\n"
-                    "Stop that run, or choose another directory."
-                ) from None
-            except OSError:
-                pass  # Some network mounts have no locks.
 
     def _seal(self, name: str, manifest: Manifest) -> None:
         folder = self._directory / f"{PARTIAL}{name}"
@@ -242,24 +217,3 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 def _digest(manifest: Manifest) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Drop Orbax's log of a failure, which is raised anyway, and leave logging as it was."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return "orbax" not in record.pathname or record.levelno < logging.WARNING
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(drop)
-    # absl calls `logging.basicConfig` if the root has no handler, which disables the user's call.
-    stand_in = None if logging.root.handlers else logging.StreamHandler()
-    if stand_in:
-        logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        logger.removeFilter(drop)
-        if stand_in:
-            logging.root.removeHandler(stand_in)

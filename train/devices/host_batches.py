@@ -13,7 +13,7 @@ import numpy as np
 from axonal.data import Batch
 from axonal.data.batch import count, each, leaves
 from axonal.data.dataset import Batches
-from axonal.errors import DataError, columns
+from axonal.errors import DataError, columns, warn
 from axonal.train.devices.hosts import Hosts
 from axonal.train.devices.placement import Placement
 
@@ -109,6 +109,17 @@ def require_same(hosts: Hosts, facts: dict[str, object]) -> None:
             rows = [(key, found[0].get(key), other.get(key)) for key in keys]
             table = columns([("", "host 0", f"host {host}"), *rows])
             raise DataError(f"the hosts have different datasets\n\n{table}\n\n{_SAME}")
+
+
+def warn_unless_same(hosts: Hosts, checksum: str | None) -> bool:
+    """Whether all hosts have read the same rows. If not, warn."""
+    if not (same := len(set(hosts.gather(checksum))) == 1):
+        warn(
+            "The hosts have read different rows. Each keeps only its own part of every batch, so "
+            "some rows are trained on twice and others never.\nGive every host the same data, and "
+            "a loader the same seed and no DistributedSampler."
+        )
+    return same
 
 
 def _empty(form: Batch, rows: int) -> Batch:

@@ -72,8 +72,9 @@ def draw_history(
     columns: Mapping[str, Sequence[Any]],
     names: Sequence[str] = (),
     until: int | None = None,
+    kept: int | None = None,
 ) -> None:
-    """Draw a panel for each log, with the axis of epochs reaching to `until` if given."""
+    """Draw a panel for each log, up to the epoch `until` if given, with a line at epoch `kept`."""
     numbers = {n: np.array(c, float) for n, c in columns.items() if not any(map(np.ndim, c))}
     if lists := [name for name in names if name not in numbers]:
         raise ConfigError(f"the log {lists[0]!r} is not one number per epoch, so it has no curve.")
@@ -92,6 +93,8 @@ def draw_history(
                 marker = "o" if len(x) <= 30 else None
                 axes.plot(x, y, color=color, marker=marker, ms=3.5, label=f"{label} {y[-1]:.4g}")
                 drawn.extend(y)
+        if kept and kept in epochs:
+            axes.axvline(kept, color="0.4", linestyle="--", lw=1, label=f"kept epoch {kept}")
         style(axes, name, "epoch")
         axes.xaxis.set_major_locator(
             ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)

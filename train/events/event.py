@@ -28,6 +28,7 @@ class Setup:
         scales_updates: Whether the step heeds `state.lr_scale`.
         handlers: The run's handlers, in the order in which they run.
         hosts: The number of processes that train together.
+        shows_progress: Whether this process prints the run's progress.
         resumed_from: The directory that this call resumed from, if it did.
     """
 
@@ -40,6 +41,7 @@ class Setup:
     scales_updates: bool
     handlers: tuple[object, ...]
     hosts: int
+    shows_progress: bool
     resumed_from: Path | None = None
 
 
@@ -84,8 +86,9 @@ class Event:
         logs: Logs,
         memory: Memory,
         scratch: dict[str, Any],
+        handler: str,
     ) -> None:
-        self._moment, self._logs = moment, logs
+        self._moment, self._logs, self._handler = moment, logs, handler
         self._running: Running | None = run
         self.step, self.epoch = run.progress.step, run.progress.epoch
         self.in_epoch, self.is_main, self.setup = run.progress.in_epoch, run.is_main, setup
@@ -154,6 +157,24 @@ class Event:
     def replace_state(self, state: TrainState) -> None:
         """Go on from another state, which is validated. The step count and position stay."""
         self._run.replace_state(state)
+
+    def keep_weights(
+        self, weights: Any, *, epoch: int | None = None, step: int | None = None
+    ) -> None:
+        """In `on_run_end`: end the run with these weights, such as those of an earlier moment.
+
+        Args:
+            weights: They take the place of the last ones.
+            epoch: The epoch that they are from, which the history's plot marks.
+            step: The step that they are from. Unless it is the last, `fit(state=run.state)` warns
+                that the weights do not belong with the optimizer's state.
+        """
+        if self._moment != "run_end":
+            raise ConfigError("event.keep_weights works only at the run's end. Use replace_state.")
+        self.replace_state(self.state.replace(weights=weights))
+        progress, replaced_by = self._run.progress, None if step == self.step else self._handler
+        progress.provenance = dataclasses.replace(progress.provenance, replaced_by=replaced_by)
+        progress.kept_epoch = epoch
 
     def all_hosts(self, condition: bool = True) -> bool:
         """Whether a condition holds on every host. It is a barrier: all must call it."""

@@ -4,12 +4,11 @@ import dataclasses
 import importlib
 import os
 import time
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from axonal.errors import ConfigError, brief, unknown
+from axonal.atomic import local
+from axonal.errors import ConfigError, brief, unknown, warn
 from axonal.extras import require
 from axonal.train.display import plots
 from axonal.train.events import Event, Handler
@@ -32,6 +31,7 @@ class TensorBoard(Handler):
     def __post_init__(self) -> None:
         if not isinstance(self.directory, str | os.PathLike):
             raise ConfigError(f"TensorBoard takes the path of a folder, not {self.directory!r}.")
+        local(self.directory)
         check_periods(self)
 
     def on_run_start(self, event: Event) -> None:
@@ -40,7 +40,7 @@ class TensorBoard(Handler):
         if not event.is_main:
             return
         directory, (seconds, rest) = (
-            Path(self.directory).expanduser(),
+            local(self.directory),
             divmod(time.time_ns(), 10**9),
         )
         try:
@@ -93,7 +93,7 @@ class LivePlot(Handler):
 
     def __init__(self, *names: str, path: str | os.PathLike[str] | None = None) -> None:
         self.names: Sequence[str] = names
-        self.path = path
+        self.path = None if path is None else local(path)
 
     def on_run_start(self, event: Event) -> None:
         require("matplotlib.figure", "plot")
@@ -103,7 +103,7 @@ class LivePlot(Handler):
                 raise ConfigError(f"LivePlot: {unknown('log', name, known)}")
         visible = self.path is not None or plots.in_notebook()
         if not visible:
-            warnings.warn("LivePlot shows nothing outside a notebook; pass path=.", stacklevel=7)
+            warn("LivePlot shows nothing outside a notebook; pass path=.")
         event.scratch.update(active=visible and event.is_main, due=0.0)
         if event.scratch["active"] and plots.in_notebook():
             # Reserve the output area now, or the plot would appear between two epochs' lines.
@@ -124,7 +124,7 @@ class LivePlot(Handler):
 
     def _draw(self, event: Event, until: int | None) -> None:
         history, figure = event.history, plots.new_figure(shown=False)
-        plots.draw_history(figure, history.epochs, history, self.names, until)
+        plots.draw_history(figure, history.epochs, history, self.names, until, history.kept_epoch)
         plots.save(figure, self.path)
         if plots.in_notebook():
             image = importlib.import_module("IPython.display").Image(plots.png(figure))

@@ -10,12 +10,14 @@ from typing import ClassVar
 
 from axonal.data.batch import whole
 from axonal.errors import CheckpointError
+from axonal.guidance import guided
 from axonal.train.checkpoints import contents, description, store
 from axonal.train.events import Event, Handler
 from axonal.train.events.handler import Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 
 
+@guided
 @dataclasses.dataclass(frozen=True)
 class Checkpoint(Handler):
     """Saves the run in the background, so that `fit(resume=directory)` can continue it exactly.
@@ -63,7 +65,7 @@ class Checkpoint(Handler):
             memory.clear()
         if self.monitor:
             Monitor(self.monitor, self.mode).start(event)
-        event.scratch["writer"] = store.Writer(directory, event.is_main)
+        event.scratch["writer"] = store.Writer(directory, event.is_main, event.setup.hosts)
         event.scratch["description"] = description.to_text(event.describe())
         event.scratch["saved"] = _position(event) if resumed_from == directory else None
         event.all_hosts()  # No host saves before the first has cleared the directory of leftovers.

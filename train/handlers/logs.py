@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from axonal.atomic import local
 from axonal.errors import ConfigError, brief
 from axonal.train.events import Event, Handler
 from axonal.train.events.handler import check_periods, if_periodic
@@ -32,6 +33,7 @@ class _Log(Handler):
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike):
             raise ConfigError(f"{type(self).__name__} takes the path of a file, not {self.path!r}.")
+        local(self.path)
         check_periods(self)
 
     def _header(self, names: list[str]) -> str:
@@ -45,7 +47,7 @@ class _Log(Handler):
             return
         event.scratch["names"] = ["event", "epoch", "step", *event.setup.log_names]
         header = self._header(event.scratch["names"]).encode()
-        path = Path(self.path).expanduser()
+        path = local(self.path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             found = path.read_bytes() if path.is_file() else b""

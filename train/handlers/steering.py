@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from axonal.data.batch import whole
-from axonal.errors import ConfigError
+from axonal.errors import ConfigError, warn
+from axonal.guidance import guided
 from axonal.nn.precision import is_float
+from axonal.report import printable
 from axonal.train.events import Event, Handler
 from axonal.train.events.handler import Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
@@ -32,6 +34,24 @@ class _Periodic(Handler):
             self._act(event)
 
 
+def _warn_of_rivals(handler: Handler, event: Event) -> None:
+    """Several handlers may choose the final weights, but only the last one's stay."""
+    choosers = [
+        other
+        for other in event.setup.handlers
+        if isinstance(other, AverageWeights)
+        or (isinstance(other, EarlyStopping) and other.restore_best)
+    ]
+    if len(choosers) > 1 and choosers[-1] is handler:
+        names = [type(other).__name__ for other in choosers]
+        warn(
+            f"{' and '.join(names)} each choose the run's final weights, and only those of the "
+            f"last, {names[-1]}, are kept.\nPass restore_best=False to EarlyStopping to let it "
+            "only stop the run, or leave one of them out."
+        )
+
+
+@guided
 @dataclasses.dataclass(frozen=True)
 class EarlyStopping(_Periodic):
     """Ends the run once a log has stopped improving.
@@ -60,18 +80,37 @@ class EarlyStopping(_Periodic):
 
     def on_run_start(self, event: Event) -> None:
         Monitor(self.monitor, self.mode).start(event, self.every_steps)
+        _warn_of_rivals(self, event)
 
     def _act(self, event: Event) -> None:
+        memory = event.memory
         if Monitor(self.monitor, self.mode, self.min_delta).improved(event):
-            event.memory["weights"] = event.weights if self.restore_best else None
-        elif event.memory["waited"] >= self.patience:
+            memory["weights"] = event.weights if self.restore_best else None
+            memory.update(epoch=event.epoch + event.in_epoch, step=event.step)
+        elif memory["waited"] >= self.patience:
+            memory["stopped"] = True
             event.stop_run()
 
     def on_run_end(self, event: Event) -> None:
-        if self.restore_best and event.memory.get("weights") is not None:
-            event.replace_state(event.state.replace(weights=event.memory["weights"]))
+        memory, said = event.memory, []
+        unit = "step" if self.every_steps else "epoch"
+        if memory.get("stopped"):
+            now, waited = getattr(event, unit), memory["waited"]
+            checks = f"{waited} {'check' if self.every_steps else 'epoch'}{'s' * (waited != 1)}"
+            said.append(f"Stopped early at {unit} {now}: no better {self.monitor} in {checks}.")
+        if self.restore_best and memory.get("weights") is not None:
+            # A checkpoint of the first release does not say when the best was.
+            event.keep_weights(
+                memory["weights"], epoch=memory.get("epoch"), step=memory.get("step")
+            )
+            best = f"weights of {unit} {memory[unit]}" if unit in memory else "best weights"
+            if memory.get("step") != event.step and memory["best"] is not None:
+                said.append(f"Kept the {best}, with {self.monitor} {memory['best']:.4g}.")
+        if said and event.setup.shows_progress:
+            print(printable(" ".join(said)), flush=True)
 
 
+@guided
 @dataclasses.dataclass(frozen=True)
 class ReduceOnPlateau(_Periodic):
     """Shrinks every update once a log has stopped improving, without a recompile.
@@ -177,6 +216,9 @@ class AverageWeights(_Periodic):
         whole("skip_epochs", self.skip_epochs, 0)
         check_periods(self)
 
+    def on_run_start(self, event: Event) -> None:
+        _warn_of_rivals(self, event)
+
     def _act(self, event: Event) -> None:
         if event.epoch + event.in_epoch <= self.skip_epochs:
             return
@@ -187,9 +229,7 @@ class AverageWeights(_Periodic):
 
     def on_run_end(self, event: Event) -> None:
         if "average" in event.memory:
-            state = event.state
-            weights = jax.tree.map(_like, event.memory["average"], state.weights)
-            event.replace_state(state.replace(weights=weights))
+            event.keep_weights(jax.tree.map(_like, event.memory["average"], event.weights))
 
 
 @jax.jit

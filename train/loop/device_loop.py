@@ -13,11 +13,11 @@ from jax import Array
 
 from axonal.data import Batch
 from axonal.nn.execution.xla import compiler_options, slow_in_loops
-from axonal.nn.graph.shape_inference import explain
 from axonal.train import totals as sums
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import AUGMENTATION, AnyWeights, TrainState
 from axonal.train.step import dtype_proof
+from axonal.train.step.augmentation import augment
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
 
@@ -114,7 +114,8 @@ class DeviceLoops:
         real = None if chunk.rows is None else jnp.arange(size, dtype=jnp.int32) < chunk.rows[index]
         batch, real = split((batch, real))
         if chunk.augmentations:
-            batch = _augment(state, self._program.widen(batch), chunk.augmentations)
+            key = state.step_key(AUGMENTATION)
+            batch = augment(key, self._program.widen(batch), chunk.augmentations)
         return batch, real
 
     def _step(self, state: Carried, batch: Batch, real: Array | None) -> _Stepped:
@@ -138,10 +139,8 @@ class DeviceLoops:
         after, statistics, _ = traced.out_info
         if self._trains:
             dtype_proof.check_fixed_point(state, after)
-        zeros, placement = (
-            sums.zeros(statistics, self._program.precision.full),
-            self._program.placement,
-        )
+        placement = self._program.placement
+        zeros = sums.zeros(statistics, self._program.precision.full, len(chunk.ids))
         if eager:
             loop = jax.disable_jit()(partial(self._loop, once, True))
             return CompiledLoop(loop, partial(placement.place, zeros))
@@ -170,7 +169,7 @@ class DeviceLoops:
         def body(carry: _Carry) -> _Carry:
             index, _, current, totals = carry
             new, statistics, healthy = once(current if self._trains else state, data, index)
-            return index + 1, healthy, placement.keep(new), sums.add(totals, statistics)
+            return index + 1, healthy, placement.keep(new), sums.add(totals, statistics, index)
 
         first = start, jnp.array(True), state if self._trains else None, totals
         if loops:
@@ -191,18 +190,3 @@ class Runner(Generic[P]):
         self.program = program
         self.training = DeviceLoops(program, trains=True)
         self.evaluation = DeviceLoops(program, trains=False)
-
-
-def _augment(state: TrainState, batch: Batch, functions: tuple[Callable[..., Any], ...]) -> Batch:
-    def example(row: Array, x: Any, y: Any) -> Any:
-        for number, function in enumerate(functions):
-            key = jax.random.fold_in(jax.random.fold_in(state.step_key(AUGMENTATION), number), row)
-            x, y = function(key, x, y)
-        return x, y
-
-    rows = jnp.arange(len(jax.tree.leaves(batch)[0]), dtype=jnp.int32)
-    try:
-        x, y = jax.vmap(example)(rows, batch.x, batch.y)
-    except Exception as error:
-        raise explain(error, "an augmentation, (key, x, y) -> (x, y), failed") from error
-    return Batch(x, y, batch.weight)

@@ -31,6 +31,11 @@ class Dispatcher:
         self._scratch: dict[str, dict[str, Any]] = {name: {} for name in handlers}
         self._last_called: dict[str, float] = {}
 
+    @property
+    def added_names(self) -> tuple[str, ...]:
+        """The logs that handlers add."""
+        return self._setup.added_names
+
     def listeners(self, moment: str) -> list[str]:
         """The handlers of an event, in order."""
         return self._hearing[moment]
@@ -67,7 +72,7 @@ class Dispatcher:
         for name in names:
             memory, scratch = run.progress.memories[name], self._scratch[name]
             try:
-                with lasting(Event(moment, run, self._setup, logs, memory, scratch)) as event:
+                with lasting(Event(moment, run, self._setup, logs, memory, scratch, name)) as event:
                     getattr(self._handlers[name], f"on_{moment}")(event)
             except (KeyboardInterrupt, SystemExit) as error:
                 # Run the remaining handlers first, so that all are saved at the same event.

@@ -2,31 +2,52 @@
 
 import numpy as np
 
-from axonal.errors import DataError
+from axonal.errors import DataError, warn
 from axonal.train import totals as sums
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.feed import Feed
 from axonal.train.state import AnyWeights
 from axonal.train.step.program import Program
-from axonal.train.totals import Logs, Totals
+from axonal.train.totals import Logs, Statistics, Totals
 
 
 def read_logs(program: Program, totals: Totals) -> Logs:
     """The logs so far: floats, or nested lists for a metric such as the confusion matrix."""
+    return _logs(program, sums.read(totals))
+
+
+def tell_doubts(program: Program, statistics: Statistics, told: set[str]) -> None:
+    """Warn of each log that may be far from its exact value, unless it is among those `told`."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        logs = program.logs(sums.read(totals))
+        doubts = program.doubts(statistics)
+    for name in doubts.keys() - told:
+        told.add(name)
+        warn(f"{name!r} {doubts[name]}")
+
+
+def _logs(program: Program, statistics: Statistics) -> Logs:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = program.logs(statistics)
     return {name: np.asarray(value, np.float64).tolist() for name, value in logs.items()}
 
 
 def evaluate(
-    runner: Runner[Program], weights: AnyWeights, feed: Feed, *, eager: bool = False
+    runner: Runner[Program],
+    weights: AnyWeights,
+    feed: Feed,
+    *,
+    eager: bool = False,
+    told: set[str] | None = None,
 ) -> Logs:
     """The loss and metrics of weights that are on the devices, inside the policy's scope."""
     program, loops = runner.program, runner.evaluation
-    totals = None
+    totals: Totals = {}
+    collected = sums.Collected()
     with feed.epoch(0, 0) as chunks:
         for chunk in chunks:
             loop, start = loops.compiled(weights, chunk, eager=eager), chunk.start
+            # Each chunk starts with room for its own samples.
+            totals = loop.empty_totals() | totals
             while start < chunk.stop:
                 steps = program.placement.hosts.least(loop.steps_per_call)
                 stop = min(chunk.stop, start + steps)
@@ -36,5 +57,7 @@ def evaluate(
                     batch = loops.batch(weights, chunk, start - 1)
                     program.measure(*program.placement.release((weights, *batch)))
                     raise DataError(f"batch {start - 1} is not valid for this model.")
-    assert totals
-    return read_logs(program, totals)
+            collected.add(totals.pop("samples", {}))
+    statistics = collected.joined(sums.read(totals))
+    tell_doubts(program, statistics, set() if told is None else told)
+    return _logs(program, statistics)

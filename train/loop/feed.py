@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from axonal.data import Batch, Dataset
-from axonal.data.batch import count, portion, row_bytes
+from axonal.data.batch import checksum, count, portion, row_bytes, take
 from axonal.data.dataset import Batches, Resident
 from axonal.data.prefetch import prefetch
 from axonal.errors import DataError
 from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
+from axonal.train.loop.entry import Entry
 from axonal.train.objective.batch_check import Where, by_row
 from axonal.train.step.program import Program
 
@@ -56,17 +57,21 @@ class Feed:
         dataset.batches().close()  # Refuses a dataset that is not batched.
         self.dataset, self._program, self._trains = dataset, program, trains
         self._pads = program.pads("training" if trains else "inference")
+        self._passes = 0
         self._orders: dict[int, Future[HostArray]] = {}
         self._augmentations = dataset.augmentations if trains else ()
+        self._entry, self._first_rows = Entry(program, self._augmentations), ""
+        program.check_meaning(dataset, trains=trains)
         self._resident, self._share = dataset.resident(), program.placement.hosts.share
         if self._share:
             host_batches.require_same(
                 program.placement.hosts, {"batches": dataset.steps, **dataset.signature()}
             )
+            host_batches.warn_unless_same(program.placement.hosts, dataset.checksum())
         if self._resident and self._share:
             ids = self._resident.ids[portion(len(self._resident.ids), self._share)]
             for batch, where in self._blocks(dataclasses.replace(self._resident, ids=ids)):
-                program.check(batch, where)
+                self._entry.check(batch, where)
             self._resident = None
         elif self._resident:
             self._arrays = program.placement.place(self._check_all(self._resident))
@@ -80,8 +85,10 @@ class Feed:
     def host_batches(self) -> Iterator[Batch]:
         """Each of this host's examples once, in NumPy, for fitting statistics."""
         if not self._resident:
-            return (batch for batch in self._checked(0, 0) if count(batch))
-        return (batch for batch, _ in self._blocks(self._resident))
+            batches = (batch for batch in self._checked(0, 0, narrow=False) if count(batch))
+        else:
+            batches = (batch for batch, _ in self._blocks(self._resident))
+        return map(self._entry.as_seen, batches)
 
     def epoch(self, epoch: int, start: int) -> AbstractContextManager[Iterator[Chunk]]:
         """The chunks of an epoch, from batch `start` on."""
@@ -106,7 +113,17 @@ class Feed:
         # Only reading runs in the background: collectives must come from one thread, in one order.
         with prefetch(host_batches.grouped(self._checked(epoch, start)), 1) as groups:
             stacks = host_batches.joined(groups, self._program.placement, start)
-            yield (self._chunk(arrays, join, None, steps) for arrays, join, steps in stacks)
+
+            def chunks() -> Iterator[Chunk]:
+                for arrays, join, steps in stacks:
+                    # The first two epochs tell: a loader's seed may be shared for one only.
+                    if self._passes < 2 and self.dataset.examples is None and self._first_rows:
+                        hosts, rows = self._program.placement.hosts, self._first_rows
+                        self._passes += 1 if host_batches.warn_unless_same(hosts, rows) else 2
+                        self._first_rows = ""
+                    yield self._chunk(arrays, join, None, steps)
+
+            yield chunks()
 
     def _blocks(self, resident: Resident) -> Iterator[tuple[Batch, Where]]:
         # Start with exactly one batch, so that a shape error shows the user's own shapes.
@@ -123,7 +140,7 @@ class Feed:
 
     def _check_all(self, resident: Resident) -> Batch:
         for batch, where in self._blocks(resident):
-            checked = self._program.check(batch, where)
+            checked = self._entry.check(batch, where)
 
         weight, y = resident.arrays.weight, resident.arrays.y
         # An output that a dict of weights leaves out has weight 1.
@@ -157,13 +174,14 @@ class Feed:
                 )
             start = max(0, start - len(ids))
 
-    def _checked(self, epoch: int, start: int) -> Batches:
+    def _checked(self, epoch: int, start: int, *, narrow: bool = True) -> Batches:
         row, step = 0, None
-        with closing(self.dataset.batches(epoch, start, self._share)) as batches:
+        with closing(self._own_batches(epoch, start)) as batches:
             for step, batch in enumerate(batches, start):
                 try:
                     # A short batch can leave a host without a row.
-                    yield self._program.check(batch, by_row(row)) if count(batch) else batch
+                    checked = self._entry.check(batch, by_row(row)) if count(batch) else batch
+                    yield checked if narrow else batch
                 except DataError as error:
                     how = (
                         f"in the share of host {self._share[0]}" if self._share else "as they come"
@@ -173,6 +191,18 @@ class Feed:
                 row += count(batch)
         if step is None and start == 0:
             raise DataError("the dataset gave no batches. A factory must return a fresh iterator.")
+
+    def _own_batches(self, epoch: int, start: int) -> Batches:
+        """This host's share of each batch. Of a loader's first, it notes the targets' checksum."""
+        if not self._share or self.dataset.examples is not None:
+            yield from self.dataset.batches(epoch, start, self._share)
+            return
+        with closing(self.dataset.batches(epoch, start)) as batches:
+            for step, batch in enumerate(batches):
+                if not step:  # Inputs may differ by the loader's own augmentation.
+                    told_apart = batch.x if batch.y is None else batch.y
+                    self._first_rows = checksum(*jax.tree.leaves(told_apart))
+                yield take(batch, portion(count(batch), self._share))
 
     def _stacked(self, epoch: int, start: int) -> Iterator[Chunk]:
         size = self.dataset.batch_size if self._pads else None

@@ -40,6 +40,11 @@ class Interrupts:
             self._deliver(self._pending, None)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        # A signal to the process group ends a loader's workers too. PyTorch would then raise from
+        # its handler of SIGCHLD, in the middle of the last checkpoint.
+        child = getattr(signal, "SIGCHLD", None)
+        if child and child not in self._previous and callable(signal.getsignal(child)):
+            self._previous[child] = signal.signal(child, lambda *_: None)
         if self._depth and self._pending is None:
             self._pending = number
         else:

@@ -3,13 +3,14 @@
 import numpy as np
 
 from axonal.errors import DivergenceError
+from axonal.train import totals as sums
 from axonal.train.loop.device_loop import CompiledLoop, Runner
-from axonal.train.loop.evaluation import evaluate, read_logs
+from axonal.train.loop.evaluation import evaluate, read_logs, tell_doubts
 from axonal.train.loop.feed import Chunk, Feed
 from axonal.train.loop.rewind import Rewind, at_position
 from axonal.train.progress import Progress
 from axonal.train.run import History, Run
-from axonal.train.state import AnyWeights, TrainState
+from axonal.train.state import AnyWeights, TrainState, with_encoding
 from axonal.train.step.dtype_proof import check_same
 from axonal.train.step.program import Program
 from axonal.train.totals import Logs
@@ -39,6 +40,7 @@ class LiveRun:
         self._placement = runner.program.placement
         self._state = self._placement.copy_state(state)  # The caller's arrays stay usable.
         self._rewind = Rewind(runner)
+        self._told: set[str] = set()
 
     @property
     def stopping(self) -> bool:
@@ -61,7 +63,9 @@ class LiveRun:
         self.has_state = False
         outcome = loop(self._state, progress.totals, chunk, start, stop)
         if not outcome.healthy:
-            raise self._rewind.diverged(progress.epoch, progress.batch)
+            error = self._rewind.diverged(progress.epoch, progress.batch)
+            error.state = error.state.with_provenance(progress.provenance)
+            raise error
         self._state, progress.totals = outcome.state, outcome.totals
         progress.step += stop - start
         progress.batch += stop - start
@@ -87,11 +91,13 @@ class LiveRun:
 
     def copy_state(self) -> TrainState:
         """The current state, in buffers that no later step consumes."""
-        return self._positioned(self._placement.copy_state(self._state))
+        state = self._positioned(self._placement.copy_state(self._state))
+        return state.with_provenance(self.progress.provenance)
 
     def copy_weights(self) -> AnyWeights:
         """The current weights, in buffers that no later step consumes."""
-        return self._placement.copy_state(self._state.weights)
+        weights = self._placement.copy_state(self._state.weights)
+        return with_encoding(weights, self.progress.provenance)
 
     def lr_scale(self) -> float:
         """The current factor on updates."""
@@ -102,12 +108,19 @@ class LiveRun:
         """The current weights' logs on the validation data, with `val_` before each name."""
         if self._validation is None:
             return {}
-        logs = evaluate(self._runner, self._state.weights, self._validation, eager=self._eager)
+        logs = evaluate(
+            self._runner, self._state.weights, self._validation, eager=self._eager, told=self._told
+        )
         return {f"val_{name}": value for name, value in logs.items()}
 
     def epoch_logs(self) -> Logs:
         """The training logs of the epoch so far; none before its first step."""
         return read_logs(self.program, self.progress.totals) if self.progress.totals else {}
+
+    def tell_doubts(self) -> None:
+        """Warn, once, of training logs that may be far from their exact values."""
+        if self.progress.totals:
+            tell_doubts(self.program, sums.read(self.progress.totals), self._told)
 
     def logs(self) -> Logs:
         """The logs of the epoch so far, or else of the latest one."""
@@ -117,11 +130,13 @@ class LiveRun:
 
     def history(self) -> History:
         """The logs of the completed epochs."""
-        return History(self.progress.history, self.progress.by_step, epochs=self.progress.epoch)
+        done = self.progress
+        return History(done.history, done.by_step, epochs=done.epoch, kept_epoch=done.kept_epoch)
 
     def result(self) -> Run:
         """The run so far. It shares the state's buffers, so no step may follow."""
-        return Run(self._placement.release(self._positioned(self._state)), self.history())
+        state = self._placement.release(self._positioned(self._state))
+        return Run(state.with_provenance(self.progress.provenance), self.history())
 
     def all_hosts(self, condition: bool) -> bool:
         """Whether a condition holds on every host."""

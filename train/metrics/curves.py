@@ -1,4 +1,4 @@
-"""Areas under the ROC and precision-recall curves, from histograms of the scores."""
+"""Areas under the ROC and precision-recall curves: exact, or from histograms of the scores."""
 
 import dataclasses
 import math
@@ -7,19 +7,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from axonal.train import targets
 from axonal.train.metrics.counts import Averaged
 from axonal.train.metrics.decisions import spoilt
-from axonal.train.scores import is_number, library, share
+from axonal.train.scores import Metric, is_number, library, share
+from axonal.train.totals import Samples
 
 # Bins are even in asinh(logit) from -50 to 50: finest near 0, yet confident scores stay apart.
 _REACH = math.asinh(50)
 
 
-class _Area(Averaged):
-    """An area that is exact but for the order of scores within one bin.
+_WIDE = 0.05
+
+
+class Area(Averaged):
+    """An area that is exact in evaluation, and in training but for the order within one bin.
 
     Attributes:
         bins: The number of bins. One is `9.2 * sqrt(1 + logit^2) / bins` logits wide.
@@ -43,6 +48,19 @@ class _Area(Averaged):
         raise NotImplementedError
 
     def statistics(self, prediction: Array, target: Array, weight: Array) -> dict[str, Any]:
+        scores, truth, weight = self._by_column(prediction, target, weight)
+        place = (1 - jnp.arcsinh(scores) / _REACH) * (self.bins / 2)
+        index = jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1).astype(jnp.int32)
+        empty = jnp.zeros((2, scores.shape[1], self.bins), weight.dtype)
+        cells = truth.astype(jnp.int32), jnp.arange(scores.shape[1])[None], index
+        return {"histogram": empty.at[cells].add(weight)}
+
+    def _samples(self, prediction: Array, target: Array, weight: Array) -> Samples:
+        scores, truth, weight = self._by_column(prediction, target, weight)
+        return Samples(scores, jnp.where(truth, weight, -weight))
+
+    def _by_column(self, prediction: Array, target: Array, weight: Array) -> list[Array]:
+        """The score, the truth and the weight of each position and column."""
         size = self.columns(prediction.shape)
         if self.is_binary(prediction.shape):
             scores, truth = prediction, target > 0.5
@@ -50,23 +68,21 @@ class _Area(Averaged):
             scores = _log_odds(prediction) if self.task == "classes" else prediction
             truth = jax.nn.one_hot(targets.labels(prediction, target), size, dtype=bool)
             weight = weight[..., None]
-        place = (1 - jnp.arcsinh(scores) / _REACH) * (self.bins / 2)
-        index = jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1).astype(jnp.int32)
-        weight = spoilt(weight, jnp.isnan(scores))
-        truth, index, weight = (x.reshape(-1, size) for x in (truth, index, weight))
-        empty = jnp.zeros((2, size, self.bins), weight.dtype)
-        cells = truth.astype(jnp.int32), jnp.arange(size)[None], index
-        return {"histogram": empty.at[cells].add(weight)}
+        return [x.reshape(-1, size) for x in (scores, truth, spoilt(weight, jnp.isnan(scores)))]
 
     def result(self, totals: Mapping[str, Any]) -> Any:
         counts = totals["histogram"]
         no, yes = counts.sum(1, keepdims=True) if self.average == "micro" else counts
         values, xp = self.area(no, yes)[self.error_bound], library(counts)
+        if "samples" in totals and not np.isnan(counts.sum()):
+            scores, weights = (x.reshape(-1, len(no)).T for x in totals["samples"])
+            exact = [self.area(*_ranked(*pair))[0][0] for pair in zip(scores, weights, strict=True)]
+            values = np.array(exact) * (not self.error_bound)
         value = self.combine(values, yes.sum(1), ~xp.isnan(values))
         return xp.where(xp.isnan(counts.sum()), xp.nan, value)
 
 
-class RocAuc(_Area):
+class RocAuc(Area):
     """The chance that a positive scores above a negative, with ties counting half.
 
     Its error is at most half the share of such pairs that fall in one bin. A class that lacks
@@ -79,7 +95,7 @@ class RocAuc(_Area):
         return (no * yes.cumsum(1)).sum(1) - tied, tied
 
 
-class PrAuc(_Area):
+class PrAuc(Area):
     """Average precision: the mean, over the positives, of the precision at their score.
 
     Its error is at most the mean change in that precision when a bin's positives come first or
@@ -92,6 +108,34 @@ class PrAuc(_Area):
         most, least = share(tp, tp + fp - no), 1 - share(fp, tp - yes + fp)
         gap, recall = xp.maximum(most - precision, precision - least), yes / tp[:, -1:]
         return (recall * precision).sum(1), (recall * gap).sum(1)
+
+
+def samples(metric: Metric, prediction: Array, target: Array, weight: Array) -> dict[str, Samples]:
+    """What an evaluation keeps of a batch, so that an area comes out exact."""
+    own = isinstance(metric, Area) and type(metric).statistics is Area.statistics
+    return {"samples": metric._samples(prediction, target, weight)} if own else {}  # type: ignore[attr-defined]
+
+
+def doubt(metric: Metric, totals: Mapping[str, Any]) -> str | None:
+    """A warning, if an area from histograms may be far from the exact one."""
+    if not isinstance(metric, Area) or metric.error_bound or "samples" in totals:
+        return None
+    bound = dataclasses.replace(metric, error_bound=True).result(totals)
+    if not (np.asarray(bound) > _WIDE).any():
+        return None
+    return (
+        f"may be off by {np.nanmax(bound):.2g}: it comes from histograms, and many scores share a "
+        "bin.\nIt is exact in validation and evaluate, for up to 16 million scores. Raising bins= "
+        "helps, unless logits exceed 50."
+    )
+
+
+def _ranked(scores: Any, weights: Any) -> tuple[Any, Any]:
+    """One column as histograms of the noes and the yeses, with a bin for each distinct score."""
+    ranks = np.unique(-np.nan_to_num(scores), return_inverse=True)[1]
+    weights = weights.astype(np.float64)
+    no, yes = (np.bincount(ranks, np.maximum(sign * weights, 0))[None] for sign in (-1, 1))
+    return no, yes
 
 
 def _log_odds(logits: Array) -> Array:

@@ -53,7 +53,13 @@ class Classifying(BuiltIn, Metric):
             return targets.classes(prediction, given)
         # Soft labels are rounded only where the task is known to be a yes-or-no.
         choices = () if self.task == "binary" else (-1, 0, 1)
-        return targets.like_prediction(prediction, given, low=-1, high=1, choices=choices)
+        need = targets.like_prediction(prediction, given, low=-1, high=1, choices=choices)
+        advice = (
+            f"{self.label!r} is a metric of classes, and this output is one yes-or-no, 0 or 1.\n"
+            "For a regression, use the metric 'mae', 'rmse' or 'r2'. For more classes, give the "
+            "last layer a unit for each, and use 'cross_entropy'."
+        )
+        return need._replace(advice=advice)
 
     def positions(self, prediction: Dims, target: Dims) -> Dims:
         return prediction if self.is_binary(prediction) else prediction[:-1]

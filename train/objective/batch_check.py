@@ -12,7 +12,7 @@ from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray, Locate
 from axonal.nn.node import Input
-from axonal.nn.precision import DType
+from axonal.nn.precision import DType, is_float
 from axonal.nn.scope import spread_masks
 from axonal.train import targets
 from axonal.train.objective.heads import Head, Reading
@@ -29,6 +29,24 @@ _LABEL = np.dtype(np.int32)
 def by_row(first_row: int = 0) -> Where:
     """Places worded as rows, counted from `first_row`."""
     return lambda field, key: host_arrays.locate_from(first_row)
+
+
+def narrowed(batch: Batch, full: DType, where: Where) -> Batch:
+    """Any batch, checked to be finite, with its floats in `full` and its integers as JAX's."""
+
+    def convert(field: str, key: str | None, value: object) -> object:
+        if isinstance(value, Mapping):
+            return {name: convert(field, name, part) for name, part in value.items()}
+        if value is None:
+            return None
+        what = f"batch.{field}" + (f"[{key!r}]" if key else "")
+        array = host_arrays.as_numbers(value, what)
+        whole = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+        return host_arrays.convert(
+            array, full if is_float(whole) else whole, what, where(field, key)
+        )
+
+    return Batch(*(convert(field, None, value) for field, value in batch._asdict().items()))
 
 
 class BatchCheck:

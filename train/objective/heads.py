@@ -138,13 +138,18 @@ class Head:
         return Term(total if view.invalid is None else spoil(total, view.invalid), weight, count)
 
     def statistics(
-        self, reading: Reading, y: Array, weight: Array | None, real: Array | None
+        self,
+        reading: Reading,
+        y: Array,
+        weight: Array | None,
+        real: Array | None,
+        exact: bool = False,
     ) -> Statistics:
         """Each metric's statistics on a batch."""
         statistics = {}
         for key, metric in self.metrics.items():
             view = self._view(metric, reading, y, weight, real)
-            statistics[key] = view.statistics(metric)
+            statistics[key] = view.statistics(metric, exact)
             # A bad label makes the metric NaN, unless the loss already reports it.
             if view.invalid is not None and not (self.loss and self.loss.task == "classes"):
                 factor = spoil(jnp.ones((), self.full), view.invalid)

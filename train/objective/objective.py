@@ -146,11 +146,13 @@ class Objective:
             terms[PENALTY] = Term(rows * sum(parts), rows, rows)
         return Pass(terms, readings, result.state, failed)
 
-    def statistics(self, done: Pass, batch: Batch, real: Array | None) -> Statistics:
-        """What a batch adds to the epoch's totals."""
+    def statistics(
+        self, done: Pass, batch: Batch, real: Array | None, *, exact: bool = False
+    ) -> Statistics:
+        """What a batch adds to the epoch's totals; with `exact`, also samples for areas."""
         statistics = {k: {"mean": jnp.stack([t.total, t.weight])} for k, t in done.terms.items()}
         for head, reading in zip(self.heads, done.readings, strict=True):
-            statistics |= head.statistics(reading, *self._parts(batch, head), real)
+            statistics |= head.statistics(reading, *self._parts(batch, head), real, exact)
         return statistics
 
     def logs(self, totals: Statistics) -> Logs:
@@ -163,6 +165,16 @@ class Objective:
             except Exception as error:
                 raise explain(error, f"the result of metric {key!r} failed") from error
         return {name: values[name] for name in self.log_names}
+
+    def purpose(self) -> dict[str, object]:
+        """What is minimised, as `Program.describe` gives facts."""
+        facts: dict[str, object] = {}
+        for head in self.heads:
+            of = f" of {head.name!r}" if head.name else ""
+            weights = {int(label): float(w) for label, w in (head.class_weight or {}).items()}
+            facts |= {f"loss{of}": head.loss, f"class_weight{of}": dict(sorted(weights.items()))}
+        penalties = [(layer, name, p.l1, p.l2) for p, layer, name in self._penalties]
+        return facts | {"loss_weights": self.factors, "penalties": penalties or None}
 
     def _total(self, totals: Statistics) -> Any:
         """The weighted sum of the terms. One with no targets adds nothing; if all, it is NaN."""

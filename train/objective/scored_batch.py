@@ -13,6 +13,7 @@ from axonal.errors import ConfigError, ShapeError
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.host_arrays import EitherArray
 from axonal.train import targets, user_scores
+from axonal.train.metrics import curves
 from axonal.train.scores import BuiltIn, Metric, Score, weighted
 from axonal.train.targets import Dims, Target, can_lead, lead
 from axonal.train.totals import Moments
@@ -57,8 +58,8 @@ class View:
         values = self._call(self.score)
         return jnp.asarray(values).astype(self._full)
 
-    def statistics(self, metric: Metric) -> dict[str, Any]:
-        """What the batch adds to a metric's totals."""
+    def statistics(self, metric: Metric, exact: bool) -> dict[str, Any]:
+        """What the batch adds to a metric's totals; with `exact`, also its samples."""
         if metric.is_mean:
             values = self.values()
             return weighted(values, self.weights(values.shape)[0])
@@ -73,7 +74,7 @@ class View:
         return {
             key: value if isinstance(value, Moments) else jnp.asarray(value).astype(self._full)
             for key, value in sums.items()
-        }
+        } | (curves.samples(metric, self.prediction, self.target, weights) if exact else {})
 
     def weights(self, shape: Dims) -> tuple[Array | None, Array]:
         """The weight of each position, or `None` if all are 1, and the number of real ones."""

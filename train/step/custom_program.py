@@ -16,10 +16,12 @@ from axonal.nn import Precision, host_arrays
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.precision import cast_floats, is_float
+from axonal.train import provenance
 from axonal.train.devices.placement import Placement
-from axonal.train.objective.batch_check import Where, by_row
+from axonal.train.objective.batch_check import Where, by_row, narrowed
 from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step import dtype_proof
+from axonal.train.step.augmentation import augment
 from axonal.train.step.program import Program
 from axonal.train.step.update import all_finite, strong
 from axonal.train.totals import Logs, Statistics
@@ -111,6 +113,8 @@ class Custom(Program):
         """Trace the step on a dataset's first batch, which also proves its fixed point."""
 
         def trace(state: TrainState, batch: Batch) -> None:
+            if dataset.augmentations:
+                batch = augment(state.step_key(), self.widen(batch), dataset.augmentations)
             self.log_names = list(self.step(state, batch, None)[1])
 
         jax.eval_shape(trace, state, self._first_batch(dataset))
@@ -135,18 +139,7 @@ class Custom(Program):
             return self.check(batch, by_row())
 
     def check(self, batch: Batch, where: Where) -> Batch:
-        def convert(field: str, key: str | None, value: object) -> object:
-            if isinstance(value, Mapping):
-                return {name: convert(field, name, part) for name, part in value.items()}
-            if value is None:
-                return None
-            what = f"batch.{field}" + (f"[{key!r}]" if key else "")
-            array = host_arrays.as_numbers(value, what)
-            whole = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
-            dtype = self.precision.full if is_float(whole) else whole
-            return host_arrays.convert(array, dtype, what, where(field, key))
-
-        return Batch(*(convert(field, None, value) for field, value in batch._asdict().items()))
+        return narrowed(batch, self.precision.full, where)
 
     def widen(self, batch: Batch) -> Batch:
         wide: Batch = cast_floats(batch, self.precision.full)
@@ -204,6 +197,10 @@ class Custom(Program):
             f"the step gave values that are not finite, in {listing(bad)}.\n"
             "Lower the learning rate or clip the gradients; mode='eager' lets you look inside."
         )
+
+    def hyperparameters(self, state: TrainState) -> dict[str, Any]:
+        # Only a first state shows what the optimizer was given.
+        return {} if int(state.step) else provenance.injected(state)
 
     def describe(self) -> dict[str, object]:
         return {"step": "custom", "precision": self.precision, "logs": list(self.log_names)}

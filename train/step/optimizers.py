@@ -91,13 +91,23 @@ def _with_slow_weights(
         return _Lookahead(lookahead.init(optax.LookaheadParams(params, slow)), slow)
 
     def update(
-        grads: Tree, state: _Lookahead, params: Tree, **_: object
+        grads: Tree, state: _Lookahead, params: Tree, *, lr_scale: jax.Array, **unused: object
     ) -> tuple[Tree, _Lookahead]:
         pair = optax.LookaheadParams(params, state.slow)
         updates, inner = lookahead.update(grads, state.inner, pair)
+        # With both copies equal, what moves them is the inner optimizer's step alone.
+        own, _ = lookahead.update(grads, state.inner, optax.LookaheadParams(params, params))
+        updates = jax.tree.map(
+            lambda u, step: u + ((lr_scale - 1) * step).astype(u.dtype), updates, own
+        )
         return updates.fast, _Lookahead(inner, optax.apply_updates(state.slow, updates.slow))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def own_arguments(opt_state: object, lr_scale: jax.Array) -> dict[str, jax.Array]:
+    """What Axonal's own wrapper of an optimizer needs, besides what Optax's take."""
+    return {"lr_scale": lr_scale} if isinstance(opt_state, _Lookahead) else {}
 
 
 def parts(opt_state: object, kind: type[Part]) -> list[Part]:
@@ -110,6 +120,45 @@ def has_inner_lookahead(opt_state: object) -> bool:
     """Whether `optax.lookahead` is inside another transformation, where it cannot work."""
     inner = opt_state.inner.fast_state if isinstance(opt_state, _Lookahead) else opt_state
     return bool(parts(inner, optax.LookaheadState))
+
+
+def scaled(updates: Tree, old: object, new: object, scale: jax.Array) -> tuple[Tree, object]:
+    """An optimizer's updates and next state, as if its rate had been multiplied by `scale`.
+
+    Most optimizers need only their updates scaled. Those that move a copy of the parameters in
+    their state must move that less too, or the copy runs away from the parameters.
+    """
+
+    def less(before: Any, after: Any) -> Any:
+        """The change to `after` that leaves `scale` of the way from `before`. At 1 it is 0."""
+        return ((scale - 1) * (after - before)).astype(after.dtype)
+
+    if isinstance(new, _Lookahead):  # It has been given the scale.
+        return updates, new
+    result: Tree = jax.tree.map(lambda update: scale * update, updates)
+    kind = optax.contrib.ScheduleFreeState
+    remaining = iter(parts(old, kind))
+
+    def rescale(after: Any) -> Any:
+        nonlocal result
+        if not isinstance(after, kind):
+            return after
+        before = next(remaining)
+        change = jax.tree.map(less, before.z, after.z)
+        # The update of y is linear in z, with the weight that the average gives to the new z.
+        newest = jnp.nan_to_num(1 - before.weight_sum / after.weight_sum)
+        factor, by_path = after.b1 * newest + 1 - after.b1, dict(jax.tree.leaves_with_path(change))
+        result = jax.tree.map_with_path(
+            lambda path, update, other: (
+                update + factor * by_path[path] if path in by_path else other
+            ),
+            updates,
+            result,
+        )
+        return after._replace(z=jax.tree.map(jnp.add, after.z, change))
+
+    new = jax.tree.map(rescale, new, is_leaf=lambda part: isinstance(part, kind))
+    return result, new
 
 
 def schedule_free(params: Tree, opt_state: object, *, to_average: bool) -> Tree:

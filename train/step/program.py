@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
-from axonal.data import Batch
+from axonal.data import Batch, Dataset
 from axonal.nn import Precision
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.layer import Layer
@@ -83,6 +83,22 @@ class Program(ABC):
 
         A value is a literal, a dataclass such as a `Plan`, or a list of `LayerUse`s.
         """
+
+    def purpose(self) -> dict[str, object]:
+        """What is minimised, in the form of `describe`. A resumed run is told if it changes."""
+        return {}
+
+    def hyperparameters(self, state: TrainState) -> dict[str, Any]:
+        """What the optimizer's `inject_hyperparams` was given, by the path in this state."""
+        return {}
+
+    def check_meaning(self, dataset: Dataset, *, trains: bool) -> None:
+        """Tell of a table's columns that mean something else than the program takes them for."""
+        return
+
+    def doubts(self, totals: Statistics) -> dict[str, str]:
+        """Why logs may be far from their exact values, by name."""
+        return {}
 
     def is_sound(self, state: TrainState) -> Array:
         """Whether the values of a traced state let training go on."""

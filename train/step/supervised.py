@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from axonal.data import Batch
+from axonal.data import Batch, Dataset
 from axonal.errors import ConfigError
 from axonal.nn import Weights
+from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import Lowering, check_plan, lower
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.plan import Plan
 from axonal.nn.precision import cast_floats, is_traced
+from axonal.train import provenance
 from axonal.train.devices.placement import Placement
+from axonal.train.metrics import curves
+from axonal.train.objective import meaning
 from axonal.train.objective.batch_check import BatchCheck, Where
 from axonal.train.objective.objective import Objective
 from axonal.train.state import TrainState, start
@@ -144,7 +149,7 @@ class Supervised(Program):
         lowering = self.lowering(batch, "inference") if is_traced(weights) else None
         done = self.objective.infer(weights, batch, real, lowering)
         valid = jnp.array(True) if done.failed is None else ~done.failed
-        return self.objective.statistics(done, batch, real), valid
+        return self.objective.statistics(done, batch, real, exact=True), valid
 
     def logs(self, totals: Statistics) -> Logs:
         skipped = {SKIPPED: totals[SKIPPED]["count"] * 1} if SKIPPED in totals else {}
@@ -168,6 +173,28 @@ class Supervised(Program):
         sound = self.is_sound(new := self.definition.flush(state))
         kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
         return self.placement.keep(kept), self.placement.whole(sound)
+
+    def purpose(self) -> dict[str, object]:
+        return self.objective.purpose()
+
+    def hyperparameters(self, state: TrainState) -> dict[str, Any]:
+        if not provenance.injected(state):
+            return {}
+        # Under jit, the rest of the optimizer's state is never made.
+        init = self.definition.update.init
+        first = jax.jit(
+            lambda state: provenance.injected(state.replace(opt_state=init(state.weights)))
+        )
+        return dict(first(state))
+
+    def check_meaning(self, dataset: Dataset, *, trains: bool) -> None:
+        if encoding := dataset.plain_encoding():
+            meaning.check_text(self.objective, encoding, trains=trains)
+            fit_scalers.check_groups(self.model.graph, encoding, dataset.unseen)
+
+    def doubts(self, totals: Statistics) -> dict[str, str]:
+        found = {key: curves.doubt(m, totals[key]) for key, m in self.objective.metrics.items()}
+        return {key: text for key, text in found.items() if text}
 
     def describe(self) -> dict[str, object]:
         graph = self.model.graph

@@ -78,6 +78,7 @@ class Update:
             value_fn=loss,
             obj_fn=loss,
             grad_fn=lambda params, _: jax.grad(loss)(params),
+            **optimizers.own_arguments(state.opt_state, state.lr_scale),
         )
         return updates, strong(opt_state)
 
@@ -86,10 +87,11 @@ class Update:
     ) -> TrainState:
         """Apply gradients. The loss and its function serve line searches and the like."""
         updates, opt_state = self.propose(state, grads, value, value_fn)
+        updates, opt_state = optimizers.scaled(updates, state.opt_state, opt_state, state.lr_scale)
         # Parameters wider than the optimizer keep their own digits.
         wide = jnp.promote_types(self.dtype, self.precision.params)
         new = jax.tree.map(
-            lambda param, update: param + (state.lr_scale * update).astype(wide),
+            lambda param, update: param + update.astype(wide),
             self.point(state, wide),
             updates,
         )

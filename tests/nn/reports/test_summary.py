@@ -27,10 +27,23 @@ def test_shapes_and_totals_of_the_forecast_model(forecast):
     assert [row.output_shape for row in summary.rows] == [(32, 90), (32, 128), (32, 128), (32, 1)]
     assert (summary.total_params, summary.param_bytes) == (11_777, 47_108)
     assert forecast.with_precision("float64").summary().param_bytes == 94_216
-    for text in ("dense(flatten_0)", "(32, 30, 3)", "units=128", "kernel: f32[90][128]", "47,108"):
+    for text in ("dense_0", "(32, 30, 3)", "units=128", "kernel: f32[90][128]", "47,108"):
         assert text in str(summary)
     with pytest.raises(ConfigError, match="batch_size"):
         forecast.summary(0)
+
+
+def test_a_layer_takes_one_line_and_names_its_sources_only_outside_a_chain(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    x = nn.Input("x", (None, 4))
+    body = x >> nn.Dense(4, name="body") >> nn.BatchNorm() >> nn.ReLU()
+    lines = str(nn.Model(body + x).summary()).splitlines()[4:-3]
+    assert [" ".join(line.split()) for line in lines] == [
+        "body (dense) (None, 4) units=4 kernel: f32[4][4], bias: f32[4]",
+        "batch_norm_0 (None, 4) scale, bias, mean, var: f32[4]",
+        "relu_0 (None, 4)",
+        "add_0 <- relu_0, x (None, 4)",
+    ]
 
 
 def test_state_counts_as_not_trainable():
@@ -60,7 +73,7 @@ def test_the_table_fits_80_columns_on_any_terminal(forecast, awkward, monkeypatc
 
 def test_a_narrow_terminal_gets_fewer_columns_instead_of_broken_cells(monkeypatch):
     model = nn.Model(nn.Input("image", (None, 28, 28, 1)) >> nn.Conv(32, 3, padding="same"))
-    for columns, header in (("80", "Shape in -> out"), ("120", "Output shape")):
+    for columns, header in (("80", "Output shape"), ("120", "Output shape")):
         monkeypatch.setenv("COLUMNS", columns)
         text = str(model.summary())
         for whole in (header, "(None, 28, 28, 32)", "padding='same'", "kernel: f32[3][3][1][32]"):
@@ -72,7 +85,7 @@ def test_html_keeps_names_as_text(awkward):
     parser.handle_starttag = lambda tag, attributes: tags.add(tag)
     parser.handle_data = texts.append
     parser.feed(awkward.summary()._repr_html_())
-    assert tags == {"div", "b", "table", "thead", "tbody", "tr", "th", "td", "br"}
+    assert tags == {"div", "b", "table", "thead", "tbody", "tr", "th", "td"}
     assert all(name in "".join(texts) for name in ("<script>&", "é<i>", "<time>"))
 
 

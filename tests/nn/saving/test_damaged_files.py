@@ -66,8 +66,8 @@ def test_altered_foreign_and_newer_files_say_which(path):
     assert "foreign file" in refusal(path)
     safetensors.numpy.save_file({"weight": np.zeros(2)}, path)
     assert "nn.import_weights" in refusal(path)
-    forge(path, DOCUMENT, version="2")
-    assert "version 2, newer" in refusal(path)
+    forge(path, DOCUMENT, version="3")
+    assert "version 3, newer" in refusal(path)
 
 
 def places(value):

@@ -75,3 +75,36 @@ def test_a_run_killed_twenty_times_ends_bit_identical(tmp_path):
     assert int(steps[0]) > last  # SIGTERM lost no step.
     assert steps[-1] == expected
     assert (tmp_path / "killed.csv").read_bytes() == (tmp_path / "whole.csv").read_bytes()
+
+
+WITH_WORKERS = """
+import time
+import numpy as np, torch
+from axonal import data, nn, train
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return np.ones(3, np.float32), np.float32(1)
+
+validation = torch.utils.data.DataLoader(Slow(), 2, num_workers=2, persistent_workers=True)
+trainer = train.Trainer(nn.Model(nn.Input("x", (None, 3)) >> nn.Dense(1)), "mse")
+handlers = [lambda e: print(e.epoch, flush=True), train.Checkpoint("run", every_steps=10**6)]
+rows = data.from_arrays(np.ones((4, 3)), np.ones(4)).batch(4)
+trainer.fit(rows, 1000, validation=validation, handlers=handlers, progress=False)
+"""
+
+
+def test_sigterm_to_a_group_with_loader_workers_leaves_a_checkpoint(tmp_path):
+    pytest.importorskip("torch")
+    command = [sys.executable, "-c", WITH_WORKERS]
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        assert int(process.stdout.readline()) == 1
+        time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(timeout=120) == 128 + signal.SIGTERM
+    assert len(list((tmp_path / "run").glob("000001-step-*/checkpoint.json"))) == 1

@@ -4,13 +4,14 @@ import os
 import pickle
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
 from problem import X, Y, bytes_per_device, dataset, model, steering, trainer
 
-from axonal import data, nn, train
+from axonal import AxonalWarning, data, nn, train
 from axonal.data import mapped
 
 HEARTBEAT_SECONDS = 20
@@ -110,6 +111,29 @@ def results(host, folder):
     return seen
 
 
+def apart(host, folder):
+    """Each process trains a model of its own; then both train on loaders in different orders."""
+    own = trainer(model(), device=jax.local_devices()[0])
+    options = {"seed": host, "resume": folder / f"own-{host}", **QUIET}
+    own.fit(dataset(8), 1, **options)
+    seen = {"resumed": plain(own.fit(dataset(8), 2 + host, **options))}
+    if host:
+        seen["read alone"] = train.checkpoint_weights(folder / "one device")
+
+    def loader(seed):
+        order = np.random.default_rng(seed).permutation(40).reshape(5, 8)
+        return [(X[rows], Y[rows]) for rows in order]
+
+    both = trainer(model(), device="all")
+    sources = {"same": loader(0), "loaders": loader(host)}
+    for name, source in (sources | {"arrays": data.from_arrays(X + host, Y).batch(8)}).items():
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always", AxonalWarning)
+            both.fit(source, 3, **QUIET)
+        seen[name] = [str(warning.message) for warning in told]
+    return seen
+
+
 def dies(host, folder):
     kill = At(9, lambda event: host == 1 and os.kill(os.getpid(), signal.SIGKILL))
     return resumes(host, folder, kill)
@@ -138,5 +162,7 @@ if __name__ == "__main__":
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=HEARTBEAT_SECONDS,
     )
-    seen = {"results": results, "dies": dies, "resumes": resumes}[job](int(host), Path(folder))
+    seen = {"results": results, "apart": apart, "dies": dies, "resumes": resumes}[job](
+        int(host), Path(folder)
+    )
     (Path(folder) / f"{job}-{host}.pickle").write_bytes(pickle.dumps(seen))

@@ -1,5 +1,7 @@
 """A small problem that the tests of several devices and hosts share."""
 
+import warnings
+
 import jax
 import numpy as np
 import optax
@@ -30,6 +32,7 @@ def dataset(size):
 
 def steering():
     """Handlers that keep weights in their memory, and replace the state."""
+    warnings.filterwarnings("ignore", ".* each choose the run's final weights")
     return [train.AverageWeights(), train.EarlyStopping(patience=5)]
 
 

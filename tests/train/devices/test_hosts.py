@@ -8,7 +8,7 @@ from host import HEARTBEAT_SECONDS, At, plain
 from launch import two_hosts
 from problem import X, Y, assert_close, bytes_per_device, dataset, model, steering, stop_at, trainer
 
-from axonal import ConfigError, DataError, DeviceError, nn
+from axonal import ConfigError, DataError, DeviceError, nn, train
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +132,19 @@ def test_a_checkpoint_of_two_hosts_resumes_on_one_device(hosts, folder, one, run
     resumed = one.fit(dataset(8), 2, validation=dataset(8), progress=False, **options)
     assert watch.seen[0] == 4
     assert_close(plain(resumed), plain(run))
+
+
+def test_processes_checkpoint_models_of_their_own_and_hear_of_unlike_loaders(tmp_path):
+    alone = trainer(model())
+    first = alone.fit(dataset(8), 1, resume=tmp_path / "one device", progress=False)
+    hosts = finish("apart", tmp_path)
+    assert_close(hosts[1]["read alone"], first.weights, 0)
+    for host, seen in enumerate(hosts):
+        run = alone.fit(dataset(8), 2 + host, seed=host, progress=False)
+        assert_close(seen["resumed"], plain(run))
+        assert_close(train.checkpoint_weights(tmp_path / f"own-{host}"), run.weights)
+        told = [[text[:34] for text in seen[name]] for name in ("same", "loaders", "arrays")]
+        assert told == [[], *[["The hosts have read different rows"]] * 2]
 
 
 def test_when_a_host_dies_the_other_fails_in_time_and_the_job_resumes(tmp_path, run):

@@ -118,7 +118,9 @@ def test_a_class_that_never_occurs_is_left_out_of_a_mean():
 
 
 @pytest.mark.parametrize("classes", [1, 3])
-def test_areas_lie_within_their_error_bound(classes):
+@pytest.mark.filterwarnings("ignore:.* may be off by")
+def test_areas_from_histograms_lie_within_their_error_bound(classes, monkeypatch):
+    monkeypatch.setattr(totals, "MOST_SAMPLES", 0)
     rng = np.random.default_rng(0)
     metrics = {
         f"{area.__name__} {bins} {bound}": area(bins=bins, error_bound=bound)

@@ -1,0 +1,118 @@
+"""The encoding: how a table's columns become numbers, as a JSON value."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from axonal.errors import ConfigError, DataError, lookup
+
+VERSION = 2
+_FIRST_KEYS = {"version", "features", "target", "vocabularies", "sizes", "fills", "labels"}
+_KEYS = {
+    1: _FIRST_KEYS,
+    2: _FIRST_KEYS | {"columns", "dtypes", "missing_values", "files", "windows"},
+}
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError("an encoding is immutable; edit a copy from json.loads(json.dumps(encoding))")
+
+
+class FrozenList(list[Any]):
+    """A list, so that it equals its own JSON round trip, that cannot change."""
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (list(self),)
+
+
+class FrozenDict(dict[str, Any]):
+    """A dict, so that `json` writes it, that cannot change."""
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return FrozenDict({key: _freeze(item) for key, item in value.items()})
+    return FrozenList(map(_freeze, value)) if isinstance(value, list | tuple) else value
+
+
+class Encoding(FrozenDict):
+    """How a table's columns become numbers: an immutable dict that `json` can write.
+
+    A text feature has id 0 for any value outside its vocabulary, and ids from 1 for the rest.
+    Labels have ids from 0. `Encoding(value)` restores one from its JSON. The manual's page on
+    tables lists the keys.
+    """
+
+    def __init__(self, value: Mapping[str, Any]) -> None:
+        version = value.get("version") if isinstance(value, Mapping) else None
+        if isinstance(version, int) and version > VERSION:
+            raise ConfigError(
+                f"this encoding has version {version}, and this Axonal reads up to {VERSION}.\n"
+                "Upgrade Axonal."
+            )
+        if not isinstance(version, int) or set(value) != _KEYS.get(version):
+            raise ConfigError(
+                f"expected a dataset's encoding, got {value!r:.120}.\n"
+                "Pass dataset.encoding, run.encoding or weights.encoding."
+            )
+        super().__init__(_freeze(value))
+
+    def column(self, name: str) -> Mapping[str, Any]:
+        """How a column was read: its `type`, and its `decimal`, `date_format` or `zone` if any."""
+        entry: Mapping[str, Any] = self.get("columns", {}).get(name, {})
+        return entry
+
+    def size(self, column: str) -> int:
+        """The number of ids of a text column: the rows of its `Embedding`, or its classes."""
+        return int(lookup("text column", column, self["sizes"]))
+
+    def decode(self, ids: Any, column: str | None = None) -> NDArray[Any]:
+        """The text for ids of `column`, by default the label. An unseen value gives None."""
+        if column is None and len(self["labels"]) != 1:
+            raise ConfigError("the target is not one text column, so decode needs column=.")
+        column = self["labels"][0] if column is None else column
+        words = lookup("text column", column, self["vocabularies"])
+        words = np.array(words if column in self["labels"] else [None, *words], dtype=object)
+        ids = np.asarray(ids)
+        if ids.dtype.kind not in "iu":
+            raise DataError(f"decode takes integer ids, got {ids.dtype}. Use scores.argmax(-1).")
+        if (bad := ids[(ids < 0) | (ids >= len(words))]).size:
+            raise DataError(f"{column!r} has ids 0 to {len(words) - 1}, got {bad[0]}.")
+        return np.asarray(words[ids], dtype=object)
+
+
+def as_encoding(value: Mapping[str, Any] | None) -> Encoding | None:
+    """An encoding as it is, or from its JSON."""
+    return value if value is None or isinstance(value, Encoding) else Encoding(value)
+
+
+def of_names(features: object, target: object) -> Encoding:
+    """The encoding of columns that already held numbers."""
+    empty: dict[str, Any] = {key: {} for key in _KEYS[VERSION]}
+    nothing: dict[str, Any] = {"labels": [], "missing_values": [], "windows": None}
+    return Encoding(empty | nothing | {"version": VERSION, "features": features, "target": target})
+
+
+def arrays(selection: Any) -> dict[str | None, list[str]]:
+    """The columns of each array of the features or the target, by name; None if it has no name."""
+    parts = selection if isinstance(selection, Mapping) else {None: selection}
+    return {key: [part] if isinstance(part, str) else part for key, part in parts.items() if part}
+
+
+def column_names(value: object) -> list[str] | None:
+    """The columns of a pandas, Polars or Arrow table, if they are named by text."""
+    names = getattr(value, "column_names", None) or getattr(value, "columns", None)
+    names = [] if names is None or isinstance(value, Mapping) else list(names)
+    named = names and all(isinstance(name, str) for name in names)
+    return list(map(str, names)) if named and len(set(names)) == len(names) else None

@@ -1,0 +1,267 @@
+"""Giving each column the type that the survey decided on, or saying why a value does not fit."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from axonal.data.table import dates, numbers, sources
+from axonal.data.table.fragments import Fragment, fold
+from axonal.data.table.survey import TRUTHS, Column, Survey, is_dated, total
+from axonal.errors import DataError
+
+
+class Converter:
+    """Reads a source with each column in one type throughout.
+
+    Attributes:
+        decisions: For each column, what was given or inferred, in the form of an encoding's entry.
+    """
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.decisions: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._file_marks: dict[str, set[str]] = {}
+        self._all_surveyed = False
+
+    def read(
+        self, source: sources.Source, wanted: Sequence[str] | None, *, stream: bool = False
+    ) -> Iterator[Fragment]:
+        """The typed fragments. With `stream`, the source is read twice rather than held."""
+        survey, rows = self.survey, 0
+        self._all_surveyed = wanted is None
+        fragments: Iterable[Fragment] = source.fragments(wanted, preview=stream)
+        fragments = fragments if stream else list(fragments)
+        for fragment in fragments:
+            survey.observe(fragment)
+        if survey.columns:
+            survey.check_types()
+            survey.decide()
+            for fragment in source.fragments(wanted) if stream else fragments:
+                if fragment.span.rows:
+                    rows += fragment.span.rows
+                    yield self._convert(fragment)
+        if not rows:
+            raise sources.no_rows(source)
+
+    def _convert(self, fragment: Fragment) -> Fragment:
+        columns, local = {}, {}
+        for name in fragment.columns:
+            column = self.survey.columns[name]
+            if column.kind == "text":
+                columns[name] = _composed(self.survey.present(_as_text(fragment, name, "text")))
+            elif column.kind == "date":
+                columns[name], local[name] = self._times(fragment, name)
+            else:
+                columns[name] = self._values(fragment, name)
+                if getattr(columns[name].type, "value_type", columns[name].type) == pa.float32():
+                    self.decisions[name]["dtype"] = "float32"
+            self.decisions[name]["type"] = column.kind
+        return replace(fragment, columns=columns, local=local)
+
+    def _decide(self, name: str, key: str, value: object) -> None:
+        """Note a decision. One that differs between files is None."""
+        own = self.decisions[name]
+        own[key] = value if own.get(key, value) == value else None
+
+    def _strings(self, array: Any) -> Any:
+        return numbers.without_missing(numbers.tidy(self.survey.present(array)))
+
+    def _values(self, fragment: Fragment, name: str) -> Any:
+        """A column of numbers or bools."""
+        column, array = self.survey.columns[name], fragment.columns[name]
+        if pa.types.is_decimal(array.type):
+            array = array.cast(pa.string()).cast(pa.float64())  # The direct cast rounds twice.
+        if array.type != pa.string():
+            same = len(column.types) == 1 and column.whole
+            return _as_trained(array if same else _widened(array, column), column)
+        if column.kind == "number":
+            return _as_trained(_widened(self._numbers(fragment, name), column), column)
+        strings = pc.ascii_lower(self._strings(array))
+        stray = pc.and_not(pc.is_valid(strings), pc.is_in(strings, TRUTHS))
+        _refuse(fragment, name, stray, "true or false")
+        return pc.equal(strings, "true")
+
+    def _numbers(self, fragment: Fragment, name: str) -> Any:
+        survey, strings = self.survey, fragment.columns[name]
+        kind = pa.int64() if survey.columns[name].whole else pa.float64()
+        if (floats := survey.clean(strings)) is None:
+            strings = self._strings(strings)
+            floats = numbers.cast(strings, pa.float64())
+        mark = self._mark(fragment, name, strings)
+        # Arrow's integers include hexadecimal, which its floats do not.
+        if mark == "." and floats is not None:
+            exact = floats if kind == pa.float64() else numbers.cast(strings, kind)
+            if exact is not None:
+                return exact
+        stray = pc.invert(numbers.matches(strings, mark))
+        _refuse(fragment, name, stray, f"a number with the decimal mark {mark!r}", "decimal=")
+        if (result := numbers.cast(numbers.plain(strings, mark), kind)) is None:
+            _refuse(fragment, name, pc.match_substring_regex(strings, ".{19}"), "a 64-bit integer")
+        return result
+
+    def _mark(self, fragment: Fragment, name: str, strings: Any) -> str:
+        """The decimal mark: the one given, or else the column's own, or else its file's."""
+        survey, file = self.survey, fragment.span.file
+        seen = {survey.options.decimal} if survey.options.decimal else survey.marks[file].get(name)
+        if not seen:
+            if survey.columns[name].whole or not total(pc.match_substring_regex(strings, "[.,]")):
+                return "."
+            seen = self._trained_marks(file, name) or self._marks_of_file(fragment)
+        if len(seen) == 1:
+            self._decide(name, "decimal", min(seen))
+            return min(seen)
+        commas = any("," in own.get(name, ()) for own in survey.marks.values())
+        doubtful = "[.,]" if seen or commas or fragment.delimiter == ";" else ","
+        either = pc.and_(numbers.matches(strings, "."), numbers.matches(strings, ","))
+        if total(unclear := pc.and_(either, pc.match_substring_regex(strings, doubtful))):
+            raise DataError(
+                f"{fragment.first(name, unclear)} is ambiguous: its mark could set apart "
+                "decimals or thousands.\nName the decimal mark: decimal='.' or decimal=','."
+            )
+        self._decide(name, "decimal", ".")
+        self.decisions[name]["assumed"] = True
+        return "."
+
+    def _trained_marks(self, file: str, name: str) -> set[str]:
+        """The training's mark, unless another column shows that this file has the other one."""
+        columns = self.survey.columns
+        if not (own := columns[name].trained.get("decimal")):
+            marks = {column.trained.get("decimal") for column in columns.values()} - {None}
+            if len(marks) != 1:
+                return set()
+            own = marks.pop()
+        assert own
+        shown = self.survey.marks_of_numbers(file).items()
+        alike = (marks for n, marks in shown if columns[n].trained.get("decimal") in (own, None))
+        return set().union(*alike) or {own}
+
+    def _marks_of_file(self, fragment: Fragment) -> set[str]:
+        """The marks that all of a file's columns show, whichever of them were asked for."""
+        file, survey = fragment.span.file, self.survey
+        if file not in self._file_marks:
+            if not self._all_surveyed:
+                survey, spellings = Survey(survey.options), Counter(map(fold, fragment.names))
+                for each in fragment.reread([n for n in fragment.names if spellings[fold(n)] == 1]):
+                    survey.observe(each)
+                survey.decide()
+            self._file_marks[file] = set().union(*survey.marks_of_numbers(file).values())
+        return self._file_marks[file]
+
+    def _times(self, fragment: Fragment, name: str) -> tuple[Any, Any]:
+        """A column's times, in its zone or else in UTC, and the times that its clocks showed."""
+        column, array = self.survey.columns[name], fragment.columns[name]
+        unit = "ns" if column.times.fine and not column.times.far else "us"
+        zones = {getattr(kind, "tz", None) for kind in column.types}
+        zone = zones.pop() if len(zones) == 1 and not column.counts["date"] else None
+        if zone:
+            self.decisions[name]["zone"] = zone
+        if is_dated(array.type):
+            local = pc.local_timestamp(array) if getattr(array.type, "tz", None) else array
+            times, rest = array, None
+        else:
+            strings = self._strings(_as_text(fragment, name, "dates"))
+            times, local, rest = self._dates(fragment, name, strings)
+        times = times.cast(pa.timestamp(unit, zone), safe=False)
+        if unit == "ns" and rest is not None:
+            times = pc.add(times, rest.cast(pa.duration("ns")))
+        return times, local.cast(pa.timestamp(unit), safe=False)
+
+    def _dates(self, fragment: Fragment, name: str, strings: Any) -> tuple[Any, Any, Any]:
+        """Strings as times in UTC, as times on their own clock, and any further nanoseconds."""
+        column = self.survey.columns[name]
+        if column.date_format:
+            self.decisions[name]["date_format"] = column.date_format
+        elif (times := dates.iso(strings)) is not None:
+            return times, dates.without_offsets(strings) if times.type.tz else times, None
+        spelt = dates.spelt(strings, column.date_format)
+        first_year = column.trained.get("first_year") or dates.first_year(column.times.years)
+        if column.times.years:
+            self.decisions[name]["first_year"] = first_year
+        local = spelt.local(self._order(fragment, name, spelt), first_year)
+        stray = pc.and_(pc.is_valid(strings), pc.is_null(local))
+        _refuse(fragment, name, stray, "a date like the others", "date_format=")
+        offset, rest = spelt.offset.take(spelt.rows), spelt.nanoseconds.take(spelt.rows)
+        return pc.subtract(local, offset), local, rest
+
+    def _order(self, fragment: Fragment, name: str, spelt: dates.Spelt) -> dates.Order:
+        """Whether the day or the month comes first, by the file, the others or the encoding."""
+        column = self.survey.columns[name]
+        times, trained = column.times, column.trained.get("date_order")
+        seen = times.orders.get(fragment.span.file) or set().union(*times.orders.values())
+        seen = seen or ({trained} if trained else set())
+        if len(seen) != 1:
+            if total(unclear := pc.not_equal(spelt.local("day"), spelt.local("month"))):
+                raise DataError(
+                    f"{fragment.first(name, unclear)} is ambiguous: the day or the month could "
+                    "come first.\nGive the form, as in date_format='%d/%m/%Y' or "
+                    "date_format='%m/%d/%Y'."
+                )
+        else:
+            self._decide(name, "date_order", min(seen))
+        # A year changes less often than a day does.
+        if times.year_first and len(times.days) < len(times.years) and not trained:
+            self.survey.doubts.setdefault(
+                f"Column {name!r} was read with the year last, but its dates could begin with "
+                "the year.\nGive the form, as in date_format='%y/%m/%d' or '%d/%m/%y'."
+            )
+        return min(seen, default="day")
+
+
+def _as_text(fragment: Fragment, name: str, kind: str) -> Any:
+    array = fragment.columns[name]
+    if pa.types.is_nested(array.type):
+        raise DataError(f"{fragment.span.file}, column {name!r}: lists cannot be {kind}.")
+    if pa.types.is_floating(array.type):
+        exact = 2.0 ** (np.finfo(f"float{array.type.bit_width}").nmant + 1)
+        wide = array.cast(pa.float64())
+        if total(rounded := pc.and_(pc.is_finite(wide), pc.greater(pc.abs(wide), exact))):
+            raise DataError(
+                f"{fragment.first(name, rounded)} is a float too large to be exact, so different "
+                "ids may have become one.\nKeep the column as text or integers from its source on."
+            )
+        array = pc.if_else(pc.is_nan(array), None, array)
+    return array.cast(pa.string())
+
+
+def _widened(array: Any, column: Column) -> Any:
+    """Numbers in the type that holds the column's values from every file."""
+    if any(map(pa.types.is_nested, column.types)) or (column.counts["number"] and not column.types):
+        return array
+    written = [np.int64 if column.whole else np.float64] * bool(column.counts["number"])
+    dtypes = [pa.array([], t).to_numpy(zero_copy_only=False).dtype for t in column.types]
+    return array.cast(pa.from_numpy_dtype(np.result_type(*dtypes + written or [float])), False)
+
+
+def _as_trained(array: Any, column: Column) -> Any:
+    """Floats rounded as the training's were, so that a CSV of a float32 column gives it back."""
+    narrower = {pa.float64(): pa.float32(), pa.list_(pa.float64()): pa.list_(pa.float32())}
+    if column.trained.get("dtype") == "float32" and array.type in narrower:
+        return array.cast(narrower[array.type], safe=False)
+    return array
+
+
+def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: str = "") -> None:
+    if total(stray):
+        value = fragment.columns[name].filter(stray)[0].as_py()
+        raise DataError(
+            f"{fragment.first(name, stray)} is not {expected}.\nCorrect the value, or pass\n"
+            f"  missing_values=[{value!r:.60}] if it stands for no value,\n"
+            + (f"  {option} if the column is written in another form,\n" if option else "")
+            + "  skip= with names=, or skip_footer=, if the row is a heading or a total,\n"
+            f"  types={{{name!r}: 'text'}} if the column holds categories."
+        )
+
+
+def _composed(strings: Any) -> Any:
+    """Strings with each accent in one spelling."""
+    if pc.all(pc.string_is_ascii(strings), min_count=0).as_py():
+        return strings
+    coded = strings.dictionary_encode()
+    words = [unicodedata.normalize("NFC", word) for word in coded.dictionary.to_pylist()]
+    return pa.array(words, pa.string()).take(coded.indices)

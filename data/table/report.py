@@ -1,0 +1,47 @@
+"""What reading left out, changed or doubted: counted, and told in one warning."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from axonal.data.table.encoder import Encoder
+from axonal.data.table.fragments import fold
+from axonal.data.table.survey import Survey
+from axonal.errors import listing, warn
+
+_TRAILING = re.compile(r"\.+$|(?<=\d)\.0$")
+
+
+class Report:
+    """Collects the counts of `dataset.report`, and the lines of the warning."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.counts: dict[str, int] = {}
+        self.lines = list(survey.doubts)[:3]
+
+    def add(
+        self, key: str, n: int, what: str, names: Iterable[object], verb: str = "Left out"
+    ) -> None:
+        if n:
+            self.counts[key] = self.counts.get(key, 0) + n
+            self.lines.append(f"{verb} {n:,} {what} {listing(f'{v!r:.30}' for v in names)}.")
+
+    def add_values(self, encoder: Encoder, filled: frozenset[str]) -> None:
+        """Add the values that were filled, look alike or are not in the encoding."""
+        gaps = {name: n for name, n in encoder.loader.gaps.items() if name in filled and n}
+        self.add("filled_values", sum(gaps.values()), "missing values in", gaps, "Filled")
+        for name, words in encoder.loader.words.items():
+            loose = {word: _TRAILING.sub("", fold(word)) for word in words}
+            forms = Counter(loose.values())
+            alike = sorted(
+                (word for word in words if forms[loose[word]] > 1), key=loose.__getitem__
+            )
+            if alike and not encoder.settled:
+                shown = listing(f"{word!r:.30}" for word in alike)
+                self.lines.append(f"Column {name!r} has separate ids for similar values: {shown}.")
+        self.lines += encoder.doubts(encoder.used)
+
+    def told(self) -> tuple[tuple[str, int], ...]:
+        if self.lines:
+            warn("\n".join(self.lines))
+        return tuple(self.counts.items())

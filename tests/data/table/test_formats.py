@@ -1,0 +1,169 @@
+"""One table, saved in each format and in the ways that people and programs save it."""
+
+import bz2
+import gzip
+import json
+import lzma
+import zipfile
+from datetime import datetime
+
+import openpyxl
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from axonal import AxonalWarning, ConfigError, DataError, data
+from axonal.data.table import delimited
+
+ROWS = {
+    "day": [datetime(2024, 1, 2), datetime(2024, 1, 15), datetime(2024, 2, 3)],
+    "ticker": ["F", "NA", "T"],
+    "price": [17.125, 1017.5, -3.0],
+    "note": ["café", 'down, "a bit"\nthen up', "flat"],
+}
+FRAME = pd.DataFrame(ROWS)
+CSV = FRAME.to_csv(index=False).encode()
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def zipped(path, **members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return path
+
+
+def halves(name):
+    parts = {f"{name}-2.csv": FRAME[:2], f"{name}-10.csv": FRAME[2:]}
+    return {name: part.to_csv(index=False) for name, part in parts.items()}
+
+
+BODY = [list(ROWS), *zip(*ROWS.values(), strict=True)]
+WRITERS = {
+    "pandas.jsonl": lambda p: FRAME.to_json(p, orient="records", lines=True, date_format="iso"),
+    "polars.ndjson": lambda p: pl.DataFrame(ROWS).write_ndjson(p),
+    "lines.json.gz": lambda p: FRAME.to_json(p, orient="records", lines=True, date_format="iso"),
+    "pandas.xlsx": lambda p: FRAME.to_excel(p, index=False),
+    "titled.xlsx": lambda p: workbook(p, prices=[["Prices"], [], *BODY, []], empty=[]),
+    "pandas.feather": FRAME.to_feather,
+    "polars.arrow": lambda p: pl.DataFrame(ROWS).write_ipc(p),
+    "pandas.csv.zip": lambda p: FRAME.to_csv(p, index=False),
+    "folder.zip": lambda p: zipped(p, **halves("data/part"), **{"__MACOSX/._part-2.csv": "\0"}),
+    "text.zip": lambda p: zipped(p, **{"export.txt": CSV}),
+    "fast.csv.bz2": lambda p: p.write_bytes(bz2.compress(CSV, 1)),
+    "t.csv.xz": lambda p: p.write_bytes(lzma.compress(CSV)),
+    "t.csv.zst": lambda p: p.write_bytes(pa.compress(CSV, "zstd", asbytes=True)),
+    "windows.csv.gz": lambda p: p.write_bytes(gzip.compress(CSV.decode().encode("cp1252"))),
+    "utf-32.txt": lambda p: p.write_bytes(CSV.decode().encode("utf-32")),
+    "spaced.csv": lambda p: p.write_bytes(CSV.replace(b',"down', b',  "down')),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_table_rows_and_windows(tmp_path, name):
+    WRITERS[name](path := tmp_path / name)
+    assert data.read_table(path).to_pydict() == ROWS
+    for stream in (False, True):
+        (batch,) = data.from_table(path, ["price"], "ticker", stream=stream).batch(9)
+        assert (batch.x[:, 0].tolist(), batch.y.tolist()) == (ROWS["price"], [0, 1, 2])
+    (batch,) = data.windows(path, 2, features="price", time="day").batch(9)
+    assert (batch.x.tolist(), batch.y.tolist()) == ([[17.125, 1017.5]], [-3])
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_file_of_any_format_that_is_cut_short_is_named(tmp_path, name):
+    WRITERS[name](path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-21])
+    with pytest.raises(DataError, match=name):
+        data.read_table(path)
+
+
+def test_partitioned_parquet_has_its_partition_columns(tmp_path):
+    rows = {"year": [2023, 2024, 2024], "shop": ["a/b", "c d", None], "v": [1.5, 2.5, 3.5]}
+    pq.write_to_dataset(pa.table(rows), tmp_path / "sales", partition_cols=["year", "shop"])
+    (tmp_path / "sales" / "_SUCCESS").touch()
+    assert data.read_table(tmp_path / "sales").sort_by("v").to_pydict() == rows
+    for stream in (False, True):
+        (batch,) = data.from_table(tmp_path / "sales", ["year"], "v", stream=stream).batch(9)
+        assert dict(zip(batch.y, batch.x[:, 0], strict=True)) == {1.5: 2023, 2.5: 2024, 3.5: 2024}
+    assert data.read_table(tmp_path / "sales/*/*/*.parquet").column_names == ["v"]
+
+
+def test_json_lines_may_leave_out_keys_and_nest_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "FRAGMENT_CHARACTERS", 100)
+    rows = [{"a": i} for i in range(300)] + [{"b": {"c": 2.5}, "a": 0.5}]
+    (path := tmp_path / "t.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    assert data.read_table(path).to_pydict() == {
+        "a": [*range(300), 0.5],
+        "b.c": [None] * 300 + [2.5],
+    }
+    with pytest.raises(DataError, match=r"row 0 \(line 1\), column 'b.c'.*missing"):
+        data.from_table(path, ["a", "b.c"])
+    with pytest.raises(DataError, match="unknown column 'd'"):
+        data.from_table(path, ["a", "d"])
+    path.write_text(json.dumps(rows[:2], indent=1))
+    with pytest.raises(DataError, match="one JSON document"):
+        data.read_table(path)
+
+
+def test_a_workbook_with_several_sheets_says_which_was_read(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", first=[["a"], [1.234]], second=[["a"], ["2,5"], [1.234]])
+    with pytest.warns(AxonalWarning, match="'first', 'second', and only the first"):
+        assert data.read_table(path)["a"].to_pylist() == [1.234]
+    assert data.read_table(path, sheet="second", decimal=",")["a"].to_pylist() == [2.5, 1.234]
+    with pytest.raises(DataError, match="Did you mean 'second'"):
+        data.read_table(path, sheet="secnod")
+
+
+def test_a_field_of_200_kb_may_run_over_many_lines(tmp_path):
+    long = "some words; and more\n" * 10_000 + "end"
+    pd.DataFrame({"a": [1, 2, 3], "text": ["x", long, "y"]}).to_csv(tmp_path / "t.csv", index=False)
+    assert data.read_table(tmp_path / "t.csv")["text"].to_pylist() == ["x", long, "y"]
+
+
+def test_an_accent_far_into_a_file_decides_its_character_set(tmp_path):
+    text = "a,b\n" + "1,plain text\n" * 100_000 + "2,café\n"
+    for charset in ("utf-8", "cp1252", "utf-16-le"):
+        (tmp_path / "t.csv").write_bytes(text.encode(charset))
+        assert data.read_table(tmp_path / "t.csv")["b"][-1].as_py() == "café"
+    (tmp_path / "t.csv").write_bytes("a\ncafé\n".encode() + "thé\n".encode("cp1252"))
+    with pytest.raises(DataError, match="mixes character sets"):
+        data.read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("text", ["a\tb\na–b\t£\na–b\ta–b\n", "a,b\nÑ,1e-5\n", "a\n$#@!\n$#@!\n"])  # noqa: RUF001
+@pytest.mark.parametrize("charset", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be"])
+def test_short_tables_of_symbols_keep_their_letters(tmp_path, text, charset):
+    (tmp_path / "t.csv").write_bytes(text.encode(charset))
+    first = text.split("\n")[1].replace("\t", ",").split(",")[0]
+    assert data.read_table(tmp_path / "t.csv", columns="a")["a"][0].as_py() == first
+
+
+def test_what_a_folder_also_holds_is_told(tmp_path):
+    (tmp_path / "a.csv").write_text("v\n1\n")
+    for harmless in ("README.md", ".DS_Store", "_SUCCESS"):
+        (tmp_path / harmless).touch()
+    assert len(data.read_table(tmp_path)) == 1
+    (tmp_path / "b.txt").write_text("v\n2\n")
+    (tmp_path / "2023").mkdir()
+    with pytest.warns(AxonalWarning, match=r"also holds '2023', 'b.txt'") as caught:
+        assert len(data.from_table(tmp_path, ["v"])) == 1
+    assert [warning.filename for warning in caught] == [__file__]
+    assert len(data.read_table(tmp_path / "[ab].*")) == 2
+
+
+def test_a_url_is_refused():
+    with pytest.raises(ConfigError, match="is a URL"):
+        data.read_table("gs://bucket/t.csv")

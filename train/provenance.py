@@ -1,0 +1,74 @@
+"""What a run is trained on and for, compared with what it was when the run goes on."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from axonal.encoding import Encoding, as_encoding
+
+T = TypeVar("T")
+Hyperparameters = dict[str, Any]
+"""Numbers or lists of them, by their path in the state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """What a checkpoint or a returned state knows of its run, besides arrays.
+
+    Attributes:
+        encoding: That of the training data.
+        purpose: The data's checksums, the loss and its weights, as text.
+        hyperparameters: The values that `optax.inject_hyperparams` was given; None if unknown.
+        replaced_by: The handler that replaced the last weights with others, if one did.
+    """
+
+    encoding: Encoding | None = None
+    purpose: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    hyperparameters: Hyperparameters | None = None
+    replaced_by: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """The keys that a checkpoint's manifest has for it."""
+        return {name: getattr(self, name) for name in ("encoding", "purpose", "hyperparameters")}
+
+    @classmethod
+    def from_json(cls, manifest: Mapping[str, Any]) -> "Provenance":
+        """From a manifest. Those of the first release have none of the keys."""
+        encoding = as_encoding(manifest.get("encoding"))
+        return cls(encoding, manifest.get("purpose", {}), manifest.get("hyperparameters"))
+
+
+def injected(tree: object) -> dict[str, Any]:
+    """The leaves that `optax.inject_hyperparams` keeps, less those that follow a schedule."""
+    leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    scheduled = {
+        f"{owner}.hyperparams.{rest.split('.')[0]}"
+        for owner, found, rest in (name.partition(".hyperparams_states.") for name in leaves)
+        if found
+    }
+    return {
+        name: leaf
+        for name, leaf in leaves.items()
+        if name.split(".")[-2:-1] == ["hyperparams"] and name not in scheduled
+    }
+
+
+def as_numbers(leaves: Mapping[str, Any]) -> Hyperparameters:
+    return {name: np.asarray(leaf, np.float64).tolist() for name, leaf in leaves.items()}
+
+
+def with_values(tree: T, values: Hyperparameters) -> T:
+    """A tree with the leaves of these names replaced."""
+
+    def leaf(path: Any, old: Any) -> Any:
+        return np.asarray(values[_name(path)], old.dtype) if _name(path) in values else old
+
+    changed: T = jax.tree.map_with_path(leaf, tree)
+    return changed
+
+
+def _name(path: Any) -> str:
+    return str(jax.tree_util.keystr(path, simple=True, separator="."))
