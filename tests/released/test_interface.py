@@ -13,6 +13,8 @@ RELEASES = sorted(Path(__file__).parent.glob("*/interface.json"))
 
 def breaks(old, new):
     """Why some call with the old parameters would fail or mean something else now, if one would."""
+    # A parameter that was required may gain a default.
+    new = [name if (name := p.partition("=")[0]) in old else p for p in new]
     by_position = [[p for p in each if not p.startswith(("keyword ", "**"))] for each in (old, new)]
     if by_position[1][: len(by_position[0])] != by_position[0]:
         return "its positional parameters changed"
@@ -30,6 +32,7 @@ def breaks(old, new):
         (["a", "b=1", "keyword c=2"], True),
         (["a", "b=1", "d=0", "keyword e=0", "keyword c=2"], True),
         (["a", "b=1", "c=2"], True),
+        (["a=None", "b=1", "keyword c=2"], True),
         (["a", "b=2", "keyword c=2"], False),
         (["a", "d=0", "b=1", "keyword c=2"], False),
         (["a", "keyword b=1", "keyword c=2"], False),
