@@ -186,8 +186,7 @@ class Converter:
         local = spelt.local(self._order(fragment, name, spelt), first_year)
         stray = pc.and_(pc.is_valid(strings), pc.is_null(local))
         _refuse(fragment, name, stray, "a date like the others", "date_format=")
-        offset, rest = spelt.offset.take(spelt.rows), spelt.nanoseconds.take(spelt.rows)
-        return pc.subtract(local, offset), local, rest
+        return pc.subtract(local, spelt.offset), local, spelt.nanoseconds
 
     def _order(self, fragment: Fragment, name: str, spelt: dates.Spelt) -> dates.Order:
         """Whether the day or the month comes first, by the file, the others or the encoding."""

@@ -64,12 +64,12 @@ def without_offsets(strings: Any) -> Any:
 
 @dataclass(frozen=True)
 class Spelt:
-    """The fields of a column's distinct strings, each null where a string is no date.
+    """A column taken apart into its distinct days, and each row's time of day.
 
     Attributes:
-        rows: The position among the distinct strings of each row.
-        date: `year`, `month` and `day`, as text. Where the order is `unclear`, the day came first.
-        period: Which strings name a month or a quarter in a form that could be a category's.
+        rows: The position among the days of each row.
+        date: `year`, `month` and `day`, as text, or null. Where `unclear`, the day came first.
+        period: Which days name a month or a quarter in a form that could be a category's.
         clock: Microseconds since midnight. `nanoseconds` has the rest, and `offset` the zone's.
     """
 
@@ -98,7 +98,7 @@ class Spelt:
         days = pc.strptime(text, "%Y-%m-%d", "us", error_is_null=True)
         # Some versions of Arrow read 31 February as a day in March.
         days = pc.if_else(pc.equal(pc.day(days), _integers(day, 0)), days, None)
-        return pc.add(days, self.clock.cast(pa.duration("us"))).take(self.rows)
+        return pc.add(days.take(self.rows), self.clock.cast(pa.duration("us")))
 
     def short_years(self, field: str = "year") -> set[int]:
         """The values of a field, in the dates whose year has two digits."""
@@ -115,6 +115,8 @@ def spelt(strings: Any, date_format: str | None) -> Spelt:
     if date_format:
         words = pa.array([_respelt(word, date_format) for word in words.to_pylist()], pa.string())
     parts = _extract(pc.ascii_lower(words), _CLOCK)
+    days = parts["date"].dictionary_encode()
+    words = days.dictionary
     date, marks = dict.fromkeys(("year", "month", "day"), pa.nulls(len(words), pa.string())), []
     for forms in (_CLEAR, _PERIODS, () if date_format else _UNCLEAR):
         before = pc.is_valid(date["year"])
@@ -122,11 +124,12 @@ def spelt(strings: Any, date_format: str | None) -> Spelt:
             if not date["year"].null_count:
                 break
             pattern = re.sub(r"\?P<|[DTMNQYZ_]", lambda m: _FIELDS.get(m[0], m[0]), form)
-            found = _extract(pc.if_else(pc.is_null(date["year"]), parts["date"], None), pattern)
+            found = _extract(pc.if_else(pc.is_null(date["year"]), words, None), pattern)
             found.setdefault("day", pc.if_else(pc.is_valid(found["year"]), "1", None))
             date = {name: pc.coalesce(date[name], found[name]) for name in date}
         marks.append(pc.and_not(pc.is_valid(date["year"]), before))
-    return Spelt(coded.indices, date, marks[2], marks[1], *_clock(parts))
+    rows, *clock = (each.take(coded.indices) for each in (days.indices, *_clock(parts)))
+    return Spelt(rows, date, marks[2], marks[1], *clock)
 
 
 def first_year(years: Iterable[int]) -> int:

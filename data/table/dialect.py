@@ -131,7 +131,8 @@ def _like_data(names: list[str], rows: list[_Row]) -> bool:
     """Whether nothing sets a header apart from the values below it."""
 
     def form(cell: str) -> tuple[bool, ...]:
-        return cell.isupper(), cell[:1].isupper(), any(map(str.isdigit, cell))
+        figures = bool(_FIGURES.fullmatch(cell)), any(map(str.isdigit, cell))
+        return cell.isupper(), cell[:1].isupper(), *figures
 
     if not rows or any(len(row.cells) < len(names) for row in rows):
         return False

@@ -76,10 +76,12 @@ def _holds_times(name: str, array: Any, date_format: str | None) -> bool:
 
 def _readings(array: Any, date_format: str | None) -> list[Array]:
     """Times as numbers if the day comes first, and if the month does; NaN where there is none."""
+    if array.type == pa.string() and not date_format and (times := dates.iso(array)) is not None:
+        array = times
     if array.type == pa.string() and not _numeric(array):
         spelt = dates.spelt(array, date_format)
-        first_year, offset = dates.first_year(spelt.short_years()), spelt.offset.take(spelt.rows)
-        both = [pc.subtract(spelt.local(order, first_year), offset) for order in ("day", "month")]
+        first = dates.first_year(spelt.short_years())
+        both = [pc.subtract(spelt.local(order, first), spelt.offset) for order in ("day", "month")]
     elif is_dated(array.type) or _numeric(array):
         both = [array.cast(dates.TYPE, safe=False) if is_dated(array.type) else array] * 2
     else:

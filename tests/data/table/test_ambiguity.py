@@ -68,6 +68,7 @@ def test_a_header_with_a_blank_name_is_the_header_or_is_told(save):
 def test_text_without_a_header_is_told_and_text_with_one_is_not(save):
     with pytest.warns(AxonalWarning, match=r"looks like the rows below it(?s:.*)names="):
         data.read_table(save("Ada,Oslo\nBo,Bern\nCy,Rome\n"))
+    data.read_table(save("c0,c1\n1.5,2\n"))
     for header in ("Name,City", "who,where", "FIRST,SECOND"):
         assert len(data.read_table(save(f"{header}\nBo,Bern\nCy,Rome\n"))) == 2
 
