@@ -67,8 +67,8 @@ class Feed:
             host_batches.require_same(
                 program.placement.hosts, {"batches": dataset.steps, **dataset.signature()}
             )
-            host_batches.warn_unless_same(program.placement.hosts, dataset.checksum())
         if self._resident and self._share:
+            host_batches.warn_unless_same(program.placement.hosts, dataset.checksum())
             ids = self._resident.ids[portion(len(self._resident.ids), self._share)]
             for batch, where in self._blocks(dataclasses.replace(self._resident, ids=ids)):
                 self._entry.check(batch, where)
