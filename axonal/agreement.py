@@ -33,8 +33,10 @@ def check(
         return
     fields = ("features", "target") if targets else ("features",)
     found = [each for field in fields for each in _columns(trained, given, field)]
-    found += [(False, text) for text in _windows(trained, given, targets)]
-    if found:
+    forms = [(False, text) for text in _windows(trained, given, targets)]
+    if forms and not found:
+        fix = "Leave out length= and horizon=, and give windows the training's encoding."
+    if found := found + forms:
         found.sort(key=lambda each: not each[0])
         lines = "".join(f"  {text}\n" for _, text in found[:5])
         message = f"{what} was not read as the training data was:\n{lines}{fix}"

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from axonal import agreement
 from axonal.data.batch import Array, as_batch, count, each, from_item, portion, take
 from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
 from axonal.data.indexed import Indexed
 from axonal.data.mapped import memory_map
-from axonal.encoding import column_names, of_names
+from axonal.encoding import Encoding, column_names, of_names
 from axonal.errors import ConfigError, DataError
 from axonal.guidance import guided
 
@@ -21,6 +22,7 @@ _ONE_SHOT = (
     "an iterator can be read only once, and a dataset is read once per epoch.\n"
     "Pass a function that makes a new one: data.from_generator(make_batches), without calling it."
 )
+_SAME_COLUMNS = "Give every batch the columns of the first, in the same order."
 
 
 @guided
@@ -38,8 +40,13 @@ def from_arrays(x: Any, y: Any = None, weight: Any = None) -> Dataset:
     arrays = each(native, as_batch(x, y, weight))
     if not count(arrays):
         raise DataError("x has no rows. Check the filter or slice that made it.")
-    names = of_names(features, _columns(y)) if (features := _columns(x)) else None
-    return Dataset(Indexed(arrays, range(count(arrays)), names=names))
+    return Dataset(Indexed(arrays, range(count(arrays)), names=_names((x, y))))
+
+
+def _names(batch: object) -> Encoding | None:
+    """The encoding of `(x, y)`, if `x` has named columns."""
+    x, y, *_ = (*batch, None, None) if isinstance(batch, tuple | list) else (batch, None)
+    return of_names(features, _columns(y)) if (features := _columns(x)) else None
 
 
 def _columns(value: object) -> object:
@@ -95,7 +102,8 @@ def as_dataset(source: Any) -> Dataset:
     if length == 0:
         raise DataError(f"the {kind} has no batches. Check what fills it.")
     endless = length is not None and length >= sys.maxsize // 2**20
-    return Dataset(Generated(lambda: source, None if endless else length))
+    names = _names(source[0]) if isinstance(source, list | tuple) else None
+    return Dataset(Generated(lambda: source, None if endless else length, names))
 
 
 def native(array: Array) -> Array:
@@ -111,6 +119,11 @@ class Generated(Source):
 
     factory: Callable[[], Iterable[Any]]
     length: int | None = None
+    names: Encoding | None = None
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.names
 
     def steps(self, batching: Batching) -> int | None:
         return self.length
@@ -119,12 +132,14 @@ class Generated(Source):
         made = self.factory()
         if not isinstance(made, Iterable):
             raise DataError(f"the factory must yield batches, but returned {made!r:.60}.")
-        items, step = iter(made), 0
+        items, step, first = iter(made), 0, None
         try:
             for item in items:
                 batch = from_item(item, f"batch {step}: ")
                 if not (rows := count(batch)):
                     raise DataError(f"batch {step} has no rows. Skip it in the generator.")
+                if names := _names(item):
+                    agreement.check(first := first or names, names, f"batch {step}", _SAME_COLUMNS)
                 if step >= start:
                     yield each(_own, take(batch, portion(rows, share)))
                 step += 1

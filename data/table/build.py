@@ -26,7 +26,8 @@ def table(source: Source, columns: Any) -> Any:
     survey = Survey(source.options)
     parts = [pa.table(fragment.columns) for fragment in Converter(survey).read(source, wanted)]
     whole = pa.concat_tables(parts, promote_options="permissive")
-    fields = [f.with_metadata(TEXT) if f.type == pa.string() else f for f in whole.schema]
+    text = {n for n, c in survey.columns.items() if c.kind == "text" or c.periods}
+    fields = [f.with_metadata(TEXT) if f.name in text else f for f in whole.schema]
     Report(survey).told()
     return pa.table(whole.combine_chunks().columns, schema=pa.schema(fields))
 

@@ -1,7 +1,7 @@
 """Giving each column the type that the survey decided on, or saying why a value does not fit."""
 
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,9 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.data.table import dates, numbers, sources
-from axonal.data.table.fragments import Fragment, fold
+from axonal.data.table.fragments import Fragment
+from axonal.data.table.marks import Marks
 from axonal.data.table.survey import TRUTHS, Column, Survey, is_dated, total
 from axonal.errors import DataError
+
+_SHORTENED = r"^\d(\.\d+)?(E\+1[1-9]|e\+1[6-9]|[eE]\+[2-9]\d)$"  # A spreadsheet's long number.
 
 
 class Converter:
@@ -26,15 +29,14 @@ class Converter:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
         self.decisions: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._file_marks: dict[str, set[str]] = {}
-        self._all_surveyed = False
+        self._zoned: dict[str, set[bool]] = defaultdict(set)
 
     def read(
         self, source: sources.Source, wanted: Sequence[str] | None, *, stream: bool = False
     ) -> Iterator[Fragment]:
         """The typed fragments. With `stream`, the source is read twice rather than held."""
         survey, rows = self.survey, 0
-        self._all_surveyed = wanted is None
+        self._marks = Marks(survey, all_surveyed=wanted is None)
         fragments: Iterable[Fragment] = source.fragments(wanted, preview=stream)
         fragments = fragments if stream else list(fragments)
         for fragment in fragments:
@@ -54,7 +56,7 @@ class Converter:
         for name in fragment.columns:
             column = self.survey.columns[name]
             if column.kind == "text":
-                columns[name] = _composed(self.survey.present(_as_text(fragment, name, "text")))
+                columns[name] = self._text(fragment, name)
             elif column.kind == "date":
                 columns[name], local[name] = self._times(fragment, name)
             else:
@@ -72,11 +74,23 @@ class Converter:
     def _strings(self, array: Any) -> Any:
         return numbers.without_missing(numbers.tidy(self.survey.present(array)))
 
+    def _text(self, fragment: Fragment, name: str) -> Any:
+        strings = self.survey.present(_as_text(fragment, name, "text"))
+        written = fragment.columns[name].type == pa.string()
+        if written and total(pc.match_substring_regex(strings, _SHORTENED)):
+            self.survey.doubts.setdefault(
+                f"Column {name!r} has ids that a spreadsheet has rounded, as to 1.2E+17, so "
+                "different ones may have become one.\nKeep the column as text from its source on."
+            )
+        return _composed(strings)
+
     def _values(self, fragment: Fragment, name: str) -> Any:
         """A column of numbers or bools."""
         column, array = self.survey.columns[name], fragment.columns[name]
         if pa.types.is_decimal(array.type):
-            array = array.cast(pa.string()).cast(pa.float64())  # The direct cast rounds twice.
+            array = _from_decimals(fragment, name)
+        elif array.null_count == len(array) and any(map(pa.types.is_nested, column.types)):
+            return pa.nulls(len(array), next(filter(pa.types.is_nested, column.types)))
         if array.type != pa.string():
             same = len(column.types) == 1 and column.whole
             return _as_trained(array if same else _widened(array, column), column)
@@ -106,52 +120,15 @@ class Converter:
         return result
 
     def _mark(self, fragment: Fragment, name: str, strings: Any) -> str:
-        """The decimal mark: the one given, or else the column's own, or else its file's."""
-        survey, file = self.survey, fragment.span.file
-        seen = {survey.options.decimal} if survey.options.decimal else survey.marks[file].get(name)
-        if not seen:
-            if survey.columns[name].whole or not total(pc.match_substring_regex(strings, "[.,]")):
-                return "."
-            seen = self._trained_marks(file, name) or self._marks_of_file(fragment)
-        if len(seen) == 1:
-            self._decide(name, "decimal", min(seen))
-            return min(seen)
-        commas = any("," in own.get(name, ()) for own in survey.marks.values())
-        doubtful = "[.,]" if seen or commas or fragment.delimiter == ";" else ","
-        either = pc.and_(numbers.matches(strings, "."), numbers.matches(strings, ","))
-        if total(unclear := pc.and_(either, pc.match_substring_regex(strings, doubtful))):
-            raise DataError(
-                f"{fragment.first(name, unclear)} is ambiguous: its mark could set apart "
-                "decimals or thousands.\nName the decimal mark: decimal='.' or decimal=','."
-            )
-        self._decide(name, "decimal", ".")
-        self.decisions[name]["assumed"] = True
-        return "."
-
-    def _trained_marks(self, file: str, name: str) -> set[str]:
-        """The training's mark, unless another column shows that this file has the other one."""
-        columns = self.survey.columns
-        if not (own := columns[name].trained.get("decimal")):
-            marks = {column.trained.get("decimal") for column in columns.values()} - {None}
-            if len(marks) != 1:
-                return set()
-            own = marks.pop()
-        assert own
-        shown = self.survey.marks_of_numbers(file).items()
-        alike = (marks for n, marks in shown if columns[n].trained.get("decimal") in (own, None))
-        return set().union(*alike) or {own}
-
-    def _marks_of_file(self, fragment: Fragment) -> set[str]:
-        """The marks that all of a file's columns show, whichever of them were asked for."""
-        file, survey = fragment.span.file, self.survey
-        if file not in self._file_marks:
-            if not self._all_surveyed:
-                survey, spellings = Survey(survey.options), Counter(map(fold, fragment.names))
-                for each in fragment.reread([n for n in fragment.names if spellings[fold(n)] == 1]):
-                    survey.observe(each)
-                survey.decide()
-            self._file_marks[file] = set().union(*survey.marks_of_numbers(file).values())
-        return self._file_marks[file]
+        if (shown := self._marks.shown(fragment, name, strings)) is None:
+            return "."
+        if len(shown) != 1:
+            self._marks.refuse_unclear(fragment, name, strings, shown)
+            self.decisions[name]["assumed"] = True
+        mark = min(shown) if len(shown) == 1 else "."
+        self._decide(name, "decimal", mark)
+        self._decide(name, "delimiter", fragment.delimiter if len(fragment.names) > 1 else None)
+        return mark
 
     def _times(self, fragment: Fragment, name: str) -> tuple[Any, Any]:
         """A column's times, in its zone or else in UTC, and the times that its clocks showed."""
@@ -162,7 +139,7 @@ class Converter:
         if zone:
             self.decisions[name]["zone"] = zone
         if is_dated(array.type):
-            local = pc.local_timestamp(array) if getattr(array.type, "tz", None) else array
+            local = pc.local_timestamp(array) if self._has_zone(name, array) else array
             times, rest = array, None
         else:
             strings = self._strings(_as_text(fragment, name, "dates"))
@@ -172,17 +149,32 @@ class Converter:
             times = pc.add(times, rest.cast(pa.duration("ns")))
         return times, local.cast(pa.timestamp(unit), safe=False)
 
+    def _has_zone(self, name: str, times: Any) -> bool:
+        zoned = bool(getattr(times.type, "tz", None))
+        if times.null_count < len(times):
+            self._zoned[name].add(zoned)
+        if len(self._zoned[name]) > 1:
+            self.survey.doubts.setdefault(
+                f"Column {name!r} has times with a zone and times without one, which were taken "
+                "for UTC.\nGive all of them a zone, or none."
+            )
+        return zoned
+
     def _dates(self, fragment: Fragment, name: str, strings: Any) -> tuple[Any, Any, Any]:
         """Strings as times in UTC, as times on their own clock, and any further nanoseconds."""
         column = self.survey.columns[name]
         if column.date_format:
             self.decisions[name]["date_format"] = column.date_format
         elif (times := dates.iso(strings)) is not None:
-            return times, dates.without_offsets(strings) if times.type.tz else times, None
+            local = dates.without_offsets(strings) if self._has_zone(name, times) else times
+            return times, local, None
         spelt = dates.spelt(strings, column.date_format)
-        first_year = column.trained.get("first_year") or dates.first_year(column.times.years)
+        usual = column.trained.get("first_year", dates.FIRST_YEAR)
+        first_year = dates.first_year(column.times.years, usual)
         if column.times.years:
             self.decisions[name]["first_year"] = first_year
+        if not (column.date_format or column.trained):
+            self.survey.doubts.update(dict.fromkeys(column.times.doubts(name, first_year)))
         local = spelt.local(self._order(fragment, name, spelt), first_year)
         stray = pc.and_(pc.is_valid(strings), pc.is_null(local))
         _refuse(fragment, name, stray, "a date like the others", "date_format=")
@@ -203,12 +195,6 @@ class Converter:
                 )
         else:
             self._decide(name, "date_order", min(seen))
-        # A year changes less often than a day does.
-        if times.year_first and len(times.days) < len(times.years) and not trained:
-            self.survey.doubts.setdefault(
-                f"Column {name!r} was read with the year last, but its dates could begin with "
-                "the year.\nGive the form, as in date_format='%y/%m/%d' or '%d/%m/%y'."
-            )
         return min(seen, default="day")
 
 
@@ -225,7 +211,24 @@ def _as_text(fragment: Fragment, name: str, kind: str) -> Any:
                 "ids may have become one.\nKeep the column as text or integers from its source on."
             )
         array = pc.if_else(pc.is_nan(array), None, array)
-    return array.cast(pa.string())
+    try:
+        return array.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise DataError(
+            f"{fragment.span.file}, column {name!r}: values of {array.type} cannot be {kind}.\n"
+            "Convert them to strings first, or leave the column out."
+        ) from None
+
+
+def _from_decimals(fragment: Fragment, name: str) -> Any:
+    array = fragment.columns[name]
+    floats = array.cast(pa.string()).cast(pa.float64())  # The direct cast rounds twice.
+    if not array.type.scale and total(huge := pc.greater_equal(pc.abs(floats), 2.0**53)):
+        raise DataError(
+            f"{fragment.first(name, huge)} is too large for a float to hold exactly.\n"
+            f"If it is an id, pass types={{{name!r}: 'text'}}; if a time, cast it to int64."
+        )
+    return floats
 
 
 def _widened(array: Any, column: Column) -> Any:
@@ -240,9 +243,16 @@ def _widened(array: Any, column: Column) -> Any:
 def _as_trained(array: Any, column: Column) -> Any:
     """Floats rounded as the training's were, so that a CSV of a float32 column gives it back."""
     narrower = {pa.float64(): pa.float32(), pa.list_(pa.float64()): pa.list_(pa.float32())}
-    if column.trained.get("dtype") == "float32" and array.type in narrower:
-        return array.cast(narrower[array.type], safe=False)
-    return array
+    if column.trained.get("dtype") != "float32" or array.type not in narrower:
+        return array
+    if array.type == pa.float64():
+        # A whole number that is neither a float32 nor the spelling of one would change.
+        large = array.filter(pc.greater(pc.abs(array), 2.0**24))
+        near = large.cast(pa.float32(), safe=False)
+        spelt = near.cast(pa.string()).cast(pa.float64())
+        if total(pc.and_(pc.not_equal(large, near), pc.not_equal(large, spelt))):
+            return array
+    return array.cast(narrower[array.type], safe=False)
 
 
 def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: str = "") -> None:
@@ -250,7 +260,7 @@ def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: st
         value = fragment.columns[name].filter(stray)[0].as_py()
         raise DataError(
             f"{fragment.first(name, stray)} is not {expected}.\nCorrect the value, or pass\n"
-            f"  missing_values=[{value!r:.60}] if it stands for no value,\n"
+            f"  missing_values=[{str(value)!r:.60}] if it stands for no value,\n"
             + (f"  {option} if the column is written in another form,\n" if option else "")
             + "  skip= with names=, or skip_footer=, if the row is a heading or a total,\n"
             f"  types={{{name!r}: 'text'}} if the column holds categories."

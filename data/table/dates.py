@@ -132,13 +132,27 @@ def spelt(strings: Any, date_format: str | None) -> Spelt:
     return Spelt(rows, date, marks[2], marks[1], *clock)
 
 
-def first_year(years: Iterable[int]) -> int:
-    """The start of the century in which two-digit years run on without a break."""
-    ordered = sorted(FIRST_YEAR + (year - FIRST_YEAR) % 100 for year in years)
-    gaps = np.diff(ordered)
-    if not len(gaps) or ordered[0] + 100 - ordered[-1] >= min(gaps.max(), 30):
-        return FIRST_YEAR
-    return ordered[gaps.argmax() + 1] - 100 - min(10, int(gaps.max()) // 2)
+def first_year(years: Iterable[int], usual: int = FIRST_YEAR) -> int:
+    """The start of the century of two-digit years: `usual`, unless they run across its end."""
+    around, widest, after = _breaks(years, usual)
+    if around > 10 or around >= widest:
+        return usual
+    return after - 100 - min(10, widest // 2)
+
+
+def century_is_clear(years: Iterable[int], first: int) -> bool:
+    """Whether two-digit years lie together in the century from `first`, not at both its ends."""
+    around, widest, _ = _breaks(years, first)
+    return around >= min(widest, 30)
+
+
+def _breaks(years: Iterable[int], first: int) -> tuple[int, int, int]:
+    """The step from the last year round to the first, the widest other one, and where that ends."""
+    ordered = sorted(first + (year - first) % 100 for year in years)
+    if len(ordered) < 2:
+        return 100, 0, first
+    steps = np.diff(ordered)
+    return ordered[0] + 100 - ordered[-1], int(steps.max()), ordered[steps.argmax() + 1]
 
 
 def _respelt(text: str, date_format: str) -> str:

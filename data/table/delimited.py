@@ -34,7 +34,7 @@ def read(
     dialect = dialects.find(head, wanted or (), options, file)
     positions, doubts, first = find(wanted, dialect.names, file), list(dialect.doubts), 0
     blocks = _blocks(chain(head[dialect.skip :], lines), dialect, options, file, doubts)
-    for table in _body(blocks, dialect, options, file):
+    for table in _body(blocks, dialect, options, file, doubts):
         at = table["line"].to_numpy()
         steady = at[-1] - at[0] == len(at) - 1
         span = Span(file, first, len(at), range(at[0], at[-1] + 1) if steady else at)
@@ -75,7 +75,8 @@ def _joined_rows(
     block: list[str], starts: Array, dialect: Dialect, file: str, line: int
 ) -> Iterator[str]:
     """A warning for each quoted value whose lines would be whole rows without the quotes."""
-    for row in np.flatnonzero(np.diff(starts) > 1) if dialect.fields > 1 else ():
+    tabbed = ".tsv" in file.lower()
+    for row in np.flatnonzero(np.diff(starts) > 1) if dialect.fields > 1 or tabbed else ():
         start, end = starts[row : row + 2]
         rows = [text.strip("\n").split(dialect.delimiter) for text in block[start:end]]
         rows = [cells for cells in rows if cells != [""]]
@@ -92,7 +93,9 @@ def _joined_rows(
             )
 
 
-def _body(blocks: Iterator[Any], dialect: Dialect, options: Options, file: str) -> Iterator[Any]:
+def _body(
+    blocks: Iterator[Any], dialect: Dialect, options: Options, file: str, doubts: list[str]
+) -> Iterator[Any]:
     """The data rows: none blank, none ragged, and without the footer."""
     width, footer, held = len(dialect.names), options.skip_footer or 0, None
     for block, following in pairwise(chain(blocks, [None])):
@@ -116,16 +119,19 @@ def _body(blocks: Iterator[Any], dialect: Dialect, options: Options, file: str) 
             )
         # In a file of one column, a blank line between values is a missing value.
         table = table if width == 1 or len(filled) == end else table.take(filled)
-        if following is None and options.skip_footer is None:
-            _refuse_total(table, dialect, file)
+        if following is None and options.skip_footer != 0 and (told := _total(table, dialect)):
+            fix = f"{file}, {told}.\nPass skip_footer={footer + 1} to leave it out"
+            if not footer:
+                raise DataError(f"{fix}, or skip_footer=0 to keep it.")
+            doubts.append(f"{fix}.")
         yield table
 
 
-def _refuse_total(table: Any, dialect: Dialect, file: str) -> None:
+def _total(table: Any, dialect: Dialect) -> str | None:
+    """What marks the last row as one of totals, if anything does."""
     for name, column in zip(dialect.names, table.columns, strict=False):
         value = column[-1].as_py()
         if _TOTAL.fullmatch(value) and pc.sum(pc.equal(column, value)).as_py() == 1:
-            raise DataError(
-                f"{file}, last row (line {table['line'][-1]}), column {name!r}: {value!r} marks a "
-                "row of totals.\nPass skip_footer=1 to leave it out, or skip_footer=0 to keep it."
-            )
+            where = f"last row (line {table['line'][-1]}), column {name!r}"
+            return f"{where}: {value!r} marks a row of totals"
+    return None

@@ -132,13 +132,16 @@ def _like_data(names: list[str], rows: list[_Row]) -> bool:
 
     def form(cell: str) -> tuple[bool, ...]:
         figures = bool(_FIGURES.fullmatch(cell)), any(map(str.isdigit, cell))
-        return cell.isupper(), cell[:1].isupper(), *figures
+        return cell.isupper(), cell[:1].isupper(), cell.count(" ") > 1, *figures
 
     if not rows or any(len(row.cells) < len(names) for row in rows):
         return False
     columns = [(name, [row.cells[i] for row in rows]) for i, name in enumerate(names)]
     if not all(form(name) in map(form, values) for name, values in columns):
         return False
-    return any(name in values for name, values in columns) or not any(
-        map(_USUAL_NAME.fullmatch, names)
-    )
+    if any(name in values for name, values in columns):
+        return True
+    # In a column of a few words that keep recurring, the first row would have one of them.
+    if any(3 * len(set(values)) <= len(values) for _, values in columns):
+        return False
+    return not any(map(_USUAL_NAME.fullmatch, names))

@@ -18,8 +18,11 @@ from axonal.data.table.spool import Spool, blocks
 from axonal.encoding import VERSION, Encoding
 from axonal.errors import DataError, listing
 
-_NUMBER = re.compile(r"[-+]?\d{1,40}(\.\d*|,(\d\d?|\d{4,}))?([eE][-+]?\d\d?)?")
-_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?")
+# Not 3.10 or 20E2, which are codes: no program writes a float so.
+_NUMBER = re.compile(
+    r"[-+]?\d{1,40}([.,]0{0,2}|\.0+|\.\d*[1-9]|,(\d?|\d{3,})[1-9])?([eE][-+]\d\d?)?"
+)
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d)(:\d\d)?(\.0+)?")
 
 
 def fit(
@@ -92,8 +95,8 @@ def canonical(word: str) -> str:
     if _NUMBER.fullmatch(word):
         digits = f"{Decimal(word.replace(',', '.')):f}"
         return digits.rstrip("0").removesuffix(".") if "." in digits else digits
-    if midnight := _MIDNIGHT.fullmatch(word):
-        return midnight[1]
+    if time := _TIME.fullmatch(word):
+        return f"{time[1]} {time[2]}{time[3] or ':00'}".removesuffix(" 00:00:00")
     return word.lower() if word.lower() in ("true", "false") else word
 
 

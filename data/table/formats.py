@@ -9,22 +9,31 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet
 
-from axonal.data.table import delimited, text
-from axonal.data.table.fragments import SPACE, Fragment, Options, Span, find, from_arrow
-from axonal.data.table.paths import File
-from axonal.errors import DataError, brief, listing, unknown
+from axonal.data.table import delimited, json_lines, text
+from axonal.data.table.fragments import (
+    SPACE,
+    Fragment,
+    Options,
+    Span,
+    find,
+    from_arrow,
+    require_columns,
+)
+from axonal.data.table.paths import File, unreadable
+from axonal.errors import ConfigError, DataError, brief, listing, unknown
 from axonal.extras import require
 
 FRAGMENT_VALUES = 2 << 20
 Wanted = Sequence[str] | None
 _CORRUPT = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+# A list of objects, an indented object, or what pandas writes by default and with "split".
+_DOCUMENT = re.compile(r'\[\s*\{|\{\s*\n\s*"|\{"[^"]*":\{"0":|\{"columns":\[')
 
 
 def read(file: File, wanted: Wanted, options: Options, preview: bool) -> Iterator[Fragment]:
@@ -38,7 +47,7 @@ def read(file: File, wanted: Wanted, options: Options, preview: bool) -> Iterato
             stream.seek(0)
             if magic == b"PAR1" or re.search(r"(?i)\.(parquet|pq)$", str(file)):
                 yield from _parquet(stream, str(file), wanted, preview)
-            elif magic == b"ARRO" and re.search(r"(?i)\.(feather|arrow|ipc|ftr)$", str(file)):
+            elif magic == b"ARRO" and stream.read(8) == b"ARROW1\0\0":
                 yield from _feather(stream, str(file), wanted)
             elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
                 yield from _workbook(stream, str(file), wanted, options)
@@ -51,81 +60,23 @@ def read(file: File, wanted: Wanted, options: Options, preview: bool) -> Iterato
             "Name its character set, as in charset='shift_jis'."
         ) from None
     except _CORRUPT as error:
-        raise _unreadable(str(file), error) from None
-
-
-def _unreadable(file: str, error: Exception) -> DataError:
-    return DataError(
-        f"{file} cannot be read ({brief(error)}).\n"
-        "If it is cut short or corrupt, copy or export it again."
-    )
+        raise unreadable(str(file), error) from None
 
 
 def _text(lines: IO[str], file: str, wanted: Wanted, options: Options) -> Iterator[Fragment]:
     head = [line.removeprefix("\ufeff") for line in islice(lines, 10)]
     start = "".join(head).lstrip(SPACE)[:1000]
-    if re.match(r'\[\s*\{|\{\s*\n\s*"', start):
+    if _DOCUMENT.match(start) and (len(head) == 1 or not re.match(r'\{ ?"', start)):
         raise DataError(
             f"{file} is one JSON document. Save it as JSON Lines, with an object on each line,\n"
             "or pass pandas.read_json(path)."
         )
-    if re.match(r'\{\s*"[^"]*"\s*:', start) and not options.delimiter:
-        return _json_lines(chain(head, lines), file, wanted)
+    named = re.search(r"(?i)\.(jsonl|ndjson)(\.\w{2,3})?$", file)
+    if (named or re.match(r'\{\s*"[^"]*"\s*:', start)) and not options.delimiter:
+        if options.skip or options.skip_footer:
+            raise ConfigError(f"{file} is JSON Lines, which takes no skip= or skip_footer=.")
+        return json_lines.read(chain(head, lines), file, wanted)
     return delimited.read(chain(head, lines), file, wanted, options)
-
-
-def _json_lines(lines: Iterator[str], file: str, wanted: Wanted) -> Iterator[Fragment]:
-    """Blocks of objects. A key that a block lacks is null there, if another block has it."""
-    held: list[Fragment] = []
-    names: dict[str, None] = {}
-    found: dict[str, None] = {}
-    first, line = 0, 1
-
-    def completed() -> Iterator[Fragment]:
-        for fragment in held:
-            absent = pa.nulls(fragment.span.rows, pa.string())
-            columns = {name: fragment.columns.get(name, absent) for name in found}
-            yield replace(fragment, columns=columns, names=list(names))
-        held.clear()
-
-    count = 256
-    while block := list(islice(lines, count)):
-        at = np.flatnonzero([bool(row.strip(SPACE)) for row in block])
-        if len(at):
-            table = _objects([block[i] for i in at], file, line + at)
-            held.append(from_arrow(table, wanted, Span(file, first, len(table), line + at)))
-            names.update(dict.fromkeys(held[-1].names))
-            found.update(dict.fromkeys(held[-1].columns))
-        if wanted is not None and len(found) == len(set(wanted)):
-            yield from completed()
-        first, line = first + len(at), line + len(block)
-        count = max(1, delimited.FRAGMENT_CHARACTERS * len(block) // sum(map(len, block)))
-    yield from completed()
-
-
-def _objects(rows: list[str], file: str, lines: Any) -> Any:
-    data = "".join(rows).encode()
-
-    def parse(schema: Any) -> Any:
-        return pyarrow.json.read_json(
-            pa.BufferReader(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema),
-        )
-
-    try:
-        table = parse(None)
-    except pa.ArrowInvalid as error:
-        raise DataError(
-            f"{file} cannot be read ({brief(error)}, where row 0 is line {lines[0]}).\nEach line "
-            "must hold one whole object, and a key one type of value. Write a missing one as null."
-        ) from None
-    if len(table) != len(rows):
-        raise DataError(f"{file} must have one JSON object on each line from line {lines[0]} on.")
-    # Arrow would read text that looks like a date, and forget its offset.
-    if dated := [(f.name, pa.string()) for f in table.schema if pa.types.is_timestamp(f.type)]:
-        table = parse(pa.schema(dated)).select(table.column_names)
-    return table.flatten()
 
 
 def _parquet(stream: IO[bytes], file: str, wanted: Wanted, preview: bool) -> Iterator[Fragment]:
@@ -153,6 +104,7 @@ def _parquet(stream: IO[bytes], file: str, wanted: Wanted, preview: bool) -> Ite
 def _feather(stream: IO[bytes], file: str, wanted: Wanted) -> Iterator[Fragment]:
     reader, first = pa.ipc.open_file(stream), 0
     for batch in map(reader.get_batch, range(reader.num_record_batches)):
+        batch.validate(full=True)  # Arrow trusts the file's offsets, and would crash on bad ones.
         yield from_arrow(batch, wanted, Span(file, first, len(batch)))
         first += len(batch)
 
@@ -172,18 +124,26 @@ def _workbook(stream: IO[bytes], file: str, wanted: Wanted, options: Options) ->
         sheets = [name for name in sheets if book.get_sheet_by_name(name).end] or sheets[:1]
         rows = book.get_sheet_by_name(sheets[0]).to_python(skip_empty_area=False)
     except calamine.CalamineError as error:
-        raise _unreadable(file, error) from None
+        raise unreadable(file, error) from None
     lines = io.StringIO()
     csv.writer(lines, lineterminator="\n").writerows(
         [_cell(value, options.decimal or ".") for value in row] for row in rows
     )
     lines.seek(0)
-    doubts = [
-        f"{file} has the sheets {listing(map(repr, sheets))}, and only the first was read.\n"
-        f"Choose one, as in sheet={sheets[0]!r}."
-    ] * (len(sheets) > 1)
-    for each in delimited.read(lines, file, wanted, replace(options, delimiter=",", quotes=True)):
-        yield replace(each, doubts=(*doubts, *each.doubts))
+    # With three decimals, the mark could be taken to set apart thousands.
+    written = {repr(value) for row in rows for value in row if isinstance(value, float)}
+    floats = [number for number in written if number[-4:-3] == "."]
+    others = f"{file} has the sheets {listing(map(repr, sheets))}, and only the first was read.\n"
+    doubts = [f"{others}Choose one, as in sheet={sheets[0]!r}."] * (len(sheets) > 1)
+    try:
+        for each in delimited.read(
+            lines, file, wanted, replace(options, delimiter=",", quotes=True)
+        ):
+            if doubts:  # So that a missing column is told with the other sheets.
+                require_columns(each, wanted if not each.columns else None)
+            yield replace(each, doubts=(*doubts, *each.doubts), floats=floats)
+    except DataError as error:
+        raise DataError("\n".join([str(error), *doubts])) from None
 
 
 def _cell(value: object, mark: str) -> object:
@@ -191,5 +151,4 @@ def _cell(value: object, mark: str) -> object:
         return value
     if value.is_integer() and abs(value) < 2**53:
         return int(value)
-    # With three decimals, the mark could be taken to set apart thousands.
-    return re.sub(r"(?<=\.\d{3})$", "0", repr(value)).replace(".", mark)
+    return repr(value).replace(".", mark)

@@ -1,6 +1,5 @@
 """Runs of a table's rows that know where they came from, and the options for reading them."""
 
-import codecs
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -14,7 +13,7 @@ from axonal.errors import ConfigError, DataError, lookup, unknown
 
 KINDS = ("number", "text", "date")
 SPACE = " \t\n\r\0\xa0\u200b\u202f\u3000\ufeff"
-TEXT = {b"axonal": b"text"}  # Marks the fields that `read_table` has found to be text.
+TEXT = {b"axonal": b"text"}  # Marks the fields that `read_table` has found to be categories.
 
 
 @dataclass(frozen=True)
@@ -47,20 +46,23 @@ class Options:
             value = getattr(self, name) or ()
             if not isinstance(value, list | tuple) or not all(isinstance(v, str) for v in value):
                 raise ConfigError(f"{name} must be a list of strings, got {value!r:.60}.")
-        if not isinstance(self.types, Mapping):
+        for name in ("file_column", "delimiter", "date_format", "charset", "sheet"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ConfigError(f"{name} must be a string, got {value!r:.60}.")
+        if not isinstance(self.types, Mapping) or not all(isinstance(k, str) for k in self.types):
             raise ConfigError(f"types must be a dict like {{'zip': 'text'}}, got {self.types!r}.")
         for kind in self.types.values():
             lookup("column type", kind, dict.fromkeys(KINDS))
         if self.decimal not in (None, ".", ","):
             raise ConfigError(f"decimal must be '.' or ',', got {self.decimal!r}.")
-        if self.delimiter is not None and len(str(self.delimiter).encode()) != 1:
+        if self.delimiter is not None and len(self.delimiter.encode()) != 1:
             raise ConfigError(f"delimiter must be one ASCII character, got {self.delimiter!r}.")
         if self.quotes not in (None, True, False):
             raise ConfigError(f"quotes must be True or False, got {self.quotes!r}.")
         whole("skip", self.skip or 0, 0)
         whole("skip_footer", self.skip_footer or 0, 0)
         try:
-            codecs.lookup(self.charset or "utf-8")
+            "a".encode(self.charset or "utf-8")
         except LookupError:
             raise ConfigError(f"unknown charset {self.charset!r}; try 'cp1251'.") from None
         return self
@@ -96,6 +98,7 @@ class Fragment:
         text: Columns that the source itself declares to be categories.
         from_path: Columns that come from the file's name or folders.
         doubts: Warnings about how the file was read.
+        floats: Strings such as 1.125 that the source holds as numbers, so that their mark is known.
         reread: Gives the fragments of other columns of the same file.
         local: For times that have a zone or offsets, what the clock showed there.
     """
@@ -107,6 +110,7 @@ class Fragment:
     text: frozenset[str] = frozenset()
     from_path: frozenset[str] = frozenset()
     doubts: Sequence[str] = ()
+    floats: Sequence[str] = ()
     reread: Callable[[Sequence[str]], Iterator["Fragment"]] = lambda names: iter(())
     local: Mapping[str, Any] = field(default_factory=dict)
 

@@ -186,7 +186,8 @@ def _numbers(array: Any, fragment: Fragment, name: str) -> tuple[Array, Array]:
     if not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         raise DataError(
             f"{fragment.span.file}, column {name!r}: expected numbers or text, found {kind}.\n"
-            "Derive numbers from it after data.read_table, or order windows by it with time=."
+            "Derive numbers from it after data.read_table, or order windows by it with time=,\n"
+            f"or make categories of it with types={{{name!r}: 'text'}}."
         )
     if not array.null_count:
         return array.to_numpy(zero_copy_only=False), np.zeros(len(array), bool)

@@ -11,13 +11,13 @@ from typing import IO
 from urllib.parse import unquote
 
 from axonal.atomic import local
-from axonal.errors import DataError, listing, warn
+from axonal.errors import DataError, brief, listing, warn
 
 Location = Path | zipfile.Path
 _PACKED = r"(\.(gz|bz2|xz|zst))?$"
 _CSV_OR_PARQUET = re.compile(rf"(?i)\.(csv|tsv|tab|parquet|pq){_PACKED}")
 _OTHER_TABLE = re.compile(rf"(?i)\.(jsonl|ndjson|xlsx|xlsm|xls|ods|feather|arrow|zip){_PACKED}")
-_NO_DATA = re.compile(r"(?i)[._]|~\$|readme|licen[cs]e")
+_NO_DATA = re.compile(r"(?i)[._]|~\$|(readme|licen[cs]e)\b")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,10 @@ class File:
         return str(self.location)
 
     def open(self) -> IO[bytes]:
-        return self.location.open("rb")
+        try:
+            return self.location.open("rb")
+        except RuntimeError as error:  # A zip with a password, or an unusual compression.
+            raise DataError(f"{self} cannot be read ({brief(error)}).\nUnpack it first.") from None
 
     @property
     def size(self) -> int:
@@ -65,7 +68,8 @@ def files(source: object) -> list[File] | None:
     if not found:
         raise DataError(
             f"found no table at {str(source)!r:.200}{f', only {others}' if skipped else ''}.\n"
-            f"Name the files, or a glob such as 'days/**/*.txt'. Paths start from {Path.cwd()}."
+            f"Name the files, unpacked if they are in a zip, or a glob such as 'days/**/*.txt'.\n"
+            f"Paths start from {Path.cwd()}."
         )
     if skipped:
         warn(
@@ -73,6 +77,13 @@ def files(source: object) -> list[File] | None:
             "To choose, name the files, or a glob such as 'days/*.csv' or 'days/**/*'."
         )
     return sorted(found, key=_natural)
+
+
+def unreadable(file: str, error: Exception) -> DataError:
+    return DataError(
+        f"{file} cannot be read ({brief(error)}).\n"
+        "If it is cut short or corrupt, copy or export it again."
+    )
 
 
 def stems(found: Sequence[File]) -> list[str]:
@@ -101,7 +112,11 @@ def _unzipped(file: File, skipped: list[Location]) -> Iterator[File]:
     """A zip's tables, or the file itself. A workbook is a zip too, but not a folder."""
     path = file.location
     if isinstance(path, Path) and path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
-        yield from _in_folder(zipfile.Path(path), file.depth, skipped)
+        try:
+            folder = zipfile.Path(path)
+        except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
+            raise unreadable(str(path), error) from None
+        yield from _in_folder(folder, file.depth, skipped)
     else:
         yield file
 

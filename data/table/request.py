@@ -15,7 +15,7 @@ from axonal.data.table.fragments import Options
 from axonal.data.table.load import Loader, named, selection
 from axonal.data.table.survey import Survey
 from axonal.encoding import Encoding
-from axonal.errors import ConfigError, lookup, unknown
+from axonal.errors import ConfigError, DataError, lookup, unknown
 
 
 def with_encoding(options: Options, encoding: Encoding | None) -> Options:
@@ -104,6 +104,7 @@ class Request:
         reading = {
             "columns": {
                 name: {key: value for key, value in decisions.items() if value is not None}
+                | ({"width": loader.widths[name]} if name in loader.widths else {})
                 | ({"filled": True} if loader.gaps[name] and name in self.filled else {})
                 for name, decisions in converter.decisions.items()
             },
@@ -111,7 +112,10 @@ class Request:
             "files": options.layout(),
             "windows": windows,
         }
-        encoding = self.encoding or fit(loader, raw, used, self.fills, reading)
+        if self.encoding:
+            encoding = _as_used(self.encoding, loader, windows)
+        else:
+            encoding = fit(loader, raw, used, self.fills, reading)
         settled = bool(self.encoding)
         return Encoder(loader, raw, encoding, self.fills, settled, used, order, self.tell_unseen)
 
@@ -120,3 +124,18 @@ class Request:
             return {}
         text = self.encoding["vocabularies"]
         return {name: "text" if name in text else "value" for name in named(self.spec)}
+
+
+def _as_used(encoding: Encoding, loader: Loader, windows: Mapping[str, Any] | None) -> Encoding:
+    """A given encoding, with the form that these rows' windows really have."""
+    for name in named(loader.spec):
+        width, found = encoding.column(name).get("width"), loader.widths.get(name, 1)
+        if width not in (None, found):
+            raise DataError(
+                f"column {name!r} has {found} numbers in a row, but had {width} in training.\n"
+                "Give it lists of that length."
+            )
+    if not (windows and (trained := encoding.get("windows"))):
+        return encoding
+    keys = ("length",) if windows["horizon"] is None else ("length", "horizon", "per_step")
+    return Encoding({**encoding, "windows": {**trained, **{key: windows[key] for key in keys}}})

@@ -156,6 +156,8 @@ def has_time_index(frame: Any) -> bool:
 def _from_pandas(series: Any) -> Any:
     if str(series.dtype).startswith("period"):
         series = series.dt.to_timestamp()
+    elif str(getattr(series.dtype, "categories", series).dtype).startswith("interval"):
+        series = series.astype("category").cat.rename_categories(str)
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Numbers mixed with words: the survey names them.

@@ -1,7 +1,7 @@
 """Deciding what each column means, from all of its values."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,9 @@ class Times:
         orders: By file, whether some date shows that the day comes first, or the month.
         years: The years that have two digits, and `days` the first numbers of those dates.
         year_first: Whether every date could also be read with the year first.
+        rising: The orders under which the distinct dates come from the earliest to the latest.
+        like_days: Among dates such as Jan-05, how much more often the month stays from one to
+            the next than the number does.
         fine: Whether some time needs nanoseconds, and `far` whether one is beyond their range.
     """
 
@@ -31,12 +34,34 @@ class Times:
     years: set[int] = field(default_factory=set)
     days: set[int] = field(default_factory=set)
     year_first: bool = True
+    rising: set[dates.Order] = field(default_factory=lambda: {"day", "month", "year"})
+    like_days: int = 0
     fine: bool = False
     far: bool = False
 
     def note_range(self, times: Any) -> None:
         ends = pc.min_max(pc.year(times.cast(pa.timestamp("us"), safe=False))).as_py().values()
         self.far |= any(year is not None and year not in _NANOSECOND_YEARS for year in ends)
+
+    def doubts(self, name: str, first_year: int) -> Iterator[str]:
+        """Warnings about years of two digits."""
+        # A year changes less often than a day does.
+        if self.year_first and (len(self.days) < len(self.years) or self.rising == {"year"}):
+            yield (
+                f"Column {name!r} was read with the year last, but its dates could begin with "
+                "the year.\nGive the form, as in date_format='%y/%m/%d' or '%d/%m/%y'."
+            )
+        elif self.like_days > 0 and self.years <= set(range(1, 32)):
+            yield (
+                f"Column {name!r} was read as months and years, but its numbers could be days.\n"
+                f"Pass date_format='%b-%y' or '%b-%d', or types={{{name!r}: 'text'}}."
+            )
+        elif not dates.century_is_clear(self.years, first_year):
+            yield (
+                f"Column {name!r} has years of two digits, which were read as {first_year} to "
+                f"{first_year + 99}.\nWrite them with four digits or, if that is right, give "
+                "date_format=."
+            )
 
 
 @dataclass
@@ -60,6 +85,11 @@ class Column:
     whole: bool = True
     code: str | None = None
     quoted: str | None = None
+
+    @property
+    def periods(self) -> bool:
+        """Whether most of its dates are months or quarters, which may serve as categories."""
+        return 2 * self.counts["period"] > self.counts["date"]
 
 
 class Survey:
@@ -132,11 +162,14 @@ class Survey:
     def _new_column(self, name: str, fragment: Fragment) -> Column:
         trained = self.trained.get(name, {})
         date_format = self.options.date_format or trained.get("date_format")
-        kind = self.kinds.get(fold(name)) or ("text" if name in fragment.text else None)
+        text = name in fragment.text and (self.strict or not is_dated(fragment.columns[name].type))
+        kind = self.kinds.get(fold(name)) or ("text" if text else None)
         return Column("date" if kind == "time" and date_format else kind, trained, date_format)
 
     def _count(self, fragment: Fragment, name: str) -> None:
         column, file, strings = self.columns[name], fragment.span.file, fragment.columns[name]
+        if fragment.floats and total(pc.is_in(strings, pa.array(fragment.floats))):
+            self.marks[file][name].add(".")
         if column.kind != "date" and self.clean(strings) is not None:
             column.counts["number"] += len(strings) - strings.null_count
             self._note_numbers(fragment, name, strings, pc.is_valid(strings))
@@ -193,7 +226,7 @@ class Survey:
         if kind == "bool" and counts["text"]:
             return "text"
         # A date is no feature, so there "2023Q3" is a category. So it is among other words.
-        if kind == "date" and 2 * counts["period"] > counts["date"]:
+        if kind == "date" and column.periods:
             return "text" if self.strict or counts["text"] or counts["number"] else "date"
         doubt = column.code or column.quoted
         if kind == "number" and doubt and not (self.strict and counts["text"] and not column.code):
@@ -220,10 +253,24 @@ def _count_dates(column: Column, file: str, strings: Any) -> int:
     times.years |= spelt.short_years()
     times.days |= spelt.short_years("day")
     times.year_first &= _all(spelt.unclear) and spelt.local("year").null_count == strings.null_count
+    if times.year_first:
+        times.rising = {order for order in times.rising if _rising(spelt.local(order))}
+    short = pc.and_(spelt.period, pc.equal(pc.binary_length(spelt.date["year"]), 2))
+    months, years = (spelt.date[part].filter(short) for part in ("month", "year"))
+    times.like_days += _repeats(months) - _repeats(years)
     times.fine |= bool(pc.max(spelt.nanoseconds).as_py())
     times.note_range(pc.coalesce(*readings))
     column.counts["period"] += total(pc.and_(valid, spelt.period.take(spelt.rows)))
     return total(valid)
+
+
+def _rising(times: Any) -> bool:
+    distinct = times.drop_null().unique()
+    return len(distinct) > 0 and not total(pc.less(distinct[1:], distinct[:-1]))
+
+
+def _repeats(values: Any) -> int:
+    return total(pc.equal(values[1:], values[:-1]))
 
 
 def is_dated(kind: Any) -> bool:

@@ -1,5 +1,6 @@
 """Checks on the course of time in a series: its direction, and its gaps."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -15,7 +16,7 @@ from axonal.data.table.survey import is_dated
 from axonal.errors import DataError
 
 GAP = 5  # A step is a gap if it is more than this many times the longest usual one.
-_TIME_NAMES = ("date", "time", "datetime", "timestamp", "year")
+_TIME_NAMES = {"date", "time", "datetime", "timestamp", "year"}
 
 
 def unordered_column(source: Source, start: Fragment, groups: Array) -> str | None:
@@ -38,26 +39,37 @@ def unordered_column(source: Source, start: Fragment, groups: Array) -> str | No
             times = np.concatenate(reading)[order]
             known = np.isfinite(times)
             steps = np.diff(times[known])[np.diff(groups[order][known]) == 0]
-            if (steps >= 0).all() and dated:
+            if (steps >= 0).all() and steps.any() and dated:
                 return None
         # A number named "time" may be a duration, so it counts only if it keeps falling.
-        if dated or (len(steps) > 1 and (steps < 0).all()):
+        if (steps < 0).any() and (dated or (len(steps) > 1 and (steps <= 0).all())):
             unordered = unordered or name
     return unordered
 
 
 def gaps(times: Array, groups: Array) -> Array:
     """For sorted rows, whether the step to the next row of the group is far longer than usual."""
-    steps, within = np.diff(times), np.diff(groups) == 0
-    steps = steps.astype(np.float64)
-    if not within.any():
-        return np.zeros(len(steps), bool)
+    within = np.diff(groups) == 0
+    if not within.any() or times.dtype == object:  # Times of day have no difference.
+        return np.zeros(len(within), bool)
+    times = _on_calendar(times)
+    steps = np.diff(times).astype(np.float64)
     usual = np.quantile(steps[within], 0.9, method="lower")
     # Nights, weekends and vacations recur. A hole that all groups share counts once.
     long = within & (steps > usual)
     ends = np.unique(np.c_[steps[long], times[1:][long].astype(np.float64)], axis=0)
     sizes, counts = np.unique(ends[:, 0], return_counts=True)
     return np.asarray(within & (steps > GAP * sizes[counts >= 3].max(initial=usual)))
+
+
+def _on_calendar(times: Array) -> Array:
+    """Integers such as 20240229 as days, and such as 202412 as months; other times as they are."""
+    if times.dtype.kind in "iu":
+        for scale in (100, 1):
+            (year, month), day = np.divmod(times // scale, 100), times % scale
+            if ((year >= 1800) & (year < 2200) & (month >= 1) & (month <= 12) & (day <= 31)).all():
+                return np.asarray((year.astype(np.int64) * 12 + month) * 31 + day)
+    return times
 
 
 def _numeric(array: Any) -> bool:
@@ -68,7 +80,7 @@ def _numeric(array: Any) -> bool:
 
 def _holds_times(name: str, array: Any, date_format: str | None) -> bool:
     if _numeric(array):
-        return fold(name) in _TIME_NAMES
+        return bool(_TIME_NAMES & set(re.split("[ _.-]", fold(name))))
     if array.type == pa.string():
         return bool(2 * np.isfinite(_readings(array, date_format)).any(0).sum() > len(array))
     return is_dated(array.type)

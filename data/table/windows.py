@@ -65,6 +65,11 @@ def keys_as_trained(
     present = set(map(fold, first_fragment(source, named(Batch(encoding["features"]))).names))
     if group is None and form["group"] and fold(form["group"]) in present:
         group = form["group"]
+    elif group is None and form["group"]:
+        warn(
+            f"The training's series were told apart by {form['group']!r}, which {source.name} "
+            "lacks, so its rows are taken as one series.\nAdd that column, or name it with group=."
+        )
     if time is None and form["time"] and fold(form["time"]) not in present:
         warn(
             f"The training's rows were ordered by {form['time']!r}, which {source.name} lacks, so "

@@ -57,6 +57,13 @@ class Boundary:
         for name, frame in named.items():
             wanted = trained.get(name, trained.get(None) if len(named) == 1 else None)
             found = column_names(frame)
+            own = found or [getattr(frame, "name", "")]  # A series has one name.
+            if text := [c for c in wanted or () if c in own and c in encoding["vocabularies"]]:
+                warn(
+                    f"input {name!r} takes the ids of column {text[0]!r}, and not its values.\n"
+                    "Pass data.from_table(rows, encoding=weights.encoding) or, if these are the "
+                    "ids, an array."
+                )
             if not (wanted and found) or self._graph.inputs[name].shape[1:] != (len(wanted),):
                 continue
             if absent := [column for column in wanted if column not in found]:

@@ -6,7 +6,7 @@ import pickle
 import pandas as pd
 import pytest
 
-from axonal import AxonalWarning, ConfigError, data
+from axonal import AxonalWarning, ConfigError, DataError, data
 
 
 def everything(dataset):
@@ -96,3 +96,54 @@ def test_a_pickle_of_version_1_finds_its_classes():
         b"caxonal.data.encoding\n_FrozenDict\n((dVa\ncaxonal.data.encoding\n_FrozenList\n((ltRstR."
     )
     assert pickle.loads(old) == {"a": []}
+
+
+def test_a_file_that_another_program_saved_shows_its_mark_in_any_column(save):
+    def read(text):
+        return everything(data.from_table(save(text), encoding=encoding)).x.tolist()
+
+    encoding = data.from_table(save("w;c\n1,125;0,5\n"), "w").encoding
+    assert read("w,c\n1.125,0.5\n") == [1.125]
+    assert read("w;c\n1.125;7\n") == [1125]
+    for unclear in ("w,c\n1.125,7\n", "w;c\n1.125;0.5\n"):
+        with pytest.warns(AxonalWarning, match="the training's decimal mark ','"):
+            assert read(unclear) == [1125]
+    encoding = data.from_table(save("w,c\n1.125,0.5\n"), "w").encoding
+    assert read("w;c\n1,125;0,5\n") == [1.125]
+    assert read("w\tc\n1.125\t7\n") == [1.125]
+
+
+def test_codes_that_only_equal_as_numbers_stay_apart(save):
+    assert ids(save, ["3.1", "2E3"], ["3.10", "20E2"]) == ([0, 0], {"unseen_values": 2})
+    hours = pd.to_datetime(["2024-01-01 09:00", "2024-01-01 10:00"])
+    assert ids(save, hours, ["2024-01-01T10:00", "2024-01-01 09:00:00"]) == ([2, 1], {})
+
+
+def test_a_whole_number_that_float32_would_change_is_kept(save):
+    trained = pd.DataFrame({"v": [0.1, 1.2345679e10]}, dtype="float32")
+    encoding = data.from_table(trained, "v").encoding
+    again = everything(data.from_table(save(trained.to_csv(index=False)), encoding=encoding))
+    assert again.x.tolist() == trained["v"].tolist()
+    assert everything(data.from_table({"v": [16777217.0]}, encoding=encoding)).x.item() == 16777217
+
+
+def test_lists_must_have_the_length_that_they_had():
+    encoding = data.from_table({"a": [[1, 2]], "b": [[3]]}, ["a", "b"]).encoding
+    with pytest.raises(DataError, match="'a' has 1 numbers in a row, but had 2"):
+        data.from_table({"a": [[1]], "b": [[2, 3]]}, encoding=encoding)
+
+
+def test_windows_record_the_form_that_they_have_and_miss_their_groups():
+    rows = pd.DataFrame({"g": [*"aaaabbbb"], "v": range(8)})
+    encoding = data.windows(rows, 1, features="v", group="g").encoding
+    assert data.windows(rows, horizon=None, encoding=encoding).encoding == encoding
+    form = data.windows(rows, 2, 2, encoding=encoding).encoding["windows"]
+    assert (form["length"], form["horizon"]) == (2, 2)
+    with pytest.warns(AxonalWarning, match="told apart by 'g', which the table lacks"):
+        data.windows(rows[["v"]], encoding=encoding)
+
+
+def test_new_two_digit_years_may_run_across_the_end_of_the_training_s_century(save):
+    encoding = data.windows(save("t,v\n1/31/90,0\n1/31/91,0\n"), 1, time="t").encoding
+    new = save("t,v\n" + "".join(f"1/31/{year},{year}\n" for year in range(67, 71)))
+    assert everything(data.windows(new, encoding=encoding)).y.ravel().tolist() == [68, 69, 70]

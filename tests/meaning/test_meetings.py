@@ -95,6 +95,20 @@ def test_a_dataframe_is_matched_by_name(trainer):
         model.predict(weights, frame.rename(columns={"a": "p"}))
     with pytest.raises(DataError, match="'c' for 'a'"):
         trainer.evaluate(weights, data.from_arrays(frame.iloc[:, ::-1], [0, 1, 2]).batch(3))
+    same, other = (frame, np.arange(3)), (frame.iloc[:, ::-1], np.arange(3))
+    for batches in ([other], [same, other]):
+        with pytest.raises(DataError, match="'c' for 'a'"):
+            trainer.evaluate(weights, batches)
+
+
+def test_a_category_s_own_values_are_not_silently_taken_for_ids():
+    rows = pd.DataFrame({"floor": [0, 1], "y": [1.0, 2]})
+    model = nn.Model(nn.Input("floor", (None,), "int32") >> nn.Embedding(3, 1))
+    dataset = data.from_table(rows, "floor", "y", types={"floor": "text"}).batch(2)
+    weights = model.init().with_encoding(dataset.encoding)
+    with pytest.warns(AxonalWarning, match="the ids of column 'floor', and not its values"):
+        model.predict(weights, rows["floor"])
+    np.testing.assert_array_equal(model.predict(weights, [1, 2]), model.predict(weights, dataset))
 
 
 def regression(features=1):

@@ -108,7 +108,10 @@ class Objective:
             names = listing(repr(head.name) for head in self.heads)
             raise DataError(f"there are several outputs ({names}), so y is a dict by name.")
         if field == "y" and value is None:
-            raise DataError(f"the data has no target for {head.title}. Use from_arrays(x, y).")
+            raise DataError(
+                f"the data has no target for {head.title}.\n"
+                "Use from_arrays(x, y), or from_table with target=."
+            )
         return value
 
     def infer(

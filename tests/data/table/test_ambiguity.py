@@ -133,3 +133,66 @@ def test_long_ids_stay_apart_or_are_refused():
     assert encoding["vocabularies"]["id"] == list(map(str, ids))
     with pytest.raises(DataError, match="too large to be exact"):
         data.from_table(pd.DataFrame({"id": ids}, dtype=float), "id", types={"id": "text"})
+    with pytest.raises(DataError, match=r"too large for a float(?s:.*)'id': 'text'"):
+        data.read_table(table)
+
+
+@pytest.mark.parametrize("rounded", ["1.23457E+17", "1e+17"])
+def test_ids_that_a_spreadsheet_has_rounded_are_told(save, rounded):
+    with pytest.warns(AxonalWarning, match="a spreadsheet has rounded"):
+        data.from_table(save(f"id\n12\n{rounded}\n"), "id", types={"id": "text"})
+
+
+def test_months_with_days_are_told_from_months_with_years(save):
+    days = pd.date_range("2023-01-01", "2023-12-31")
+    path = save("\n".join(["t", *days.strftime("%b-%d")]))
+    with pytest.warns(AxonalWarning, match="could be days"):
+        data.read_table(path)
+    assert data.read_table(path, date_format="%b-%d").to_pandas()["t"].is_monotonic_increasing
+    months = pd.date_range("2001-01-01", "2024-12-01", freq="MS")
+    found = data.read_table(save("\n".join(["t", *months.strftime("%b-%y")])))
+    assert found["t"].to_pylist() == months.tolist()
+
+
+def test_quarters_are_still_categories_after_read_table(save):
+    table = data.read_table(save("q,v\n2023Q4,1\n2023Q3,2\n"))
+    assert next(iter(data.from_table(table, "q").batch(2))).x.tolist() == [2, 1]
+    assert data.read_table(table).equals(table)
+    assert next(iter(data.windows(table, 1, features="v", time="q").batch(2))).y.tolist() == [1]
+
+
+def test_two_digit_years_that_lie_far_apart_keep_the_usual_century_and_are_told(save):
+    path = save("t\n1/31/85\n1/31/24\n1/31/58\n")
+    with pytest.warns(AxonalWarning, match="read as 1969 to 2068"):
+        assert [t.year for t in data.read_table(path)["t"].to_pylist()] == [1985, 2024, 2058]
+    data.read_table(path, date_format="%m/%d/%y")
+
+
+@pytest.mark.parametrize("values", ["23/12/31 24/01/01", "20/11/01 20/12/01 21/01/01 21/02/01"])
+def test_dates_that_rise_only_with_the_year_first_are_told(save, values):
+    with pytest.warns(AxonalWarning, match="could begin with the year"):
+        data.read_table(save("\n".join(["t", *values.split()])))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "species,island\n" + "adelie,biscoe\ngentoo,dream\n" * 5,
+        "tweet,sentiment\nwhat a fine day,good\nit rains all week,bad\n",
+    ],
+)
+def test_a_header_above_recurring_words_or_prose_is_not_doubted(save, text):
+    assert data.read_table(save(text)).column_names == text.split("\n")[0].split(",")
+
+
+def test_a_total_above_the_footer_is_told(save):
+    path = save("shop,n\na,1\nb,2\nTotal,3\nSource: a survey\n")
+    with pytest.warns(AxonalWarning, match="skip_footer=2"):
+        data.read_table(path, skip_footer=1)
+    assert len(data.read_table(path, skip_footer=2)) == 2
+
+
+def test_stray_quotes_in_a_tsv_of_one_column_are_told(tmp_path):
+    (path := tmp_path / "t.tsv").write_text('text\n"great\nfine\nclassic"\nbad\n')
+    with pytest.warns(AxonalWarning, match="quotes=False"):
+        data.read_table(path)

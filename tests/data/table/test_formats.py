@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import struct
 import zipfile
 from datetime import datetime
 
@@ -167,3 +168,84 @@ def test_what_a_folder_also_holds_is_told(tmp_path):
 def test_a_url_is_refused():
     with pytest.raises(ConfigError, match="is a URL"):
         data.read_table("gs://bucket/t.csv")
+
+
+def test_a_workbook_keeps_its_numbers_and_their_spelling(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", only=[["a", "b"], [1.125, "2,5"]])
+    assert data.read_table(path).to_pydict() == {"a": [1.125], "b": [2.5]}
+    assert data.read_table(path, types={"a": "text"})["a"].to_pylist() == ["1.125"]
+    path = workbook(tmp_path / "t.xlsx", notes=[["about"], ["prices"]], prices=[["a"], [1]])
+    with pytest.raises(DataError, match=r"unknown column 'a'(?s:.*)'notes', 'prices'(?s:.*)sheet="):
+        data.from_table(path, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (FRAME.to_json(date_format="iso"), "one JSON document"),
+        (FRAME.to_json(orient="split", date_format="iso"), "one JSON document"),
+        ('# Prices\n{"a": 1}\n', "one whole object"),
+        ("[1, 2]\n[3, 4]\n", "one whole object"),
+        ('{"id": 12345678901234567890}\n', "too large to be read exactly"),
+    ],
+)
+def test_json_that_is_no_table_of_exact_values_is_refused(tmp_path, text, message):
+    (path := tmp_path / "t.jsonl").write_text(text)
+    with pytest.raises(DataError, match=message):
+        data.read_table(path)
+
+
+def test_json_lines_may_start_empty_and_nest_deeply(tmp_path):
+    (path := tmp_path / "licenses_2024.jsonl").write_text('{}\n{"a": {"b": {"c": 1}}}\n')
+    assert data.read_table(tmp_path).to_pydict() == {"a.b.c": [None, 1]}
+    with pytest.raises(ConfigError, match="takes no skip"):
+        data.read_table(path, skip_footer=1)
+    path.write_text('{"a": null}\n' * 300 + '{"a": [1, 2]}\n')
+    assert data.read_table(path)["a"].to_pylist() == [None] * 300 + [[1, 2]]
+    with pytest.raises(DataError, match="expected a list"):
+        data.from_table(path, "a")
+
+
+def test_a_feather_file_with_a_bad_offset_is_refused(tmp_path):
+    table = pa.table({"a": ["x" * 77, "y" * 11, "z"]})
+    with pa.ipc.new_file(path := tmp_path / "t.fea", table.schema) as writer:
+        writer.write(table)
+    assert data.read_table(path).to_pydict() == table.to_pydict()
+    path.write_bytes(path.read_bytes().replace(struct.pack("<2i", 77, 88), b"\xff\xff\xff\x7f" * 2))
+    with pytest.raises(DataError, match=r"t\.fea cannot be read"):
+        data.read_table(path)
+
+
+@pytest.mark.parametrize(("offset", "value"), [(8, 1), (10, 9), (2, 0)], ids=str)
+def test_a_zip_with_a_password_or_an_unusual_method_or_damage_is_named(tmp_path, offset, value):
+    content = bytearray(zipped(tmp_path / "t.zip", **{"t.csv": CSV}).read_bytes())
+    content[content.index(b"PK\x01\x02") + offset] = value
+    (tmp_path / "t.zip").write_bytes(content)
+    with pytest.raises(DataError, match=r"t\.zip.* cannot be read"):
+        data.read_table(tmp_path / "t.zip")
+
+
+def test_bins_are_categories_and_bytes_are_refused():
+    frame = pd.DataFrame({"age": pd.cut([5, 30], [0, 18, 65]), "raw": [b"\xff", b"\xfe"]})
+    assert data.from_table(frame, "age").encoding["vocabularies"] == {
+        "age": ["(0, 18]", "(18, 65]"]
+    }
+    for types in ({}, {"raw": "text"}):
+        with pytest.raises(DataError, match="binary"):
+            data.from_table(frame, "raw", types=types)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"types": {0: "text"}},
+        {"delimiter": 9},
+        {"date_format": 1},
+        {"charset": "hex"},
+        {"sheet": 0},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_wrong_kind_is_named(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        data.read_table(FRAME, **options)

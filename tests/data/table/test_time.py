@@ -1,5 +1,7 @@
 """Windows follow time: its direction, its zone, its resolution and its gaps."""
 
+from datetime import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -97,3 +99,37 @@ def test_weekends_holidays_and_nights_are_no_gaps():
     minutes = (days.to_numpy()[:, None] + np.arange(570, 960, 5).astype("m8[m]")).ravel()
     for times in (days, minutes, pd.date_range("2020", periods=30, freq="ME")):
         assert data.windows(pd.DataFrame({"t": times, "v": 1.0}), 5, time="t").report == {}
+
+
+def test_dates_written_as_integers_have_the_gaps_of_the_calendar():
+    days = pd.date_range("2023-12-20", periods=20).strftime("%Y%m%d").astype(int)
+    months = pd.date_range("2023-01", periods=20, freq="MS").strftime("%Y%m").astype(int)
+    for times in (days, months):
+        assert data.windows(pd.DataFrame({"t": times, "v": 1.0}), 3, time="t").report == {}
+        holed = pd.DataFrame({"t": times.delete(range(6, 13)), "v": 1.0})
+        assert data.windows(holed, 3, time="t", gaps="keep").report == {"gaps": 1}
+
+
+def test_times_of_day_order_the_rows():
+    frame = pd.DataFrame({"t": [time(11), time(9), time(10)], "v": [3, 1, 2]})
+    assert everything(data.windows(frame, 1, features="v", time="t")).y.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"t": DAYS[:4][::-1], "exported": DAYS[0]},
+        {"Year": [2024, 2024, 2023, 2023]},
+        {"trade_date": [20240304, 20240303, 20240302, 20240301]},
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_falling_time_is_told_whatever_its_name_and_neighbours(columns):
+    with pytest.warns(AxonalWarning, match=f"time='{next(iter(columns))}'"):
+        data.windows(pd.DataFrame({**columns, "v": 1.0}), 1, features="v")
+
+
+def test_files_with_and_without_a_zone_are_told(tmp_path):
+    first = saved(pd.DataFrame({"t": DAYS[:4].tz_localize("Asia/Tokyo")}), tmp_path, "parquet")
+    with pytest.warns(AxonalWarning, match="times with a zone and times without"):
+        data.read_table([first, saved(pd.DataFrame({"t": DAYS[4:]}), tmp_path, "csv")])
