@@ -1,7 +1,6 @@
 """Feeds: a dataset's batches, checked and on the device, in chunks of many steps."""
 
 import dataclasses
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -19,6 +18,7 @@ from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
 from axonal.train.loop.entry import Entry
+from axonal.train.loop.stack import Stack
 from axonal.train.objective.batch_check import Where, by_row
 from axonal.train.step.program import Program
 
@@ -212,7 +212,7 @@ class Feed:
                 if stack and not stack.takes(batch):
                     yield self._placed(stack)
                     stack = None
-                stack = stack or _Stack(batch, size)
+                stack = stack or Stack(batch, size)
                 stack.add(batch)
                 if stack.is_due():
                     yield self._placed(stack)
@@ -220,7 +220,7 @@ class Feed:
         if stack:
             yield self._placed(stack)
 
-    def _placed(self, stack: "_Stack") -> Chunk:
+    def _placed(self, stack: Stack) -> Chunk:
         # 64-bit mode is per thread, and this runs in the background.
         with self._program.precision.scope():
             arrays = self._program.placement.place_stack(stack.arrays)
@@ -242,43 +242,3 @@ class Feed:
 def _take(arrays: Batch, index: Any) -> Batch:
     batch: Batch = jax.tree.map(lambda leaf: leaf[index], arrays)
     return batch
-
-
-class _Stack:
-    """A stream's batches of one shape, copied into buffers of a fixed capacity."""
-
-    def __init__(self, first: Batch, size: int | None) -> None:
-        self.padded, self._size = size is not None, size or 0
-        self._form = self._form_of(first)
-        rows = max(count(first), self._size)
-        capacity = host_batches.capacity(row_bytes(first) * rows)
-        self.arrays = jax.tree.map(
-            lambda x: _aligned((capacity, rows, *x.shape[1:]), x.dtype), first
-        )
-        self.rows, self.steps = np.zeros(capacity, np.int32), 0
-        self._deadline = time.monotonic() + host_batches.CHUNK_SECONDS
-
-    def _form_of(self, batch: Batch) -> object:
-        leaves, structure = jax.tree.flatten(batch)
-        return structure, [(max(len(x), self._size), x.shape[1:], x.dtype) for x in leaves]
-
-    def takes(self, batch: Batch) -> bool:
-        return bool(self._form_of(batch) == self._form)
-
-    def add(self, batch: Batch) -> None:
-        for buffer, x in zip(jax.tree.leaves(self.arrays), jax.tree.leaves(batch), strict=True):
-            slot = buffer[self.steps]
-            slot[...] = x if len(x) == len(slot) else x[np.arange(len(slot)) % len(x)]
-        self.rows[self.steps] = count(batch)
-        self.steps += 1
-
-    def is_due(self) -> bool:
-        return self.steps == len(self.rows) or time.monotonic() > self._deadline
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    """An empty array on a 64-byte boundary, which a CPU device takes over without a copy."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
-    return raw[offset : offset + size].view(dtype).reshape(shape)

@@ -1,0 +1,52 @@
+"""Gathering a stream's batches, so that one call to the device runs many steps."""
+
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from axonal.data import Batch
+from axonal.data.batch import count, row_bytes
+from axonal.nn.host_arrays import HostArray
+from axonal.train.devices import host_batches
+
+
+class Stack:
+    """A stream's batches of one shape, copied into buffers of a fixed capacity."""
+
+    def __init__(self, first: Batch, size: int | None) -> None:
+        self.padded, self._size = size is not None, size or 0
+        self._form = self._form_of(first)
+        rows = max(count(first), self._size)
+        capacity = host_batches.capacity(row_bytes(first) * rows)
+        self.arrays = jax.tree.map(
+            lambda x: _aligned((capacity, rows, *x.shape[1:]), x.dtype), first
+        )
+        self.rows, self.steps = np.zeros(capacity, np.int32), 0
+        self._deadline = time.monotonic() + host_batches.CHUNK_SECONDS
+
+    def _form_of(self, batch: Batch) -> object:
+        leaves, structure = jax.tree.flatten(batch)
+        return structure, [(max(len(x), self._size), x.shape[1:], x.dtype) for x in leaves]
+
+    def takes(self, batch: Batch) -> bool:
+        return bool(self._form_of(batch) == self._form)
+
+    def add(self, batch: Batch) -> None:
+        for buffer, x in zip(jax.tree.leaves(self.arrays), jax.tree.leaves(batch), strict=True):
+            slot = buffer[self.steps]
+            slot[...] = x if len(x) == len(slot) else x[np.arange(len(slot)) % len(x)]
+        self.rows[self.steps] = count(batch)
+        self.steps += 1
+
+    def is_due(self) -> bool:
+        return self.steps == len(self.rows) or time.monotonic() > self._deadline
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    """An empty array on a 64-byte boundary, which a CPU device takes over without a copy."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    offset = -raw.ctypes.data % 64
+    return raw[offset : offset + size].view(dtype).reshape(shape)
