@@ -4,6 +4,7 @@ _TRAIN = "train.Trainer(model, loss, optimizer, metrics).fit(dataset, epochs)"
 _CHAIN = 'nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(8) >> nn.ReLU())'
 _DATASET = "data.from_arrays(x, y).batch(32)"
 _RATE = "Give the rate to the optimizer: train.Trainer(model, loss, optax.adam(1e-3))."
+_ACTIVATION = "An activation is a layer of its own: nn.Dense(64) >> nn.ReLU()."
 _INFERRED = "The size of the input is inferred: nn.Dense(units), nn.Conv(filters, kernel_size)."
 
 # By owner, then by the names, in lower case, that it does not have.
@@ -11,6 +12,8 @@ ATTRIBUTES = {
     "Model": {
         "fit compile train": f"A model is only a graph. Train it with {_TRAIN}.",
         "evaluate": "Use trainer.evaluate(weights, dataset).",
+        "predict_proba predict_classes": "model.predict(weights, x) gives logits. Take their "
+        "softmax, or their argmax(-1).",
         "eval": "model.predict(weights, x) always runs in inference mode.",
         "save save_weights": "Use nn.save(path, model, weights), and nn.load(path).",
         "load load_weights load_state_dict": "Use nn.load, or nn.import_weights.",
@@ -25,6 +28,11 @@ ATTRIBUTES = {
         "train": "Use trainer.fit(dataset, epochs).",
         "save": "Use nn.save(path, model, run.weights), or fit(..., resume=directory).",
     },
+    "Dataset": {
+        "take skip": "Use dataset.split(fraction), or next(iter(dataset)) for one batch.",
+        "repeat": "Pass epochs= to fit.",
+    },
+    "History": {"history": 'A history is the mapping itself: run.history["loss"].'},
     "axonal.nn": {
         "sequential": f"Join layers with >>, as in {_CHAIN}, or group them in nn.Block.",
         "linear": "Use nn.Dense(units). The size of its input is inferred.",
@@ -55,7 +63,7 @@ ATTRIBUTES = {
 
 # Keywords that nothing takes, or that only another call takes.
 KEYWORDS = {
-    "activation": "An activation is a layer of its own: nn.Dense(64) >> nn.ReLU().",
+    "activation": _ACTIVATION,
     "input_shape input_dim input_size": 'Start the chain with nn.Input("x", (None, ...)).',
     "in_features out_features in_channels out_channels": _INFERRED,
     "kernel_regularizer": "Pass penalties=[train.Penalty(l2=...)] to train.Trainer.",
@@ -69,6 +77,10 @@ KEYWORDS = {
     "learning_rate lr": _RATE,
     "class_weight": "Pass class_weight= to train.Trainer.",
     "epochs": "Pass epochs= to fit.",
+    "initial_epoch": "Go on from state=run.state, or from resume=directory.",
+    "steps_per_epoch": "An epoch is one pass over the dataset. For fewer steps, split it first.",
+    "min_lr": "Pass min_scale=, which is a factor: min_lr divided by the optimizer's rate.",
+    "inputs": f"A model takes its last node, and finds the inputs itself: {_CHAIN}.",
     "restore_best_weights": "Pass restore_best=.",
 }
 
@@ -77,11 +89,17 @@ CALLS = {
     "Input": 'An input has a name, and a shape with the batch axis: nn.Input("x", (None, 4)).',
     "Model": f"A model takes its last node, and finds the inputs itself: {_CHAIN}.",
     "Model.predict": "A model holds no weights, so pass them: model.predict(run.weights, x).",
+    "Model.apply": "A model holds no weights, so pass them: model.apply(weights, x).",
+    "Model.forward": "A model holds no weights, so pass them: model.forward(weights, x).",
+    "save": "A model holds no weights, so pass them too: nn.save(path, model, run.weights).",
     "Trainer": f"Write {_TRAIN}.",
-    "Trainer.fit": f"fit takes a dataset: trainer.fit({_DATASET}, epochs).",
+    "Trainer.fit": f"Write trainer.fit({_DATASET}, epochs, validation=...).",
     "Trainer.evaluate": f"Write trainer.evaluate(run.weights, {_DATASET}).",
     "Batch": "A batch has three parts. Write `for x, y, weight in dataset`, or use batch.x.",
 }
+
+# By a layer's op and option, what other frameworks take in that position.
+POSITIONS = {("dense", "use_bias"): f"{_ACTIVATION}\n{_INFERRED}"}
 
 # Other frameworks' names for losses and metrics, in lower case and without underscores.
 NAMES = {

@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from axonal import guidance
 from axonal.data.batch import Array, Batch, count, from_item, portion, take, whole
 from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, lookup
-from axonal.guidance import guided
 
 Share = tuple[int, int] | None
 Batches = Generator[Batch, None, None]
@@ -138,6 +138,11 @@ class Dataset:
     _maps: tuple[Callable[[Batch], Any], ...] = ()
     augmentations: tuple[Callable[..., Any], ...] = ()
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            guidance.missing("Dataset", name)
+
     @property
     def examples(self) -> int | None:
         """The number of examples; None for generators and outside loaders."""
@@ -185,7 +190,7 @@ class Dataset:
             self, _batching=replace(self._batching, seed=seed, buffer_bytes=buffer_bytes)
         )
 
-    @guided
+    @guidance.guided
     def batch(self, size: int, remainder: str = "keep") -> "Dataset":
         """Group examples into batches. A short last one is kept, unless `remainder="drop"`."""
         self._need_examples("batch")

@@ -17,6 +17,7 @@ from typing import (
 
 import numpy as np
 
+from axonal import habits
 from axonal.errors import ConfigError, unknown
 from axonal.guidance import guided
 
@@ -120,6 +121,10 @@ class Layer(_Options):
                 kind, expected = _KINDS[field.type]
                 is_flag = isinstance(value, bool)
                 valid = isinstance(value, kind) and is_flag == (field.type is bool)
+                if not valid and (tip := habits.POSITIONS.get((self.op, field.name))):
+                    raise ConfigError(
+                        f"{self.title}: {field.name} must be {expected}, not {value!r}.\n{tip}"
+                    )
                 self.require(field.name, valid, expected)
             elif get_origin(field.type) is Literal and value not in get_args(field.type):
                 known = map(str, get_args(field.type))

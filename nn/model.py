@@ -107,6 +107,7 @@ class Model:
         )
         return adapted.with_encoding(weights.encoding)
 
+    @guidance.guided
     def apply(self, weights: Weights, inputs: object) -> Any:
         """Pure inference, for use under `jit`, `grad` and `vmap`.
 
@@ -121,6 +122,7 @@ class Model:
     def forward(
         self, weights: Weights, inputs: object, key: jax.Array, *, losses: Literal[True]
     ) -> tuple[Any, Weights, dict[str, jax.Array]]: ...
+    @guidance.guided
     def forward(
         self, weights: Weights, inputs: object, key: jax.Array, *, losses: bool = False
     ) -> tuple[Any, ...]:

@@ -17,7 +17,9 @@ _VALIDATION = "validation data"
 def purpose(program: Program, dataset: Dataset, validation: Dataset | None) -> dict[str, object]:
     """What a run is trained on and for. Data that cannot be known before it is read is left out."""
     checksums = {"data": dataset.checksum(), _VALIDATION: validation and validation.checksum()}
-    return {name: value for name, value in checksums.items() if value} | program.purpose()
+    facts = program.purpose()
+    functions = {f"function for the {name}": description.functions(f) for name, f in facts.items()}
+    return {name: value for name, value in (checksums | functions).items() if value} | facts
 
 
 def check_purpose(

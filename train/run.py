@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from axonal import guidance
 from axonal.encoding import Encoding
 from axonal.errors import ConfigError, unknown
 from axonal.extras import require
@@ -40,6 +41,11 @@ class History(Mapping[str, list[Any]]):
         self.by_step = {name: list(values) for name, values in (by_step or {}).items()}
         rows = len(next(iter(self._columns.values()), ()))
         self.epochs = range(max(epochs, rows) - rows + 1, max(epochs, rows) + 1)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            guidance.missing("History", name)
 
     def __getitem__(self, name: str) -> list[Any]:
         if name not in self._columns:

@@ -10,6 +10,7 @@ import numpy as np
 
 from axonal.encoding import as_encoding
 from axonal.errors import CheckpointError, ConfigError, brief
+from axonal.guidance import guided
 from axonal.nn import weights as _weights
 from axonal.nn.model import Model
 from axonal.nn.precision import Precision
@@ -22,6 +23,7 @@ from axonal.nn.weights import Weights
 _ROLES = ("params", "compute", "output", "optimizer")
 
 
+@guided
 def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -> None:
     """Write a model and its weights as one safetensors file, atomically and durably.
 

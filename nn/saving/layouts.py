@@ -11,8 +11,9 @@ from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Pointwise
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from axonal.nn.layers.dropout import Dropout
+from axonal.nn.layers.normalization import BatchNorm, LayerNorm
 from axonal.nn.layers.recurrent import GRU
-from axonal.nn.layers.shape import Flatten
+from axonal.nn.layers.shape import Flatten, Reshape
 from axonal.nn.node import Call, Node
 
 _TRANSPOSED = (
@@ -23,6 +24,7 @@ _GATES = "GRU has its gates in the order r, z, n, and Keras has z, r, n."
 _FLATTENED = (
     "Flatten puts the channels last, and PyTorch first. A PyTorch model needs lambda w: "
     "np.moveaxis(w.reshape(len(w), {channels}, -1), 1, 2).reshape(len(w), -1).T."
+    "\n  A norm between the two needs its values in that order too."
 )
 _SQUARE = (
     "These square matrices were transposed, as PyTorch's Linear needs. But you converted others "
@@ -71,12 +73,12 @@ class Layouts:
 
 def _flattened_channels(node: Node) -> int | None:
     """The channels of a convolution's result, if a node holds that flattened."""
-    while node.call and isinstance(node.call.layer, Pointwise | Dropout):
+    while node.call and isinstance(node.call.layer, Pointwise | Dropout | BatchNorm | LayerNorm):
         node = node.call.inputs[0]
-    if not (node.call and isinstance(node.call.layer, Flatten)):
+    if not (node.call and isinstance(node.call.layer, Flatten | Reshape) and len(node.shape) == 2):
         return None
     image = node.call.inputs[0]
-    *positions, channels = (size for size in image.shape[1:] if isinstance(size, int))
+    *positions, channels = (1, *(size for size in image.shape[1:] if isinstance(size, int)))
     before: list[Call] = list(walk([image])[1])
     convolved = any(isinstance(call.layer, Conv | ConvTranspose | DepthwiseConv) for call in before)
     return channels if convolved and channels > 1 and math.prod(positions) > 1 else None

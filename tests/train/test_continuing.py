@@ -1,5 +1,6 @@
 """A run that goes on knows what it was trained on and for."""
 
+import functools
 import math
 import pickle
 
@@ -56,6 +57,26 @@ def test_other_options_of_the_loss_or_other_validation_data_are_told(tmp_path):
         fit(2, 2.0, rows())
     with pytest.warns(AxonalWarning, match="other validation data"):
         fit(2, 2.0, rows(y=-Y))
+
+
+def pinball(prediction, target, q):
+    return jax.numpy.maximum(q * (target - prediction), (q - 1) * (target - prediction))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda q: lambda p, y: pinball(p, y, q),
+        lambda q: functools.partial(pinball, q=q),
+        lambda q: (lambda p, y: abs(p - y)) if q < 0.5 else (lambda p, y: (p - y) ** 2),
+    ],
+    ids=["closure", "partial", "code"],
+)
+def test_another_loss_function_of_the_same_name_is_told(tmp_path, loss):
+    for _ in range(2):
+        train.Trainer(MODEL, loss(0.1)).fit(rows(), resume=tmp_path, **QUIET)
+    with pytest.raises(CheckpointError, match="function for the loss"):
+        train.Trainer(MODEL, loss(0.9)).fit(rows(), resume=tmp_path, **QUIET)
 
 
 def test_every_kind_of_dataset_that_is_known_beforehand_has_a_checksum(tmp_path):
@@ -118,6 +139,15 @@ def at_scale(optimizer, scale):
 def test_a_scale_on_the_updates_equals_a_smaller_rate(make):
     found, expected = at_scale(make(0.3), 0.1), at_scale(make(0.03), 1)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), found, expected)
+
+
+def test_the_average_of_a_schedule_free_optimizer_comes_to_rest_with_the_scale():
+    trainer = train.Trainer(MODEL, "mse", optax.contrib.schedule_free_adamw(0.3))
+    run = trainer.fit(rows(), 3, **QUIET)
+    later = trainer.fit(rows(), 30, state=run.state.replace(lr_scale=np.float32(1e-6)), **QUIET)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), later.weights, run.weights
+    )
 
 
 def test_early_stopping_says_so_and_the_plot_marks_the_kept_epoch(fit, scripted, capsys, tmp_path):

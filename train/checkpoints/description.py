@@ -7,11 +7,13 @@ class has gained one.
 
 import ast
 import dataclasses
+import functools
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from axonal.nn.layer import show_option
@@ -21,6 +23,7 @@ Description = Mapping[str, object]
 """Facts by name, as `Program.describe` gives them."""
 
 ABSENT = "absent"
+_SETTINGS = int, float, str, np.generic, np.ndarray, jax.Array
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""", re.DOTALL)
 
 
@@ -50,6 +53,32 @@ def differences(saved: Mapping[str, str], ours: Description) -> list[tuple[str, 
         elif sides := _contrast(saved[name], ours[name]):
             found.append((name, *sides))
     return found
+
+
+def functions(fact: object) -> str:
+    """The functions among a fact's options, each with the names and the numbers that it uses."""
+    options = [getattr(value, f.name) for value, _ in _objects(fact) for f in _fields(value)]
+    return "; ".join(map(_function, filter(callable, options)))
+
+
+def _function(function: object) -> str:
+    if isinstance(function, functools.partial):
+        given = _settings([*function.args, *function.keywords.values()])
+        return f"{_function(function.func)} with {given}"
+    if not inspect.isfunction(plain := inspect.unwrap(function)):  # type: ignore[arg-type]
+        return f"{_show(function)}{_settings(getattr(function, '__dict__', {}).values())}"
+    seen, code = inspect.getclosurevars(plain), plain.__code__
+    bound = {**seen.globals, **seen.nonlocals, **(plain.__kwdefaults__ or {})}
+    # Which integers are among a function's constants depends on the version of Python.
+    floats = [constant for constant in code.co_consts if isinstance(constant, float)]
+    used = _settings([*map(bound.get, sorted(bound)), *(plain.__defaults__ or ()), *floats])
+    return f"{plain.__name__}({', '.join([*sorted(code.co_names), *map(str, used)])})"
+
+
+def _settings(values: Iterable[object]) -> list[object]:
+    """The numbers, words and short arrays among some values."""
+    arrays = (np.asarray(v) for v in values if isinstance(v, _SETTINGS) and np.size(v) <= 64)
+    return [array.tolist() for array in arrays]
 
 
 def _objects(fact: object) -> list[tuple[object, str]]:

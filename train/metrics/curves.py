@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -116,17 +116,20 @@ def samples(metric: Metric, prediction: Array, target: Array, weight: Array) -> 
     return {"samples": metric._samples(prediction, target, weight)} if own else {}  # type: ignore[attr-defined]
 
 
-def doubt(metric: Metric, totals: Mapping[str, Any]) -> str | None:
-    """A warning, if an area from histograms may be far from the exact one."""
-    if not isinstance(metric, Area) or metric.error_bound or "samples" in totals:
+def doubt(metric: Metric, totals: Mapping[str, Any], logged: Iterable[Metric]) -> str | None:
+    """A warning, if an area from histograms may be far from the exact one and no log says so."""
+    if not isinstance(metric, Area) or "samples" in totals:
+        return None
+    if any(isinstance(other, type(metric)) and other.error_bound for other in logged):
         return None
     bound = dataclasses.replace(metric, error_bound=True).result(totals)
     if not (np.asarray(bound) > _WIDE).any():
         return None
     return (
         f"may be off by {np.nanmax(bound):.2g}: it comes from histograms, and many scores share a "
-        "bin.\nIt is exact in validation and evaluate, for up to 16 million scores. Raising bins= "
-        "helps, unless logits exceed 50."
+        "bin. That does no harm where they are equal.\nIt is exact in validation and evaluate, for "
+        f"up to 16 million scores. Raise bins=, or add train.{type(metric).__name__}"
+        "(error_bound=True) to the metrics, which logs the bound in place of this warning."
     )
 
 

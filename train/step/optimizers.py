@@ -145,17 +145,26 @@ def scaled(updates: Tree, old: object, new: object, scale: jax.Array) -> tuple[T
             return after
         before = next(remaining)
         change = jax.tree.map(less, before.z, after.z)
-        # The update of y is linear in z, with the weight that the average gives to the new z.
-        newest = jnp.nan_to_num(1 - before.weight_sum / after.weight_sum)
-        factor, by_path = after.b1 * newest + 1 - after.b1, dict(jax.tree.leaves_with_path(change))
-        result = jax.tree.map_with_path(
-            lambda path, update, other: (
-                update + factor * by_path[path] if path in by_path else other
-            ),
-            updates,
-            result,
+        # The average weighs each z by the square of its rate, so it too comes to rest.
+        weight = scale**2 * (after.weight_sum - before.weight_sum)
+        total = jnp.where(scale == 1, after.weight_sum, before.weight_sum + weight)
+        newest = jnp.nan_to_num(weight / total)
+        ratio = jnp.where(total > 0, scale**2 * after.weight_sum / total, 1)
+        z, b1 = jax.tree.map(jnp.add, after.z, change), after.b1
+        moves, changes = (
+            dict(jax.tree.leaves_with_path(tree))
+            for tree in (jax.tree.map(jnp.subtract, after.z, before.z), change)
         )
-        return after._replace(z=jax.tree.map(jnp.add, after.z, change))
+
+        def update_of(path: Any, update: Any, other: Any) -> Any:
+            """y moves by b1 times the average's move, and by the rest times that of z."""
+            if path not in moves:
+                return other
+            averaged = (ratio - 1) * (update - (1 - b1) * moves[path])
+            return update + (averaged + (b1 * newest + 1 - b1) * changes[path]).astype(update.dtype)
+
+        result = jax.tree.map_with_path(update_of, updates, result)
+        return after._replace(z=z, weight_sum=total.astype(after.weight_sum.dtype))
 
     new = jax.tree.map(rescale, new, is_leaf=lambda part: isinstance(part, kind))
     return result, new

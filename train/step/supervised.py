@@ -193,7 +193,8 @@ class Supervised(Program):
             fit_scalers.check_groups(self.model.graph, encoding, dataset.unseen)
 
     def doubts(self, totals: Statistics) -> dict[str, str]:
-        found = {key: curves.doubt(m, totals[key]) for key, m in self.objective.metrics.items()}
+        metrics = self.objective.metrics
+        found = {key: curves.doubt(m, totals[key], metrics.values()) for key, m in metrics.items()}
         return {key: text for key, text in found.items() if text}
 
     def describe(self) -> dict[str, object]:

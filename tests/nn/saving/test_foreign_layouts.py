@@ -77,3 +77,13 @@ def test_a_pytorch_state_dict_with_a_linear_after_flatten(dtype):
     x = torch.randn(5, 1, 4, 4)
     expected = theirs.float()(x).detach()
     np.testing.assert_allclose(model.predict(weights, x.permute(0, 2, 3, 1)), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "between", [[nn.Reshape((8,))], [nn.Flatten(), nn.LayerNorm(use_scale=False, use_bias=False)]]
+)
+def test_every_way_to_flatten_a_convolution_is_told(between):
+    ends = nn.Conv(2, 3, use_bias=False, name="c"), nn.Dense(3, use_bias=False, name="fc")
+    tensors = {"c.weight": np.ones((2, 1, 3, 3)), "fc.weight": np.ones((3, 8))}
+    with pytest.warns(AxonalWarning, match="Flatten puts the channels last"):
+        nn.import_weights(tensors, model_of((4, 4, 1), ends[0], *between, ends[1]))

@@ -45,3 +45,8 @@ def test_too_many_scores_fall_back_on_histograms_and_say_so(monkeypatch):
     trainer, weights = identity(1, "binary_cross_entropy", ["roc_auc"])
     with pytest.warns(AxonalWarning, match=r"may be off by 0.5"):
         assert trainer.evaluate(weights, LOGITS.batch(2))["roc_auc"] == 0.5
+
+
+def test_a_logged_bound_takes_the_place_of_the_warning():
+    trainer, _ = identity(1, "binary_cross_entropy", ["roc_auc", train.RocAuc(error_bound=True)])
+    assert trainer.fit(LOGITS.batch(4), progress=False).history["roc_auc_error_bound"] == [0.5]
