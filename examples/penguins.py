@@ -9,6 +9,7 @@ to name the species of raw rows. The data is Palmer Station's, as shipped by `pa
 
 import argparse
 import importlib.resources
+import warnings
 from pathlib import Path
 
 import optax
@@ -16,6 +17,8 @@ import optax
 from axonal import data, nn, train
 
 MEASUREMENTS = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]
+# Some birds were not measured. That is expected here, and `report` counts the values.
+warnings.filterwarnings("ignore", r"Filled \d+ missing values in [^\n]*$")
 
 
 def fit(path: Path, epochs: int) -> None:
@@ -26,6 +29,7 @@ def fit(path: Path, epochs: int) -> None:
         missing="fill",
         missing_values=["NA"],  # Among words, NA would be one more word.
     )
+    print(f"Filled {penguins.report['filled_values']} missing values")
     training, held_out = penguins.shuffle(seed=0).split(0.7, stratify=True)
     encoding = training.encoding
 

@@ -27,8 +27,9 @@ else:
 
 prices = table.to_pandas().drop_duplicates(["symbol", "date"]).sort_values("date")
 print(f"{len(prices):,} prices, after removing {len(table) - len(prices):,} repeated rows")
-# A price of 0 is no price. It and a ticker's first row have no change, so their windows go.
+# A price of 0 is no price, so it has no change and its windows go.
 prices["change"] = 100 * prices.price.where(prices.price > 0).groupby(prices.symbol).pct_change()
+prices = prices[prices.duplicated("symbol")]  # A ticker's first row has no change either.
 windows = data.windows(prices, 30, features="change", time="date", group="symbol", missing="drop")
 past, future = windows.split(0.8)
 

@@ -97,8 +97,8 @@ class Summary(Report):
         )
 
     def _cells(self, row: Row, previous: str) -> list[str]:
-        options = [f"{name}={value}" for name, value in row.options.items()]
-        options += [f"pinned to {short_name(self.precision.full)}"] * row.pinned
+        options = " ".join(f"{name}={value}" for name, value in row.options.items())
+        options += f"\npinned to {short_name(self.precision.full)}" * row.pinned
         alike: dict[str, list[str]] = {}
         for name, spec in (*row.params.items(), *row.state.items()):
             form = f"{short_name(spec.dtype)}{''.join(f'[{n}]' for n in spec.shape)}"
@@ -115,7 +115,7 @@ class Summary(Report):
             row.name + kind + ("" if row.inputs in ((previous,), ()) else f" <- {sources}"),
             ", ".join(map(_shape, row.input_shapes)),
             ", ".join(map(_shape, row.output_shapes)),
-            " ".join(options),
+            options.lstrip(),
             arrays,
         ]
 
