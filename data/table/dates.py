@@ -158,7 +158,9 @@ def _breaks(years: Iterable[int], first: int) -> tuple[int, int, int]:
 def _respelt(text: str, date_format: str) -> str:
     """A date of the given format in a clear form; other text as it is."""
     try:
-        moment = datetime.strptime(text, date_format)
+        # Python 3.15 no longer assumes the year 1900 by itself.
+        yearless = not re.search("%[YyGcx]", date_format)
+        moment = datetime.strptime(text + " 1900" * yearless, date_format + " %Y" * yearless)
     except (ValueError, re.error):
         return text
     year = f"{moment:%y}" if "%y" in date_format else f"{moment.year:04}"

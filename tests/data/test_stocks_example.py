@@ -13,8 +13,8 @@ def test_the_example_leaves_out_repeated_rows_and_zero_prices(tmp_path, monkeypa
         price = 0 if i == 40 else 20 + i % 3
         (tmp_path / f"{day}.csv").write_text(f"T,{10 + i},7.5\nT,{10 + i},7.5\nNA,{price},8\n")
     monkeypatch.setattr(sys, "argv", ["stocks.py", str(tmp_path), "--quick"])
-    # Each ticker's first window has no first change, and two reach the price of 0.
-    with pytest.warns(UserWarning, match="Left out 4 windows"):
+    # Two windows reach the price of 0.
+    with pytest.warns(UserWarning, match="Left out 2 windows"):
         names = runpy.run_path(str(EXAMPLE))
     assert "84 prices, after removing 42 repeated rows" in capsys.readouterr().out
     assert len(names["past"]) + len(names["future"]) == 20
