@@ -2,6 +2,7 @@
 
 _TRAIN = "train.Trainer(model, loss, optimizer, metrics).fit(dataset, epochs)"
 _CHAIN = 'nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(8) >> nn.ReLU())'
+_LAST_NODE = f"A model takes its last node, and finds the inputs itself: {_CHAIN}."
 _DATASET = "data.from_arrays(x, y).batch(32)"
 _RATE = "Give the rate to the optimizer: train.Trainer(model, loss, optax.adam(1e-3))."
 _ACTIVATION = "An activation is a layer of its own: nn.Dense(64) >> nn.ReLU()."
@@ -80,14 +81,14 @@ KEYWORDS = {
     "initial_epoch": "Go on from state=run.state, or from resume=directory.",
     "steps_per_epoch": "An epoch is one pass over the dataset. For fewer steps, split it first.",
     "min_lr": "Pass min_scale=, which is a factor: min_lr divided by the optimizer's rate.",
-    "inputs": f"A model takes its last node, and finds the inputs itself: {_CHAIN}.",
+    "inputs": _LAST_NODE,
     "restore_best_weights": "Pass restore_best=.",
 }
 
 # How to make the calls whose arguments differ from those of their namesakes.
 CALLS = {
     "Input": 'An input has a name, and a shape with the batch axis: nn.Input("x", (None, 4)).',
-    "Model": f"A model takes its last node, and finds the inputs itself: {_CHAIN}.",
+    "Model": _LAST_NODE,
     "Model.predict": "A model holds no weights, so pass them: model.predict(run.weights, x).",
     "Model.apply": "A model holds no weights, so pass them: model.apply(weights, x).",
     "Model.forward": "A model holds no weights, so pass them: model.forward(weights, x).",

@@ -103,7 +103,8 @@ class Layer(_Options):
         """Raise a `ConfigError` about an option unless `valid`."""
         if not valid:
             found = getattr(self, option)
-            raise ConfigError(f"{self.title}: {option} must be {expected}, but is {found!r}.")
+            problem = f"{self.title}: {option} must be {expected}, but is {found!r}."
+            raise ConfigError(f"{problem}\n{habits.POSITIONS.get((self.op, option), '')}".rstrip())
 
     def require_positive(self, *options: str) -> None:
         """Require options, each `None`, a whole number or a tuple of them, to be at least 1."""
@@ -121,10 +122,6 @@ class Layer(_Options):
                 kind, expected = _KINDS[field.type]
                 is_flag = isinstance(value, bool)
                 valid = isinstance(value, kind) and is_flag == (field.type is bool)
-                if not valid and (tip := habits.POSITIONS.get((self.op, field.name))):
-                    raise ConfigError(
-                        f"{self.title}: {field.name} must be {expected}, not {value!r}.\n{tip}"
-                    )
                 self.require(field.name, valid, expected)
             elif get_origin(field.type) is Literal and value not in get_args(field.type):
                 known = map(str, get_args(field.type))

@@ -12,7 +12,6 @@ from itertools import chain, islice
 from typing import IO
 
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet
 
 from axonal.data.table import delimited, json_lines, text

@@ -1,6 +1,7 @@
 """Runs of a table's rows that know where they came from, and the options for reading them."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -113,6 +114,11 @@ class Fragment:
     floats: Sequence[str] = ()
     reread: Callable[[Sequence[str]], Iterator["Fragment"]] = lambda names: iter(())
     local: Mapping[str, Any] = field(default_factory=dict)
+
+    def all_columns(self) -> Iterator["Fragment"]:
+        """The same file again, with every column that no other shares a name with."""
+        spellings = Counter(map(fold, self.names))
+        return self.reread([name for name in self.names if spellings[fold(name)] == 1])
 
     def first(self, column: str, mask: Any) -> str:
         """The place and the value of the first row that `mask` marks."""

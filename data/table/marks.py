@@ -1,12 +1,11 @@
 """Choosing the decimal mark of a column whose numbers, such as 1.250, allow either."""
 
-from collections import Counter
 from typing import Any
 
 import pyarrow.compute as pc
 
 from axonal.data.table import numbers
-from axonal.data.table.fragments import Fragment, fold
+from axonal.data.table.fragments import Fragment
 from axonal.data.table.survey import Survey, total
 from axonal.errors import DataError
 
@@ -76,8 +75,8 @@ class Marks:
         file, survey = fragment.span.file, self._survey
         if file not in self._of_file:
             if not self._all_surveyed:
-                survey, spellings = Survey(survey.options), Counter(map(fold, fragment.names))
-                for each in fragment.reread([n for n in fragment.names if spellings[fold(n)] == 1]):
+                survey = Survey(survey.options)
+                for each in fragment.all_columns():
                     survey.observe(each)
                 survey.decide()
             self._of_file[file] = set().union(*survey.marks_of_numbers(file).values())

@@ -138,4 +138,5 @@ def _as_used(encoding: Encoding, loader: Loader, windows: Mapping[str, Any] | No
     if not (windows and (trained := encoding.get("windows"))):
         return encoding
     keys = ("length",) if windows["horizon"] is None else ("length", "horizon", "per_step")
-    return Encoding({**encoding, "windows": {**trained, **{key: windows[key] for key in keys}}})
+    form = {**trained, **{key: windows[key] for key in keys}}
+    return encoding if form == trained else Encoding({**encoding, "windows": form})

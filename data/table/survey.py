@@ -252,9 +252,11 @@ def _count_dates(column: Column, file: str, strings: Any) -> int:
     valid = pc.or_(day, month)
     times.years |= spelt.short_years()
     times.days |= spelt.short_years("day")
-    times.year_first &= _all(spelt.unclear) and spelt.local("year").null_count == strings.null_count
+    times.year_first &= _all(spelt.unclear)
     if times.year_first:
-        times.rising = {order for order in times.rising if _rising(spelt.local(order))}
+        by_order = {"day": readings[0], "month": readings[1], "year": spelt.local("year")}
+        times.year_first = by_order["year"].null_count == strings.null_count
+        times.rising = {order for order in times.rising if _rising(by_order[order])}
     short = pc.and_(spelt.period, pc.equal(pc.binary_length(spelt.date["year"]), 2))
     months, years = (spelt.date[part].filter(short) for part in ("month", "year"))
     times.like_days += _repeats(months) - _repeats(years)

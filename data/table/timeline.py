@@ -1,7 +1,6 @@
 """Checks on the course of time in a series: its direction, and its gaps."""
 
 import re
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,8 @@ _TIME_NAMES = {"date", "time", "datetime", "timestamp", "year"}
 
 def unordered_column(source: Source, start: Fragment, groups: Array) -> str | None:
     """A column of dates that the rows of each group do not follow, if they follow none."""
-    spellings = Counter(map(fold, start.names))
-    names = [name for name in start.names if spellings[fold(name)] == 1]
     date_format, candidates = source.options.date_format, {}
-    for fragment, _ in zip(start.reread(names), range(2), strict=False):
+    for fragment, _ in zip(start.all_columns(), range(2), strict=False):
         for name, array in fragment.columns.items():
             if _holds_times(name, array[:50], date_format):
                 candidates[name] = is_dated(array.type) or not _numeric(array[:50])

@@ -52,8 +52,8 @@ class Entry:
 
     def _trace(self, structure: Any, rows: tuple[Any, ...]) -> bool:
         with self._program.precision.scope():
-            narrowed = jax.dtypes.canonicalize_dtype
-            specs = [jax.ShapeDtypeStruct((1, *shape), narrowed(dtype)) for shape, dtype in rows]
+            canonical = jax.dtypes.canonicalize_dtype
+            specs = [jax.ShapeDtypeStruct((1, *shape), canonical(dtype)) for shape, dtype in rows]
             after = jax.eval_shape(self._augment, structure.unflatten(specs))
         return [x.shape for x in jax.tree.leaves(after)] != [x.shape for x in specs]
 

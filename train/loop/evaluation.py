@@ -16,13 +16,14 @@ def read_logs(program: Program, totals: Totals) -> Logs:
     return _logs(program, sums.read(totals))
 
 
-def tell_doubts(program: Program, statistics: Statistics, told: set[str]) -> None:
-    """Warn of each log that may be far from its exact value, unless it is among those `told`."""
+def final_logs(program: Program, statistics: Statistics, told: set[str]) -> Logs:
+    """The logs of a whole pass. Those that may be far off get a warning, unless already `told`."""
     with np.errstate(divide="ignore", invalid="ignore"):
         doubts = program.doubts(statistics)
     for name in doubts.keys() - told:
         told.add(name)
         warn(f"{name!r} {doubts[name]}")
+    return _logs(program, statistics)
 
 
 def _logs(program: Program, statistics: Statistics) -> Logs:
@@ -59,5 +60,4 @@ def evaluate(
                     raise DataError(f"batch {start - 1} is not valid for this model.")
             collected.add(totals.pop("samples", {}))
     statistics = collected.joined(sums.read(totals))
-    tell_doubts(program, statistics, set() if told is None else told)
-    return _logs(program, statistics)
+    return final_logs(program, statistics, set() if told is None else told)

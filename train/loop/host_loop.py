@@ -68,10 +68,8 @@ class HostLoop:
             return
         with self._interrupts.held():
             run.flush()
-        run.tell_doubts()
-        logs = (
-            run.epoch_logs() | run.validate() | progress.last_of_steps(self._handlers.added_names)
-        )
+        logs = run.final_logs() | run.validate()
+        logs |= progress.last_of_steps(self._handlers.added_names)
         with self._interrupts.held():
             progress.end_epoch(logs)
             self._display.end_epoch(progress.epoch - 1, logs)

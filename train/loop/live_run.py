@@ -5,7 +5,7 @@ import numpy as np
 from axonal.errors import DivergenceError
 from axonal.train import totals as sums
 from axonal.train.loop.device_loop import CompiledLoop, Runner
-from axonal.train.loop.evaluation import evaluate, read_logs, tell_doubts
+from axonal.train.loop.evaluation import evaluate, final_logs, read_logs
 from axonal.train.loop.feed import Chunk, Feed
 from axonal.train.loop.rewind import Rewind, at_position
 from axonal.train.progress import Progress
@@ -117,10 +117,10 @@ class LiveRun:
         """The training logs of the epoch so far; none before its first step."""
         return read_logs(self.program, self.progress.totals) if self.progress.totals else {}
 
-    def tell_doubts(self) -> None:
-        """Warn, once, of training logs that may be far from their exact values."""
-        if self.progress.totals:
-            tell_doubts(self.program, sums.read(self.progress.totals), self._told)
+    def final_logs(self) -> Logs:
+        """The training logs of an epoch that has ended, with a warning of any that may be off."""
+        totals = self.progress.totals
+        return final_logs(self.program, sums.read(totals), self._told) if totals else {}
 
     def logs(self) -> Logs:
         """The logs of the epoch so far, or else of the latest one."""

@@ -73,8 +73,13 @@ def test_the_table_fits_80_columns_on_any_terminal(forecast, awkward, monkeypatc
 
 def test_a_narrow_terminal_gets_fewer_columns_instead_of_broken_cells(monkeypatch):
     model = nn.Model(nn.Input("image", (None, 28, 28, 1)) >> nn.Conv(32, 3, padding="same"))
-    for columns, header in (("80", "Output shape"), ("120", "Output shape")):
+    for columns, header in (
+        ("80", "Output shape"),
+        ("120", "Output shape"),
+        ("140", "Input shape"),
+    ):
         monkeypatch.setenv("COLUMNS", columns)
+        assert ("Input shape" in str(model.summary())) == (columns == "140")
         text = str(model.summary())
         for whole in (header, "(None, 28, 28, 32)", "padding='same'", "kernel: f32[3][3][1][32]"):
             assert whole in text

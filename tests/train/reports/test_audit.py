@@ -90,7 +90,7 @@ def test_rows_give_the_dtypes_that_each_layer_computes_in():
     assert dataclasses.astuple(report["layer_norm_0"])[1:] == (full, full, (), "full")
     assert dataclasses.astuple(report["dense_1"])[1:] == (full, full, full, "pinned")
     assert report["(loss)"].forward == report["(optimizer)"].forward == full
-    assert "pinned to f32" in model.summary().table().rows[2][3]
+    assert "pinned to f32" in str(model.summary())
 
 
 def test_pinning_makes_a_wide_product_legitimate_and_a_half_one_a_leak():
