@@ -245,14 +245,14 @@ def _as_trained(array: Any, column: Column) -> Any:
     narrower = {pa.float64(): pa.float32(), pa.list_(pa.float64()): pa.list_(pa.float32())}
     if column.trained.get("dtype") != "float32" or array.type not in narrower:
         return array
-    if array.type == pa.float64():
-        # A whole number that is neither a float32 nor the spelling of one would change.
-        large = array.filter(pc.greater(pc.abs(array), 2.0**24))
-        near = large.cast(pa.float32(), safe=False)
-        spelt = near.cast(pa.string()).cast(pa.float64())
-        if total(pc.and_(pc.not_equal(large, near), pc.not_equal(large, spelt))):
-            return array
-    return array.cast(narrower[array.type], safe=False)
+    rounded = array.cast(narrower[array.type], safe=False)
+    if array.type == pa.float64() and total(large := pc.greater(pc.abs(array), 2.0**24)):
+        # A whole number that is neither a float32 nor the spelling of one keeps its value.
+        spelt = rounded.cast(pa.string()).cast(pa.float64())
+        kept = pc.and_(large, pc.and_(pc.not_equal(array, rounded), pc.not_equal(array, spelt)))
+        if total(kept):
+            return pc.if_else(kept, array, rounded.cast(pa.float64()))
+    return rounded
 
 
 def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: str = "") -> None:

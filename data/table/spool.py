@@ -22,6 +22,9 @@ class Spool:
         self.rows = 0
 
     def add(self, block: Array) -> None:
+        if self.file and block.dtype != self.blocks[0].dtype:
+            block = block.astype(np.result_type(block, self.blocks[0]))
+            self._widen(block.dtype)
         self.rows += len(block)
         if not self.on_disk:
             self.blocks.append(block)
@@ -36,6 +39,13 @@ class Spool:
                 f"cannot keep the streamed table in {tempfile.gettempdir()} ({brief(error)}).\n"
                 "Set TMPDIR to a folder on a disk with room for its numbers."
             ) from None
+
+    def _widen(self, dtype: np.dtype[np.generic]) -> None:
+        """A file has one dtype, so a wider block has the earlier ones written again."""
+        if dtype != self.blocks[0].dtype:
+            earlier, self.file, self.rows = self.finish(), None, 0
+            for block in blocks(earlier, range(len(earlier))):
+                self.add(block.astype(dtype))
 
     def finish(self) -> Array:
         if self.file is None:

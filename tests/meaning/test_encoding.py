@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -147,3 +148,13 @@ def test_new_two_digit_years_may_run_across_the_end_of_the_training_s_century(sa
     encoding = data.windows(save("t,v\n1/31/90,0\n1/31/91,0\n"), 1, time="t").encoding
     new = save("t,v\n" + "".join(f"1/31/{year},{year}\n" for year in range(67, 71)))
     assert everything(data.windows(new, encoding=encoding)).y.ravel().tolist() == [68, 69, 70]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("row", [0, 300])
+def test_one_wide_value_changes_no_other_row_of_its_file(save, stream, row):
+    encoding = data.from_table(pd.DataFrame({"v": [0.1]}, dtype="float32"), "v").encoding
+    written, expected = ["0.1"] * 301, [float(np.float32(0.1))] * 301
+    written[row], expected[row] = "16777217.0", 16777217
+    found = data.from_table(save("\n".join(["v", *written])), encoding=encoding, stream=stream)
+    assert everything(found).x.tolist() == expected
