@@ -11,16 +11,17 @@ from rich.cells import cell_len, chop_cells
 
 _GAP = 2
 _MIN_WIDTH = 10
-# A line may break after a space, a slash, an equals sign or the bracket of a call. A name
-# stays with what follows its colon.
-_BREAK = re.compile(r"(?<=[ /=])(?<!: )|(?<=\w\()")
+# A line may break after a space, a slash, the bracket of a call, or an equals sign before a long
+# value. A name stays with what follows its colon, and a shape stays in one piece.
+_BREAK = re.compile(r"(?<=[ /])(?<!: )(?![\w ,]*\d,?\))|(?<==)(?=\S{8})|(?<=\w\()")
 
 
 class Table(NamedTuple):
     """Plain text to lay out. A cell may hold several lines.
 
     Attributes:
-        narrow: The header and rows again in fewer columns, for a terminal that the others overflow.
+        narrow: The header and rows again in fewer columns, for a terminal on which the others
+            would break a word, or take more than about one line a row.
         ruled: Whether rules set apart rows that take several lines.
     """
 
@@ -55,10 +56,21 @@ def printable(text: str) -> str:
 
 def to_text(table: Table, width: int) -> str:
     """The table within `width` columns, ruled in ASCII."""
-    cells = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
-    if table.narrow and _full_width(cells) > width:
-        cells = [[printable(cell) for cell in row] for row in table.narrow]
-    widths = _fit(list(zip(*cells, strict=True)), width)
+    blocks, total, whole = _laid_out([table.header, *table.rows], width)
+    if table.narrow and not (whole and sum(map(len, blocks)) <= 1.5 * len(blocks)):
+        blocks, total, _ = _laid_out(table.narrow, width)
+    between = ["-" * total] * (table.ruled and any(len(block) > 1 for block in blocks[1:]))
+    body = [line for block in blocks[1:] for line in (*between, *block)][len(between) :]
+    title, *notes = (_wrap(printable(text), width) for text in (table.title, *table.notes))
+    rule = "=" * total
+    lines = [*title, rule, *blocks[0], rule, *body, rule]
+    return "\n".join(lines + [line for note in notes for line in note])
+
+
+def _laid_out(rows: Sequence[Sequence[str]], width: int) -> tuple[list[list[str]], int, bool]:
+    """Each row's lines, their width, and whether every word stays whole."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths, whole = _fit(list(zip(*cells, strict=True)), width)
     blocks = []
     for row in cells:
         wrapped = [_wrap(cell, size) for cell, size in zip(row, widths, strict=True)]
@@ -68,18 +80,7 @@ def to_text(table: Table, width: int) -> str:
             for lines, size in zip(wrapped, widths, strict=True)
         ]
         blocks.append([(" " * _GAP).join(line).rstrip() for line in zip(*padded, strict=True)])
-    total = sum(widths) + _GAP * (len(widths) - 1)
-    between = ["-" * total] * (table.ruled and any(len(block) > 1 for block in blocks[1:]))
-    body = [line for block in blocks[1:] for line in (*between, *block)][len(between) :]
-    title, *notes = (_wrap(printable(text), width) for text in (table.title, *table.notes))
-    rule = "=" * total
-    lines = [*title, rule, *blocks[0], rule, *body, rule]
-    return "\n".join(lines + [line for note in notes for line in note])
-
-
-def _full_width(cells: list[list[str]]) -> int:
-    columns = ("\n".join(column).split("\n") for column in zip(*cells, strict=True))
-    return sum(max(map(cell_len, lines)) + _GAP for lines in columns) - _GAP
+    return blocks, sum(widths) + _GAP * (len(widths) - 1), whole
 
 
 def _wrap(text: str, width: int) -> list[str]:
@@ -98,8 +99,11 @@ def _wrap(text: str, width: int) -> list[str]:
     return lines
 
 
-def _fit(columns: list[tuple[str, ...]], width: int) -> list[int]:
-    """Column widths that add up to `width`, taken from wherever they break the fewest lines."""
+def _fit(columns: list[tuple[str, ...]], width: int) -> tuple[list[int], bool]:
+    """Column widths that add up to `width`, and whether every word fits.
+
+    Room is taken from wherever that breaks the fewest lines.
+    """
     lines = [[line for cell in column for line in cell.split("\n")] for column in columns]
     lengths = [sorted(map(cell_len, column)) for column in lines]
     words = [
@@ -113,7 +117,7 @@ def _fit(columns: list[tuple[str, ...]], width: int) -> list[int]:
 
     while sum(widths) + _GAP * (len(widths) - 1) > width and max(widths) > 2:
         widths[min((i for i, size in enumerate(widths) if size > 2), key=harm)] -= 1
-    return widths
+    return widths, all(map(int.__ge__, widths, words))
 
 
 def to_html(table: Table) -> str:

@@ -46,6 +46,14 @@ def test_a_layer_takes_one_line_and_names_its_sources_only_outside_a_chain(monke
     ]
 
 
+def test_a_chain_shows_its_input_shapes_within_80_columns(forecast, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = str(forecast.summary(32)).splitlines()
+    assert "Input shape" in lines[2]
+    assert len(lines[4:-3]) == 6
+    assert " ".join(lines[5].split()).startswith("dense_0 (32, 90) (32, 128) units=128")
+
+
 def test_state_counts_as_not_trainable():
     summary = nn.Model(nn.Input("x", (None, 3)) >> nn.BatchNorm(), "bfloat16").summary()
     assert "12 (6 trainable, 6 not trainable)" in str(summary)
@@ -73,13 +81,9 @@ def test_the_table_fits_80_columns_on_any_terminal(forecast, awkward, monkeypatc
 
 def test_a_narrow_terminal_gets_fewer_columns_instead_of_broken_cells(monkeypatch):
     model = nn.Model(nn.Input("image", (None, 28, 28, 1)) >> nn.Conv(32, 3, padding="same"))
-    for columns, header in (
-        ("80", "Output shape"),
-        ("120", "Output shape"),
-        ("140", "Input shape"),
-    ):
+    for columns, header in (("80", "Output shape"), ("100", "Input shape"), ("140", "Input shape")):
         monkeypatch.setenv("COLUMNS", columns)
-        assert ("Input shape" in str(model.summary())) == (columns == "140")
+        assert ("Input shape" in str(model.summary())) == (columns != "80")
         text = str(model.summary())
         for whole in (header, "(None, 28, 28, 32)", "padding='same'", "kernel: f32[3][3][1][32]"):
             assert whole in text
