@@ -1,5 +1,6 @@
 """`windows`: from an array or a table to a dataset of sliding windows."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -38,6 +39,7 @@ def windows(
     missing: str = "raise",
     fill: Mapping[str, float] | None = None,
     unseen: str = "warn",
+    quiet: bool = False,
     **options: Any,
 ) -> Dataset:
     """Sliding windows over an array or a table, gathered per batch and never materialised.
@@ -64,6 +66,7 @@ def windows(
         missing: As in `from_table`; "drop" leaves out each window that needs a missing value.
         fill: As in `from_table`.
         unseen: As in `from_table`.
+        quiet: As in `from_table`; it covers repeated rows and short groups too.
         **options: The options of `read_table`.
     """
     trained = as_encoding(encoding)
@@ -92,8 +95,7 @@ def windows(
     from axonal.data.table import fragments, request, sources
     from axonal.data.table import windows as tables
 
-    own = ("features", "target", "time", "group", "stride", "per_step", "duplicates", "gaps")
-    reading = fragments.Options.checked(options, (*own, "encoding", "missing", "fill", "unseen"))
+    reading = fragments.Options.checked(options, inspect.signature(windows).parameters)
     table = sources.opened(source, request.with_encoding(reading, trained))
     if trained is not None:
         target = trained["target"] if target is None else target
@@ -103,7 +105,7 @@ def windows(
     if target is None and window.horizon is not None and isinstance(features, Mapping):
         raise ConfigError("windows with several inputs need target=, or horizon=None for none.")
     target = None if window.horizon is None else features if target is None else target
-    asked = request.Request.checked(Batch(features, target), trained, missing, fill, unseen)
+    asked = request.Request.checked(Batch(features, target), trained, missing, fill, unseen, quiet)
     series = tables.Series(time, group, stride, duplicates, gaps)
     return Dataset(tables.windows(table, asked, window, series))
 

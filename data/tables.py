@@ -1,5 +1,6 @@
 """Datasets from tables in files and from dataframes."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -51,6 +52,7 @@ def from_table(
     missing: str = "raise",
     fill: Mapping[str, float] | None = None,
     unseen: str = "warn",
+    quiet: bool = False,
     stream: bool | None = None,
     **options: Any,
 ) -> Dataset:
@@ -68,6 +70,7 @@ def from_table(
             with their training mean and drop the rows that lack a target.
         fill: Fill values to use in place of the mean, by column.
         unseen: "keep" silences the warning that much of a feature's text is not in the encoding.
+        quiet: Count what was filled or left out in the dataset's `report`, with no warning.
         stream: Whether to keep the numbers in a temporary file rather than in memory. By default,
             for files of over 256 MB.
         **options: The options of `read_table`.
@@ -75,7 +78,9 @@ def from_table(
     from axonal.data.table import build, fragments, request, sources
 
     trained = as_encoding(encoding)
-    own = ("features", "target", "weight", "encoding", "missing", "fill", "unseen", "stream")
+    own = inspect.signature(from_table).parameters
     reading = request.with_encoding(fragments.Options.checked(options, own), trained)
-    asked = request.Request.checked(Batch(features, target, weight), trained, missing, fill, unseen)
+    asked = request.Request.checked(
+        Batch(features, target, weight), trained, missing, fill, unseen, quiet
+    )
     return Dataset(build.rows(sources.opened(source, reading), asked, stream))

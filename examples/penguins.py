@@ -9,7 +9,6 @@ to name the species of raw rows. The data is Palmer Station's, as shipped by `pa
 
 import argparse
 import importlib.resources
-import warnings
 from pathlib import Path
 
 import optax
@@ -17,8 +16,6 @@ import optax
 from axonal import data, nn, train
 
 MEASUREMENTS = ["bill_length_mm", "bill_depth_mm", "flipper_length_mm", "body_mass_g"]
-# Some birds were not measured. That is expected here, and `report` counts the values.
-warnings.filterwarnings("ignore", r"Filled \d+ missing values in [^\n]*$")
 
 
 def fit(path: Path, epochs: int) -> None:
@@ -27,6 +24,7 @@ def fit(path: Path, epochs: int) -> None:
         features={"body": MEASUREMENTS, "island": "island", "sex": "sex"},
         target="species",
         missing="fill",
+        quiet=True,  # Some birds were not measured, and `report` counts the values.
         missing_values=["NA"],  # Among words, NA would be one more word.
     )
     print(f"Filled {penguins.report['filled_values']} missing values")

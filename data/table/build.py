@@ -48,7 +48,7 @@ def rows(source: Source, request: Request, stream: bool | None) -> Indexed:
         if not len(ids):
             raise DataError(f"every row lacks a value in {listing(map(repr, lost))}; none is left.")
     encoder = request.encoder(converter, loader, raw, ids)
-    arrays, report = encoder.arrays(), Report(converter.survey)
+    arrays, report = encoder.arrays(), Report(converter.survey, request.quiet)
     report.add_values(encoder, request.filled)
     report.add("dropped_rows", count(raw) - len(ids), "rows that lack a value in", lost)
     return Indexed(arrays, ids, origin=encoder, counts=report.told())

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -37,7 +37,7 @@ class Options:
     trained: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any], others: Sequence[str] = ()) -> "Options":
+    def checked(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> "Options":
         """Options from a user's keywords. `others` are the caller's own, for suggestions."""
         known = [option.name for option in fields(cls) if option.name != "trained"]
         for name in set(given) - set(known):

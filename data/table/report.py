@@ -15,8 +15,9 @@ _TRAILING = re.compile(r"\.+$|(?<=\d)\.0$")
 class Report:
     """Collects the counts of `dataset.report`, and the lines of the warning."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, quiet: bool = False) -> None:
         self.counts: dict[str, int] = {}
+        self._quiet = quiet
         self.lines = list(survey.doubts)[:3]
 
     def add(
@@ -24,6 +25,7 @@ class Report:
     ) -> None:
         if n:
             self.counts[key] = self.counts.get(key, 0) + n
+        if n and not self._quiet:
             self.lines.append(f"{verb} {n:,} {what} {listing(f'{v!r:.30}' for v in names)}.")
 
     def add_values(self, encoder: Encoder, filled: frozenset[str]) -> None:
@@ -42,6 +44,8 @@ class Report:
         self.lines += encoder.doubts(encoder.used)
 
     def told(self) -> tuple[tuple[str, int], ...]:
+        if not self._quiet and self.counts.keys() - {"gaps"}:
+            self.lines.append("With quiet=True, this is only counted, in dataset.report.")
         if self.lines:
             warn("\n".join(self.lines))
         return tuple(self.counts.items())

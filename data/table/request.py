@@ -35,10 +35,17 @@ class Request:
     missing: str
     fills: dict[str, float] | None
     tell_unseen: bool
+    quiet: bool
 
     @classmethod
     def checked(
-        cls, spec: Batch, encoding: Encoding | None, missing: str, fill: Any, unseen: str
+        cls,
+        spec: Batch,
+        encoding: Encoding | None,
+        missing: str,
+        fill: Any,
+        unseen: str,
+        quiet: bool,
     ) -> "Request":
         lookup("choice for missing", missing, dict.fromkeys(("raise", "drop", "fill")))
         tell_unseen = lookup("choice for unseen", unseen, {"warn": True, "keep": False})
@@ -66,7 +73,7 @@ class Request:
         if encoding and missing == "fill" and not encoding["fills"]:
             raise ConfigError('this encoding has no fill values: fit it with missing="fill".')
         fills = dict(fill or {}) if missing == "fill" else None
-        return cls(spec, encoding, missing, fills, tell_unseen)
+        return cls(spec, encoding, missing, fills, tell_unseen, quiet)
 
     @cached_property
     def filled(self) -> frozenset[str]:

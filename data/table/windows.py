@@ -85,7 +85,7 @@ def windows(source: Source, request: Request, window: Window, series: Series) ->
     kinds = {key: kind for key, kind in ((time, "time"), (group, "text")) if key}
     loader, converter = request.loader(), request.converter(source.options, kinds)
     rows = _load(source, request, converter, loader, series)
-    report = Report(converter.survey)
+    report = Report(converter.survey, request.quiet)
     if time is None and (column := timeline.unordered_column(source, rows.start, rows.groups)):
         report.lines.append(
             f"The rows are not in the order of {column!r}, and windows take them as they come.\n"

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from axonal import ConfigError, DataError, data
+from axonal import AxonalWarning, ConfigError, DataError, data
 
 ROWS = {
     "age": [30, 40, 50, 90],
@@ -145,3 +145,11 @@ def labelled(**options):
 def test_a_mistake_names_its_cause(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_quiet_counts_what_was_filled_without_a_warning():
+    rows = {"a": [1.0, None, 3.0], "y": [0, 1, None]}
+    with pytest.warns(AxonalWarning, match=r"Filled 1 (?s:.*)quiet=True"):
+        data.from_table(rows, ["a"], "y", missing="fill")
+    table = data.from_table(rows, ["a"], "y", missing="fill", quiet=True)
+    assert table.report == {"filled_values": 1, "dropped_rows": 1}

@@ -106,7 +106,8 @@ def assert_same(found, expected, rows, note):
 @pytest.fixture(autouse=True)
 def _fills_are_expected():
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"Filled \d+ missing values in 'stock'\.$", AxonalWarning)
+        filled = r"Filled \d+ missing values in 'stock'\.\nWith quiet=True.*$"
+        warnings.filterwarnings("ignore", filled, AxonalWarning)
         yield
 
 
