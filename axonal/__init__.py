@@ -3,6 +3,9 @@
 Import its three parts with `from axonal import data, nn, train`.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from axonal.errors import (
     AxonalError,
     AxonalWarning,
@@ -15,6 +18,10 @@ from axonal.errors import (
     ShapeError,
 )
 
+if TYPE_CHECKING:
+    from axonal.predictor.predictor import Predictor
+    from axonal.wiring import features
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -26,5 +33,17 @@ __all__ = [
     "DeviceError",
     "DivergenceError",
     "PrecisionError",
+    "Predictor",
     "ShapeError",
+    "features",
 ]
+
+# These need JAX, which `axonal doctor` must be able to do without.
+_ON_USE = {"Predictor": "axonal.predictor.predictor", "features": "axonal.wiring"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_USE:
+            raise AttributeError(f"module 'axonal' has no attribute {name!r}")
+        return getattr(importlib.import_module(_ON_USE[name]), name)

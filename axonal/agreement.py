@@ -93,5 +93,11 @@ def _windows(trained: Encoding, given: Encoding, targets: bool) -> Iterator[str]
     for option in ("length", "horizon") if targets else ("length",):
         if new[option] != old[option]:
             yield f"its windows have the {option} {new[option]}, but had {old[option]}"
+    for option in ("static", "future", "calendar"):
+        if new.get(option) != old.get(option):
+            yield f"its windows have {option}={new.get(option)}, but had {old.get(option)}"
+    steps = [form.get("frequency") for form in (old, new)]
+    if None not in steps and steps[0] != steps[1]:
+        yield f"its rows have the frequency {steps[1]!r}, but had {steps[0]!r}"
     if old["time"] and new["time"] is None:
         yield f"its rows are not ordered by time, but were by {old['time']!r}"

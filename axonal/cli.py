@@ -2,13 +2,20 @@
 
 import argparse
 import math
+import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
-from axonal import __version__
+from axonal import __version__, extras
 from axonal.doctor import machine, probe
 from axonal.doctor.report import Report
 from axonal.errors import AxonalError
+
+_READING = dict.fromkeys(("charset", "date_format", "decimal", "delimiter", "sheet"), str) | {
+    "skip": int,
+    "skip_footer": int,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,6 +44,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     summary.add_argument("file", help="a file written by nn.save")
     summary.set_defaults(run=_summary)
 
+    predict = commands.add_parser(
+        "predict",
+        help="write a saved predictor's answers for a table",
+        description="Write a row of answers for each row or, for a model of windows, its forecast.",
+    )
+    predict.add_argument("model", help="a file written by Predictor.save")
+    predict.add_argument("rows", nargs="+", help="files, folders or globs")
+    predict.add_argument("-o", "--output", required=True, help="a .csv or .parquet file")
+    predict.add_argument("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy")
+    predict.add_argument("--future", metavar="FILE", help="the times and columns to come")
+    predict.add_argument("--missing", choices=("raise", "drop"), help="drop leaves answers empty")
+    predict.add_argument("--unseen", choices=("warn", "keep"), help="keep gives no warning")
+    predict.add_argument("--quiet", action="store_true", help="do not tell of filled values")
+    reading = predict.add_argument_group("reading", "as the options of data.read_table")
+    for name, kind in _READING.items():
+        reading.add_argument(f"--{name.replace('_', '-')}", type=kind)
+    predict.set_defaults(run=_predict)
+
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
@@ -58,6 +83,28 @@ def _summary(options: argparse.Namespace) -> int:
 
     model, _ = nn.load(options.file)
     print(model.summary())
+    return 0
+
+
+def _predict(options: argparse.Namespace) -> int:
+    extras.require("pyarrow", "tables")
+    from axonal.predictor import writing
+    from axonal.predictor.predictor import Predictor
+
+    names = ("missing", "unseen", "quiet", *_READING)
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    # As an exception, the signal lets the unfinished file be removed.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"Warning: {text}", file=sys.stderr)
+            predictor, path = Predictor.load(options.model), options.output
+            rows = writing.write(
+                predictor, options.rows, path, options.keep, options.future, **given
+            )
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    print(f"Wrote {rows:,} rows to {path}")
     return 0
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
 
+FORMULA = r"^([\t\r\n]|[\s\xa0]*[-=+@])"  # A spreadsheet would run a cell that starts so.
 _GAP = 2
 _MIN_WIDTH = 10
 # A line may break after a space, a slash, the bracket of a call, or an equals sign before a long
@@ -52,6 +53,11 @@ def printable(text: str) -> str:
     shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     encoding = getattr(sys.stdout, "encoding", None) or "ascii"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def inert(text: str) -> str:
+    """Text for a CSV's cell, which a spreadsheet will not take for a formula."""
+    return "'" * bool(re.match(FORMULA, text)) + text
 
 
 def to_text(table: Table, width: int) -> str:

@@ -98,6 +98,10 @@ class Source(ABC):
         """Tells these examples from others, if they are known before they are read."""
         return None
 
+    def keys(self) -> Any:
+        """An Arrow table that tells each example's place in the source."""
+        raise ConfigError("a generator or loader does not say where its examples come from.")
+
     def steps(self, batching: Batching) -> int | None:
         """The number of batches in an epoch, if known."""
         return batching.steps(self.examples) if batching.size and self.examples else None
@@ -177,6 +181,15 @@ class Dataset:
     def report(self) -> dict[str, int]:
         """Counts of the rows, values and groups that were dropped, filled or unseen on reading."""
         return dict(self._source.report)
+
+    def keys(self) -> Any:
+        """An Arrow table that says which example each of `predict`'s rows belongs to.
+
+        It has the `row` in the source, from 0. For windows it has the group, the time of the
+        window's last row as `origin`, and the time of its target, or a list for several.
+        """
+        keys = self._source.keys()
+        return keys[: len(self) * self._batching.size] if self._batching.drop else keys
 
     def shuffle(self, seed: int | None = 0, *, buffer_bytes: int = BUFFER_BYTES) -> "Dataset":
         """Give the examples in a new order each epoch or, with `None`, in their natural order.

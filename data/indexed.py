@@ -11,7 +11,7 @@ import numpy as np
 from axonal.data import mapped
 from axonal.data.batch import Array, Batch, checksum, count, leaves, place, portion, row_bytes, take
 from axonal.data.dataset import Batches, Batching, Cut, Resident, Share, Source
-from axonal.data.splits import Ids, divide, expand, need_both
+from axonal.data.splits import Ids, divide, expand, need_both, row_keys
 from axonal.encoding import Encoding
 from axonal.errors import warn
 
@@ -70,6 +70,9 @@ class Indexed(Source):
 
     def unseen(self, column: str) -> list[str]:
         return list(self._unseen.get(column, ())) if self.origin and self.origin.tell_unseen else []
+
+    def keys(self) -> Any:
+        return row_keys(self.ids)
 
     def checksum(self) -> str:
         if not self.on_disk:

@@ -19,7 +19,7 @@ from axonal.data.batch import (
     whole,
 )
 from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
-from axonal.data.splits import divide, expand, need_both
+from axonal.data.splits import divide, expand, need_both, row_keys
 from axonal.errors import ConfigError, DataError
 
 
@@ -125,6 +125,9 @@ class Sequences(Source):
 
     def signature(self, batching: Batching) -> dict[str, Any]:
         return {"buckets": self.edges.tolist()}
+
+    def keys(self) -> Any:
+        return row_keys(self.ids)
 
     def checksum(self) -> str:
         stored = leaves(Batch(self.values, self.step_targets)), leaves(self.rows)

@@ -3,23 +3,29 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal
 
 import numpy as np
 
 from axonal.data.batch import Array, Batch, as_array, as_batch, count, each, whole
 from axonal.data.dataset import Dataset
+from axonal.data.frequency import Frequency
 from axonal.data.sources import native
-from axonal.data.windowing import Window, Windows
+from axonal.data.windowing import Window, Windows, check_choices
 from axonal.encoding import as_encoding
-from axonal.errors import ConfigError, DataError, lookup, warn
+from axonal.errors import ConfigError, DataError, warn
 
 
 class _Default(int):
     """A default that can be told from the same number given by the caller."""
 
 
-_NEXT_ROW = _Default(1)
+class _DefaultText(str):
+    """The same for text."""
+
+
+_NEXT_ROW, _RAISE = _Default(1), _DefaultText("raise")
 
 
 def windows(
@@ -31,10 +37,15 @@ def windows(
     target: Any = None,
     time: str | Literal[False] | None = None,
     group: str | None = None,
+    static: Any = None,
+    future: Any = None,
+    calendar: bool | Sequence[str] = False,
+    exclude: str | Sequence[str] = (),
     stride: int = 1,
     per_step: bool = False,
-    duplicates: str = "raise",
-    gaps: str = "warn",
+    duplicates: str = _RAISE,
+    frequency: str | float | timedelta | None = None,
+    gaps: str | None = None,
     encoding: Mapping[str, Any] | None = None,
     missing: str = "raise",
     fill: Mapping[str, float] | None = None,
@@ -50,19 +61,26 @@ def windows(
         horizon: How many steps the target lies after the window's last row. A list of steps gives
             `y` an axis for them, and None gives windows without targets, to forecast from.
         features: Columns as in `from_table`, or positions in an array; by default all but the
-            time and group. An input that is just the group column comes once per window.
+            time, group, static and excluded ones. An input that is just the group column comes
+            once per window.
         target: The same, or an array as long as the series; by default the features.
         time: The column of dates or numbers that orders the rows. False keeps them as they come,
             whatever their dates.
         group: The column that tells series apart. No window crosses from one to the next.
+        static: Columns that come once per window, from its last row.
+        future: Columns that are known in advance, and are read at the target's times.
+        calendar: Adds the input `calendar`, with a sine and a cosine at the target's times for
+            each of "hour", "weekday", "day", "month" and "year_day". True chooses by the step.
+        exclude: Columns to leave out of the default features.
         stride: The rows from the start of one window to the start of the next.
         per_step: Give every row of a window a target, `horizon` steps after that row, as a
             language model needs: `y` is `(batch, length, ...)`.
         duplicates: For a time repeated in a group: "raise", or keep the "first" or "last" row.
-        gaps: For windows over a step in time that is far longer than usual: "warn", "keep" them
-            silently, or "drop" them.
-        encoding: As in `from_table`. It also gives `length`, `horizon`, `per_step`, `time` and
-            `group`.
+        frequency: The step between rows, such as "day", "business day", "15 minutes" or a number.
+        gaps: For windows over missing rows: "raise", "warn", "keep" them silently, "drop" them,
+            or "fill" the gap with the row before it. The default is "raise" with a `frequency`.
+            Without one it is "warn", and a gap is a step far longer than usual.
+        encoding: As in `from_table`. It also gives every option above but `stride`.
         missing: As in `from_table`; "drop" leaves out each window that needs a missing value.
         fill: As in `from_table`.
         unseen: As in `from_table`.
@@ -72,12 +90,14 @@ def windows(
     trained = as_encoding(encoding)
     form = (trained and trained.get("windows")) or {}
     window, stride = _window(length, horizon, per_step, form), whole("stride", stride)
-    lookup("choice for duplicates", duplicates, dict.fromkeys(("raise", "first", "last")))
-    lookup("choice for gaps", gaps, dict.fromkeys(("warn", "keep", "drop")))
+    duplicates = form.get("duplicates", "raise") if duplicates is _RAISE else duplicates
+    step, gaps = _step(frequency, gaps, form)
+    check_choices(duplicates, gaps, step)
     for option, key in (("time", None if time is False else time), ("group", group)):
         if not isinstance(key, str | None):
             raise ConfigError(f"{option} must be the name of one column, got {key!r:.60}.")
-    tabular = time or group or encoding or fill or options or missing != "raise"
+    extras = static is not None or future is not None or calendar or exclude
+    tabular = time or group or encoding or fill or options or missing != "raise" or extras or step
     if not (_is_table(source) or (tabular and isinstance(source, Mapping))):
         if tabular:
             raise ConfigError(
@@ -92,22 +112,52 @@ def windows(
             )
         return Dataset(_over_arrays(source, window, stride, features, target))
 
-    from axonal.data.table import fragments, request, sources
+    from axonal.data.table import fragments, inputs, request, series_rows, sources
     from axonal.data.table import windows as tables
 
     reading = fragments.Options.checked(options, inspect.signature(windows).parameters)
     table = sources.opened(source, request.with_encoding(reading, trained))
+    given = None
     if trained is not None:
+        if extras:
+            raise ConfigError("an encoding gives static, future, calendar and exclude. Omit them.")
         target = trained["target"] if target is None else target
+        target = trained["features"] if target is None else target
         time, group = tables.keys_as_trained(table, trained, time, group)
-    elif features is None:
-        features = tables.other_columns(table, [key for key in (time, group) if key])
-    if target is None and window.horizon is not None and isinstance(features, Mapping):
-        raise ConfigError("windows with several inputs need target=, or horizon=None for none.")
-    target = None if window.horizon is None else features if target is None else target
-    asked = request.Request.checked(Batch(features, target), trained, missing, fill, unseen, quiet)
-    series = tables.Series(time, group, stride, duplicates, gaps)
-    return Dataset(tables.windows(table, asked, window, series))
+    else:
+        chosen, keys = features is not None, [key for key in (time, group) if key]
+        if chosen and exclude:
+            raise ConfigError("exclude= applies to the default features, not to features=.")
+        if not chosen:
+            features = inputs.other_columns(table, Batch(keys or None, static), exclude)
+        given = inputs.Inputs.checked(features, chosen, static, future, bool(calendar))
+        features = given.columns()
+    _check_times(window, time, step, future or form.get("future"), calendar or form.get("calendar"))
+    spec = Batch(features, None if window.horizon is None else target)
+    asked = request.Request.checked(spec, trained, missing, fill, unseen, quiet)
+    series = series_rows.Series(time, group, stride, duplicates, gaps, step)
+    return Dataset(tables.windows(table, asked, window, series, given, calendar))
+
+
+def _step(given: object, gaps: str | None, form: Mapping[str, Any]) -> tuple[Frequency | None, str]:
+    """The stated frequency and what to do at a gap, with the defaults from an encoding's `form`."""
+    given = form.get("frequency") if given is None else given
+    step = None if given is None else Frequency.of(given)
+    if gaps is None:
+        gaps = form.get("gaps", "raise" if step and "frequency" not in form else "warn")
+    return step, gaps
+
+
+def _check_times(window: Window, time: object, step: object, future: Any, calendar: Any) -> None:
+    if (step or calendar) and not time:
+        raise ConfigError("frequency= and calendar= need the column of times: pass time=.")
+    if (future or calendar) and (window.per_step or window.horizon is None):
+        raise ConfigError(
+            "future= and calendar= are read at the target's times, so they need a horizon, and "
+            "no per_step.\nTo forecast beyond the data, use run.predictor().forecast(history)."
+        )
+    if future and (window.ahead < window.length).any():
+        raise ConfigError("a horizon of 0 is not in the future. List those columns in features=.")
 
 
 def _window(length: int | None, horizon: Any, per_step: bool, form: Mapping[str, Any]) -> Window:
@@ -123,7 +173,8 @@ def _window(length: int | None, horizon: Any, per_step: bool, form: Mapping[str,
 def _is_table(source: Any) -> bool:
     first = source[0] if isinstance(source, list | tuple) and source else source
     frame = any(hasattr(type(source), name) for name in ("columns", "collect"))
-    return frame or isinstance(first, str | os.PathLike)
+    records = first is not source and isinstance(first, Mapping)
+    return frame or records or isinstance(first, str | os.PathLike)
 
 
 def _over_arrays(source: Any, window: Window, stride: int, features: Any, target: Any) -> Windows:

@@ -7,6 +7,7 @@ import numpy as np
 from axonal.data.batch import Array
 from axonal.data.dataset import Cut
 from axonal.errors import ConfigError, DataError
+from axonal.extras import require
 
 # A range stands for consecutive ids, so that a huge memory map needs no index in memory.
 Ids: TypeAlias = range | Array
@@ -15,6 +16,11 @@ Ids: TypeAlias = range | Array
 def expand(ids: Ids) -> Array:
     """Ids as an array."""
     return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
+
+
+def row_keys(ids: Ids) -> Any:
+    """Ids as an Arrow table."""
+    return require("pyarrow", "tables").table({"row": expand(ids)})
 
 
 def divide(ids: Ids, targets: Any, cut: Cut) -> tuple[Ids, Ids]:

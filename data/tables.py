@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
 from axonal.encoding import as_encoding
+from axonal.errors import ConfigError
 
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
@@ -48,6 +49,7 @@ def from_table(
     target: Columns | None = None,
     *,
     weight: str | None = None,
+    exclude: str | Sequence[str] = (),
     encoding: Mapping[str, Any] | None = None,
     missing: str = "raise",
     fill: Mapping[str, float] | None = None,
@@ -62,9 +64,11 @@ def from_table(
         source: As for `read_table`.
         features: A list of columns, which gives `(batch, columns)`; one name, which gives
             `(batch,)`; or a dict of either for several inputs. Numbers come as floats, and text
-            as int32 ids. By default, the features of `encoding`.
+            as int32 ids. By default, the features of `encoding`, or else all other columns: with
+            text among them, an input `numbers` and one for each column of text.
         target: The same for the targets. Whole numbers stay integers.
         weight: A column of sample weights.
+        exclude: Columns to leave out of the default features.
         encoding: Another dataset's `encoding`, to read these rows as it read its own.
         missing: For missing and non-finite values: "raise", "drop" the row, or "fill" features
             with their training mean and drop the rows that lack a target.
@@ -75,12 +79,18 @@ def from_table(
             for files of over 256 MB.
         **options: The options of `read_table`.
     """
-    from axonal.data.table import build, fragments, request, sources
+    from axonal.data.table import build, fragments, inputs, request, sources
 
     trained = as_encoding(encoding)
     own = inspect.signature(from_table).parameters
     reading = request.with_encoding(fragments.Options.checked(options, own), trained)
-    asked = request.Request.checked(
-        Batch(features, target, weight), trained, missing, fill, unseen, quiet
-    )
-    return Dataset(build.rows(sources.opened(source, reading), asked, stream))
+    table, chosen = sources.opened(source, reading), features is not None or trained is not None
+    if not chosen:
+        features = inputs.other_columns(table, Batch(None, target, weight), exclude)
+    elif exclude:
+        raise ConfigError(
+            "exclude= applies to the default features, not to features= or encoding=."
+        )
+    spec = Batch(features, target, weight)
+    asked = request.Request.checked(spec, trained, missing, fill, unseen, quiet)
+    return Dataset(build.rows(table, asked, stream, chosen=chosen))

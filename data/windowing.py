@@ -1,6 +1,7 @@
 """Sliding windows over series, gathered per batch and never materialised."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 
 from axonal.data.batch import Array, Batch, each, place, whole
 from axonal.data.dataset import Batching, Cut
+from axonal.data.frequency import Frequency
 from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids, expand
-from axonal.errors import ConfigError, DataError, brief
+from axonal.errors import ConfigError, DataError, brief, lookup
+from axonal.extras import require
 
 
 @dataclass(frozen=True)
@@ -21,14 +24,16 @@ class Window:
     Attributes:
         length: The rows of input.
         horizon: The steps from the last of them to the target, or to each of several.
-        constant: The inputs that are given once per window rather than once per row.
+        constant: The inputs that are given once per window, from its last row.
         per_step: Whether every row of input has a target, `horizon` steps after it.
+        future: The inputs that are read at the targets' rows.
     """
 
     length: int
     horizon: int | tuple[int, ...] | None
     constant: tuple[str, ...] = ()
     per_step: bool = False
+    future: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, length: Any, horizon: Any, per_step: bool) -> "Window":
@@ -59,15 +64,64 @@ class Window:
         """The rows from a window's first input to its last target."""
         return int(self.ahead.max()) + 1
 
+    def offsets(self, name: str | None) -> Array:
+        """The rows that an input reads, counted from the window's first."""
+        if name in self.future:
+            return self.ahead
+        steps = np.arange(self.length, dtype=np.int32)
+        return np.asarray(steps[-1]) if name in self.constant else steps
+
     def __call__(self, series: Batch, ids: Any) -> Batch:
-        rows = ids[..., None] + np.arange(self.length, dtype=np.int32)[(None,) * ids.ndim]
+        def rows(offsets: Array) -> Any:
+            if not offsets.ndim:
+                return ids + int(offsets)
+            return ids[..., None] + offsets[(None,) * ids.ndim]
+
         if isinstance(series.x, dict):
-            x = {name: a[ids if name in self.constant else rows] for name, a in series.x.items()}
+            x = {name: array[rows(self.offsets(name))] for name, array in series.x.items()}
         else:
-            x = series.x[rows]
-        ahead = self.ahead
-        targets = ids[..., None] + ahead[(None,) * ids.ndim] if ahead.ndim else ids + int(ahead)
+            x = series.x[rows(self.offsets(None))]
+        targets = rows(self.ahead)
         return each(lambda a: a[targets], series._replace(x=None))._replace(x=x)
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """What tells a table's rows apart, to label windows and forecasts with.
+
+    Attributes:
+        time: The name of the time column, and `group` that of the group column.
+        groups: Each row's position among the `titles`.
+        numbered: Whether the source has the titles as whole numbers.
+        in_utc: Whether the times had a zone or offsets, and so are kept in UTC.
+    """
+
+    time: str | None = None
+    group: str | None = None
+    groups: Array = field(default_factory=lambda: np.empty(0, int))
+    titles: Sequence[str] = ()
+    numbered: bool = False
+    zone: str | None = None
+    in_utc: bool = False
+
+    def column(self, times: Array) -> Any:
+        """Times as an Arrow array, in their zone. With two axes, each row is a list."""
+        pa = require("pyarrow", "tables")
+        flat = pa.array(times.ravel())
+        if zone := self.zone or ("UTC" if self.in_utc else None):
+            flat = flat.cast(pa.timestamp(flat.type.unit, zone))
+        return flat if times.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, times.shape[1])
+
+    def table(self, rows: Array, origins: Array, targets: Array | None) -> Any:
+        """The group of some rows, the `origin` of their windows, and the times of their targets."""
+        pa, columns = require("pyarrow", "tables"), {}
+        if self.group:
+            titles = pa.array(self.titles, pa.string())
+            titles = titles.cast(pa.int64()) if self.numbered else titles
+            columns[self.group] = titles.take(self.groups[rows])
+        time = self.time or "time" + "_" * (self.group == "time")
+        columns["origin" + "_" * ("origin" in (self.group, time))] = self.column(origins)
+        return pa.table(columns | ({} if targets is None else {time: self.column(targets)}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,21 +137,27 @@ class Windows(Indexed):
     stride: int = 1
     times: Array | None = None
     clocks: Array | None = None
+    labels: Keys = field(default_factory=Keys)
 
     def signature(self, batching: Batching) -> dict[str, Any]:
         return {**super().signature(batching), **self.gather.options(), "stride": self.stride}
 
     def locate(self, id: int, field: str, name: str | None, index: tuple[int, ...]) -> str:
-        window = self.gather
-        if field == "x" and name not in window.constant and index:
-            id, index = id + index[0], index[1:]
-        elif field != "x" and window.ahead.ndim and index:
-            id, index = id + int(window.ahead[index[0]]), index[1:]
-        elif field != "x":
-            id += int(window.ahead.min())
+        offsets = self.gather.offsets(name) if field == "x" else self.gather.ahead
+        if offsets.ndim and index:
+            id, index = id + int(offsets[index[0]]), index[1:]
+        else:
+            id += int(offsets.min())
         if self.origin is None:
             return f"{place(id, index)} of the {'series' if field == 'x' else 'target'}"
         return super().locate(id, field, name, index)
+
+    def keys(self) -> Any:
+        window, ids = self.gather, expand(self.ids)
+        origins, targets = ids + window.length - 1, np.add.outer(ids, window.ahead)
+        if self.times is not None:
+            origins, targets = self.times[origins], self.times[targets]
+        return self.labels.table(ids, origins, None if window.horizon is None else targets)
 
     def rows(self, ids: Ids) -> Ids:
         return covered(expand(ids), self.gather.span)
@@ -125,6 +185,14 @@ class Windows(Indexed):
                 f"{first.min()} to {last.max()}.\nChoose a time between those."
             )
         return ids[last < time], ids[first >= time]
+
+
+def check_choices(duplicates: object, gaps: object, step: Frequency | None) -> None:
+    """Check what is to be done with repeated and with missing times."""
+    lookup("choice for duplicates", duplicates, dict.fromkeys(("raise", "first", "last")))
+    lookup("choice for gaps", gaps, dict.fromkeys(("raise", "warn", "keep", "drop", "fill")))
+    if gaps == "fill" and step is None:
+        raise ConfigError('gaps="fill" needs the step between rows, as in frequency="day".')
 
 
 def covered(ids: Array, span: int) -> Array:

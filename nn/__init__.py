@@ -69,6 +69,7 @@ from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
+from axonal.nn.quantization import quantize
 from axonal.nn.reports.summary import Summary
 from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
@@ -187,6 +188,7 @@ __all__ = [
     "import_weights",
     "load",
     "load_weights",
+    "quantize",
     "read_metadata",
     "register",
     "save",

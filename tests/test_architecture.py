@@ -18,7 +18,7 @@ ORDER = {
         execution
         reports as_flax
         model
-        checks saving
+        checks saving quantization
     """,
     "train": """
         state totals targets scores user_scores options progress provenance
@@ -50,7 +50,11 @@ def module_name(path):
 
 FILES = [
     *(ROOT / "axonal").glob("*.py"),
-    *(p for top in ("axonal/doctor", "data", "nn", "train") for p in (ROOT / top).rglob("*.py")),
+    *(
+        p
+        for top in ("axonal/doctor", "axonal/predictor", "data", "nn", "train")
+        for p in (ROOT / top).rglob("*.py")
+    ),
 ]
 TREES = {module_name(path): ast.parse(path.read_text()) for path in FILES}
 

@@ -7,7 +7,7 @@ import pytest
 EXPORTS = {
     "axonal": """
         AxonalError AxonalWarning CheckpointError ConfigError DataError DeviceError DivergenceError
-        PrecisionError ShapeError
+        PrecisionError Predictor ShapeError features
     """,
     "axonal.nn": """
         AdaptiveAveragePool AdaptiveLpPool AdaptiveMaxPool Add AlphaDropout ArgMax Attention
@@ -21,7 +21,7 @@ EXPORTS = {
         Scatter Scope Select SeparableConv SiLU Sigmoid SimpleRNN Slice Softmax Softplus Softsign
         SpatialDropout Split Standardize Subtract Sum Summary Tanh TiedProjection TransformerBlock
         Transpose Unstandardize Variance Weights Where check_backends compare_precision export
-        import_weights load load_weights read_metadata register save save_weights
+        import_weights load load_weights quantize read_metadata register save save_weights
     """,
     "axonal.train": """
         Accuracy Audit AverageWeights BinaryCrossEntropy BinaryFocal CSVLog CTC CategoricalHinge
@@ -30,7 +30,7 @@ EXPORTS = {
         Metric Moments Penalty Perplexity Poisson PrAuc Precision Quantile R2 RMSE RateSweep Recall
         ReduceOnPlateau RocAuc Run SoftMargin Specificity TensorBoard TimeLimit TopKAccuracy
         TrainState Trainer Validate checkpoint_weights find_learning_rate interrupted_run on
-        row_wise tune
+        Coverage Width row_wise tune
     """,
     "axonal.data": """
         Batch Dataset Encoding from_arrays from_generator from_sequences from_table random_crop

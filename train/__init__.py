@@ -25,6 +25,7 @@ from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, 
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, Perplexity
+from axonal.train.metrics.quantiles import Coverage, Width
 from axonal.train.objective.penalties import Penalty
 from axonal.train.reports.audit import Audit
 from axonal.train.run import History, Run, interrupted_run
@@ -53,6 +54,7 @@ __all__ = [
     "Checkpoint",
     "ConfusionMatrix",
     "Cosine",
+    "Coverage",
     "CrossEntropy",
     "CustomTrainer",
     "EarlyStopping",
@@ -89,6 +91,7 @@ __all__ = [
     "TrainState",
     "Trainer",
     "Validate",
+    "Width",
     "checkpoint_weights",
     "find_learning_rate",
     "interrupted_run",

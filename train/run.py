@@ -3,12 +3,15 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from axonal import guidance
+from axonal import agreement, figures, guidance
 from axonal.encoding import Encoding
-from axonal.errors import ConfigError, unknown
+from axonal.errors import ConfigError, unknown, warn
 from axonal.extras import require
+from axonal.nn import Model, Weights
+from axonal.predictor.outputs import Output
+from axonal.predictor.predictor import Predictor
 from axonal.train.display import plots
 from axonal.train.state import TrainState
 
@@ -76,9 +79,17 @@ class History(Mapping[str, list[Any]]):
         for name in names:
             if name not in self._columns:
                 raise ConfigError(unknown("log", name, self._columns))
-        figure = plots.new_figure(shown=path is None)
+        figure = figures.new_figure(shown=path is None)
         plots.draw_history(figure, self.epochs, self._columns, names, kept=self.kept_epoch)
-        return plots.save(figure, path)
+        return figures.save(figure, path)
+
+
+class Trained(NamedTuple):
+    """A run's model, what its outputs mean, and whether `map` came between a table and it."""
+
+    model: Model
+    outputs: tuple[Output, ...]
+    mapped: bool
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -87,6 +98,7 @@ class Run:
 
     state: TrainState
     history: History
+    _trained: Trained | None = dataclasses.field(default=None, compare=False)
 
     @property
     def encoding(self) -> Encoding | None:
@@ -97,6 +109,25 @@ class Run:
     def weights(self) -> Any:
         """The trained weights or, after a custom step, your own state."""
         return self.state.weights
+
+    def predictor(self, weights: Weights | None = None) -> Predictor:
+        """The model with its encoding and the meaning of its outputs, for raw rows.
+
+        Args:
+            weights: Others than the last, such as those of a checkpoint.
+        """
+        if self._trained is None:
+            raise ConfigError("a custom step does not say what its model is, or what it gives.")
+        model, outputs, mapped = self._trained
+        weights = self.weights if weights is None else weights
+        model.check(weights)
+        agreement.check(weights.encoding, self.encoding, "this run's data", "Pass its own weights.")
+        if mapped:
+            warn(
+                "The training data went through map, which a predictor cannot repeat, so this one "
+                "takes arrays as map gave them.\nFor raw rows, do that work in the model's layers."
+            )
+        return Predictor(model, weights.with_encoding(None if mapped else self.encoding), outputs)
 
     def __repr__(self) -> str:
         return f"<Run of {int(self.state.epoch)} epochs and {int(self.state.step)} steps>"

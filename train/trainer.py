@@ -10,7 +10,7 @@ import jax
 import optax
 
 from axonal import agreement, guidance, pickling
-from axonal.data import Batch
+from axonal.data import Batch, Dataset
 from axonal.data.batch import from_item, whole
 from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
@@ -29,6 +29,7 @@ from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
 from axonal.train.losses import LossLike
 from axonal.train.metrics import MetricLike
+from axonal.train.objective import class_weights
 from axonal.train.objective.batch_check import by_row
 from axonal.train.objective.objective import Objective
 from axonal.train.objective.penalties import Penalty
@@ -56,7 +57,8 @@ class Trainer:
         metrics: Names, `Metric`s or functions; a dict of lists serves several outputs.
         frozen: Names of layers or blocks, or glob patterns, whose weights stay as they are.
         accumulate: The number of batches whose gradients make one update.
-        class_weight: A factor on the training loss by class, as in `{1: 5.0}`.
+        class_weight: A factor on the training loss by class, as in `{1: 5.0}` or `{"spam": 5.0}`,
+            or `"balanced"` to give each class of the training data the same weight in all.
         loss_weights: The factor on each output's loss, by output name.
         penalties: Penalties on weights, which are added to the loss.
         device: Where to train. By default, the best device there is.
@@ -71,7 +73,7 @@ class Trainer:
     _: dataclasses.KW_ONLY
     frozen: str | Sequence[str] = ()
     accumulate: int = 1
-    class_weight: Mapping[Any, Any] | None = None
+    class_weight: Mapping[Any, Any] | str | None = None
     loss_weights: Mapping[str, float] | None = None
     penalties: Sequence[Penalty] = ()
     device: DeviceSpec = None
@@ -123,6 +125,10 @@ class Trainer:
 
         NumPy batches are checked as in `fit`. The arguments stay usable.
         """
+        if self._awaits_data:
+            raise ConfigError(
+                "step has no dataset to settle class_weight by. Give the weights by class number."
+            )
         with entering(self.model.precision, (state, batch)):
             self.validate(state)
             if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch)):
@@ -176,6 +182,19 @@ class Trainer:
         if state is not None and weights is not None:
             raise ConfigError(
                 "pass weights= to start a new run or state= to continue one, not both."
+            )
+        if self._awaits_data:
+            return self._settled(as_dataset(dataset)).fit(
+                dataset,
+                epochs,
+                validation=validation,
+                handlers=handlers,
+                seed=seed,
+                weights=weights,
+                state=state,
+                resume=resume,
+                progress=progress,
+                mode=mode,
             )
 
         def first_state(feed: Feed) -> TrainState:
@@ -280,6 +299,19 @@ class Trainer:
         with self.model.precision.scope():
             traced = self._step.inline.trace(*self._specs(batch, batch_size, sizes))
             return program_text(traced, form)
+
+    @property
+    def _awaits_data(self) -> bool:
+        return any(head.awaits_data for head in self._program.objective.heads)
+
+    def _settled(self, dataset: Dataset) -> "Trainer":
+        """This trainer with its class weights as numbers. The latest is kept, with its programs."""
+        by_output = class_weights.settled(self._program.objective, dataset)
+        numbers: Mapping[Any, Any] = by_output.get(None, by_output)
+        latest: Trainer | None = vars(self).get("_latest")
+        if latest is None or latest.class_weight != numbers:
+            latest = vars(self)["_latest"] = dataclasses.replace(self, class_weight=numbers)
+        return latest
 
     def _specs(
         self, batch: object, size: int, sizes: Mapping[str, int]

@@ -1,5 +1,6 @@
 """A source as an Arrow table, or as one example for each row."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids
 from axonal.data.table.convert import Converter
 from axonal.data.table.fragments import TEXT
+from axonal.data.table.inputs import Inputs, like_ids
 from axonal.data.table.load import listed, marked, named, selection
 from axonal.data.table.report import Report
 from axonal.data.table.request import Request
@@ -32,16 +34,20 @@ def table(source: Source, columns: Any) -> Any:
     return pa.table(whole.combine_chunks().columns, schema=pa.schema(fields))
 
 
-def rows(source: Source, request: Request, stream: bool | None) -> Indexed:
-    """One example for each row."""
+def rows(source: Source, request: Request, stream: bool | None, *, chosen: bool) -> Indexed:
+    """One example for each row. Features that were not `chosen` are arranged by their types."""
     if both := set(named(Batch(request.spec.x))) & set(named(Batch(None, request.spec.y))):
         raise ConfigError(
             f"the target {listing(map(repr, sorted(both)))} is also a feature, so the model "
             "would be handed the answer.\nTake it out of features, or copy it under another name."
         )
     stream = source.size > STREAM_BYTES if stream is None else stream
-    loader, converter = request.loader(), request.converter(source.options)
-    raw, lacking = loader.load(converter.read(source, named(request.spec), stream=stream), stream)
+    converter = request.converter(source.options)
+    fragments = converter.read(source, named(request.spec), stream=stream)
+    features, _ = Inputs(request.spec.x, chosen).arranged(converter.survey, "numbers")
+    request = replace(request, spec=request.spec._replace(x=features))
+    loader = request.loader()
+    raw, lacking = loader.load(fragments, stream)
     ids: Ids = range(count(raw))
     if lost := [name for name in lacking if name not in request.filled]:
         ids = np.flatnonzero(~marked(count(raw), lacking, lost))
@@ -49,6 +55,7 @@ def rows(source: Source, request: Request, stream: bool | None) -> Indexed:
             raise DataError(f"every row lacks a value in {listing(map(repr, lost))}; none is left.")
     encoder = request.encoder(converter, loader, raw, ids)
     arrays, report = encoder.arrays(), Report(converter.survey, request.quiet)
+    report.lines += [] if chosen else like_ids(loader, raw)
     report.add_values(encoder, request.filled)
     report.add("dropped_rows", count(raw) - len(ids), "rows that lack a value in", lost)
     return Indexed(arrays, ids, origin=encoder, counts=report.told())

@@ -34,20 +34,30 @@ class Converter:
     def read(
         self, source: sources.Source, wanted: Sequence[str] | None, *, stream: bool = False
     ) -> Iterator[Fragment]:
-        """The typed fragments. With `stream`, the source is read twice rather than held."""
-        survey, rows = self.survey, 0
+        """Survey a source now, and give its typed fragments.
+
+        With `stream`, the source is read twice rather than held.
+        """
+        survey = self.survey
         self._marks = Marks(survey, all_surveyed=wanted is None)
         fragments: Iterable[Fragment] = source.fragments(wanted, preview=stream)
         fragments = fragments if stream else list(fragments)
         for fragment in fragments:
             survey.observe(fragment)
-        if survey.columns:
-            survey.check_types()
-            survey.decide()
-            for fragment in source.fragments(wanted) if stream else fragments:
-                if fragment.span.rows:
-                    rows += fragment.span.rows
-                    yield self._convert(fragment)
+        if not survey.columns:
+            raise sources.no_rows(source)
+        survey.check_types()
+        survey.decide()
+        return self._converted(source, source.fragments(wanted) if stream else fragments)
+
+    def _converted(
+        self, source: sources.Source, fragments: Iterable[Fragment]
+    ) -> Iterator[Fragment]:
+        rows = 0
+        for fragment in fragments:
+            if fragment.span.rows:
+                rows += fragment.span.rows
+                yield self._convert(fragment)
         if not rows:
             raise sources.no_rows(source)
 
@@ -57,6 +67,8 @@ class Converter:
             column = self.survey.columns[name]
             if column.kind == "text":
                 columns[name] = self._text(fragment, name)
+            elif column.kind == "copy":
+                columns[name] = self._copy(fragment, name)
             elif column.kind == "date":
                 columns[name], local[name] = self._times(fragment, name)
             else:
@@ -83,6 +95,13 @@ class Converter:
                 "different ones may have become one.\nKeep the column as text from its source on."
             )
         return _composed(strings)
+
+    def _copy(self, fragment: Fragment, name: str) -> Any:
+        """A column as it stands, but for plain numbers in a text file."""
+        array, exact = fragment.columns[name], self.survey.columns[name].exact
+        if array.type != pa.string():
+            return array
+        return self.survey.present(array).cast(exact[0] if exact else pa.string())
 
     def _values(self, fragment: Fragment, name: str) -> Any:
         """A column of numbers or bools."""

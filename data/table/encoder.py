@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -110,6 +110,7 @@ class Encoder:
         used: The rows that examples read.
         order: The loaded row behind each row of `raw`, if they were sorted.
         tell_unseen: Whether to warn where many values are outside the vocabulary.
+        derived: Further inputs, which are not read from a column.
     """
 
     loader: Loader
@@ -120,6 +121,7 @@ class Encoder:
     used: Ids
     order: Array | None
     tell_unseen: bool
+    derived: Mapping[str, Array] = field(default_factory=dict)
 
     def fitted(self, rows: Ids) -> "Encoder":
         if self.settled:
@@ -131,7 +133,8 @@ class Encoder:
         encoded = each(self._encode, self.loader.spec, self.raw)
         dtypes = self.encoding.get("dtypes", {})
         trained = {id(array): dtypes.get(label) for label, array in leaves(encoded)}
-        return each(lambda array: _in_dtype(array, trained[id(array)]), encoded)
+        arrays = each(lambda array: _in_dtype(array, trained[id(array)]), encoded)
+        return arrays._replace(x=arrays.x | self.derived) if self.derived else arrays
 
     def unseen(self, rows: Ids) -> dict[str, Counter[str]]:
         """For each text feature, how many of `rows` hold each value outside its vocabulary."""

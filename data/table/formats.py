@@ -86,7 +86,8 @@ def _parquet(stream: IO[bytes], file: str, wanted: Wanted, preview: bool) -> Ite
     names = reader.schema_arrow.names
     chosen = find(wanted, names, file)
     if preview:
-        yield (empty := from_arrow(reader.schema_arrow.empty_table(), wanted, Span(file, 0, 0)))
+        end = Span(file, reader.metadata.num_rows, 0)  # Tells the number of rows.
+        yield (empty := from_arrow(reader.schema_arrow.empty_table(), wanted, end))
         chosen = {name: i for name, i in chosen.items() if empty.columns[name].type == pa.string()}
     if not reader.metadata.num_rows or (preview and not chosen):
         return

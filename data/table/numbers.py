@@ -47,6 +47,13 @@ def codes(strings: Any) -> Any:
     return pc.and_(pc.ascii_is_decimal(strings), pc.or_(padded, pc.greater(lengths, _DIGITS)))
 
 
+def exact(strings: Any, kind: Any) -> bool:
+    """Whether strings are plain numbers, and none a code, that lose nothing in this type."""
+    whole = kind == pa.int64()
+    plain = r"^-?(0|[1-9]\d{0,17})$" if whole else r"^-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d\d)?$"
+    return bool(pc.all(pc.match_substring_regex(strings, plain), min_count=0).as_py())
+
+
 def without_missing(strings: Any) -> Any:
     """Strings with null for the words that mean a missing number."""
     return pc.if_else(pc.is_in(pc.ascii_lower(strings), MISSING), None, strings)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from axonal.data.table.encoder import Encoder
 from axonal.data.table.fragments import fold
@@ -17,8 +17,8 @@ class Report:
 
     def __init__(self, survey: Survey, quiet: bool = False) -> None:
         self.counts: dict[str, int] = {}
-        self._quiet = quiet
-        self.lines = list(survey.doubts)[:3]
+        self.lines: list[str] = []
+        self._survey, self._quiet = survey, quiet
 
     def add(
         self, key: str, n: int, what: str, names: Iterable[object], verb: str = "Left out"
@@ -43,9 +43,18 @@ class Report:
                 self.lines.append(f"Column {name!r} has separate ids for similar values: {shown}.")
         self.lines += encoder.doubts(encoder.used)
 
+    def add_unseen(self, unseen: Mapping[str, Counter[str]]) -> None:
+        """Add every value outside the vocabulary, as a deployed model should tell of each."""
+        for name, counts in unseen.items():
+            shown = ", ".join(f"{word!r:.30}" for word in list(counts)[:8])
+            self.lines.append(
+                f"In column {name!r}, {counts.total():,} row(s) have a value that the model was "
+                f'not trained on, such as {shown}.\nIf that is expected, pass unseen="keep".'
+            )
+
     def told(self) -> tuple[tuple[str, int], ...]:
         if not self._quiet and self.counts.keys() - {"gaps"}:
-            self.lines.append("With quiet=True, this is only counted, in dataset.report.")
-        if self.lines:
-            warn("\n".join(self.lines))
+            self.lines.append("With quiet=True, this gives no warning.")
+        if lines := [*list(self._survey.doubts)[:3], *self.lines]:
+            warn("\n".join(lines))
         return tuple(self.counts.items())

@@ -1,6 +1,6 @@
 """Files and dataframes as a series of fragments."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -123,6 +123,13 @@ def opened(source: Any, options: Options) -> Source:
         raise ConfigError("names= and file_column= apply to files, not to a table in memory.")
     if hasattr(type(source), "collect"):  # A lazy Polars frame.
         source = source.collect()
+    if isinstance(source, Mapping) and any(map(_is_one_value, source.values())):
+        source = [source]
+    if isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
+        names = {name: None for row in source for name in row}
+        source = {str(n): _from_values([row.get(n) for row in source]) for n in names}
+        if not names:
+            raise DataError("there are no records, or they are empty. Check what made them.")
     if hasattr(source, "iloc") and hasattr(source, "columns"):
         named = [name for name in source.index.names if name and name not in source.columns]
         return Frame(source.reset_index(named) if named else source, options)
@@ -133,7 +140,7 @@ def opened(source: Any, options: Options) -> Source:
         return Frame(table if isinstance(table, pa.Table) else pa.table(table), options)
     except (TypeError, pa.ArrowException) as error:
         raise DataError(
-            f"expected a path, a glob, or a pandas, Polars or Arrow table ({brief(error)}).\n"
+            f"expected a path, records, or a pandas, Polars or Arrow table ({brief(error)}).\n"
             "For arrays, use data.from_arrays."
         ) from None
 
@@ -158,7 +165,20 @@ def _from_pandas(series: Any) -> Any:
         series = series.dt.to_timestamp()
     elif str(getattr(series.dtype, "categories", series).dtype).startswith("interval"):
         series = series.astype("category").cat.rename_categories(str)
+    return _from_values(series, lambda: series.isna().to_numpy())
+
+
+def _from_values(values: Any, missing: Callable[[], Any] | None = None) -> Any:
     try:
-        return pa.array(series, from_pandas=True)
+        return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Numbers mixed with words: the survey names them.
-        return pa.array(list(map(str, series)), mask=series.isna().to_numpy())
+        mask = (
+            missing()
+            if missing
+            else [v is None or (isinstance(v, float) and v != v) for v in values]
+        )
+        return pa.array(list(map(str, values)), mask=mask)
+
+
+def _is_one_value(value: object) -> bool:
+    return isinstance(value, str | bytes) or not isinstance(value, Iterable)

@@ -70,10 +70,11 @@ class Column:
 
     Attributes:
         kind: "number", "text", "date" or "bool". Before the decision it may also be None, "time"
-            for a number or a date, or "value" for a number or a bool.
+            for a number or a date, or "value" for a number or a bool. A "copy" is not interpreted.
         trained: How an encoding's training rows were read.
         code: The first number with a leading zero, or too long for an integer.
         quoted: The first number in a typed source's column of strings.
+        exact: For a copy, the types in which all of its strings would keep their value.
     """
 
     kind: str | None
@@ -85,6 +86,7 @@ class Column:
     whole: bool = True
     code: str | None = None
     quoted: str | None = None
+    exact: list[Any] = field(default_factory=lambda: [pa.int64(), pa.float64()])
 
     @property
     def periods(self) -> bool:
@@ -114,10 +116,13 @@ class Survey:
         self.columns: dict[str, Column] = {}
         self.marks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.doubts: dict[str, None] = {}
+        self.rows: dict[str, int] = {}
         self.empty = pa.array(["", *options.missing_values])
 
     def observe(self, fragment: Fragment) -> None:
         self.doubts.update(dict.fromkeys(fragment.doubts))
+        span = fragment.span
+        self.rows[span.file] = max(self.rows.get(span.file, 0), span.first + span.rows)
         for name, array in fragment.columns.items():
             if name not in self.columns:
                 self.columns[name] = self._new_column(name, fragment)
@@ -127,6 +132,11 @@ class Survey:
                 if is_dated(array.type):
                     column.times.note_range(array)
                     column.times.fine |= pa.types.is_timestamp(array.type) and _fine(array)
+            elif column.kind == "copy":
+                # Beside another delimiter than a comma, a point may set apart thousands.
+                kinds = [k for k in column.exact if k == pa.int64() or fragment.delimiter == ","]
+                kinds = kinds if fragment.delimiter else []
+                column.exact = [k for k in kinds if numbers.exact(self.present(array), k)]
             elif column.kind != "text" and len(array):
                 self._count(fragment, name)
 

@@ -59,6 +59,11 @@ def gaps(times: Array, groups: Array) -> Array:
     return np.asarray(within & (steps > GAP * sizes[counts >= 3].max(initial=usual)))
 
 
+def spells_dates(times: Array) -> bool:
+    """Whether times are integers such as 20240229, which one step more does not continue."""
+    return _on_calendar(times) is not times
+
+
 def _on_calendar(times: Array) -> Array:
     """Integers such as 20240229 as days, and such as 202412 as months; other times as they are."""
     if times.dtype.kind in "iu":

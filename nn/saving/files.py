@@ -33,6 +33,13 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
         weights: The model's weights. Their `encoding` is saved with them.
         metadata: Any JSON value; see `read_metadata`.
     """
+    write_model(path, model, weights, metadata, {})
+
+
+def write_model(
+    path: FilePath, model: Model, weights: Weights, metadata: Any, more: Mapping[str, Any]
+) -> None:
+    """As `save`, with `more` entries in the file's document."""
     container.check_path(path)
     check_model(model).check(weights)
     policy = {role: getattr(model.precision, role).name for role in _ROLES}
@@ -46,6 +53,7 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
         "graph": graph,
         "precision": policy | {"pinned": model.precision.pinned},
         **_notes(weights, metadata),
+        **more,
     }
     container.write(path, document, tensors | options)
 
@@ -53,16 +61,20 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
 def load(path: FilePath) -> tuple[Model, Weights]:
     """Read a file written by `save`. Nothing is imported, and no code in the file can run."""
     with container.reading(path) as file:
-        document = container.read_document(file)
-        if "graph" not in document:
-            raise CheckpointError(
-                "it holds weights alone. Build the model, and call nn.load_weights(path)."
-            )
-        tensors = container.read_tensors(file, document)
-        precision = _check_pins(Precision(**document["precision"]))
-        model, weights = Model(decode(document["graph"], tensors), precision), _nest(tensors)
-        model.check(weights)
-        encoding = as_encoding(document.get("encoding"))
+        return read_model(file, container.read_document(file))
+
+
+def read_model(file: Any, document: Mapping[str, Any]) -> tuple[Model, Weights]:
+    """The model and weights of an open file."""
+    if "graph" not in document:
+        raise CheckpointError(
+            "it holds weights alone. Build the model, and call nn.load_weights(path)."
+        )
+    tensors = container.read_tensors(file, document)
+    precision = _check_pins(Precision(**document["precision"]))
+    model, weights = Model(decode(document["graph"], tensors), precision), _nest(tensors)
+    model.check(weights)
+    encoding = as_encoding(document.get("encoding"))
     return model, _weights.on_device(weights, precision).with_encoding(encoding)
 
 

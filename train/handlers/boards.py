@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from axonal import figures
 from axonal.atomic import local
 from axonal.errors import ConfigError, brief, unknown, warn
 from axonal.extras import require
@@ -101,11 +102,11 @@ class LivePlot(Handler):
         for name in self.names:
             if name not in known:
                 raise ConfigError(f"LivePlot: {unknown('log', name, known)}")
-        visible = self.path is not None or plots.in_notebook()
+        visible = self.path is not None or figures.in_notebook()
         if not visible:
             warn("LivePlot shows nothing outside a notebook; pass path=.")
         event.scratch.update(active=visible and event.is_main, due=0.0)
-        if event.scratch["active"] and plots.in_notebook():
+        if event.scratch["active"] and figures.in_notebook():
             # Reserve the output area now, or the plot would appear between two epochs' lines.
             display = importlib.import_module("IPython.display").display
             event.scratch["handle"] = display({"text/plain": ""}, raw=True, display_id=True)
@@ -123,9 +124,9 @@ class LivePlot(Handler):
     on_interrupt = on_run_end
 
     def _draw(self, event: Event, until: int | None) -> None:
-        history, figure = event.history, plots.new_figure(shown=False)
+        history, figure = event.history, figures.new_figure(shown=False)
         plots.draw_history(figure, history.epochs, history, self.names, until, history.kept_epoch)
-        plots.save(figure, self.path)
-        if plots.in_notebook():
-            image = importlib.import_module("IPython.display").Image(plots.png(figure))
+        figures.save(figure, self.path)
+        if figures.in_notebook():
+            image = importlib.import_module("IPython.display").Image(figures.png(figure))
             event.scratch["handle"].update(image)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from axonal.atomic import local
 from axonal.errors import ConfigError, brief
+from axonal.report import inert
 from axonal.train.events import Event, Handler
 from axonal.train.events.handler import check_periods, if_periodic
 from axonal.train.totals import Logs
@@ -106,9 +107,7 @@ class CSVLog(_Log):
     """
 
     def _header(self, names: list[str]) -> str:
-        # A spreadsheet would run a cell that starts like a formula.
-        risky = ("=", "+", "-", "@", "\t", "\r", "\n")
-        return _line("'" * (n.startswith(risky) or n.lstrip().startswith(risky)) + n for n in names)
+        return _line(map(inert, names))
 
     def _row(self, names: list[str], values: Logs) -> str:
         return _line(values.get(name, "") for name in names)

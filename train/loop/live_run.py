@@ -136,7 +136,8 @@ class LiveRun:
     def result(self) -> Run:
         """The run so far. It shares the state's buffers, so no step may follow."""
         state = self._placement.release(self._positioned(self._state))
-        return Run(state.with_provenance(self.progress.provenance), self.history())
+        trained = self.program.trained(self.feed.dataset)
+        return Run(state.with_provenance(self.progress.provenance), self.history(), trained)
 
     def all_hosts(self, condition: bool) -> bool:
         """Whether a condition holds on every host."""

@@ -11,7 +11,7 @@ from axonal.train.scores import BuiltIn, Loss, is_number
 from axonal.train.targets import Dims, Target
 
 
-class _Signed(BuiltIn, Loss):
+class Signed(BuiltIn, Loss):
     """A loss of scores whose sign is the answer. A target is 1 for yes, and -1 or 0 for no."""
 
     task = "binary"
@@ -20,7 +20,7 @@ class _Signed(BuiltIn, Loss):
         return targets.like_prediction(prediction, given, choices=(-1, 0, 1))
 
 
-class Hinge(_Signed):
+class Hinge(Signed):
     """`max(0, margin - sign * score)`, where the target gives the sign: 1, or -1 or 0."""
 
     margin: float = 1.0
@@ -32,7 +32,7 @@ class Hinge(_Signed):
         return jax.nn.relu(float(self.margin) - jnp.where(target > 0, prediction, -prediction))
 
 
-class SoftMargin(_Signed):
+class SoftMargin(Signed):
     """`log(1 + exp(-sign * score))`, where the target gives the sign: 1, or -1 or 0."""
 
     def __call__(self, prediction: Array, target: Array) -> Array:

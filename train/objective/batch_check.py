@@ -11,9 +11,7 @@ from axonal.errors import DataError, ShapeError
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray, Locate
-from axonal.nn.node import Input
 from axonal.nn.precision import DType, is_float
-from axonal.nn.scope import spread_masks
 from axonal.train import targets
 from axonal.train.objective.heads import Head, Reading
 from axonal.train.objective.objective import Objective
@@ -122,12 +120,7 @@ class BatchCheck:
         integer = any(need.integer or (need.integer is None and whole) for need in needs)
         dtype = _LABEL if integer else self._model.precision.full
 
-        masks = {
-            axis: inputs[mask.name] != 0
-            for axis, mask in head.node.masks.items()
-            if isinstance(mask, Input) and mask.name in inputs
-        }
-        mask = spread_masks(head.node, masks) if len(masks) == len(head.node.masks) else None
+        mask = head.host_mask(inputs)
         weighed = [] if weight is None else [weight != 0]
         for score, need in zip(head.scores, needs, strict=True):
             counts = counted(weighed + head.flags(score, prediction, y, mask), y.shape)

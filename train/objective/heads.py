@@ -13,8 +13,10 @@ from axonal.errors import AxonalError, ConfigError
 from axonal.nn.execution.result import Result, spoil
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.host_arrays import HostArray
-from axonal.nn.node import Node
+from axonal.nn.node import Input, Node
 from axonal.nn.precision import DType
+from axonal.nn.scope import spread_masks
+from axonal.train.metrics import quantiles
 from axonal.train.objective import logits
 from axonal.train.objective.scored_batch import View
 from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, is_number, weighted
@@ -52,14 +54,15 @@ class Head:
     Attributes:
         name: The output's name; `None` for a model's only, unnamed output.
         metrics: The metrics by their key in the logs.
-        class_weight: A factor on the training loss for some classes.
+        class_weight: A factor on the training loss for some classes. "balanced" and labels by
+            name have no effect until `class_weights.settled` has replaced them.
     """
 
     name: str | None
     node: Node
     loss: Loss | None
     metrics: dict[str, Metric]
-    class_weight: Mapping[int, float] | None
+    class_weight: Mapping[Any, float] | str | None
     full: DType
 
     def __post_init__(self) -> None:
@@ -67,8 +70,10 @@ class Head:
         self.task: Task | None = self.loss.task if self.loss else None
         if self.ending.activation:
             self.task = "binary" if isinstance(self.ending.activation, SIGMOID) else "classes"
+        shape = self.node.shape
         self.metrics = {
-            k: m.for_output(self.task, self.node.shape) for k, m in self.metrics.items()
+            key: quantiles.beside(self.loss, metric.for_output(self.task, shape), shape)
+            for key, metric in self.metrics.items()
         }
         self.scores: list[Score] = [*([self.loss] if self.loss else []), *self.metrics.values()]
         for score in self.scores:
@@ -84,6 +89,34 @@ class Head:
     def title(self) -> str:
         """How messages name this output."""
         return "the output" if self.name is None else f"output {self.name!r}"
+
+    @property
+    def awaits_data(self) -> bool:
+        """Whether the class weights depend on the training data."""
+        given = self.class_weight or ()
+        return isinstance(given, str) or any(isinstance(label, str) for label in given)
+
+    @property
+    def classes(self) -> int:
+        """The number of classes that class weights apply to."""
+        task = self.loss.task if self.loss else None
+        size = self.node.shape[-1] if task == "classes" else 2
+        if task not in ("binary", "classes") or not isinstance(size, int):
+            raise ConfigError(
+                f"class_weight on {self.title} needs a classification loss, such as "
+                "'cross_entropy', and a fixed set of classes.\n"
+                "Otherwise give the dataset weights: from_arrays(x, y, weight)."
+            )
+        return size
+
+    def host_mask(self, inputs: Mapping[str, HostArray]) -> HostArray | None:
+        """The output's mask, if the inputs on the host hold all of it."""
+        masks = {
+            axis: inputs[mask.name] != 0
+            for axis, mask in self.node.masks.items()
+            if isinstance(mask, Input) and mask.name in inputs
+        }
+        return spread_masks(self.node, masks) if len(masks) == len(self.node.masks) else None
 
     def nodes(self) -> list[Node]:
         """The nodes that `read` needs."""
@@ -197,25 +230,23 @@ class Head:
             )
 
     def _weights_by_class(self) -> HostArray:
-        task = self.loss.task if self.loss else None
-        size = self.node.shape[-1] if task == "classes" else 2
-        if task not in ("binary", "classes") or not isinstance(size, int):
-            raise ConfigError(
-                f"class_weight on {self.title} needs a classification loss, such as "
-                "'cross_entropy', and a fixed set of classes.\n"
-                "Otherwise give the dataset weights: from_arrays(x, y, weight)."
-            )
+        table = np.ones(size := self.classes, self.full)
+        if self.class_weight == "balanced":
+            return table
         if not isinstance(self.class_weight, Mapping):
-            raise ConfigError("class_weight maps classes to weights, as in {0: 1.0, 1: 5.0}.")
-        table = np.ones(size, self.full)
+            raise ConfigError(
+                'class_weight is "balanced", or maps classes to weights, as in {0: 1.0, 1: 5.0}.'
+            )
         for label, weight in self.class_weight.items():
+            if not is_number(weight):
+                raise ConfigError(f"the weight of class {label} must be 0 or more, not {weight!r}.")
+            if isinstance(label, str):
+                continue
             if not isinstance(label, int | np.integer) or not 0 <= label < size:
                 raise ConfigError(
                     f"class_weight names class {label!r}, but {self.title} has {size} classes, "
                     f"0 to {size - 1}."
                 )
-            if not is_number(weight):
-                raise ConfigError(f"the weight of class {label} must be 0 or more, not {weight!r}.")
             table[int(label)] = weight
         return table
 

@@ -174,7 +174,8 @@ class Objective:
         facts: dict[str, object] = {}
         for head in self.heads:
             of = f" of {head.name!r}" if head.name else ""
-            weights = {int(label): float(w) for label, w in (head.class_weight or {}).items()}
+            given = head.class_weight if isinstance(head.class_weight, Mapping) else {}
+            weights = {int(label): float(w) for label, w in given.items()}
             facts |= {f"loss{of}": head.loss, f"class_weight{of}": dict(sorted(weights.items()))}
         penalties = [(layer, name, p.l1, p.l2) for p, layer, name in self._penalties]
         return facts | {"loss_weights": self.factors, "penalties": penalties or None}
@@ -214,7 +215,9 @@ def _heads(
 
     chosen = by_output(loss, isinstance(loss, Mapping))
     measured = by_output(metrics, isinstance(metrics, Mapping) and bool(named))
-    per_output = isinstance(class_weight, Mapping) and any(k in named for k in class_weight)
+    # A label may share an output's name, but only an output has more than a number.
+    pairs = class_weight.items() if isinstance(class_weight, Mapping) else ()
+    per_output = any(key in named and not is_number(value) for key, value in pairs)
     classes = by_output(class_weight, per_output)
     heads = []
     for name, node in outputs.items():

@@ -12,6 +12,7 @@ from axonal.nn.kernels.kernel import Mode
 from axonal.nn.layer import Layer
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where
+from axonal.train.run import Trained
 from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step.update import is_sound
 from axonal.train.totals import Logs, Statistics
@@ -95,6 +96,10 @@ class Program(ABC):
     def check_meaning(self, dataset: Dataset, *, trains: bool) -> None:
         """Tell of a table's columns that mean something else than the program takes them for."""
         return
+
+    def trained(self, dataset: Dataset) -> Trained | None:
+        """What a predictor needs besides the weights, if the program knows it."""
+        return None
 
     def doubts(self, totals: Statistics) -> dict[str, str]:
         """Why logs may be far from their exact values, by name."""

@@ -22,9 +22,10 @@ from axonal.nn.precision import cast_floats, is_traced
 from axonal.train import provenance
 from axonal.train.devices.placement import Placement
 from axonal.train.metrics import curves
-from axonal.train.objective import meaning
+from axonal.train.objective import answers, meaning
 from axonal.train.objective.batch_check import BatchCheck, Where
 from axonal.train.objective.objective import Objective
+from axonal.train.run import Trained
 from axonal.train.state import TrainState, start
 from axonal.train.step import divergence, dtype_proof
 from axonal.train.step.eager import EagerStep
@@ -191,6 +192,10 @@ class Supervised(Program):
         if encoding := dataset.plain_encoding():
             meaning.check_text(self.objective, encoding, trains=trains)
             fit_scalers.check_groups(self.model.graph, encoding, dataset.unseen)
+
+    def trained(self, dataset: Dataset) -> Trained:
+        mapped = dataset.encoding is not None and dataset.plain_encoding() is None
+        return Trained(self.model, answers.meanings(self.objective), mapped)
 
     def doubts(self, totals: Statistics) -> dict[str, str]:
         metrics = self.objective.metrics

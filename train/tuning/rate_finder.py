@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import optax
 
+from axonal import figures
 from axonal.data.batch import whole
 from axonal.errors import ConfigError, DivergenceError
 from axonal.nn import Weights
-from axonal.train.display import plots
 from axonal.train.events import Event, on
 from axonal.train.options import number
 from axonal.train.trainer import Trainer
@@ -51,21 +51,21 @@ class RateSweep:
 
     def plot(self, *, path: str | os.PathLike[str] | None = None) -> "Figure":
         """A Matplotlib figure of the loss against the rate, also written to `path` if given."""
-        figure, smoothed = plots.new_figure(shown=path is None), self.smoothed
+        figure, smoothed = figures.new_figure(shown=path is None), self.smoothed
         figure.set_size_inches(6.4, 3.8)
         axes = figure.add_subplot(xscale="log")
-        axes.plot(self.rates, self.losses, color=plots.BLUE, alpha=0.25, lw=1, label="each batch")
-        axes.plot(self.rates, smoothed, color=plots.BLUE, lw=2, label="smoothed")
+        axes.plot(self.rates, self.losses, color=figures.BLUE, alpha=0.25, lw=1, label="each batch")
+        axes.plot(self.rates, smoothed, color=figures.BLUE, lw=2, label="smoothed")
         label = f"suggestion {self.suggestion:.2g}"
-        axes.axvline(self.suggestion, color=plots.ORANGE, linestyle="--", label=label)
+        axes.axvline(self.suggestion, color=figures.ORANGE, linestyle="--", label=label)
         # The blow-up at the end would flatten the rest.
         fall = self.losses[: int(np.argmin(smoothed)) + 1]
         low, high = min(self.losses), float(np.quantile(fall, 0.95))
         if high > low:
             axes.set_ylim(low - 0.06 * (high - low), high + 0.3 * (high - low))
-        plots.style(axes, "loss", "learning rate")
+        figures.style(axes, "loss", "learning rate")
         axes.legend(frameon=False, loc="lower left")
-        return plots.save(figure, path)
+        return figures.save(figure, path)
 
     def __repr__(self) -> str:
         return f"<RateSweep of {len(self.rates)} updates, suggesting {self.suggestion:.2g}>"

@@ -1,0 +1,163 @@
+"""From a model's outputs to named columns. One definition serves NumPy and a traced export."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from axonal.encoding import Encoding, arrays
+from axonal.errors import ConfigError, listing
+from axonal.nn.node import Shape
+from axonal.predictor.outputs import DECISIONS, Output
+
+Labels = Sequence[str] | Sequence[int] | Sequence[bool]
+
+
+class Column(NamedTuple):
+    """An answer for each row. With `labels`, the values are positions among those."""
+
+    name: str
+    values: Any
+    labels: Labels | None = None
+
+
+class _Target(NamedTuple):
+    """A target's name, its place on the output's axis of targets if any, and its classes."""
+
+    name: str
+    place: int | slice | None
+    labels: Labels = ()
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How one output becomes columns.
+
+    Attributes:
+        stepped: Whether the output's first axis after the batch is one of a window's horizons.
+        last_step: Whether it is one of a window's rows, of which only the last is a forecast.
+    """
+
+    output: Output
+    targets: tuple[_Target, ...]
+    stepped: bool
+    last_step: bool
+
+    def columns(self, y: Any, xp: ModuleType = np) -> Iterator[Column]:
+        """The columns for a batch of outputs. Axes beyond those of the targets stay."""
+        kind = self.output.kind
+        y = y[:, -1] if self.last_step else y
+        y = y if self.output.has_own_axis else y[..., None]
+        if self.targets[0].place is not None and y.shape[-2] == 1:
+            y = y[..., 0, :]
+        for target in self.targets:
+            own = y if target.place is None else y[..., target.place, :]
+            while own.ndim > 2 + self.stepped and own.shape[-2] == 1:
+                own = own[..., 0, :]
+            if kind in DECISIONS:
+                yield from self._classes(target, own, xp)
+            elif kind == "quantiles":
+                yield from self._quantiles(target.name, own, xp)
+            else:
+                own = own[..., 0]
+                yield Column(target.name, xp.exp(own) if self.output.form == "log" else own)
+
+    def _classes(self, target: _Target, y: Any, xp: ModuleType) -> Iterator[Column]:
+        form, labels = self.output.form, target.labels
+        if self.output.kind != "classes":
+            y = xp.exp(y) if form == "log" else y
+            no = {"logits": xp.zeros_like(y), "margins": -y}.get(form, 1 - y)
+            y, form = xp.concatenate([no, y], -1), "plain" if form == "log" else form
+        y = y[..., : len(labels)]  # Units beyond the vocabulary stand for nothing.
+        yield Column(target.name, y.argmax(-1), labels)
+        if form in ("logits", "log"):
+            y = xp.exp(y - y.max(-1, keepdims=True))
+        y = y if form == "margins" else y / y.sum(-1, keepdims=True)
+        for i, label in enumerate(labels):
+            word = str(label).lower() if isinstance(label, bool) else label
+            yield Column(f"{target.name}_{word}{'_score' * (form == 'margins')}", y[..., i])
+
+    def _quantiles(self, name: str, y: Any, xp: ModuleType) -> Iterator[Column]:
+        # Sorting keeps quantiles from crossing, and never makes their loss worse.
+        levels, y = sorted(np.atleast_1d(self.output.levels).tolist()), xp.sort(y, axis=-1)
+        if 0.5 in levels:
+            yield Column(name, y[..., levels.index(0.5)])
+        for i, level in enumerate(levels):
+            yield Column(quantile_name(name, level), y[..., i])
+
+
+def quantile_name(target: str, level: float) -> str:
+    return f"{target}_q{100 * level:g}"
+
+
+def planned(
+    outputs: Sequence[Output], shapes: Mapping[str | None, Shape], encoding: Encoding | None
+) -> tuple[Answer, ...]:
+    """An answer for each output, named after the encoding's targets."""
+    if [output.name for output in outputs] != list(shapes):
+        raise ConfigError(
+            f"the model has the outputs {listing(shapes)}, but the meanings are those of "
+            f"{listing(output.name for output in outputs)}.\nTake both from one predictor."
+        )
+    known = arrays(encoding["target"]) if encoding else {}
+    trained = [output.name for output in outputs if output.kind != "raw"]
+    if len(known) == len(trained) == 1:
+        known = dict(zip(trained, known.values(), strict=True))
+    answers = [_answer(o, shapes[o.name], known.get(o.name, []), encoding) for o in outputs]
+    uses = Counter(target.name for answer in answers for target in answer.targets)
+    return tuple(
+        replace(a, targets=tuple(t._replace(name=f"{a.output.name}_{t.name}") for t in a.targets))
+        if any(uses[target.name] > 1 for target in a.targets)
+        else a
+        for a in answers
+    )
+
+
+def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding | None) -> Answer:
+    facts: Mapping[str, Any] = encoding or {}
+    form, text = facts.get("windows") or {}, facts.get("vocabularies", {})
+    default, kind, axes = output.name or "prediction", output.kind, list(shape[1:])
+    classes = axes.pop() if output.has_own_axis else 2
+    last_step = bool(form.get("per_step")) and len(axes) > 0 and kind != "raw"
+    horizons = len(form["horizon"]) if isinstance(form.get("horizon"), list) else None
+    stepped = kind != "raw" and axes[:1] == [horizons]
+    axes = axes[stepped or last_step :]
+    axes = axes[:-1] if axes[1:] and axes[-1] == 1 else axes
+    widths = [facts.get("columns", {}).get(name, {}).get("width") for name in columns]
+    total = sum(width or 1 for width in widths)
+
+    def labels(name: str) -> Labels:
+        if not isinstance(classes, int):
+            raise ConfigError(
+                f"the classes of {default!r} lie on the axis {classes!r}, whose size varies, so "
+                "they have no columns.\nUse model.predict."
+            )
+        truths = facts.get("columns", {}).get(name, {}).get("type") == "bool"
+        truths |= kind == "signs"
+        words: Labels = text.get(name) or ([False, True] if truths else range(classes))
+        return words[:classes]
+
+    if kind == "classes" and len(columns) > 1 and axes[-1:] != [total]:  # A column for each class.
+        targets = [_Target(default, None, columns)]
+    elif len(columns) > 1 and axes[-1:] == [total] and kind != "raw":
+        starts = np.cumsum([0, *(width or 1 for width in widths)]).tolist()
+        targets = [
+            _Target(name, slice(start, start + width) if width else start, labels(name))
+            for name, start, width in zip(columns, starts, widths, strict=False)
+        ]
+    else:
+        name = columns[0] if len(columns) == 1 and kind != "raw" else default
+        targets = [_Target(name, None, labels(name))]
+    # Unless the loss says so, only a target of quantities is taken to be what the output holds.
+    dtypes = [dtype for label, dtype in facts.get("dtypes", {}).items() if label[0] == "y"]
+    vague = kind == "unknown" and not (all("float" in d for d in dtypes) and _fits(axes, total))
+    if columns and (vague or (kind in ("values", "quantiles") and set(columns) & set(text))):
+        targets = [target._replace(name=f"{target.name}_output") for target in targets]
+    return Answer(output, tuple(targets), stepped, last_step)
+
+
+def _fits(axes: Sequence[object], total: int) -> bool:
+    return list(axes) in ([total], []) if total == 1 else list(axes) == [total]

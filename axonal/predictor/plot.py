@@ -1,0 +1,100 @@
+"""A figure of history, forecast and interval."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from axonal import figures
+from axonal.errors import ConfigError, unknown
+from axonal.extras import require
+from axonal.nn.saving.container import FilePath
+from axonal.predictor.answers import Answer, quantile_name
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from axonal.data.table.trained import NewRows
+
+_PANELS, _WINDOWS_SHOWN = 6, 3
+
+
+def draw(
+    answers: Sequence[Answer], rows: "NewRows", forecast: Any, groups: Any, path: FilePath | None
+) -> "Figure":
+    """A panel for each group and each target that is a quantity."""
+    targets = [
+        (target.name, sorted(np.atleast_1d(answer.output.levels).tolist()))
+        for answer in answers
+        for target in answer.targets
+        if answer.output.kind in ("values", "quantiles", "unknown")
+        and rows.encoding.column(target.name).get("type") == "number"
+    ]
+    if not targets:
+        raise ConfigError("a plot needs a target of numbers, and this model forecasts classes.")
+    courses = {name: rows.course(name) for name, _ in targets}
+    *group, _, _ = courses[targets[0][0]].column_names
+    time = forecast.column_names[len(group) + 1]
+    panels = [(title, *target) for title in _chosen(forecast, group, groups) for target in targets]
+    across = min(2, len(panels))
+    down = math.ceil(len(panels) / across)
+    figure = figures.new_figure(shown=path is None)
+    figure.set_size_inches(max(7.5, 5.5 * across), 3.1 * down)
+    for place, (title, name, levels) in enumerate(panels, 1):
+        past, ahead = (_of_group(table, group, title) for table in (courses[name], forecast))
+        past = past[-_WINDOWS_SHOWN * max(rows.form["length"], len(ahead)) :]
+        axes = figure.add_subplot(down, across, place)
+        axes.plot(_clock(past[-2]), past[-1].to_numpy(), color=figures.BLUE, label="history")
+        _draw_forecast(axes, ahead.sort_by(time), time, name, levels)
+        figures.style(axes, name if title is None else f"{title}: {name}", "")
+        if hasattr(past[-2].type, "tz"):
+            dates = require("matplotlib.dates", "plot")
+            axes.xaxis.set_major_formatter(
+                dates.ConciseDateFormatter(axes.xaxis.get_major_locator())
+            )
+        if place == 1:
+            axes.legend(frameon=False)
+    return figures.save(figure, path)
+
+
+def _draw_forecast(axes: Any, ahead: Any, time: str, name: str, levels: list[float]) -> None:
+    times, color = _clock(ahead[time]), figures.ORANGE
+    for low, high in list(zip(levels, reversed(levels), strict=True))[: len(levels) // 2]:
+        ends = [ahead[quantile_name(name, level)].to_numpy() for level in (low, high)]
+        look = {"color": color, "alpha": 0.2, "label": f"{100 * (high - low):g}% interval"}
+        if len(times) > 1:
+            axes.fill_between(times, *ends, linewidth=0, **look)
+        else:
+            axes.vlines(times, *ends, linewidth=8, **look)
+    if name in ahead.column_names or len(levels) == 1:
+        line = name if name in ahead.column_names else quantile_name(name, levels[0])
+        axes.plot(times, ahead[line].to_numpy(), color=color, marker="o", ms=3, label="forecast")
+
+
+def _chosen(forecast: Any, group: Sequence[str], groups: Any) -> list[object]:
+    if not group:
+        if groups is not None:
+            raise ConfigError("this history is one series, so it takes no groups=.")
+        return [None]
+    known = {str(title): title for title in forecast[group[0]].unique().to_pylist()}
+    if groups is None:
+        return list(known.values())[:_PANELS]
+    chosen = [str(title) for title in np.atleast_1d(groups).tolist()]
+    for title in chosen or [""]:
+        if title not in known:
+            raise ConfigError(f"there is no forecast for an {unknown('group', title, known)}")
+    return [known[title] for title in chosen]
+
+
+def _of_group(table: Any, group: Sequence[str], title: object) -> Any:
+    compute = require("pyarrow.compute", "tables")
+    return table.filter(compute.field(group[0]) == title) if group else table
+
+
+def _clock(times: Any) -> Any:
+    """Times as their own clock shows them."""
+    zoned = getattr(times.type, "tz", None)
+    return (
+        require("pyarrow.compute", "tables").local_timestamp(times) if zoned else times
+    ).to_numpy()

@@ -1,0 +1,249 @@
+"""`Predictor`: a trained model with everything that lies between raw rows and answers."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from axonal import nn, pickling
+from axonal.data import Dataset
+from axonal.encoding import Encoding, arrays
+from axonal.errors import CheckpointError, ConfigError, DataError
+from axonal.extras import require
+from axonal.nn.execution import fit_scalers
+from axonal.nn.saving import container, files
+from axonal.nn.saving.container import FilePath
+from axonal.predictor import answers, outputs, plot, tables
+from axonal.predictor.outputs import Output
+from axonal.predictor.records import Records
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from axonal.data.table.trained import NewRows
+
+_BATCH_VALUES = 1 << 17
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """Goes from raw rows to labelled answers. Get one from `run.predictor()` or `Predictor.load`.
+
+    Attributes:
+        model: The model.
+        weights: Its weights, whose `encoding` says how rows are read.
+        outputs: What the model's outputs mean. Pass them on to a predictor of a changed model.
+    """
+
+    model: nn.Model
+    weights: nn.Weights
+    outputs: Sequence[Output]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.outputs, Sequence) or not all(
+            isinstance(output, Output) for output in self.outputs
+        ):
+            raise ConfigError("outputs are another predictor's. Start from run.predictor().")
+        self.model.check(self.weights)
+        fit_scalers.require_fitted(self.model.graph, self.weights)
+        self.answers  # noqa: B018  Outputs that do not fit the model raise on this line.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.by_fields(self)
+
+    def __repr__(self) -> str:
+        targets = [target.name for answer in self.answers for target in answer.targets]
+        given = self.encoding["features"] if self.encoding else list(self.model.graph.inputs)
+        return f"<Predictor of {targets} from {given!r:.200}>"
+
+    def predict(self, rows: object, keep: str | Sequence[str] = (), **options: Any) -> Any:
+        """The answers, with a row for each row: pandas for pandas, Polars for Polars, else Arrow.
+
+        A model of windows answers from every origin whose targets lie within the rows, in the
+        columns of `forecast`.
+
+        Args:
+            rows: Any source of `from_table`, records, or one dict; a dataset; or the arrays of a
+                model that was trained on arrays.
+            keep: Columns to copy into the result.
+            **options: `missing="drop"` gives nulls for a row that lacks a value. `unseen`, `quiet`
+                and the options of `read_table` are as in `from_table`.
+        """
+        keep = [keep] if isinstance(keep, str) else list(keep)
+        plain = self._records and set(options) <= {"missing", "unseen", "quiet"} and not keep
+        if plain and self._records and (x := self._records(rows)) is not None:
+            return self._table(x)
+        own = [name for name in keep if name in tables.own_columns(rows)]
+        if isinstance(rows, Dataset) or self._are_arrays(rows):
+            if options or keep != own:
+                raise ConfigError("keep= and the options of reading apply to tables only.")
+            table = self._keyed(rows) if isinstance(rows, Dataset) else self._table(rows)
+            return tables.like(rows, table, own)
+        if self.forecasts:
+            if keep:
+                raise ConfigError("a window has many rows, so keep= does not apply. Join by time.")
+            table = self._keyed(self._opened(rows, options).windows())
+            return tables.like(rows, table, aligned=False)
+        parts = self.parts(rows, [name for name in keep if name not in own], **options)
+        table = require("pyarrow", "tables").concat_tables(part for part, _ in parts)
+        return tables.like(rows, table, own)
+
+    def forecast(self, history: object, future: object = None, **options: Any) -> Any:
+        """The answers beyond the end of each group's history, with a row for each step.
+
+        The first columns are the group, the `origin` at which its history ends, and the time.
+
+        Args:
+            history: Rows like those of the training. Each group's latest window is used.
+            future: A table with the time column, and the group and `future=` columns if any. It
+                also gives the times, where they do not follow the series' usual step.
+            **options: As for `predict`; and `duplicates` and `gaps`, to overrule the training's.
+        """
+        return tables.like(history, self._forecast(history, future, options), aligned=False)
+
+    def plot(
+        self,
+        history: object,
+        future: object = None,
+        *,
+        groups: object = None,
+        path: FilePath | None = None,
+        **options: Any,
+    ) -> "Figure":
+        """A Matplotlib figure of recent history, the forecast and its intervals.
+
+        Args:
+            history: As for `forecast`, and so are `future` and `options`.
+            groups: One group or several, each of which gets a panel. By default, the first six.
+            path: An image file to write.
+        """
+        forecast, rows = self._forecast(history, future, options), self._opened(history, options)
+        return plot.draw(self.answers, rows, forecast, groups, path)
+
+    def save(self, path: FilePath, metadata: Any = None) -> None:
+        """Write one model file, which `Predictor.load`, `nn.load` and `axonal predict` open."""
+        meaning = {"predictor": outputs.to_json(self.outputs)}
+        files.write_model(path, self.model, self.weights, metadata, meaning)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Predictor":
+        """Read a file written by `save`. No code in the file can run."""
+        with container.reading(path) as file:
+            document = container.read_document(file)
+            if "predictor" not in document:
+                raise CheckpointError(
+                    "it does not say what the model's outputs mean.\n"
+                    "Write it with run.predictor().save(path), or open it with nn.load."
+                )
+            meaning = outputs.from_json(document["predictor"])
+            return cls(*files.read_model(file, document), meaning)
+
+    def export(self, path: FilePath, *, sizes: Mapping[str, Any] = {}) -> None:
+        """Write ONNX with an input for each raw column and an output for each answer.
+
+        Args:
+            path: The file, whose name ends in `.onnx`.
+            sizes: As for `nn.export`.
+        """
+        require("onnx", "onnx")
+        from axonal.predictor import to_onnx
+
+        to_onnx.export(path, self.model, self.weights, self.encoding, self.answers, sizes)
+
+    @cached_property
+    def encoding(self) -> Encoding | None:
+        """How rows are read; None if some of the model's inputs did not come from a table."""
+        encoding = self.weights.encoding
+        named = arrays(encoding["features"]) if encoding else {}
+        form = (encoding and encoding.get("windows")) or {}
+        needed = [node for node in self.model.graph.inputs.values() if node.default is None]
+        return encoding if len(named) + bool(form.get("calendar")) >= max(1, len(needed)) else None
+
+    @property
+    def forecasts(self) -> bool:
+        """Whether the model was trained on a table's windows."""
+        return bool(self.encoding and self.encoding.get("windows"))
+
+    @cached_property
+    def answers(self) -> tuple[answers.Answer, ...]:
+        shapes = {name: node.shape for name, node in self.model.graph.outputs.items()}
+        return answers.planned(self.outputs, shapes, self.weights.encoding)
+
+    def parts(self, rows: object, keep: Sequence[str], **options: Any) -> Iterator[tuple[Any, int]]:
+        """The answers as Arrow tables, a part at a time, each with the number of all rows."""
+        done, schema = 0, None
+        for chunk in self._opened(rows, options).chunks(keep):
+            # Even where no row is usable, the answers have their types.
+            x = chunk.x if chunk.usable.any() else self.model.sample_inputs(1)
+            table = tables.beside(chunk.kept, tables.spread(self._table(x, done), chunk.usable))
+            if not table.schema.equals(schema := schema or table.schema):
+                raise DataError(
+                    f"a kept column changes its type at row {done:,}, from one file to the next.\n"
+                    "Give it one, as in types={'id': 'text'}."
+                )
+            done += len(table)
+            yield table, chunk.total
+
+    @cached_property
+    def _records(self) -> Records | None:
+        return Records(self.encoding) if self.encoding and not self.forecasts else None
+
+    @cached_property
+    def _tabulate(self) -> tables.Tabulator:
+        return tables.Tabulator(self.answers)
+
+    @cached_property
+    def _batch_size(self) -> int:
+        """More rows at once for a small model, whose calls would otherwise take the time."""
+        shapes = [node.shape[1:] for call in self.model.graph.calls for node in call.outputs]
+        widest = max(
+            (np.prod([n if isinstance(n, int) else 512 for n in s]) for s in shapes), default=1
+        )
+        return int(np.clip(_BATCH_VALUES // widest, 256, 4096))
+
+    def _are_arrays(self, rows: object) -> bool:
+        if isinstance(rows, Mapping) and self.encoding:
+            columns = {n for names in arrays(self.encoding["features"]).values() for n in names}
+            return set(rows) == set(self.model.graph.inputs) and not columns <= set(rows)
+        first = rows[0] if isinstance(rows, list | tuple) and rows else rows
+        if self.encoding:
+            frame = any(hasattr(type(first), name) for name in ("columns", "collect", "iloc"))
+            return not frame and (hasattr(first, "shape") or isinstance(first, list))
+        listed = first is not rows and isinstance(first, Mapping)
+        return not (listed or isinstance(first, str) or hasattr(first, "__fspath__"))
+
+    def _opened(self, rows: object, options: Mapping[str, Any]) -> "NewRows":
+        if self.encoding is None:
+            raise DataError(
+                "this model was trained on arrays, so it cannot read a table's rows.\nPass arrays, "
+                "or train it on data.from_table or data.windows of a table."
+            )
+        from axonal.data.table.trained import NewRows
+
+        return NewRows.opened(rows, self.encoding, options)
+
+    def _table(self, x: object, first_row: int = 0, steps: int | None = None) -> Any:
+        predictions = self.model.predict(self.weights, x, self._batch_size)
+        return self._tabulate(predictions, steps, first_row)
+
+    def _keyed(self, dataset: Dataset) -> Any:
+        if dataset.examples is None:
+            return self._table(dataset)
+        keys = (dataset := dataset.shuffle(None)).keys()
+        steps = tables.horizons(keys) if self.forecasts else None
+        table = self._table(dataset, steps=steps)
+        if len(table) != len(keys) * (steps or 1):
+            raise DataError("map changes this dataset's rows, so the answers would have no keys.")
+        return tables.with_keys(keys, table, flat=bool(steps))
+
+    def _forecast(self, history: object, future: object, options: Mapping[str, Any]) -> Any:
+        if not self.forecasts:
+            raise ConfigError(
+                "forecast needs a model that was trained on data.windows of a table.\n"
+                "For this one, use predict."
+            )
+        latest = self._opened(history, options).latest(future)
+        steps = tables.horizons(latest.keys)
+        return tables.with_keys(latest.keys, self._table(latest.x, steps=steps), flat=bool(steps))

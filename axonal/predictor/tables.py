@@ -1,0 +1,124 @@
+"""Answers as an Arrow table, and that table in the kind of frame that was given."""
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from axonal.errors import ConfigError, DataError
+from axonal.extras import require
+from axonal.nn.host_arrays import HostArray
+from axonal.predictor.answers import Answer
+from axonal.predictor.outputs import DECISIONS
+
+
+class Tabulator:
+    """Turns a model's predictions into a table."""
+
+    def __init__(self, answers: Sequence[Answer]) -> None:
+        self._answers, self._pa = answers, require("pyarrow", "tables")
+        self._labels = functools.cache(lambda labels: self._pa.array(list(labels)))
+
+    def __call__(self, predictions: Any, steps: int | None = None, first_row: int = 0) -> Any:
+        """A row for each example or, with `steps`, for each of its horizons."""
+        columns: dict[str, Any] = {}
+        for answer in self._answers:
+            y = predictions if answer.output.name is None else predictions[answer.output.name]
+            y = y.astype(np.float32) if y.dtype.itemsize == 2 and y.dtype.kind in "fV" else y
+            _check_finite(y, answer, first_row)
+            for name, values, labels in answer.columns(y):
+                if steps and answer.stepped:
+                    values = values.reshape(-1, *values.shape[2:])
+                elif steps:
+                    values = values.repeat(steps, 0)
+                array = self._pa.array(values.ravel())
+                array = array if labels is None else self._decoded(array, labels)
+                for size in values.shape[:0:-1]:
+                    array = self._pa.FixedSizeListArray.from_arrays(array, size)
+                if columns.setdefault(name, array) is not array:
+                    raise ConfigError(f"two answers would be named {name!r}. Rename a target.")
+        return self._pa.Table.from_arrays(list(columns.values()), list(columns))
+
+    def _decoded(self, ids: Any, labels: Sequence[object]) -> Any:
+        return ids if isinstance(labels, range) else self._labels(tuple(labels)).take(ids)
+
+
+def _check_finite(y: HostArray, answer: Answer, first_row: int) -> None:
+    if np.isfinite(y).all():
+        return
+    # A class that is ruled out has a logit of -inf.
+    bad = ~np.isfinite(y) & ~(np.isneginf(y) & (answer.output.kind in DECISIONS))
+    if bad.any():
+        raise DataError(
+            f"the model gives {y[bad][0]} for row {first_row + np.argwhere(bad)[0][0]}.\nLook for "
+            "a value far outside those of the training; model.activations shows where it arises."
+        )
+
+
+def with_keys(keys: Any, answers: Any, *, flat: bool) -> Any:
+    """Keys and their answers side by side. If `flat`, each of a window's times gets a row."""
+    columns = dict(zip(keys.column_names, keys.columns, strict=True))
+    if flat:
+        time, rows = keys.column_names[-1], np.arange(len(keys)).repeat(horizons(keys) or 1)
+        columns = {name: column.take(rows) for name, column in columns.items() if name != time}
+        columns[time] = require("pyarrow.compute", "tables").list_flatten(keys[time])
+    return beside(columns, answers)
+
+
+def horizons(keys: Any) -> int | None:
+    """The number of targets that each window lists, if it has a list."""
+    return getattr(keys.schema.types[-1], "list_size", None)
+
+
+def beside(given: Mapping[str, Any], answers: Any) -> Any:
+    """Columns before the answers."""
+    for position, (name, column) in enumerate(given.items()):
+        answers = answers.add_column(position, _apart(name, answers.column_names), column)
+    return answers
+
+
+def spread(answers: Any, usable: HostArray) -> Any:
+    """The answers at the usable rows, and nulls at the others."""
+    if usable.all():
+        return answers
+    return answers.take(require("pyarrow", "tables").array(np.cumsum(usable) - 1, mask=~usable))
+
+
+def own_columns(rows: object) -> Sequence[str]:
+    """The names of a frame's columns, which `like` can copy as they are."""
+    if _library(rows) is None or hasattr(type(rows), "collect"):
+        return ()
+    return list(getattr(rows, "column_names", None) or rows.columns)  # type: ignore[attr-defined]
+
+
+def like(rows: Any, table: Any, keep: Sequence[str] = (), *, aligned: bool = True) -> Any:
+    """A table as a frame of the same library as `rows`, after some of their columns.
+
+    Args:
+        aligned: Whether it has a row for each of theirs, and so takes their index.
+    """
+    library = _library(rows)
+    if library is None or library == "pyarrow":
+        return beside({name: rows[name] for name in keep}, table)
+    names = [_apart(name, table.column_names) for name in keep]
+    if library == "polars":
+        kept = [rows[name].alias(new) for name, new in zip(keep, names, strict=True)]
+        frame = sys.modules["polars"].from_arrow(table).with_columns(kept)
+        return frame.select([*names, *table.column_names])
+    frame = table.to_pandas()
+    for position, (name, new) in enumerate(zip(keep, names, strict=True)):
+        frame.insert(position, new, rows[name].array)
+    return frame.set_axis(rows.index) if aligned else frame
+
+
+def _library(rows: object) -> str | None:
+    if not any(hasattr(type(rows), name) for name in ("columns", "collect")):
+        return None
+    libraries = (kind.__module__.partition(".")[0] for kind in type(rows).__mro__)
+    return next((name for name in libraries if name in ("pandas", "polars", "pyarrow")), None)
+
+
+def _apart(name: str, answers: Sequence[str]) -> str:
+    return f"{name}_given" if name in answers else name

@@ -1,0 +1,87 @@
+"""Rules for calls, loops and branches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from axonal.nn.saving.onnx.builder import Body, Value
+from axonal.nn.saving.onnx.movement import flip
+from axonal.nn.saving.onnx.translator import Rule, Translator
+
+_CALLS = "jit pjit closed_call custom_jvp_call custom_vjp_call checkpoint remat2"
+
+
+def _call(t: Translator, equation: JaxprEqn, *inputs: Value) -> list[Value]:
+    return t.inline(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
+
+
+def _loop_body(t: Translator, carried: Sequence[Value]) -> Body:
+    """A body whose inputs are the step's number, the condition, and what is carried."""
+    forms = [((), np.dtype(np.int64)), ((), np.dtype(bool)), *((x.shape, x.dtype) for x in carried)]
+    return Body([Value(t.fresh("carried"), *form) for form in forms])
+
+
+def _give(t: Translator, values: Sequence[Value]) -> None:
+    for value in values:
+        t.output(t.fresh("result"), value)
+
+
+def _scan(t: Translator, equation: JaxprEqn, *inputs: Value) -> list[str]:
+    program, length, reverse = (equation.params[key] for key in ("jaxpr", "length", "reverse"))
+
+    def as_they_are(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+
+    # The values that are scanned over come last, and have one more axis outside the loop.
+    whole = as_they_are(equation.invars, program.in_avals)
+    carries = as_they_are(equation.outvars, program.out_avals)
+    shared, carried = inputs[: whole - carries], inputs[whole - carries : whole]
+    count = t.op("Squeeze", t.sizes([length]))
+    with t.inside(_loop_body(t, carried)) as body:
+        step, goes_on, *state = body.inputs
+        at = t.op("Sub", np.array(-1, np.int64), step) if reverse else step
+        rows = [Value(t.op("Gather", x, at), x.shape[1:], x.dtype) for x in inputs[whole:]]
+        _give(t, [goes_on, *t.inline(program, [*shared, *state, *rows])])
+    results = t.ops("Loop", len(equation.outvars), count, np.array(True), *carried, body=body)
+    return [*results[:carries], *(flip(t, y, [0] * reverse) for y in results[carries:])]
+
+
+def _while(t: Translator, equation: JaxprEqn, *inputs: Value) -> list[str]:
+    options = equation.params
+    first, second = options["cond_nconsts"], options["cond_nconsts"] + options["body_nconsts"]
+    carried = inputs[second:]
+
+    def holds(state: Sequence[Value]) -> Value:
+        return t.inline(options["cond_jaxpr"], [*inputs[:first], *state])[0]
+
+    with t.inside(_loop_body(t, carried)) as body:
+        state = t.inline(options["body_jaxpr"], [*inputs[first:second], *body.inputs[2:]])
+        _give(t, [holds(state), *state])
+    return t.ops("Loop", len(carried), None, holds(carried), *carried, body=body)
+
+
+def _cond(t: Translator, equation: JaxprEqn, which: Value, *inputs: Value) -> list[Value]:
+    branches = equation.params["branches"]
+
+    def from_branch(number: int) -> list[Value]:
+        if number == len(branches) - 1:
+            return t.inline(branches[number], inputs)
+        with t.inside(Body()) as chosen:
+            _give(t, t.inline(branches[number], inputs))
+        with t.inside(Body()) as later:
+            _give(t, from_branch(number + 1))
+        test = t.op("LessOrEqual", which, np.array(number, which.dtype))
+        names = t.ops("If", len(chosen.outputs), test, then_branch=chosen, else_branch=later)
+        return [Value(n, v.shape, v.dtype) for n, v in zip(names, chosen.outputs, strict=True)]
+
+    return from_branch(0)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_CALLS.split(), _call),
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+}

@@ -1,0 +1,56 @@
+"""A model's inputs with symbols for the batch size and the named axes, as an export traces it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from axonal.errors import AxonalError, ConfigError, ShapeError, brief, unknown
+from axonal.nn.model import Model
+
+Size = int | tuple[int, int | None]
+
+
+def inputs(model: Model, sizes: Mapping[str, Size]) -> dict[str, Any]:
+    """The shape and dtype of each input, by name."""
+    nodes = model.graph.inputs
+    axes = list(dict.fromkeys(s for n in nodes.values() for s in n.shape if isinstance(s, str)))
+    for axis in sizes.keys() - set(axes):
+        raise ConfigError(unknown("axis", axis, axes))
+    symbols: dict[Any, str] = {None: "batch"}
+    constraints = []
+    for number, axis in enumerate(axes):
+        # The number keeps apart names that JAX could not parse, or would take for its own.
+        symbols[axis] = f"{axis if axis.isascii() and axis.isidentifier() else 'axis'}_{number}"
+        match sizes.get(axis, (1, None)):
+            case int(size) if size > 0:
+                symbols[axis] = str(size)
+            case (int(least), int() | None as most) if 0 < least <= (most or least):
+                constraints += [f"{symbols[axis]} >= {least}"] * (least > 1)
+                constraints += [f"{symbols[axis]} <= {most}"] * (most is not None)
+            case other:
+                raise ConfigError(f"sizes[{axis!r}] is a size or (least, most), not {other!r}.")
+    scope = jax.export.SymbolicScope(constraints)
+    return {
+        name: jax.ShapeDtypeStruct(
+            jax.export.symbolic_shape(
+                ", ".join(symbols.get(size, str(size)) for size in node.shape), scope=scope
+            ),
+            model.boundary.dtypes[name],
+        )
+        for name, node in nodes.items()
+    }
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    """Turn an error in tracing with those inputs into one that says how to bound them."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, AxonalError) else brief(error)
+        raise ShapeError(
+            f"this model cannot be exported for every size of its varying axes: {cause}\n"
+            "Bound a named axis, as in sizes={'time': (8, 512)}, or fix it: sizes={'time': 128}."
+        ) from error
