@@ -56,6 +56,8 @@ nav:
   - Data:
       - data.md
       - tables.md
+      - forecasting.md
+      - predictor.md
   - Training:
       - training.md
       - losses-and-metrics.md

@@ -61,3 +61,9 @@ nn.save(args.out / f"{name}.safetensors", model, run.weights)
 test = read("t10k")
 accuracy = trainer.evaluate(run.weights, test.batch(250))["accuracy"]
 print(f"Accuracy on {len(test):,} test images: {accuracy:.2%}")
+
+small, int8 = quantized = nn.quantize(model, run.weights)
+print(quantized)
+scorer = train.Trainer(small, "cross_entropy", metrics=["accuracy"])
+accuracy = scorer.evaluate(int8, test.batch(250))["accuracy"]
+print(f"Accuracy in int8: {accuracy:.2%}")

@@ -1,44 +1,35 @@
-"""Predict a stock's next percent change from its last 30, straight from CSV files.
-
-    python examples/stocks.py [FOLDER] [--quick]
-
-FOLDER holds one file for each day, named by its date, with rows of ticker, price and P/E ratio
-and no header. Without it, the monthly prices that `vega_datasets` ships are used. Prices are
-close to a random walk, so expect an error near that of predicting no change.
-"""
+"""Forecast each ticker's next five prices, with 80% intervals, straight from CSV files."""
 
 import argparse
 
-import numpy as np
+import vega_datasets
 
 from axonal import data, nn, train
 
-parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("folder", nargs="?", help="a folder of daily files such as 2024-01-31.csv")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("days", nargs="?", help="a folder or zip of files such as 2024-01-31.csv")
 parser.add_argument("--quick", action="store_true", help="train for one epoch")
 args = parser.parse_args()
 
-if args.folder:
-    table = data.read_table(args.folder, names=["symbol", "price", "pe"], file_column="date")
-else:
-    import vega_datasets
 
-    table = data.read_table(vega_datasets.data.stocks.filepath)
+class Relative(train.Quantile):  # Otherwise the dearest shares would decide everything.
+    def __call__(self, prediction, price):
+        return super().__call__(prediction / price, price / price)
 
-prices = table.to_pandas().drop_duplicates(["symbol", "date"]).sort_values("date")
-print(f"{len(prices):,} prices, after removing {len(table) - len(prices):,} repeated rows")
-# A price of 0 is no price, so it has no change and its windows go.
-prices["change"] = 100 * prices.price.where(prices.price > 0).groupby(prices.symbol).pct_change()
-prices = prices[prices.duplicated("symbol")]  # A ticker's first row has no change either.
-windows = data.windows(prices, 30, features="change", time="date", group="symbol", missing="drop")
+
+rows = args.days or vega_datasets.data.stocks.filepath  # Without files, monthly prices.
+options = {"names": ["symbol", "price", "pe"], "file_column": "date"} if args.days else {}
+options |= {"time": "date", "group": "symbol", "duplicates": "last", "missing_values": ["0"]}
+windows = data.windows(rows, 20, range(1, 6), features="price", missing="drop", **options)
 past, future = windows.split(0.8)
 
-graph = nn.Input("changes", (None, 30)) >> nn.Standardize(axis=None) >> nn.Dense(32) >> nn.ReLU()
-model = nn.Model(graph >> nn.Dropout(0.2) >> nn.Dense(1))
-run = train.Trainer(model, loss="mae").fit(
-    past.shuffle(seed=0).batch(128), epochs=1 if args.quick else 10, validation=future.batch(1024)
-)
+prices = nn.Input("prices", (None, 20))
+last = prices >> nn.Slice(-1, None)  # The network sees and gives changes from the last price.
+change = (prices / last - 1) * 10 >> nn.Dense(16) >> nn.ReLU() >> nn.Dense(15, kernel_init="zeros")
+model = nn.Model(last * (1 + change) >> nn.Reshape((5, 3)))
+trainer = train.Trainer(model, Relative([0.1, 0.5, 0.9]), metrics=["mae", "coverage"])
+run = trainer.fit(past.shuffle(0).batch(32), 1 if args.quick else 10, validation=future.batch(512))
 
-baseline = np.abs(np.concatenate([batch.y for batch in future.batch(1024)])).mean()
-print(f"{len(past):,} windows for training and {len(future):,} later ones for validation")
-print(f"mean error {run.history['val_loss'][-1]:.3f} points; predicting no change {baseline:.3f}")
+predictor = run.predictor()
+predictor.save("out/stocks.safetensors")
+print(predictor.forecast(rows, missing="drop"))

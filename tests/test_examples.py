@@ -54,8 +54,8 @@ def forecast(run, out):
 
 @checks
 def stocks(run, out):
-    error, baseline = numbers(run(), "mean error")
-    assert error == pytest.approx(baseline, rel=0.15)
+    # Predicting no change has a mean error of 28.94.
+    assert numbers(run(), "val_mae")[0] == pytest.approx(28.94, rel=0.15)
 
 
 @checks
@@ -85,7 +85,9 @@ def penguins(run, out):
         "sex,island,bill_length_mm,bill_depth_mm,flipper_length_mm,body_mass_g\n"
         "male,Biscoe,49,15.5,221,5500\nNA,Dream,51,19,NA,3700\nfemale,Anvers,36,18,186,\n"
     )
-    assert run("--predict", out / "rows.csv").split() == ["Gentoo", "Chinstrap", "Adelie"]
+    told = ("Filled 3 missing values", "'Anvers'")
+    species = run("--predict", out / "rows.csv", warns=told).split()
+    assert species == ["Gentoo", "Chinstrap", "Adelie"]
 
 
 @checks
@@ -125,6 +127,7 @@ def gan(run, out):
 def fashion_mnist(run, out):
     first = run()
     assert numbers(first, "Accuracy on")[1] > 50
+    assert numbers(first, "in int8:")[0] == pytest.approx(numbers(first, "Accuracy on")[1], abs=1)
     resumed = run()
     assert "epoch 1/" in first
     assert "epoch 1/" not in resumed
@@ -145,12 +148,13 @@ def launch(script, folder, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_quick_mode_gives_a_real_result(script, tmp_path):
-    def run(*arguments):
+    def run(*arguments, warns=()):
         done = launch(script, tmp_path, *arguments)
         if "apt install dataset-fashion-mnist" in done.stderr:
             pytest.skip("needs Debian's dataset-fashion-mnist")
         assert done.returncode == 0, done.stderr
-        assert "AxonalWarning" not in done.stderr, done.stderr
+        assert done.stderr.count("AxonalWarning") == bool(warns), done.stderr
+        assert all(part in done.stderr for part in warns), done.stderr
         return done.stdout
 
     CHECKS[script](run, tmp_path / "out")

@@ -92,7 +92,7 @@ class _Columns:
         """The axis of time that an input's columns have, if any."""
         form, features = self._form, self._encoding["features"]
         if name in form.get("future", ()) or (name == seasons.INPUT and form.get("calendar")):
-            return np.shape(form["horizon"])
+            return tuple(np.shape(form["horizon"]))
         names = features.get(name) if isinstance(features, Mapping) else None
         once = name in form.get("static", ()) or (
             names and names in (form.get("group"), [form.get("group")])

@@ -5,17 +5,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import axonal
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "stocks.py"
 
 
-def test_the_example_leaves_out_repeated_rows_and_zero_prices(tmp_path, monkeypatch, capsys):
-    for i, day in enumerate(np.datetime64("2024-01-01") + np.arange(42)):
-        price = 0 if i == 40 else 20 + i % 3
-        (tmp_path / f"{day}.csv").write_text(f"T,{10 + i},7.5\nT,{10 + i},7.5\nNA,{price},8\n")
-    monkeypatch.setattr(sys, "argv", ["stocks.py", str(tmp_path), "--quick"])
-    # Two windows reach the price of 0.
-    with pytest.warns(UserWarning, match="Left out 2 windows"):
+def test_the_example_leaves_out_repeated_rows_and_zero_prices(tmp_path, monkeypatch):
+    (days := tmp_path / "days").mkdir()
+    for i, day in enumerate(np.busday_offset("2024-01-01", np.arange(60))):
+        price = 0 if i == 1 else 20 + i % 3
+        (days / f"{day}.csv").write_text(f"T,{10 + i},7.5\nT,{10 + i},7.5\nNA,{price},8\n")
+    monkeypatch.setattr(sys, "argv", ["stocks.py", str(days), "--quick"])
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="Left out 60 rows that repeat"):
         names = runpy.run_path(str(EXAMPLE))
-    assert "84 prices, after removing 42 repeated rows" in capsys.readouterr().out
-    assert len(names["past"]) + len(names["future"]) == 20
-    assert np.isfinite(names["run"].history["val_loss"]).all()
+    # Two windows reach the price of 0.
+    assert (len(names["windows"]), names["windows"].report["dropped_windows"]) == (70, 2)
+    forecast = axonal.Predictor.load("out/stocks.safetensors").forecast(days, quiet=True)
+    assert forecast.equals(names["predictor"].forecast(days, quiet=True))
+    assert forecast["symbol"].to_pylist() == ["NA"] * 5 + ["T"] * 5
+    assert [day.day for day in forecast["date"].to_pylist()] == [25, 26, 27, 28, 29] * 2
+    np.testing.assert_allclose(forecast["price"], np.repeat([22, 69], 5), rtol=0.05)

@@ -65,7 +65,9 @@ def _max(t: Translator, equation: JaxprEqn, a: Value, b: Value) -> Any:
 def _select(t: Translator, equation: JaxprEqn, which: Value, *cases: Value) -> str:
     result = t.wide(cases[0]).name
     for i, case in enumerate(cases[1:], 1):
-        chosen = which if which.dtype == bool else t.op("Equal", t.wide(which), np.int32(i)[...])
+        chosen = (
+            which if which.dtype == bool else t.op("Equal", t.wide(which), np.array(i, np.int32))
+        )
         result = t.op("Where", chosen, t.wide(case), result)
     return t.narrow(result, cases[0])
 
@@ -96,7 +98,7 @@ def _expm1(x: Array, **_: Any) -> Array:
 
 def _small(x: Array) -> float:
     """Below this, three terms of a series are closer than a sum with 1."""
-    return float(jnp.finfo(x.dtype).eps) ** 0.25
+    return float(jnp.finfo(x.dtype).eps ** 0.25)
 
 
 def _atan2(y: Array, x: Array) -> Array:

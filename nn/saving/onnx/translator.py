@@ -35,7 +35,7 @@ class Translator(Builder):
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Add what a JAX function computes, from trees of values to a tree of values."""
         values, tree = jax.tree.flatten(arguments, lambda leaf: isinstance(leaf, Value))
-        specs = tree.unflatten(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in values)
+        specs = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in values])
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*specs)
         return jax.tree.unflatten(jax.tree.structure(shapes), self.inline(program, values))
 
@@ -43,11 +43,12 @@ class Translator(Builder):
         """Add a jaxpr, with or without its constants."""
         jaxpr, outer = getattr(program, "jaxpr", program), self.layer
         constants = list(map(self._fixed, getattr(program, "consts", ())))
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
+        variables = *jaxpr.constvars, *jaxpr.invars
+        values: dict[object, Value] = dict(zip(variables, (*constants, *inputs), strict=True))
 
         def read(atom: Any) -> Value:
             if isinstance(atom, Literal):
-                return self._fixed(np.asarray(atom.val, atom.aval.dtype))
+                return self._fixed(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
             return values[atom]
 
         for equation in jaxpr.eqns:
@@ -85,7 +86,7 @@ class Translator(Builder):
         return [made] if isinstance(made, str | Value) else made
 
     def _fixed(self, array: Any) -> Value:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+        if not isinstance(array.dtype, np.dtype):
             return Value(self.refuse("a random key", 1)[0], array.shape, array.dtype)
         scalar = None if array.shape else np.asarray(array).item()
         return Value(self.constant(array), array.shape, np.dtype(array.dtype), True, scalar)

@@ -1,6 +1,5 @@
 """Every layer of the contract runs in ONNX Runtime, at any size and with its masks."""
 
-import dataclasses
 import importlib
 from pathlib import Path
 
