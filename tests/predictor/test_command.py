@@ -34,7 +34,7 @@ def test_both_formats_hold_what_predict_gives(predict, classifier, small_parts, 
     assert predict("homes.csv -o out.parquet --keep id") == 0
     assert pyarrow.parquet.read_table("out.parquet").equals(expected)
     assert predict("homes.csv -o new/out.csv --keep id") == 0
-    written = pd.read_csv("new/out.csv", dtype={"id": str})
+    written = pd.read_csv("new/out.csv")
     pd.testing.assert_frame_equal(written, expected.to_pandas(), check_dtype=False)
     assert "Wrote 360 rows to new/out.csv" in capsys.readouterr().out
 
