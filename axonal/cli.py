@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import signal
 import sys
 import warnings
@@ -16,6 +17,8 @@ _READING = dict.fromkeys(("charset", "date_format", "decimal", "delimiter", "she
     "skip": int,
     "skip_footer": int,
 }
+_LISTS = ("names", "missing_values")
+_PASSED = ("missing", "unseen", "quiet", "duplicates", "gaps", *_READING, *_LISTS)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -57,9 +60,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     predict.add_argument("--missing", choices=("raise", "drop"), help="drop leaves answers empty")
     predict.add_argument("--unseen", choices=("warn", "keep"), help="keep gives no warning")
     predict.add_argument("--quiet", action="store_true", help="do not tell of filled values")
+    predict.add_argument("--duplicates", help="for a repeated time: first or last")
+    predict.add_argument("--gaps", help="for missing rows: raise, warn, keep, drop or fill")
     reading = predict.add_argument_group("reading", "as the options of data.read_table")
     for name, kind in _READING.items():
         reading.add_argument(f"--{name.replace('_', '-')}", type=kind)
+    for name in _LISTS:
+        reading.add_argument(f"--{name.replace('_', '-')}", nargs="+")
     predict.set_defaults(run=_predict)
 
     options = parser.parse_args(arguments)
@@ -91,21 +98,32 @@ def _predict(options: argparse.Namespace) -> int:
     from axonal.predictor import writing
     from axonal.predictor.predictor import Predictor
 
-    names = ("missing", "unseen", "quiet", *_READING)
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    given = {name: value for name in _PASSED if (value := getattr(options, name)) is not None}
     # As an exception, the signal lets the unfinished file be removed.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: print(f"Warning: {text}", file=sys.stderr)
+            warnings.showwarning = lambda text, *_: print(
+                f"Warning: {_with_flags(text)}", file=sys.stderr
+            )
             predictor, path = Predictor.load(options.model), options.output
             rows = writing.write(
                 predictor, options.rows, path, options.keep, options.future, **given
             )
+    except AxonalError as error:
+        raise type(error)(_with_flags(error)) from None
     finally:
         signal.signal(signal.SIGTERM, earlier)
     print(f"Wrote {rows:,} rows to {path}")
     return 0
+
+
+def _with_flags(message: object) -> str:
+    """A message with the command's flags in place of Python's options."""
+    option = rf"\b({'|'.join((*_PASSED, 'future'))})=(?:True|\[(.*?)\]|([\"'].*?[\"']|\d+))?"
+    return re.sub(
+        option, lambda m: f"--{m[1].replace('_', '-')} {m[2] or m[3] or ''}".strip(), str(message)
+    )
 
 
 def _seconds(text: str) -> float:

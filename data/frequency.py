@@ -16,6 +16,7 @@ Unit = Literal["number", "ns", "day", "weekdays", "month"]
 
 _WEEK = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _WORKING = " ".join(_WEEK[:5])
+_STEP = re.compile(r"([1-9]\d*)? *(\D+?)(-[A-Z]{3})?")  # The rows show pandas' anchor, as in W-SUN.
 _SECOND = 10**9
 _DAY = 86_400 * _SECOND
 # Each unit's own name, its size, and its other spellings, among them those of pandas.
@@ -57,7 +58,7 @@ class Frequency:
                 return cls(int(float(given)) if given % 1 == 0 else float(given), "number")
         elif isinstance(given, str) and given.split() and set(given.split()) <= set(_WEEK):
             return cls(1, "weekdays", " ".join(day for day in _WEEK if day in given))
-        elif isinstance(given, str) and (parts := re.fullmatch(r"([1-9]\d*)? *(\D+)", given)):
+        elif isinstance(given, str) and (parts := _STEP.fullmatch(given)):
             for name, (unit, size, others) in _UNITS.items():
                 if parts[2] in (name, f"{name}s", *others.split()):
                     return cls(int(parts[1] or 1) * size, unit)
@@ -93,8 +94,8 @@ class Frequency:
         between = np.busday_count(dates[:-1], dates[1:], self.days)
         return np.where(counted[:-1] & counted[1:], between / self.count, np.nan)
 
-    def after(self, clocks: Array, steps: Array, month_ends: bool) -> Array:
-        """What a clock shows so many steps later. Monthly rows may keep to the months' ends."""
+    def after(self, clocks: Array, steps: Array, day: int | None) -> Array:
+        """What a clock shows so many steps later. Monthly rows may keep to one `day`."""
         ahead = steps * self.count
         if self.unit == "number":
             return np.asarray(clocks + ahead)
@@ -108,18 +109,37 @@ class Frequency:
         else:
             month = dates.astype("M8[M]")
             end = (month + ahead + 1).astype("M8[D]") - 1
-            later = end if month_ends else np.minimum(end, month + ahead + (dates - month))
+            later = np.minimum(
+                end, month + ahead + (np.timedelta64(day - 1, "D") if day else dates - month)
+            )
         return np.asarray(clocks + np.where(steps == 0, 0, later - dates))
 
 
-def at_month_ends(clocks: Array) -> bool:
-    """Whether dates are the last days of their months, or the last working days."""
-    if clocks.dtype.kind != "M":
-        return False
-    dates = clocks.astype("M8[D]")
-    left = ((dates.astype("M8[M]") + 1).astype("M8[D]") - dates).astype(int)
-    varied = len(np.unique(dates - dates.astype("M8[M]"))) > 1
-    return bool((left == 1).all() or ((left <= 4).all() and varied))
+def day_of_month(clocks: Array) -> int | None:
+    """The day that dates keep to where their month has it; 31 also for the last working day."""
+    if clocks.dtype.kind != "M" or not clocks.size:
+        return None
+    dates, months = clocks.astype("M8[D]"), clocks.astype("M8[M]")
+    days, left = (dates - months).astype(int) + 1, ((months + 1) - dates).astype(int) - 1
+    if left.any() and ((days == days.max()) | (left == 0)).all():
+        return int(days.max())
+    return 31 if (left < 4).all() else None
+
+
+def open_hours(step: Frequency | None, clocks: Array) -> list[int]:
+    """The hours of the week that have rows, for a series by the hour or less that rests in some."""
+    if not (step and step.unit == "ns" and step.count <= 3600 * _SECOND):
+        return []
+    hours, days = hour_of_week(clocks), len(np.unique(clocks.astype("M8[D]")))
+    if days < 10:  # Too few to tell the days of the week apart.
+        hours = np.add.outer(np.unique(hours % 24), 24 * np.arange(7))
+    seen: list[int] = np.unique(hours).tolist()
+    return seen if days > 2 and len(seen) < 7 * 24 else []
+
+
+def hour_of_week(clocks: Array) -> Array:
+    """The hours since Monday's midnight."""
+    return np.asarray((clocks.astype("M8[h]").astype(np.int64) + 3 * 24) % (7 * 24))
 
 
 def usual(times: Array, clocks: Array, within: Array) -> Frequency | None:

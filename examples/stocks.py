@@ -20,7 +20,8 @@ class Relative(train.Quantile):  # Otherwise the dearest shares would decide eve
 rows = args.days or vega_datasets.data.stocks.filepath  # Without files, monthly prices.
 options = {"names": ["symbol", "price", "pe"], "file_column": "date"} if args.days else {}
 options |= {"time": "date", "group": "symbol", "duplicates": "last", "missing_values": ["0"]}
-windows = data.windows(rows, 20, range(1, 6), features="price", missing="drop", **options)
+options |= {"missing": "drop", "gaps": "drop"}
+windows = data.windows(rows, 20, range(1, 6), features="price", **options)
 past, future = windows.split(0.8)
 
 prices = nn.Input("prices", (None, 20))

@@ -183,6 +183,8 @@ class Trainer:
             raise ConfigError(
                 "pass weights= to start a new run or state= to continue one, not both."
             )
+        if isinstance(dataset, Dataset):
+            class_weights.check_digits(self._program.objective, dataset)
         if self._awaits_data:
             return self._settled(as_dataset(dataset)).fit(
                 dataset,

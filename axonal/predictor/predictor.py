@@ -67,7 +67,7 @@ class Predictor:
         Args:
             rows: Any source of `from_table`, records, or one dict; a dataset; or the arrays of a
                 model that was trained on arrays.
-            keep: Columns to copy into the result.
+            keep: Columns to copy into the result; for windows, numbers at the target's time.
             **options: `missing="drop"` gives nulls for a row that lacks a value. `unseen`, `quiet`
                 and the options of `read_table` are as in `from_table`.
         """
@@ -82,10 +82,10 @@ class Predictor:
             table = self._keyed(rows) if isinstance(rows, Dataset) else self._table(rows)
             return tables.like(rows, table, own)
         if self.forecasts:
-            if keep:
-                raise ConfigError("a window has many rows, so keep= does not apply. Join by time.")
-            table = self._keyed(self._opened(rows, options).windows())
-            return tables.like(rows, table, aligned=False)
+            opened = self._opened(rows, options)
+            table = self._keyed(opened.windows())
+            kept = {name: tables.at_times(table, opened.course(name)) for name in keep}
+            return tables.like(rows, tables.beside(kept, table), aligned=False)
         parts = self.parts(rows, [name for name in keep if name not in own], **options)
         table = require("pyarrow", "tables").concat_tables(part for part, _ in parts)
         return tables.like(rows, table, own)
@@ -210,7 +210,9 @@ class Predictor:
         first = rows[0] if isinstance(rows, list | tuple) and rows else rows
         if self.encoding:
             frame = any(hasattr(type(first), name) for name in ("columns", "collect", "iloc"))
-            return not frame and (hasattr(first, "shape") or isinstance(first, list))
+            return not frame and (
+                hasattr(first, "shape") or (isinstance(first, list) and bool(first))
+            )
         listed = first is not rows and isinstance(first, Mapping)
         return not (listed or isinstance(first, str) or hasattr(first, "__fspath__"))
 

@@ -67,6 +67,15 @@ def with_keys(keys: Any, answers: Any, *, flat: bool) -> Any:
     return beside(columns, answers)
 
 
+def at_times(answers: Any, course: Any) -> Any:
+    """For each answer, the value of a `course`, which has a group if any, a time and a value."""
+    *group, origin, _ = course.column_names
+    time = answers.column_names[len(group) + 1]
+    asked = answers.select([*group, time]).append_column("/", [np.arange(len(answers))])
+    course = course.rename_columns([*group, origin, "/value"])
+    return asked.join(course, [*group, time], [*group, origin]).sort_by("/")["/value"]
+
+
 def horizons(keys: Any) -> int | None:
     """The number of targets that each window lists, if it has a list."""
     return getattr(keys.schema.types[-1], "list_size", None)

@@ -38,11 +38,12 @@ def write(
         raise ConfigError(f"{path} is also an input, and would be lost. Choose another name.")
     if keep if predictor.forecasts else future:
         raise ConfigError("--future is for a model of windows, and --keep for any other.")
+    source = rows if rows[1:] else rows[0]
     if predictor.forecasts:
-        table = predictor.forecast(rows, future, **options)
+        table = predictor.forecast(source, future, **options)
         parts: Iterator[tuple[Any, int]] = iter([(table, len(table))])
     else:
-        parts = predictor.parts(rows, keep, **options)
+        parts = predictor.parts(source, keep, **options)
     bar = tqdm(desc="Reading", unit=" rows", unit_scale=True, file=sys.stderr, disable=None)
     written, writer = 0, None
     try:

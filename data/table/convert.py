@@ -163,6 +163,10 @@ class Converter:
         else:
             strings = self._strings(_as_text(fragment, name, "dates"))
             times, local, rest = self._dates(fragment, name, strings)
+        # Times that have a zone are read on the clock of the training's.
+        if (trained := column.trained.get("zone")) and self._zoned[name] == {True}:
+            zone = trained
+            local = pc.local_timestamp(times.cast(pa.timestamp(unit, zone), safe=False))
         times = times.cast(pa.timestamp(unit, zone), safe=False)
         if unit == "ns" and rest is not None:
             times = pc.add(times, rest.cast(pa.duration("ns")))

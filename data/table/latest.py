@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from axonal.data import seasons
+from axonal.data import frequency, seasons
 from axonal.data.batch import Array, Batch, take
 from axonal.data.frequency import Frequency
 from axonal.data.table import series_rows, timeline, windows
@@ -59,6 +59,12 @@ def latest(
             f"{series.time!r}.\nWrite the times as the training's were."
         )
     times = rows.later(origins[:, None], ahead, step) if step else None
+    if (
+        times
+        and "hours" in form
+        and not np.isin(frequency.hour_of_week(times[1]), form["hours"]).all()
+    ):
+        times = None  # The series rests then, as an office does at night.
     if future is not None:
         coming = _Future(future, replace(request, spec=Batch(known)), rows, report)
         places = coming.places(origins, ahead, times[0] if times and series.frequency else None)
@@ -68,6 +74,7 @@ def latest(
     targets, clocks = times if isinstance(window.horizon, tuple) else (t[:, 0] for t in times)
     if parts := form.get("calendar"):
         x[seasons.INPUT] = windows.calendar_of(clocks, parts, series.time)
+    _note_stale(rows, origins, times[0], report)
     report.told()
     return Latest(x, rows.keys.table(origins, rows.times[origins], targets))
 
@@ -75,6 +82,8 @@ def latest(
 def course(source: Source, request: Request, series: Series) -> Any:
     """The request's one column of numbers, after the group and the time of each row."""
     rows = _read(source, request, series)[0]
+    for name in rows.loader.words:
+        raise ConfigError(f"{name!r} holds text. Join it by the group and the time instead.")
     keys = rows.keys.table(np.arange(len(rows.order)), rows.times, None)
     return keys.append_column("value", [rows.raw.x[rows.order]])
 
@@ -129,6 +138,14 @@ def _refuse_missing(rows: Rows, request: Request, places: Array, fix: str) -> No
             raise DataError(f"{rows.loader.where(at[-1], name)}: the value is missing.\n{fix}")
 
 
+def _note_stale(rows: Rows, origins: Array, targets: Array, report: Report) -> None:
+    """Tell of groups whose whole forecast lies before the end of another's history."""
+    if targets.dtype.kind == "M":
+        stale = rows.keys.groups[origins[targets.max(1) < rows.times.max()]]
+        titles, what = [rows.keys.titles[group] for group in stale], "groups that ended early:"
+        report.add("stale_groups", len(titles), what, titles, "Forecast past dates for")
+
+
 def _unknown_times(
     rows: Rows, shape: tuple[int, int], form: Any, report: Report
 ) -> tuple[Array, Array]:
@@ -155,9 +172,14 @@ class _Future:
                 "this model has no times and no future columns, so it takes no future."
             )
         grouped = group and fold(group) in map(fold, first_fragment(source, wanted).names)
-        series = Series(time or False, group if grouped else None)
+        lacking = group and not grouped
+        series = Series(
+            time or False, group if grouped else None, 1, "last" if lacking else "raise"
+        )
         self._request = request
         self._rows, self._converter, own = _read(source, self._request, series)
+        if "repeated_rows" in own.counts:
+            raise DataError(f"future= repeats a time, so it needs the column {group!r}.")
         own.told()
         self._name, self._history, self._report = source.name, history, report
         if (self._rows.times.dtype.kind == "M") != (history.times.dtype.kind == "M"):

@@ -48,9 +48,13 @@ def codes(strings: Any) -> Any:
 
 
 def exact(strings: Any, kind: Any) -> bool:
-    """Whether strings are plain numbers, and none a code, that lose nothing in this type."""
+    """Whether strings are plain numbers, and none a code, that lose nothing in this type.
+
+    `3.10` may be an id or a version, and so does not count.
+    """
     whole = kind == pa.int64()
-    plain = r"^-?(0|[1-9]\d{0,17})$" if whole else r"^-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d\d)?$"
+    fraction = r"^-?(0|[1-9]\d{0,14})(\.(0|\d*[1-9]))?(e[-+]\d\d)?$"
+    plain = r"^-?(0|[1-9]\d{0,17})$" if whole else fraction
     return bool(pc.all(pc.match_substring_regex(strings, plain), min_count=0).as_py())
 
 

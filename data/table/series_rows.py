@@ -76,6 +76,13 @@ class Rows:
         sizes = self.sizes
         return np.asarray(np.arange(len(self.order)) - np.repeat(np.cumsum(sizes) - sizes, sizes))
 
+    @property
+    def offsets(self) -> list[int]:
+        """The minutes by which the clocks were ahead of UTC; none if the times have no zone."""
+        ahead = (self.clocks - self.times).astype("m8[m]") if self.keys.in_utc else np.empty(0)
+        minutes: list[int] = np.unique(ahead.astype(int)).tolist()
+        return minutes
+
     def short(self, least: int) -> list[str]:
         """The groups with fewer places than this."""
         return [t for t, size in zip(self.keys.titles, self.sizes, strict=True) if size < least]
@@ -105,7 +112,7 @@ class Rows:
     def later(self, places: Array, steps: Array, step: Frequency) -> tuple[Array, Array]:
         """The times so many steps after some places, and what the clock will show."""
         times, clocks, zone = self.times[places], self.clocks[places], self.keys.zone
-        ahead = step.after(clocks, steps, frequency.at_month_ends(self.clocks))
+        ahead = step.after(clocks, steps, frequency.day_of_month(self.clocks))
         moved = times + (ahead - clocks)
         if zone is None:
             return moved, ahead

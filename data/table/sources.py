@@ -20,6 +20,8 @@ from axonal.data.table.fragments import (
 )
 from axonal.errors import ConfigError, DataError, brief, listing
 
+_FOR_DATASETS = "Pass the table that this dataset was made from."
+
 
 @dataclass(frozen=True)
 class Files:
@@ -123,13 +125,17 @@ def opened(source: Any, options: Options) -> Source:
         raise ConfigError("names= and file_column= apply to files, not to a table in memory.")
     if hasattr(type(source), "collect"):  # A lazy Polars frame.
         source = source.collect()
+    if hasattr(source, "iloc") and not hasattr(source, "columns"):  # One row of a pandas frame.
+        source = source.to_dict() if all(isinstance(n, str) for n in source.index) else source
     if isinstance(source, Mapping) and any(map(_is_one_value, source.values())):
         source = [source]
     if isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
         names = {name: None for row in source for name in row}
-        source = {str(n): _from_values([row.get(n) for row in source]) for n in names}
+        source = {str(n): [row.get(n) for row in source] for n in names}
         if not names:
             raise DataError("there are no records, or they are empty. Check what made them.")
+    if isinstance(source, Mapping):
+        source = {name: _from_column(name, column) for name, column in source.items()}
     if hasattr(source, "iloc") and hasattr(source, "columns"):
         named = [name for name in source.index.names if name and name not in source.columns]
         return Frame(source.reset_index(named) if named else source, options)
@@ -141,7 +147,7 @@ def opened(source: Any, options: Options) -> Source:
     except (TypeError, pa.ArrowException) as error:
         raise DataError(
             f"expected a path, records, or a pandas, Polars or Arrow table ({brief(error)}).\n"
-            "For arrays, use data.from_arrays."
+            + (_FOR_DATASETS if hasattr(source, "batches") else "For arrays, use data.from_arrays.")
         ) from None
 
 
@@ -158,6 +164,15 @@ def no_rows(source: Source) -> DataError:
 
 def has_time_index(frame: Any) -> bool:
     return hasattr(frame.index, "day_of_week")
+
+
+def _from_column(name: object, column: Any) -> Any:
+    if isinstance(column, Mapping):
+        raise DataError(
+            f"column {name!r:.40} is a dict, as from pandas' to_dict().\n"
+            "Pass the frame itself, or to_dict('records')."
+        )
+    return _from_values(column) if isinstance(column, list) else column
 
 
 def _from_pandas(series: Any) -> Any:

@@ -52,11 +52,13 @@ def gaps(times: Array, groups: Array) -> Array:
     times = _on_calendar(times)
     steps = np.diff(times).astype(np.float64)
     usual = np.quantile(steps[within], 0.9, method="lower")
-    # Nights, weekends and vacations recur. A hole that all groups share counts once.
+    # Nights, weekends and vacations recur. A hole that all groups share counts once, and
+    # a length that only a few of many groups have is a coincidence.
     long = within & (steps > usual)
     ends = np.unique(np.c_[steps[long], times[1:][long].astype(np.float64)], axis=0)
     sizes, counts = np.unique(ends[:, 0], return_counts=True)
-    return np.asarray(within & (steps > GAP * sizes[counts >= 3].max(initial=usual)))
+    common = 2 * np.unique(steps[long], return_counts=True)[1] > np.count_nonzero(~within)
+    return np.asarray(within & (steps > GAP * sizes[(counts >= 3) & common].max(initial=usual)))
 
 
 def spells_dates(times: Array) -> bool:

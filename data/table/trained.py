@@ -35,7 +35,10 @@ class NewRows:
         own = [*_OWN, *(_OF_SERIES if form else ())]
         options = Options.checked({k: v for k, v in given.items() if k not in own}, own)
         missing, unseen, quiet = (given.get(name, default) for name, default in _OWN.items())
-        request = Request.checked(Batch(None), encoding, missing, None, unseen, quiet)
+        unfilled = (
+            Encoding({**encoding, "fills": {}}) if given.get("missing") == "raise" else encoding
+        )
+        request = Request.checked(Batch(None), unfilled, missing, None, unseen, quiet)
         form |= {name: given[name] for name in _OF_SERIES if name in given}
         return cls(sources.opened(rows, with_encoding(options, encoding)), request, encoding, form)
 

@@ -118,7 +118,7 @@ def with_roles(window: Window, features: Any, form: dict[str, Any], group: str |
 
 
 def doubts(source: Source, rows: Rows, form: dict[str, Any]) -> list[str]:
-    """Warnings about rows that follow no time, or another step than those of the training."""
+    """Warnings about rows that follow no time, or another step or clock than the training's."""
     if rows.series.time is None:
         groups = np.full(count(rows.raw), -1)
         groups[rows.order] = rows.keys.groups
@@ -129,6 +129,13 @@ def doubts(source: Source, rows: Rows, form: dict[str, Any]) -> list[str]:
             "to keep their order."
         )
         return [doubt] * bool(column)
+    trained_offsets, as_trained = form.get("offsets"), rows.keys.zone == form.get("zone", "")
+    if trained_offsets and not as_trained and set(trained_offsets).isdisjoint(rows.offsets):
+        hours = listing(f"UTC{minutes / 60:+g}" for minutes in trained_offsets)
+        return [
+            f"The model learnt its calendar at {hours}, and takes the times in "
+            f"{rows.series.time!r} as that clock's.\nGive them the training's zone or offsets."
+        ]
     if "step" not in form or rows.within.sum() < _FEWEST_STEPS or not (own := rows.step()):
         return []
     trained = Frequency.of(form["step"])
@@ -164,7 +171,10 @@ def _noted(rows: Rows, calendar: object) -> dict[str, Any]:
         "frequency" if series.frequency else "step": step and step.to_json(),
         "gaps": series.gaps if series.gaps != "warn" else None,
         "duplicates": series.duplicates if series.duplicates != "raise" else None,
+        "hours": not series.frequency and frequency.open_hours(step, rows.clocks),
         "calendar": calendar and seasons.checked(calendar, step),
+        "offsets": calendar and rows.offsets,
+        "zone": calendar and rows.keys.zone,
     }
     return {key: value for key, value in form.items() if value}
 

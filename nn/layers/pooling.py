@@ -188,13 +188,13 @@ class _Global(_Pool):
 
     def pool(self, scope: Scope, x: Array, reduce: _Reduce) -> Array:
         rank, mask, positions = spatial_rank(x.shape), scope.mask(), x.shape[1:-1]
-
-        def flat(values: Array) -> Array:
-            batch, channels = x.shape[0], values.shape[-1]
-            values = jnp.broadcast_to(values, (batch, *positions, channels))
-            return values.reshape(batch, math.prod(positions), channels)
-
-        y = reduce(flat(x), 1, None if mask is None else flat(mask))
+        real = None if mask is None else jnp.broadcast_to(mask, (*x.shape[:-1], mask.shape[-1]))
+        # An export goes axis by axis, since JAX cannot reason about a product of sizes that vary.
+        if all(isinstance(size, int) for size in positions):
+            x, real = jax.tree.map(lambda a: jax.lax.collapse(a, 1, rank + 1), (x, real))
+        y = x
+        for axis in reversed(range(1, x.ndim - 1)):
+            y, real = reduce(y, axis, real), None if real is None else real.any(axis)
         return jnp.expand_dims(y, range(1, rank + 1)) if self.keepdims else y
 
 

@@ -121,3 +121,11 @@ def test_a_default_feature_that_only_numbers_the_rows_is_told(ids):
     rows = {"id": list(ids), "a": np.cos(np.arange(40)), "y": np.zeros(40)}
     with pytest.warns(axonal.AxonalWarning, match=r"exclude=\['id'\]"):
         data.from_table(rows, target="y")
+
+
+def test_holes_in_a_few_of_many_groups_are_gaps_though_they_have_one_length():
+    whole_ones = [days(*range(30)).assign(g=g) for g in range(10)]
+    holed = [days(*range(g), *range(g + 10, 30)).assign(g=g) for g in (10, 11, 12)]
+    rows = pd.concat(whole_ones + holed)
+    windows = data.windows(rows, 1, features="n", time="day", group="g", gaps="drop", quiet=True)
+    assert windows.report["gaps"] == 3

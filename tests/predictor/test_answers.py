@@ -48,7 +48,7 @@ def test_every_kind_of_source_gives_the_same_answers(classifier, homes, tmp_path
     records = frame.to_dict("records")
     for rows in (tmp_path / "rows.csv", str(tmp_path / "rows.parquet"), pa.table(homes), records):
         assert classifier.predict(rows).equals(expected)
-    for few, count in [(records[:5], 5), (records[0], 1)]:
+    for few, count in [(records[:5], 5), (records[0], 1), (frame.iloc[0], 1)]:
         found = classifier.predict(few)
         assert found.schema == expected.schema
         pd.testing.assert_frame_equal(found.to_pandas(), expected[:count].to_pandas(), atol=1e-6)
@@ -69,12 +69,17 @@ def test_a_frame_gives_a_frame_of_its_library_with_its_index(classifier, homes):
 def test_a_kept_column_of_a_file_is_copied_as_it_is_written(classifier, tmp_path):
     (path := tmp_path / "t.csv").write_text("id,area,rooms,city\n007,50,2,NA\n1e3,60,2,Oslo\n")
     assert classifier.predict(path, keep="id")["id"].to_pylist() == ["007", "1e3"]
+    path.write_text("id,area,rooms,city\n1.1,50,2,NA\n1.10,60,2,Oslo\n")
+    assert classifier.predict(path, keep="id")["id"].to_pylist() == ["1.1", "1.10"]
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
         ({"area": 1.0, "city": "Bern"}, "rooms"),
+        ([], "no records"),
+        (pd.DataFrame([ROW]).to_dict(), "'area' is a dict"),
+        ({"area": [1.0, 2], "rooms": [1, 2], "city": ["Bern", np.nan]}, "row 1.*'city'"),
         (ROW | {"area": None}, "'area'.*missing"),
         (ROW | {"area": float("nan")}, "'area'"),
         (ROW | {"area": "large"}, "'area'"),
@@ -93,6 +98,14 @@ def test_dropped_rows_keep_their_place_as_nulls(classifier):
     assert answers["size"].to_pylist() == [None, "large", "small"]
     alone = classifier.predict(rows[:1], missing="drop", quiet=True)
     assert alone.equals(answers[:1])
+
+
+def test_the_trainings_fill_can_be_refused(untrained):
+    rows = data.from_table(X | {"y": [1.0, 2, 3]}, ["a"], "y", missing="fill")
+    predictor = untrained(linear(2), "mse", rows)
+    assert predictor.predict({"a": None}, quiet=True)["y"].to_pylist() == [1]
+    with pytest.raises(axonal.DataError, match="missing"):
+        predictor.predict({"a": None}, missing="raise")
 
 
 def test_an_unseen_value_is_told_even_in_one_row(classifier):

@@ -1,6 +1,7 @@
 """`axonal predict` writes all of its answers or nothing."""
 
 import csv
+import re
 
 import numpy as np
 import pandas as pd
@@ -46,7 +47,7 @@ def test_a_late_bad_row_leaves_the_earlier_file(predict, small_parts, output, tm
         file.write("120,,2,Oslo,mid\n")
     before = set(tmp_path.iterdir())
     assert predict(f"homes.csv -o {output}") == 1
-    assert "row 360" in capsys.readouterr().err
+    assert re.search(r'(?s)row 360.*--missing "drop"', capsys.readouterr().err)
     assert (set(tmp_path.iterdir()), (tmp_path / output).read_text()) == (before, "earlier")
     assert predict(f"homes.csv -o {output} --missing drop") == 0
     assert "Warning: Gave no answer for 1 row" in capsys.readouterr().err

@@ -74,7 +74,7 @@ def test_predict_answers_from_every_origin_with_keys_that_join(two_ahead):
         ("2023-05-01", "MS", None),
         ("2020-03-31", "QE", None),
         ("2001-01-01", "YS", None),
-        ("2024-01-07", "W", None),
+        ("2024-01-07", "W-SUN", None),
         ("2024-01-01 22:00", "15min", None),
         ("2024-03-23 09:00", "D", "Europe/Oslo"),
         ("2024-10-26 19:00", "h", "Europe/Oslo"),
@@ -198,3 +198,51 @@ def test_the_plot_has_the_history_the_forecast_and_its_interval(shops, tmp_path)
     assert (tmp_path / "f.png").stat().st_size
     with pytest.raises(axonal.ConfigError, match="group 'z'"):
         predictor.plot(rows, COMING, groups="z")
+
+
+def test_a_backtest_keeps_the_true_values(two_ahead):
+    backtest = two_ahead().predict(sales().assign(twice=lambda f: 2 * f.sales), ["sales", "twice"])
+    assert backtest.sales_given.tolist() == backtest.sales.tolist() == (backtest.twice / 2).tolist()
+
+
+def test_a_group_that_ended_early_is_told(two_ahead):
+    rows = sales()
+    with pytest.warns(axonal.AxonalWarning, match="past dates for 1 groups that ended early: 'b'"):
+        two_ahead().forecast(rows[~rows.sales.between(5, 7)])
+
+
+def test_office_hours_do_not_go_on_into_the_night(two_ahead):
+    rows = sales(pd.date_range(end="2024-03-28 16:00", periods=120, freq="bh"), ["a"])
+    predictor, noon = two_ahead(rows), rows[rows.day <= "2024-03-28 12:00"]
+    assert predictor.forecast(noon).day.dt.hour.tolist() == [13, 14]
+    with pytest.warns(axonal.AxonalWarning, match="future="):
+        assert predictor.forecast(rows).day.isna().all()
+
+
+def test_a_day_of_the_month_outlasts_february(two_ahead):
+    rows = sales(
+        pd.to_datetime([f"2022-{m}-30" for m in (9, 10, 11, 12)] + ["2023-1-30", "2023-2-28"])
+    )
+    assert two_ahead(rows).forecast(rows).day.dt.day.tolist() == [30] * 4
+
+
+def test_a_future_for_several_groups_needs_their_column(shops):
+    rows, predictor = shops
+    with pytest.raises(axonal.DataError, match="needs the column 'shop'"):
+        predictor.forecast(rows, pd.DataFrame(COMING).drop(columns="shop"))
+
+
+def test_the_calendar_is_that_of_the_trainings_zone(untrained, tmp_path):
+    times = pd.date_range("2024-01-01", periods=6, freq="h", tz="Europe/Oslo")
+    rows = pd.DataFrame({"t": times, "y": np.arange(6.0)})
+    windows = data.windows(rows, 2, time="t", target="y", calendar=["hour"])
+    predictor = untrained(axonal.features(windows) >> nn.Dense(1), "mse", windows)
+    expected, abroad = predictor.forecast(rows), rows.assign(t=times.tz_convert("Asia/Tokyo"))
+    abroad.to_csv(tmp_path / "t.csv", index=False)
+    assert predictor.forecast(abroad).equals(expected)
+    assert predictor.forecast(tmp_path / "t.csv")["y"].to_pylist() == expected.y.tolist()
+    with pytest.warns(axonal.AxonalWarning, match=r"UTC\+1"):
+        predictor.forecast(data.read_table(tmp_path / "t.csv"))
+    offsets = data.windows(tmp_path / "t.csv", 2, time="t", target="y", calendar=["hour"])
+    with pytest.warns(axonal.AxonalWarning, match=r"UTC\+9"):
+        data.windows(rows, encoding=offsets.encoding)

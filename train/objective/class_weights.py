@@ -1,16 +1,35 @@
 """Class weights that only the training data can settle: "balanced", and labels by name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from axonal.data import Dataset
 from axonal.encoding import Encoding, arrays
-from axonal.errors import ConfigError, DataError, unknown
+from axonal.errors import ConfigError, DataError, unknown, warn
 from axonal.nn.host_arrays import as_numbers
 from axonal.train.objective.heads import Head
 from axonal.train.objective.objective import Objective
 from axonal.train.objective.scored_batch import counted
+
+
+class ByNumber(dict[Any, float]):
+    """Weights whose keys are known to be the classes' numbers."""
+
+
+def check_digits(objective: Objective, dataset: Dataset) -> None:
+    """Warn of a class given by number, if that number spells another class's label."""
+    for head in objective.heads:
+        if isinstance(given := head.class_weight, Mapping) and not isinstance(given, ByNumber):
+            words = _words(head, dataset.plain_encoding()) or []
+            for i in (i for i in given if not isinstance(i, str) and str(i) in words):
+                if i < len(words) and words[i] != str(i):
+                    warn(
+                        f"class_weight's key {i} is a class's number, and means the label "
+                        f"{words[i]!r}.\nWrite labels as text, as in {{{str(i)!r}: ...}}."
+                    )
+                    break
 
 
 def settled(objective: Objective, dataset: Dataset) -> dict[str | None, Mapping[int, float]]:
@@ -18,18 +37,22 @@ def settled(objective: Objective, dataset: Dataset) -> dict[str | None, Mapping[
     weights: dict[str | None, Mapping[int, float]] = {}
     for head in objective.heads:
         if isinstance(head.class_weight, str):
-            weights[head.name] = _balanced(objective, head, dataset)
+            weights[head.name] = ByNumber(_balanced(objective, head, dataset))
         elif head.class_weight is not None:
             ids = _ids(head, dataset.plain_encoding()) if head.awaits_data else {}
             named = head.class_weight.items()
-            weights[head.name] = {ids.get(label, label): weight for label, weight in named}
+            weights[head.name] = ByNumber((ids.get(label, label), w) for label, w in named)
     return weights
 
 
-def _ids(head: Head, encoding: Encoding | None) -> dict[object, int]:
+def _words(head: Head, encoding: Encoding | None) -> Sequence[str] | None:
     targets = arrays(encoding["target"]) if encoding else {}
     columns = next(iter(targets.values())) if len(targets) == 1 else targets.get(head.name, [])
-    words = encoding["vocabularies"].get(columns[0]) if encoding and len(columns) == 1 else None
+    return encoding["vocabularies"].get(columns[0]) if encoding and len(columns) == 1 else None
+
+
+def _ids(head: Head, encoding: Encoding | None) -> dict[object, int]:
+    words = _words(head, encoding)
     for label in head.class_weight or ():
         if isinstance(label, str) and words is None:
             raise ConfigError(

@@ -245,7 +245,7 @@ class Head:
             if not isinstance(label, int | np.integer) or not 0 <= label < size:
                 raise ConfigError(
                     f"class_weight names class {label!r}, but {self.title} has {size} classes, "
-                    f"0 to {size - 1}."
+                    f"0 to {size - 1}.\nWrite a table's label as text, as in {str(label)!r}."
                 )
             table[int(label)] = weight
         return table

@@ -168,6 +168,9 @@ RULES: dict[str, Rule] = {
     "convert_element_type": _convert,
     "round": _round,
     "ne": through(lambda a, b: ~lax.eq(a, b)),
+    # These put NaN last, as in sorting.
+    "lt_to": through(lambda a, b: (a < b) | ((a == a) & (b != b))),
+    "le_to": through(lambda a, b: (a <= b) | (b != b)),
     "is_finite": through(lambda x: jnp.abs(x) < np.inf),
     "clamp": through(lambda low, x, high: jnp.minimum(jnp.maximum(low, x), high)),
     "square": through(lambda x: x * x),

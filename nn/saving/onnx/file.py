@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from axonal import __version__
 from axonal.errors import ConfigError
 from axonal.nn.model import Model
 from axonal.nn.saving import container, symbolic
@@ -72,7 +71,6 @@ class Export(Translator):
             opset_imports=[helper.make_opsetid(name, OPSETS[name]) for name in sorted(domains)],
             ir_version=IR_VERSION,
             producer_name="axonal",
-            producer_version=__version__,
         )
         data = proto.SerializeToString()
         onnx.checker.check_model(data)

@@ -38,6 +38,8 @@ OWN = {
         lax.scan(lambda c, r: (c + r, c * r), x[:, 0], x.T, reverse=True)[1].T
     ),
     "sort": lambda x: jnp.sort(x) + jnp.argsort(-x) + jnp.median(x, 1, keepdims=True),
+    "interp": lambda x: jnp.interp(x, jnp.arange(-1.0, 2), jnp.array([3.0, 1, 2])),
+    "digitize": lambda x: jnp.digitize(x, jnp.arange(-1.0, 2), right=True) * 1.0,
     "top_k": lambda x: sum(lax.top_k(x, 2)),
     "scatter": lambda x: x.at[jnp.arange(x.shape[0]), position(x)].add(1).at[:, 1:3].set(7),
     "gather": lambda x: jnp.take_along_axis(x, position(x)[:, None], 1),
@@ -77,6 +79,18 @@ def test_convolutions_pools_and_products_are_onnxs_own_operators(export):
     np.testing.assert_allclose(run(image=image), model.predict(model.init(), image), atol=1e-5)
     with pytest.raises(Exception, match="axis height takes sizes from 8"):
         run(image=image[:, :7])
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.GlobalAveragePool(), nn.GlobalMaxPool(), nn.GlobalLpPool()], ids=str
+)
+def test_a_global_pool_takes_masked_images_of_any_size(export, pool):
+    x = nn.Input("x", (None, "h", "w", 2), mask=nn.Input("mask", (None, "w"), bool))
+    model = nn.Model(x >> nn.Conv(4, 3, stride=(2, 1), padding="same") >> pool)
+    inputs = model.sample_inputs(2, sizes={"h": 9, "w": 14}) | {"mask": np.arange(14) < [[14], [5]]}
+    np.testing.assert_allclose(
+        export(model)[1](**inputs), model.predict(model.init(), inputs), atol=1e-5
+    )
 
 
 def test_an_id_out_of_range_gives_nan(export):
