@@ -4,13 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2
 
-.PHONY: help demo test test-slow test-all lint docs bench
+.PHONY: help demo test test-slow test-all test-gpu lint docs bench
 
 help:
 	@echo "make demo       train a weather forecast on real data"
 	@echo "make test       the quick tests"
 	@echo "make test-slow  the tests that need peers, notebooks or several processes"
 	@echo "make test-all   both"
+	@echo "make test-gpu   the layers, the kernels and resuming, on a GPU"
 	@echo "make lint       ruff and mypy"
 	@echo "make docs       build the manual in site/"
 	@echo "make bench      compare with Keras, PyTorch and plain JAX; takes ARGS=--help"
@@ -27,6 +28,14 @@ test-slow: $(VENV)/.peers
 
 test-all: $(VENV)/.peers
 	$(PYTEST)
+
+GPU_TESTS := tests/gpu tests/nn/layers/test_contract.py tests/train/checkpoints/test_checkpoints.py
+
+# The workers share the card, so none may reserve its memory.
+test-gpu: $(VENV)/.extra-test
+	@if $(BIN)/python -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then \
+		XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -n auto --maxprocesses 8 -m "not slow" $(GPU_TESTS); \
+	else echo "Skipped: JAX finds no GPU. $(BIN)/axonal doctor says why."; fi
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -67,6 +67,7 @@ nav:
       - debugging.md
   - Hardware:
       - devices.md
+      - memory.md
       - scaling.md
       - performance.md
   - Reference:

@@ -1,9 +1,10 @@
 """Arrays on several devices: one mesh axis, along which rows and large arrays are divided."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -39,6 +40,17 @@ class Mesh:
     def split(self, batch: T) -> T:
         """Within a trace, spread rows over the devices, whose number need not divide them."""
         return jax.tree.map(lambda x: constrain(x, self.along(0)) if x.ndim else x, batch)  # type: ignore[no-any-return]
+
+    def by_rows(self, function: Callable[..., T], *arrays: jax.Array) -> T:
+        """Within a trace, have each device apply a function to its own rows."""
+        rows, spec = len(arrays[0]), PartitionSpec(AXIS)
+        if extra := -rows % self.size:
+            arrays = tuple(jnp.pad(x, [(0, extra), *[(0, 0)] * (x.ndim - 1)]) for x in arrays)
+        each = jax.shard_map(
+            function, mesh=self._mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        results: T = jax.tree.map(lambda y: y[:rows], each(*arrays))
+        return results
 
 
 def constrain(array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:

@@ -1,8 +1,11 @@
-"""Compare training and prediction in Axonal, Keras, PyTorch and hand-written JAX, on the CPU.
+"""Compare training and prediction in Axonal, Keras, PyTorch and hand-written JAX.
 
 Each measurement has a process of its own. Configurations take turns, so that a machine whose speed
 drifts treats them alike. The exit status is 1 if a run fails or the runs do not train the same
 model to a like loss. A missed target is only reported.
+
+`--device gpu` compares training with PyTorch, and adds three large models. On a machine without a
+GPU it runs only with `--quick`, at tiny sizes on the CPU.
 """
 
 import argparse
@@ -24,7 +27,7 @@ from pathlib import Path
 
 import numpy as np
 import verdicts
-from workloads import WORKLOADS
+from workloads import LARGE, WORKLOADS, named
 
 # glibc hands large freed blocks back to the kernel, and PyTorch then faults them in on every step.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
@@ -42,8 +45,13 @@ CONFIGS = {
 }
 
 
-def default_configs(name, quick):
+GPU_MINUTES, GPU_STEPS = 10, 200
+
+
+def default_configs(name, quick, suite):
     """Every configuration but those that cannot win or that only repeat another."""
+    if suite == "gpu" or name in LARGE:
+        return ["axonal", "torch-best", *["torch-compile"] * (not quick or name == "forecast")]
     if name == "forecast-short":
         return ["axonal", "keras", "torch", "torch-best", "jax-scan"]
     skipped = {"baseline", "jax-scan" if WORKLOADS[name].convolutional else "jax-step"}
@@ -59,9 +67,10 @@ def launch(job, folder, environment):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
     job = job | {"output": str(output), "started": time.monotonic()}
+    on_cpu = {} if job["on_gpu"] else {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     child = subprocess.Popen(
         [sys.executable, Path(__file__).with_name("worker.py"), json.dumps(job)],
-        env=os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"} | environment,
+        env=os.environ | {"KERAS_BACKEND": "jax"} | on_cpu | environment,
         stdin=subprocess.DEVNULL,
         stdout=theirs,
         stderr=theirs,
@@ -77,17 +86,22 @@ def launch(job, folder, environment):
     return json.loads(output.read_text())
 
 
-def measure(options, folder):
+def measure(options, common, folder):
     """Yield the runs, with each workload's configurations in a new order on each repeat."""
     for repeat in range(options.repeats):
         for name in options.workloads:
-            workload = WORKLOADS[name]
+            if time.monotonic() > options.deadline:
+                print(f"Out of time before {name}. Run it with --workloads.", file=sys.stderr)
+                continue
+            workload = named(name, options.quick)
+            if common["on_gpu"] and name not in LARGE:  # Or an epoch would be too short to time.
+                workload = dataclasses.replace(workload, steps=max(workload.steps, GPU_STEPS))
             if options.quick:
                 workload = dataclasses.replace(workload, steps=2)
             if repeat == 0:
                 for part, array in zip("xy", workload.data(), strict=True):
                     np.save(folder / f"{name}-{part}.npy", array)
-            configs = options.configs or default_configs(name, options.quick)
+            configs = options.configs or default_configs(name, options.quick, options.device)
             if options.baseline and "baseline" not in configs:
                 configs = [*configs, "baseline"]
             turn = repeat * len(configs) // options.repeats
@@ -95,7 +109,7 @@ def measure(options, folder):
                 framework, settings, environment = CONFIGS[config]
                 if config == "baseline":
                     environment = {"PYTHONPATH": str(options.baseline.resolve())}
-                job = {"workload": name, "steps": workload.steps, "quick": options.quick}
+                job = {"workload": name, "steps": workload.steps, **common}
                 job |= {"framework": framework, "options": settings}
                 run = {"workload": name, "config": config, **launch(job, folder, environment)}
                 outcome = run.get("error") or f"{run['step'] * 1e6:,.0f} us per step"
@@ -119,9 +133,10 @@ def describe_machine():
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS | LARGE)
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     parser.add_argument("--configs", nargs="+", choices=CONFIGS, help="default: all that can win")
-    parser.add_argument("--repeats", type=int, help="default: 3, or 1 with --quick")
+    parser.add_argument("--repeats", type=int, help="default: 3, or 1 if quick or on a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
     parser.add_argument("--quick", action="store_true", help="two steps an epoch, as a smoke test")
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="also run this checkout")
@@ -131,7 +146,14 @@ def parse():
     ):
         parser.error("--baseline must name a checkout of Axonal")
     if options.repeats is None:
-        options.repeats = 1 if options.quick else 3
+        options.repeats = 1 if options.quick or options.device == "gpu" else 3
+    # No small workload starts in the last minute and a half of the time that a GPU is given.
+    timed = options.device == "gpu" and not options.workloads and options.repeats == 1
+    options.deadline = time.monotonic() + (60 * GPU_MINUTES - 90 if timed else float("inf"))
+    on_gpu = [*LARGE, *(name for name in WORKLOADS if name != "forecast-short")]
+    options.workloads = options.workloads or (
+        on_gpu if options.device == "gpu" else list(WORKLOADS)
+    )
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     if options.json and not options.json.parent.is_dir():
@@ -146,14 +168,20 @@ def main():
     for root in [own, options.baseline / "axonal"] if options.baseline else [own]:
         for folder in (root, root / "nn", root / "data", root / "train"):
             compileall.compile_dir(folder, quiet=1)
-    results = {"machine": describe_machine(), "quick": options.quick, "runs": []}
+    common = {"quick": options.quick, "suite": options.device, "on_gpu": options.device == "gpu"}
+    results = {"machine": describe_machine(), **common, "runs": []}
     with tempfile.TemporaryDirectory() as name:
-        peak = launch({"quick": options.quick}, Path(name), {})
+        peak = launch(common, Path(name), {})
         if "error" in peak:
             sys.exit(f"Measuring the matrix product failed: {peak['error']}")
-        results["peak_flops"] = peak["flops"]
+        if common["on_gpu"] and not (peak["gpu"] or options.quick):
+            sys.exit(
+                "JAX finds no GPU; `axonal doctor` says why. --quick runs tiny sizes on the CPU."
+            )
+        results |= peak
+        common["on_gpu"] = results["on_gpu"] = bool(peak["gpu"])
         try:
-            for run in measure(options, Path(name)):
+            for run in measure(options, common, Path(name)):
                 results["runs"].append(run)
                 if options.json:
                     options.json.write_text(json.dumps(results, indent=1))

@@ -26,7 +26,8 @@ def unchecked():
     for owner, name, replacement in (
         (Supervised, "step", lambda *arguments: (*step(*arguments)[:2], jnp.array(True))),
         (Supervised, "is_sound", lambda *_: True),
-        (Rewind, "before", lambda *_: None),
+        (Rewind, "is_due", lambda *_: False),
+        (Rewind, "note", lambda *_: None),
     ):
         patches.enter_context(mock.patch.object(owner, name, replacement))
     return patches

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from workloads import PREDICT_ROWS, WORKLOADS
+from workloads import PREDICT_ROWS, named
 
 KERAS, TORCH = ("keras", "keras-best"), ("torch", "torch-best", "torch-compile")
 RIVALS = {
@@ -28,6 +28,7 @@ SPEED_TARGETS = {
     "resnet": {"the fastest peer": 1.0, "Keras": 2},
     "transformer": {"the fastest peer": 1.2},
 }
+GPU_TARGETS = {"forecast": 2.0, "mlp": 2.0}  # Against PyTorch; 1 for the others.
 # The same for `predict` on a batch.
 PREDICT_TARGETS = {"PyTorch": 1.2}
 START_LIMITS = {"PyTorch": 1.0, "Keras": 0.5}
@@ -76,7 +77,7 @@ def problems(results):
     return found
 
 
-def targets(workload, configs):
+def targets(workload, configs, suite):
     """Yield (measure, ratio, ">=" or "<=", bound) for each target whose runs are at hand."""
     if "axonal" not in configs:
         return
@@ -86,6 +87,10 @@ def targets(workload, configs):
         theirs = [typical(configs[name], key) for name in rivals if name in configs]
         return typical(ours, key) / min(theirs) if theirs else None
 
+    if suite == "gpu":
+        if ratio := against(TORCH, "step"):
+            yield "speed against PyTorch", 1 / ratio, ">=", GPU_TARGETS.get(workload, 1.0)
+        return
     for rivals, bound in SPEED_TARGETS.get(workload, {}).items():
         if ratio := against(RIVALS[rivals], "step"):
             yield f"speed against {rivals}", 1 / ratio, ">=", bound
@@ -108,7 +113,9 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
-def workload_table(workload, configs, peak):
+def workload_table(workload, configs, results):
+    sizes = named(workload, results["quick"])
+    peak = results.get("peak_half_flops" if sizes.sizes else "", results["peak_flops"])
     losses, rows = final_losses(configs), []
     for name, runs in configs.items():
         step, steps = typical(runs, "step"), [run["step"] for run in runs]
@@ -119,7 +126,7 @@ def workload_table(workload, configs, peak):
                 f"{step * 1e6:,.0f}",
                 f"{min(steps) * 1e6:,.0f} to {max(steps) * 1e6:,.0f}",
                 f"{step / typical(configs['axonal'], 'step'):.2f}" if "axonal" in configs else "",
-                f"{WORKLOADS[workload].flops / step / peak:.0%}",
+                f"{sizes.flops / step / peak:.0%}",
                 f"{typical(runs, 'start'):.1f}",
                 f"{typical(runs, 'memory') / 2**20:,.0f}",
                 f"{runs[0]['parameters']:,}",
@@ -134,10 +141,11 @@ def workload_table(workload, configs, peak):
 
 def report(results):
     peak = results["peak_flops"]
-    parts, judged = [f"{results['machine']}; matrix product {peak / 1e9:.0f} GFLOP/s."], []
+    machine = results["machine"] + (f"; {results['gpu']}" if results.get("gpu") else "")
+    parts, judged = [f"{machine}; matrix product {peak / 1e9:.0f} GFLOP/s."], []
     for workload, configs in by_workload(results).items():
-        parts.append(workload_table(workload, configs, peak))
-        for measure, ratio, sign, bound in targets(workload, configs):
+        parts.append(workload_table(workload, configs, results))
+        for measure, ratio, sign, bound in targets(workload, configs, results.get("suite")):
             met = ratio >= bound if sign == ">=" else ratio <= bound
             verdict = "met" if met else "MISSED"
             judged.append([workload, measure, f"{ratio:.2f}", f"{sign} {bound:.3g}", verdict])

@@ -48,13 +48,43 @@ def transformer(x):
     return x >> nn.LayerNorm() >> nn.Dense(w.VOCABULARY)
 
 
+def gpt2(x, vocabulary, width, heads, layers, tokens):
+    table = nn.Embedding(vocabulary, width)
+    x = x >> table >> nn.LearnedPositions(tokens)
+    for _ in range(layers):
+        x = x >> nn.TransformerBlock(heads=heads, hidden=4 * width, causal=True)
+    return x >> nn.LayerNorm() >> nn.TiedProjection(table)
+
+
+def resnet50(x, width, stages):
+    def conv(filters, size, stride=1):
+        layer = nn.Conv(filters, size, stride=stride, padding=size // 2, use_bias=False)
+        return layer >> nn.BatchNorm()
+
+    x = x >> conv(width, 7, 2) >> nn.ReLU() >> nn.MaxPool(3, stride=2, padding=1)
+    for before, inner, stride in w.bottlenecks(width, stages):
+        shortcut = x if before == 4 * inner else x >> conv(4 * inner, 1, stride)
+        branch = x >> conv(inner, 1) >> nn.ReLU() >> conv(inner, 3, stride) >> nn.ReLU()
+        x = ((branch >> conv(4 * inner, 1)) + shortcut) >> nn.ReLU()
+    return x >> nn.GlobalAveragePool() >> nn.Dense(1000)
+
+
+def lstm2(x, features, units):
+    return x >> nn.LSTM(units, return_sequences=True) >> nn.LSTM(units) >> nn.Dense(1)
+
+
 def build(workload):
-    dtype = "int32" if workload.task == "tokens" else None
-    return nn.Model(globals()[workload.model](nn.Input("x", (None, *workload.shape), dtype)))
+    x = nn.Input("x", (None, *workload.shape), "int32" if workload.task == "tokens" else None)
+    graph = globals()[workload.model](x, **workload.sizes)
+    return nn.Model(graph, "mixed_bfloat16" if workload.sizes else "float32")
+
+
+def gpu_memory():
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
 def count_parameters(model):
-    return sum(leaf.size for leaf in jax.tree.leaves(model.init().params))
+    return sum(leaf.size for leaf in jax.tree.leaves(model.weight_specs.params))
 
 
 def fit(model, workload, x, y, epochs, epoch_end):

@@ -1,5 +1,7 @@
 """The workloads in PyTorch."""
 
+import contextlib
+
 import torch
 import workloads as w
 from torch import nn
@@ -27,16 +29,27 @@ def cnn():
 
 class LastState(nn.LSTM):
     def forward(self, x):
-        return super().forward(x)[1][0][0]
+        return super().forward(x)[1][0][-1]
+
+
+def initialised(cell):
+    for name, value in cell.named_parameters():
+        if name.startswith("weight"):
+            (nn.init.xavier_uniform_ if "_ih" in name else nn.init.orthogonal_)(value)
+        elif "_ih" in name:
+            nn.init.zeros_(value).data.chunk(4)[1].fill_(1)
+        else:
+            nn.init.zeros_(value).requires_grad_(False)  # The others have one bias, not two.
+    return cell
 
 
 def lstm():
-    cell = LastState(3, 64, batch_first=True)
-    nn.init.xavier_uniform_(cell.weight_ih_l0)
-    nn.init.orthogonal_(cell.weight_hh_l0)
-    nn.init.zeros_(cell.bias_ih_l0).data[64:128] = 1
-    nn.init.zeros_(cell.bias_hh_l0).requires_grad_(False)  # The others have one bias, not two.
-    return nn.Sequential(cell, nn.Linear(64, 1))
+    return nn.Sequential(initialised(LastState(3, 64, batch_first=True)), nn.Linear(64, 1))
+
+
+def lstm2(features, units):
+    cell = initialised(LastState(features, units, 2, batch_first=True))
+    return nn.Sequential(cell, nn.Linear(units, 1))
 
 
 def conv(before, after, size, stride=1):
@@ -64,30 +77,48 @@ def resnet():
     )
 
 
+class Bottleneck(Residual):
+    def __init__(self, before, inner, stride):
+        nn.Module.__init__(self)
+        self.shortcut = nn.Identity() if before == 4 * inner else conv(before, 4 * inner, 1, stride)
+        self.branch = nn.Sequential(
+            *(conv(before, inner, 1), nn.ReLU(True), conv(inner, inner, 3, stride), nn.ReLU(True)),
+            conv(inner, 4 * inner, 1),
+        )
+
+
+def resnet50(width, stages):
+    blocks = w.bottlenecks(width, stages)
+    return nn.Sequential(
+        *(conv(3, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)),
+        *(Bottleneck(*block) for block in blocks),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * blocks[-1][1], 1000)),
+    )
+
+
 class Tokens(nn.Module):
-    def __init__(self):
+    def __init__(self, vocabulary=w.VOCABULARY, tokens=w.TOKENS, width=w.WIDTH):
         super().__init__()
         limits = -w.EMBEDDING_LIMIT, w.EMBEDDING_LIMIT
-        self.table = nn.Parameter(torch.empty(w.VOCABULARY, w.WIDTH).uniform_(*limits))
-        self.positions = nn.Parameter(torch.empty(w.TOKENS, w.WIDTH).uniform_(*limits))
+        self.table = nn.Parameter(torch.empty(vocabulary, width).uniform_(*limits))
+        self.positions = nn.Parameter(torch.empty(tokens, width).uniform_(*limits))
 
     def forward(self, ids):
         return functional.embedding(ids, self.table) + self.positions
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width=w.WIDTH, heads=w.HEADS, hidden=w.HIDDEN):
         super().__init__()
-        self.norm = nn.LayerNorm(w.WIDTH)
-        self.qkv = nn.Linear(w.WIDTH, 3 * w.WIDTH)
-        self.out = nn.Linear(w.WIDTH, w.WIDTH)
+        self.heads, self.norm = heads, nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(w.WIDTH),
-            *(nn.Linear(w.WIDTH, w.HIDDEN), nn.GELU(), nn.Linear(w.HIDDEN, w.WIDTH)),
+            nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)
         )
 
     def forward(self, x):
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, w.HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
@@ -98,9 +129,23 @@ def transformer():
     return nn.Sequential(Tokens(), Block(), Block(), nn.LayerNorm(w.WIDTH), head)
 
 
+class Tied(nn.Sequential):
+    def forward(self, ids):
+        return functional.linear(super().forward(ids), self[0].table)
+
+
+def gpt2(vocabulary, width, heads, layers, tokens):
+    blocks = (Block(width, heads, 4 * width) for _ in range(layers))
+    return Tied(Tokens(vocabulary, tokens, width), *blocks, nn.LayerNorm(width))
+
+
+def gpu_memory():
+    return torch.cuda.max_memory_allocated()
+
+
 def build(workload):
     torch.manual_seed(0)
-    model = globals()[workload.model]()
+    model = globals()[workload.model](**workload.sizes)
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
             for kernel in module.weight.data.chunk(3 if name.endswith("qkv") else 1):
@@ -117,7 +162,10 @@ def count_parameters(model):
 def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False):
     """The defaults are a DataLoader, plain Adam and a metric. The best has none of the three."""
     regression = workload.task == "regression"
-    x, y = torch.from_numpy(x), torch.from_numpy(y)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, x, y = model.to(device), torch.from_numpy(x).to(device), torch.from_numpy(y).to(device)
+    # Its float32 convolutions and LSTMs would otherwise be TF32.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     y = y if regression else y.long()
     if workload.convolutional:
         layout = torch.channels_last if best else torch.contiguous_format
@@ -129,18 +177,19 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False)
     loader = DataLoader(TensorDataset(x, y), workload.batch, shuffle=True)
 
     def slices():
-        for rows in torch.randperm(len(x)).split(workload.batch):
+        for rows in torch.randperm(len(x), device=device).split(workload.batch):
             # Indexing, unlike index_select, keeps channels last, but it is slower.
             yield x[rows] if workload.convolutional else x.index_select(0, rows), y[rows]
 
     def forward(inputs, target):
-        output = model(inputs)
+        with torch.autocast(device, torch.bfloat16) if workload.sizes else contextlib.nullcontext():
+            output = model(inputs).float()
         if regression:
             return functional.mse_loss(output, target), output
         return functional.cross_entropy(output.flatten(0, -2), target.flatten()), output
 
     if compiled:
-        forward = torch.compile(forward)
+        forward = torch.compile(forward, mode="reduce-overhead" if device == "cuda" else None)
     for _ in range(epochs):
         total = metric = 0.0
         for inputs, target in slices() if best else loader:
@@ -148,14 +197,14 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False)
             loss, output = forward(inputs, target)
             loss.backward()
             optimizer.step()
-            total += loss.item()
+            total += loss.detach() if device == "cuda" else loss.item()  # A GPU must not wait.
             if not best:
                 output = output.detach()
                 error = (output - target).abs() if regression else output.argmax(-1) == target
                 metric += error.float().mean().item()
         if not best:
             print(f"loss {total / workload.steps:.4f}  metric {metric / workload.steps:.4f}")
-        epoch_end(total / workload.steps)
+        epoch_end(float(total) / workload.steps)
 
 
 def predictor(model, workload, x, *, best=False, compiled=False):

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from workloads import PREDICT_ROWS, WORKLOADS
+from workloads import PREDICT_ROWS, named
 
 MOST_EPOCHS = 6
 BUDGET_SECONDS, PREDICT_SECONDS = 2.5, 1.5
@@ -24,7 +24,7 @@ class Enough(BaseException):
 
 def train(job, folder):
     """Time every epoch after the first, up to the last that fits the budget, and at least one."""
-    workload = dataclasses.replace(WORKLOADS[job["workload"]], steps=job["steps"])
+    workload = dataclasses.replace(named(job["workload"], job["quick"]), steps=job["steps"])
     x, y = (np.load(folder / f"{job['workload']}-{name}.npy") for name in "xy")
     framework = importlib.import_module(f"with_{job['framework']}")
     ends, losses = [], []
@@ -42,10 +42,12 @@ def train(job, folder):
     result = {
         "step": statistics.median(np.diff(ends)) / workload.steps,
         "start": ends[0] - job["started"],
-        "memory": peak_memory(),
+        "memory": framework.gpu_memory() if job["on_gpu"] else peak_memory(),
         "losses": losses,
         "parameters": framework.count_parameters(model),
     }
+    if job["suite"] == "gpu":
+        return result
     if hasattr(framework, "predictor"):
         rows = np.resize(x, (PREDICT_ROWS, *x.shape[1:]))
         predict = framework.predictor(model, workload, rows, **job["options"])
@@ -75,19 +77,24 @@ def peak_memory():
 
 
 def matrix_peak(job):
-    """The most FLOP/s that NumPy or JAX reaches on a large float32 matrix product."""
+    """The most FLOP/s that JAX, or NumPy on a CPU, reaches on a large matrix product."""
     import jax
 
-    size = 256 if job["quick"] else 2048
+    place = jax.devices()[0]
+    on_gpu = place.platform == "gpu"
+    size = 256 if job["quick"] else 8192 if on_gpu else 2048
     host = np.random.default_rng(0).standard_normal((size, size), dtype=np.float32)
-    device, product = jax.device_put(host), jax.jit(jax.numpy.matmul)
-    seconds = []
-    for call in (lambda: product(device, device).block_until_ready(), lambda: host @ host):
-        for _ in range(6):
-            start = time.perf_counter()
-            call()
-            seconds.append(time.perf_counter() - start)
-    return {"flops": 2 * size**3 / min(seconds)}
+    product = jax.jit(lambda x: jax.numpy.matmul(x, x, precision="highest"))
+
+    def peak(dtype):
+        x = jax.device_put(host).astype(dtype)
+        calls = [lambda: product(x).block_until_ready()]
+        calls += [lambda: host @ host] * (dtype == "float32" and not on_gpu)
+        return 2 * size**3 / min(time_calls(call, 0) for call in calls for _ in range(3))
+
+    peaks = {"peak_flops": peak("float32")}
+    peaks |= {"peak_half_flops": peak("bfloat16")} if job["suite"] == "gpu" else {}
+    return peaks | {"gpu": place.device_kind if on_gpu else None}
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """What `compare.py` trains: the sizes, the data and the arithmetic of each workload.
 
 Every framework builds the same architecture, with Glorot uniform kernels, zero biases, an
-orthogonal recurrent kernel and forget bias 1, and trains it in float32 on shuffled data in memory.
+orthogonal recurrent kernel and forget bias 1, and trains it on shuffled data in memory: in float32
+or, if it is one of the large ones, with products in bfloat16.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -30,6 +31,7 @@ class Workload:
         steps: Steps per epoch, so that an epoch is long enough to time in the fastest framework.
         first: Multiply-adds per example in the layer that reads the data.
         rest: Multiply-adds per example in all other matrix products and convolutions.
+        sizes: For a large model, the options of that function.
     """
 
     model: str
@@ -39,6 +41,7 @@ class Workload:
     steps: int
     first: int
     rest: int
+    sizes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def flops(self) -> int:
@@ -55,9 +58,10 @@ class Workload:
         rng = np.random.default_rng(0)
         rows = self.batch * self.steps
         if self.task == "tokens":
-            successor = rng.permutation(VOCABULARY)
-            text = rng.integers(VOCABULARY, size=(rows, TOKENS + 1), dtype=np.int32)
-            for t in range(TOKENS):
+            vocabulary, (tokens,) = self.sizes.get("vocabulary", VOCABULARY), self.shape
+            successor = rng.permutation(vocabulary)
+            text = rng.integers(vocabulary, size=(rows, tokens + 1), dtype=np.int32)
+            for t in range(tokens):
                 follows = rng.random(rows) < 0.8
                 text[follows, t + 1] = successor[text[follows, t]]
             return text[:, :-1].copy(), text[:, 1:].copy()
@@ -82,6 +86,39 @@ def _residual_products() -> int:
     return total
 
 
+def bottlenecks(width: int, stages: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """ResNet-50's blocks: the channels that enter, those inside, and the stride."""
+    blocks, before = [], width
+    for stage, count in enumerate(stages):
+        for block in range(count):
+            blocks.append((before, width << stage, 2 if stage and not block else 1))
+            before = 4 * width << stage
+    return blocks
+
+
+def gpt2(batch: int, tokens: int, vocabulary: int, width: int, heads: int, layers: int) -> Workload:
+    products = tokens * width * (layers * (12 * width + 2 * tokens) + vocabulary)
+    sizes = {"vocabulary": vocabulary, "width": width, "heads": heads, "layers": layers}
+    return Workload("gpt2", "tokens", (tokens,), batch, 20, 0, products, sizes | {"tokens": tokens})
+
+
+def resnet50(batch: int, pixels: int, width: int, stages: tuple[int, ...]) -> Workload:
+    side, products = pixels // 4, 0
+    for before, inner, stride in bottlenecks(width, stages):
+        products += side**2 * before * inner
+        side //= stride
+        products += side**2 * inner * (13 * inner + 4 * before * (before != 4 * inner))
+    first, sizes = (pixels // 2) ** 2 * 49 * 3 * width, {"width": width, "stages": stages}
+    shape = pixels, pixels, 3
+    return Workload("resnet50", "classes", shape, batch, 12, first, products + 4000 * inner, sizes)
+
+
+def lstm2(batch: int, steps: int, features: int, units: int) -> Workload:
+    first, rest = steps * features * 4 * units, steps * 12 * units**2 + units
+    shape, sizes = (steps, features), {"features": features, "units": units}
+    return Workload("lstm2", "regression", shape, batch, 100, first, rest, sizes)
+
+
 # Attention counts in full, although the causal mask discards half of it.
 _BLOCK = 4 * WIDTH**2 + 2 * WIDTH * HIDDEN + 2 * TOKENS * WIDTH
 _TRANSFORMER = TOKENS * (2 * _BLOCK + WIDTH * VOCABULARY)
@@ -99,3 +136,18 @@ WORKLOADS = {
     ),
     "transformer": Workload("transformer", "tokens", (TOKENS,), 32, 6, 0, _TRANSFORMER),
 }
+# For a GPU. A quick run takes the tiny ones in their place.
+LARGE = {
+    "gpt2": gpt2(16, 1024, 50_257, 768, 12, 12),
+    "resnet50": resnet50(128, 224, 64, (3, 4, 6, 3)),
+    "lstm2": lstm2(64, 128, 64, 512),
+}
+TINY = {
+    "gpt2": gpt2(2, 16, 50, 16, 2, 1),
+    "resnet50": resnet50(2, 32, 4, (1, 1)),
+    "lstm2": lstm2(2, 4, 2, 8),
+}
+
+
+def named(name: str, quick: bool) -> Workload:
+    return (WORKLOADS | (TINY if quick else LARGE))[name]

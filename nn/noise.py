@@ -21,9 +21,18 @@ def bits(key: Array, rows: Array, shape: tuple[int, ...]) -> Array:
     A keyed hash of the position fuses into whatever consumes it, which Threefry does not on a
     CPU, and it gives the same bits in 32-bit and 64-bit mode.
     """
+    return bits_at(key, rows, places(shape))
+
+
+def places(shape: tuple[int, ...]) -> Array:
+    """The number of each position in an array of this shape."""
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def bits_at(key: Array, rows: Array, places: Array) -> Array:
+    """`bits` at some of each row's `places`."""
     words = jax.random.key_data(key)
-    row = rows.astype(jnp.uint32).reshape(-1, *(1,) * len(shape))
+    row = rows.astype(jnp.uint32).reshape(-1, *(1,) * places.ndim)
     first = _mix(_mix(row ^ words[0]) + words[-1])
     second = _mix(_mix(row ^ words[-1]) - words[0])
-    position = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(1, *shape)
-    return _mix(_mix(position ^ first) + second)
+    return _mix(_mix(places[None] ^ first) + second)

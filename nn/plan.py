@@ -17,8 +17,8 @@ class Plan:
             through the whole graph. In training their gradients are summed. No layer, loss or
             metric may mix rows.
         unroll: The number of steps that one turn of a recurrent layer's loop does.
-        remat: Whether the backward pass recomputes what lies between matrix products, to save
-            memory.
+        remat: Whether to keep the values of only a few layers, and compute the others again in
+            the backward pass. It saves memory, for about a third more work.
     """
 
     fast: str | Iterable[str] = ()

@@ -21,8 +21,10 @@ _FLOATS: dict[str, DType] = {
     name: jnp.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")
 }
 _ROLES = ("params", "compute", "output", "optimizer")
+_OPTIONS = ("pinned", "tensorfloat32")
 _PRESETS = {
     "float32": ("float32", "float32", "float32", "float32"),
+    "tensorfloat32": ("float32", "float32", "float32", "float32"),
     "float64": ("float64", "float64", "float64", "float64"),
     "mixed_bfloat16": ("float32", "bfloat16", "float32", "float32"),
     "mixed_float16": ("float32", "float16", "float32", "float32"),
@@ -54,6 +56,8 @@ class Precision:
         output: The dtype of the model's outputs.
         optimizer: The dtype of the optimizer's per-parameter state.
         pinned: Names or glob patterns of layers and blocks that compute in the `full` dtype.
+        tensorfloat32: Whether layers' float32 products may round their operands to 10 bits on a
+            GPU, which is much faster. Otherwise they are float32 on every device.
     """
 
     params: DType
@@ -61,6 +65,7 @@ class Precision:
     output: DType
     optimizer: DType
     pinned: tuple[str, ...]
+    tensorfloat32: bool
 
     def __init__(
         self,
@@ -70,10 +75,14 @@ class Precision:
         optimizer: DTypeLike,
         *,
         pinned: str | Iterable[str] = (),
+        tensorfloat32: bool = False,
     ) -> None:
         for role, value in zip(_ROLES, (params, compute, output, optimizer), strict=True):
             object.__setattr__(self, role, _float(role, value))
         object.__setattr__(self, "pinned", (pinned,) if isinstance(pinned, str) else tuple(pinned))
+        object.__setattr__(self, "tensorfloat32", bool(tensorfloat32))
+        if tensorfloat32 and self.compute != np.float32:
+            raise ConfigError(f"tensorfloat32 needs compute='float32', not {self.compute.name!r}.")
 
     @staticmethod
     def of(policy: "str | Precision") -> "Precision":
@@ -85,7 +94,8 @@ class Precision:
                 f"precision is a preset's name, such as 'float32', or an nn.Precision; "
                 f"got {policy!r}."
             )
-        return Precision(*lookup("precision", policy, _PRESETS))
+        dtypes = lookup("precision", policy, _PRESETS)
+        return Precision(*dtypes, tensorfloat32=policy == "tensorfloat32")
 
     def pin(self, *layers: str) -> "Precision":
         """The same policy with these layers or blocks computing in the `full` dtype."""
@@ -95,7 +105,10 @@ class Precision:
     def name(self) -> str:
         """The preset's name, or the four dtypes of a custom policy."""
         dtypes = tuple(getattr(self, role).name for role in _ROLES)
-        return next((name for name, of in _PRESETS.items() if of == dtypes), "/".join(dtypes))
+        name = next((name for name, of in _PRESETS.items() if of == dtypes), "/".join(dtypes))
+        if not self.tensorfloat32:
+            return name
+        return "tensorfloat32" if name == "float32" else f"{name} with tensorfloat32"
 
     @cached_property
     def full(self) -> DType:
@@ -111,9 +124,22 @@ class Precision:
         wide = self.full.itemsize == 8
         return contextlib.nullcontext() if _x64() == wide else jax.enable_x64(wide)
 
+    def products(self, dtype: DType | None = None) -> AbstractContextManager[object]:
+        """The precision of the products that are traced meanwhile, whatever JAX's own setting.
+
+        Args:
+            dtype: That of a layer which is not pinned. Without it, products are exact.
+        """
+        rough = self.tensorfloat32 and dtype == np.float32
+        half = dtype is not None and dtype.itemsize == 2  # Its products lose nothing more.
+        setting = "default" if half else "high" if rough else "highest"
+        context: AbstractContextManager[object] = jax.default_matmul_precision(setting)
+        return context
+
     def __repr__(self) -> str:
-        roles = ", ".join(f"{role}={getattr(self, role).name!r}" for role in _ROLES)
-        return f"Precision({roles}{f', pinned={self.pinned!r}' if self.pinned else ''})"
+        given = {role: getattr(self, role).name for role in _ROLES}
+        given |= {name: value for name in _OPTIONS if (value := getattr(self, name))}
+        return f"Precision({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
 
 def _x64() -> bool:

@@ -199,8 +199,7 @@ class Scope:
 
     def bernoulli(self, probability: float, shape: Sequence[int]) -> Array:
         """Random bools of a shape that starts with the batch axis, true with this probability."""
-        threshold = np.uint32(min(round(probability * 2**32), 2**32 - 1))
-        return noise.bits(self._next_key(), self._rows(), tuple(shape[1:])) < threshold
+        return coins(self, probability)(noise.places(tuple(shape[1:])))
 
     def random(self, sampler: Callable[..., Array], shape: Sequence[int]) -> Array:
         """Draw with `sampler(key, shape, dtype)`, such as `jax.random.normal`, row by row.
@@ -237,6 +236,12 @@ class Scope:
                 f"it needs {name!r} of shape {variable.shape}, but was built with {built}."
             )
         return jnp.asarray(stored[name]).astype(dtype)
+
+
+def coins(scope: Scope, probability: float) -> Callable[[Array], Array]:
+    """One draw of `Scope.bernoulli`, as a function of the places in a row that are wanted."""
+    key, threshold = scope._next_key(), np.uint32(min(round(probability * 2**32), 2**32 - 1))
+    return lambda places: noise.bits_at(key, scope._rows(), places) < threshold
 
 
 def spread_masks(node: Node, masks: Mapping[str, EitherArray]) -> EitherArray | None:

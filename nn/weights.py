@@ -2,7 +2,7 @@
 
 import logging
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -94,8 +94,17 @@ def check_seed(seed: object) -> int:
     return int(seed)
 
 
-def initialize(graph: Graph, precision: Precision, seed: int, reuse: Weights | None) -> Weights:
-    """Fresh weights, with the layers that `reuse` holds taken from it."""
+def initialize(
+    graph: Graph,
+    precision: Precision,
+    seed: int,
+    reuse: Weights | None,
+    place: Callable[[Any], jax.Array] | None = None,
+) -> Weights:
+    """Fresh weights, with the layers that `reuse` holds taken from it.
+
+    `place` puts each new array on its devices as soon as it is drawn.
+    """
     seed = check_seed(seed)
     old = Weights({}, {}) if reuse is None else check_type(reuse)
     specs = abstract(graph, precision)
@@ -105,9 +114,11 @@ def initialize(graph: Graph, precision: Precision, seed: int, reuse: Weights | N
             layer: dict(given[layer])
             if layer in given
             else {
-                name: np.array(
-                    initializers.draw(variable.init, variable.shape, seed, f"{layer}.{name}"),
-                    spec[layer][name].dtype,
+                name: (place or np.asarray)(
+                    np.array(
+                        initializers.draw(variable.init, variable.shape, seed, f"{layer}.{name}"),
+                        spec[layer][name].dtype,
+                    )
                 )
                 for name, variable in variables.items()
             }
@@ -129,7 +140,7 @@ def initialize(graph: Graph, precision: Precision, seed: int, reuse: Weights | N
                 for part in (ours - theirs, theirs - ours)
             ),
         )
-    return on_device(weights, precision)
+    return weights if place else on_device(weights, precision)
 
 
 def on_device(weights: Weights, precision: Precision) -> Weights:

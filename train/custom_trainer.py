@@ -34,6 +34,7 @@ class CustomTrainer:
         measure: `(state, batch) -> logs`, for `validation=` and `evaluate`.
         precision: The policy that the state must follow, and that sets the data's dtype.
         device: Where to train. By default, the best device there is.
+        deterministic: As for `Trainer`.
     """
 
     step: Callable[..., tuple[Any, Mapping[str, Any]]]
@@ -41,6 +42,7 @@ class CustomTrainer:
     _: dataclasses.KW_ONLY
     precision: str | Precision = "float32"
     device: DeviceSpec = None
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         self._runner  # noqa: B018  Mistakes in the arguments raise on this line.
@@ -50,7 +52,10 @@ class CustomTrainer:
 
     @cached_property
     def _runner(self) -> Runner[Custom]:
-        precision, placement = Precision.of(self.precision), Placement(self.device)
+        precision, placement = (
+            Precision.of(self.precision),
+            Placement(self.device, deterministic=self.deterministic),
+        )
         return Runner(Custom(self.step, self.measure, precision, placement))
 
     @guidance.guided
@@ -93,6 +98,9 @@ class CustomTrainer:
             resume=resume,
             progress=progress,
             mode=mode,
+            advice=lambda *_: (
+                "Use smaller batches, jax.checkpoint or a half precision in the step."
+            ),
         )
 
     def evaluate(self, state: Any, dataset: object) -> Logs:

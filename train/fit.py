@@ -5,8 +5,10 @@ import os
 import secrets
 from collections.abc import Callable, Mapping
 
-from axonal import agreement
-from axonal.data import Dataset
+import jax
+
+from axonal import agreement, memory
+from axonal.data import Batch, Dataset
 from axonal.data.batch import whole
 from axonal.data.sources import as_dataset
 from axonal.errors import ConfigError, DataError, ShapeError, lookup
@@ -21,6 +23,7 @@ from axonal.train.loop.dispatch import Dispatcher
 from axonal.train.loop.feed import Feed
 from axonal.train.loop.host_loop import HostLoop
 from axonal.train.loop.live_run import LiveRun, describe
+from axonal.train.loop.resident_data import ResidentData
 from axonal.train.progress import Progress
 from axonal.train.provenance import Provenance
 from axonal.train.run import Run
@@ -39,8 +42,13 @@ def fit(
     resume: str | os.PathLike[str] | None,
     progress: bool,
     mode: str,
+    advice: Callable[[Batch | None, int], str],
 ) -> Run:
-    """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments."""
+    """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments.
+
+    Args:
+        advice: For a lack of memory: from the latest batch's shapes and the data's bytes to a fix.
+    """
     program, hosts = runner.program, runner.program.placement.hosts
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
     examples = as_dataset(dataset)  # First, as `fit(x, y)` would pass y for the epochs.
@@ -49,10 +57,19 @@ def fit(
     saves = any(isinstance(handler, Checkpoint) for handler in named.values())
     if directory and not saves:
         named["Checkpoint"] = PacedCheckpoint(directory)
-    with program.precision.scope(), hosts.together():
-        feed = Feed(examples, program, trains=True)
+    placement, placed = program.placement, ResidentData(program.placement)
+    with (
+        program.precision.scope(),
+        memory.explaining(
+            placement.devices[0], lambda: advice(runner.training.latest, placed.nbytes)
+        ),
+        hosts.together(),
+    ):
+        feed = Feed(examples, program, trains=True, placed=placed)
         state = first_state(feed)
-        held_out = None if validation is None else _validation_feed(validation, program, examples)
+        held_out = (
+            None if validation is None else _validation_feed(validation, program, examples, placed)
+        )
         shown = progress and hosts.is_main
         setup = _setup(program, named, epochs, held_out is not None, shown)
         # The checksums cost a pass over the data, and only a checkpoint needs them.
@@ -61,7 +78,8 @@ def fit(
         given = provenance.as_numbers(program.hyperparameters(state))
         if directory and store.folders(directory):
             setup = dataclasses.replace(setup, resumed_from=directory)
-            state, so_far = reading.resume(directory, program, state, describe(program, feed))
+            key, state = state.key, placement.template(state)  # The first state's arrays can go.
+            state, so_far = reading.resume(directory, program, state, key, describe(program, feed))
             before, complete = so_far.provenance, so_far.finished or so_far.epoch >= epochs
             fix = "Read it with encoding=train.checkpoint_weights(directory).encoding."
             agreement.check(before.encoding, examples.plain_encoding(), "this data", fix)
@@ -77,8 +95,12 @@ def fit(
             (before.hyperparameters or {}) | given,
         )
         so_far.expect(setup.log_names, named)
+        # The run consumes a copy, so the caller's arrays stay usable. Ours go one by one.
+        leaves, structure = jax.tree.flatten(state)
+        del state
+        state = jax.tree.unflatten(structure, placement.copy_leaves(leaves))
         run = LiveRun(runner, feed, held_out, state, so_far, eager=eager)
-        del state  # The run has its own copy.
+        del state
         display = Display(shown, program.placement.name, epochs, feed.dataset.steps)
         return HostLoop(run, Dispatcher(run, setup, named), display, epochs).fit()
 
@@ -119,13 +141,15 @@ def _first_progress(state: TrainState, epochs: int) -> Progress:
     return Progress(secrets.token_hex(8), int(state.step), done, int(state.batch))
 
 
-def _validation_feed(dataset: object, program: Program, training: Dataset) -> Feed:
+def _validation_feed(
+    dataset: object, program: Program, training: Dataset, placed: ResidentData
+) -> Feed:
     """A feed for evaluation, checked now, with errors that say which data is at fault."""
     try:
         examples = as_dataset(dataset)
         encodings = training.plain_encoding(), examples.plain_encoding()
         agreement.check(*encodings, "the validation table", agreement.FOR_DATASETS)
-        feed = Feed(examples, program, trains=False)
+        feed = Feed(examples, program, trains=False, placed=placed)
         feed.check_first()
     except (DataError, ShapeError) as error:
         raise type(error)(f"in the validation data: {error}") from None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import optax
 
-from axonal import agreement, guidance, pickling
+from axonal import agreement, guidance, memory, pickling
 from axonal.data import Batch, Dataset
 from axonal.data.batch import from_item, whole
 from axonal.data.sources import as_dataset
@@ -33,7 +33,7 @@ from axonal.train.objective import class_weights
 from axonal.train.objective.batch_check import by_row
 from axonal.train.objective.objective import Objective
 from axonal.train.objective.penalties import Penalty
-from axonal.train.reports import sample_batches
+from axonal.train.reports import sample_batches, what_fits
 from axonal.train.reports.audit import Audit, audit
 from axonal.train.reports.summary import TrainingSummary, summarize_step
 from axonal.train.run import Run
@@ -63,6 +63,8 @@ class Trainer:
         penalties: Penalties on weights, which are added to the loss.
         device: Where to train. By default, the best device there is.
         shard: Whether several devices divide the parameters and optimizer state among them.
+        deterministic: Whether a run on a GPU must repeat bit for bit, as one on a CPU does anyway.
+            It is slower.
         plan: How to run the graph, as from `tune`. By default, a fixed rule chooses.
     """
 
@@ -78,6 +80,7 @@ class Trainer:
     penalties: Sequence[Penalty] = ()
     device: DeviceSpec = None
     shard: bool = False
+    deterministic: bool = False
     plan: Plan | None = None
 
     def __post_init__(self) -> None:
@@ -109,12 +112,13 @@ class Trainer:
             raise ConfigError("every layer with parameters is frozen, so nothing would train.")
         update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
         accumulate = whole("accumulate", self.accumulate)
-        placement = Placement(self.device, self.shard)
+        placement = Placement(self.device, self.shard, self.deterministic)
         return Runner(Supervised(objective, update, accumulate, self.plan, placement))
 
     def init(self, seed: int = 0, weights: Weights | None = None) -> TrainState:
         """A validated first state, with the given weights or fresh ones."""
-        return self._program.init(self.model.init(seed) if weights is None else weights, seed)
+        with memory.explaining(self._program.placement.devices[0], lambda: self._advice(None, 0)):
+            return self._program.init(weights, seed)
 
     def validate(self, state: TrainState) -> None:
         """Raise unless the weights and the optimizer's state follow the policy, and will."""
@@ -230,6 +234,7 @@ class Trainer:
             resume=resume,
             progress=progress,
             mode=mode,
+            advice=self._advice,
         )
 
     @guidance.guided
@@ -315,6 +320,19 @@ class Trainer:
             latest = vars(self)["_latest"] = dataclasses.replace(self, class_weight=numbers)
         return latest
 
+    def _advice(self, batch: Batch | None, data_bytes: int) -> str:
+        def needs(batch: Batch, changes: Mapping[str, Any]) -> int:
+            trainer = dataclasses.replace(self, **changes)
+            placement, state = trainer._program.placement, trainer._program.abstract_state()
+            with trainer.model.precision.scope():
+                step = jax.jit(trainer._step.inline, donate_argnums=0)
+                traced = step.trace(placement.template(state), batch)
+                return memory.needed(
+                    traced.lower().compile(placement.compiler_options(traced.jaxpr.jaxpr))
+                )
+
+        return what_fits.advice(self._program, needs, batch, data_bytes)
+
     def _specs(
         self, batch: object, size: int, sizes: Mapping[str, int]
     ) -> tuple[TrainState, Batch]:
@@ -335,4 +353,4 @@ class Trainer:
             dtype_proof.check_fixed_point(state, new)
             return program.placement.keep(new), program.placement.whole(program.logs(statistics))
 
-        return Compiled(step, program.placement.platform)
+        return Compiled(step, program.placement.platform, self.deterministic)

@@ -11,11 +11,11 @@ import numpy as np
 
 from axonal import devices
 from axonal.errors import AxonalError, ConfigError, brief
-from axonal.nn.checks import probes
-from axonal.nn.checks.probes import ByPort, Probed, difference, probe, unmasked
+from axonal.nn.checks.probes import ByPort, Probed, probe, unmasked
 from axonal.nn.execution import compiler, fit_scalers, marks
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import Lowering, lower, mixes_rows
+from axonal.nn.execution.tolerances import difference, rounding, tolerance
 from axonal.nn.execution.xla import Compiled
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray
@@ -67,6 +67,7 @@ class BackendCheck(Report):
 
     precision: Precision
     rows: tuple[Row, ...]
+    platform: str = "cpu"
 
     @property
     def ok(self) -> bool:
@@ -88,7 +89,8 @@ class BackendCheck(Report):
             for row in self.rows
             if row.tile or row.kernels
         ]
-        limits = (probes.tolerance(self.precision.compute, gradients=g) for g in (False, True))
+        dtype = rounding(self.precision, self.platform)
+        limits = (tolerance(dtype, gradients=g) for g in (False, True))
         return Table(
             f"Backends against eager ({self.precision.name})",
             ("Backend", "Outputs", "Gradients", "Result"),
@@ -134,7 +136,12 @@ def check_backends(
         def plan_on(platform: str) -> Plan:
             shapes = {name: x.shape for name, x in named.items()}
             usual = default_plan(graph, shapes, platform, check.mode)
-            tiles = inputs is None and usual.fast and not mixes_rows(graph, check.mode)
+            tiles = (
+                inputs is None
+                and usual.fast
+                and platform == "cpu"
+                and not mixes_rows(graph, check.mode)
+            )
             return dataclasses.replace(usual, tile=_SAMPLE_TILE) if tiles else usual
 
         def runs() -> Iterator[tuple[str, Callable[[], Row]]]:
@@ -150,7 +157,8 @@ def check_backends(
                     functools.partial(check.compiled, place),
                 )
 
-        return BackendCheck(precision, tuple(_attempt(*each) for each in runs()))
+        rows = tuple(_attempt(*each) for each in runs())
+        return BackendCheck(precision, rows, places[0].platform)
 
 
 def _attempt(backend: str, run: Callable[[], Row]) -> Row:
@@ -192,7 +200,10 @@ class _Check:
         mode: Mode,
     ) -> None:
         self._model, self._inputs, self.mode = model, inputs, mode
-        self._plain = compiler.plain(model.graph)
+        self._plain, self._dtype = (
+            compiler.plain(model.graph),
+            rounding(model.precision, place.platform),
+        )
         self._weights, placed = jax.device_put((weights, inputs), place)
         with jax.disable_jit():
             self._expected = jax.device_get(self._probe(self._plain, self._weights, (placed, {})))
@@ -244,12 +255,12 @@ class _Check:
             ours, theirs = (unmasked(y, eager.mask(node)) for y in pair)
             gap = difference(ours, theirs, _NOISE)
             row = dataclasses.replace(row, outputs=max(row.outputs, gap))
-            if gap > max(map(probes.tolerance, (model.precision.compute, model.precision.output))):
+            if gap > max(map(tolerance, (self._dtype, model.precision.output))):
                 return dataclasses.replace(row, layer=graph.source(node), part="outputs")
         return row
 
     def _compare(self, lowering: Lowering, found: Probed) -> Row:
-        graph, dtype = self._model.graph, self._model.precision.compute
+        graph, dtype = self._model.graph, self._dtype
         found, expected = jax.device_get(found), self._expected
         names = [graph.name(call) for call in graph.calls]
         forward, backward = [0.0] * len(names), []
@@ -267,10 +278,10 @@ class _Check:
             backward.append(difference(ours, theirs, _NOISE))
         row = Row("", max(forward, default=0.0), max(backward, default=0.0))
         for name, gap in zip(names, forward, strict=True):
-            if gap > probes.tolerance(dtype):
+            if gap > tolerance(dtype):
                 return dataclasses.replace(row, layer=name, part="outputs")
         for name, gap in reversed(list(zip(names, backward, strict=True))):
-            if gap > probes.tolerance(dtype, gradients=True):
+            if gap > tolerance(dtype, gradients=True):
                 return dataclasses.replace(row, layer=name, part="gradients")
         return row
 

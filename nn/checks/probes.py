@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from axonal.nn import noise
@@ -16,39 +15,8 @@ from axonal.nn.execution.result import Result
 from axonal.nn.graph.graph import Graph
 from axonal.nn.microbatches import over_microbatches
 from axonal.nn.node import Call, Node
-from axonal.nn.precision import DType, Precision, cast_floats, is_float
+from axonal.nn.precision import Precision, cast_floats, is_float
 from axonal.nn.weights import Tree, Weights
-
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-2, "bfloat16": 5e-2}
-"""How far two runs' outputs may differ, as `difference` measures it, by compute dtype."""
-
-GRADIENT_FACTOR = 4
-"""Gradients pass through each layer twice and add up over rows, so they get this much more."""
-
-
-def tolerance(dtype: DType, *, gradients: bool = False) -> float:
-    """The `difference` that rounding explains between two runs in this compute dtype."""
-    return TOLERANCES[dtype.name] * (GRADIENT_FACTOR if gradients else 1)
-
-
-def difference(found: object, expected: object, floor: float = 0.0) -> float:
-    """The largest difference between two pytrees, relative to the largest expected magnitude.
-
-    It is infinite where they differ in shape or in which values are not finite. `floor` is the
-    least magnitude to divide by, for values that are mere rounding noise around zero.
-    """
-    gap, scale = 0.0, floor
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
-        finite = np.isfinite(b)
-        if a.shape != b.shape or not np.isfinite(a[finite]).all():
-            return np.inf
-        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-            return np.inf
-        gap = max(gap, np.abs(a[finite] - b[finite]).max(initial=0))
-        scale = max(scale, np.abs(b[finite]).max(initial=0))
-    return float(gap / scale) if scale else np.inf if gap else 0.0
-
 
 Port = tuple[int, int]
 """A call's place in the graph, and the position of one of its inputs or outputs."""
@@ -126,11 +94,9 @@ def _probe(
     ports = {node: (place[c], i) for c in graph.calls for i, node in enumerate(c.outputs)}
     zeros: ByPort = {}
 
-    def run(params: Tree, taps: compiler.Taps) -> Result:
-        given = Weights(params, weights.state)
-        return compiler.run(
-            graph, precision, given, inputs, lowering=lowering, key=key, rows=rows, taps=taps
-        )
+    def run(params: Tree, taps: compiler.Taps, remat: bool = False) -> Result:
+        given = graph, precision, Weights(params, weights.state), inputs
+        return compiler.run(*given, lowering=lowering, key=key, rows=rows, taps=taps, remat=remat)
 
     def note(call: Call, position: int, value: Array) -> Array:
         if is_float(value.dtype):
@@ -145,7 +111,8 @@ def _probe(
         def add(call: Call, position: int, value: Array) -> Array:
             return value + zeros[place[call], position] if is_float(value.dtype) else value
 
-        result, total = run(params, compiler.Taps(anchor, add)), jnp.zeros((), precision.full)
+        result = run(params, compiler.Taps(anchor, add), lowering.plan.remat)
+        total = jnp.zeros((), precision.full)
         for number, node in enumerate(graph.outputs.values()):
             if node.dtype is None:
                 y = result.values[node].astype(precision.full)
@@ -157,8 +124,8 @@ def _probe(
     params = cast_floats(weights.params, precision.full)
     forward = run(params, compiler.Taps(inputs=note))
     forward.raise_faults()
-    differentiate = jax.grad(compiler.differentiable(project, lowering.plan), (0, 1))
-    by_params, by_inputs = differentiate(params, zeros)
+    with precision.products():
+        by_params, by_inputs = jax.grad(project, (0, 1))(params, zeros)
     values = {node: value for node, value in forward.values.items() if node.call}
     real = {ports[node]: unmasked(value, forward.mask(node)) for node, value in values.items()}
     return Probed({ports[n]: value for n, value in values.items()}, real, by_inputs, by_params)

@@ -1,25 +1,28 @@
 """The graph compiler: one pass over the calls, with every cast that the policy asks for."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from bdb import BdbQuit
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from axonal.errors import ConfigError
+from axonal.mesh import Mesh
+from axonal.nn.execution import trial
 from axonal.nn.execution.lowering import Group, Lowering
 from axonal.nn.execution.marks import Mark, marked
 from axonal.nn.execution.result import Result
+from axonal.nn.execution.segments import Segment, segments
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.graph.shape_inference import concrete, explain
 from axonal.nn.host_arrays import HostArray
-from axonal.nn.kernels.kernel import Site
+from axonal.nn.kernels.kernel import Arrays, Kernel, Site
 from axonal.nn.layer import Layer
 from axonal.nn.node import Call, Node
 from axonal.nn.plan import Plan
@@ -29,7 +32,6 @@ from axonal.nn.weights import Weights, abstract
 
 Inputs = Mapping[str, Array | HostArray]
 Shapes = Mapping[str, tuple[int, ...]]
-Loss = TypeVar("Loss", bound=Callable[..., object])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,7 @@ def run(
     rows: Array | None = None,
     frozen: Collection[str] = (),
     taps: Taps | None = None,
+    remat: bool = False,
 ) -> Result:
     """Run a graph on inputs of checked shapes, all rows at once, inside `precision.scope()`.
 
@@ -69,6 +72,7 @@ def run(
         rows: Each row's number in the whole batch, where the inputs are a tile of it.
         frozen: Layers whose state is neither updated nor replaced by batch statistics.
         taps: Sees, and may replace, what goes into and comes out of every layer.
+        remat: Whether a gradient computes most values again. The result then lacks those.
     """
     values, batch = _enter(graph, precision, inputs)
     lowering = lowering or plain(graph)
@@ -81,10 +85,14 @@ def run(
         lambda: jnp.arange(batch, dtype=jnp.int32) if rows is None else rows,
         frozen,
         taps or Taps(),
-        lowering.plan.unroll,
+        lowering,
     )
-    for group in lowering.groups:
-        one.run(group)
+    if remat:
+        for segment in segments(lowering.groups, graph.outputs.values()):
+            one.run_again_for_gradients(segment)
+    else:
+        for group in lowering.groups:
+            one.run(group)
     if flags := [fault.failed for fault in one.result.faults]:
         one.result.failed = functools.reduce(jnp.logical_or, flags)
     return one.result
@@ -96,12 +104,17 @@ def plain(graph: Graph, only: Iterable[Node] | None = None) -> Lowering:
     return Lowering(tuple(Group((call,)) for call in calls), Plan())
 
 
-def differentiable(loss: Loss, plan: Plan) -> Loss:
-    """A function of a training pass, with the rematerialisation that the plan asks for."""
-    if not plan.remat:
-        return loss
-    # Products cost the most to redo, so only what lies between them is recomputed.
-    return cast(Loss, jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable))
+def run_group(
+    graph: Graph, precision: Precision, weights: Weights, group: Group, values: Mapping[Node, Array]
+) -> list[Array]:
+    """The outputs of a group that draws nothing and keeps no state, for other values of its own."""
+    rows = len(values[group.calls[0].inputs[0]])
+    result, lowering = Result(dict(values), dict(weights.state)), Lowering((group,), Plan())
+    one = _Pass(
+        graph, precision, weights, result, None, lambda: jnp.arange(rows), (), Taps(), lowering
+    )
+    one.run(group)
+    return [result.values[node] for node in group.outputs]
 
 
 def trace(
@@ -142,7 +155,7 @@ class _Pass:
     rows: Callable[[], Array]
     frozen: Collection[str]
     taps: Taps
-    unroll: int
+    lowering: Lowering
 
     def __post_init__(self) -> None:
         self._pinned = self.graph.select(self.precision.pinned)
@@ -155,26 +168,75 @@ class _Pass:
 
     def run(self, group: Group) -> None:
         kernel, names = group.kernel, tuple(map(self.graph.name, group.calls))
-        sites: dict[Call, Site[Layer]] = {}
-        for call in group.calls:
-            sites[call] = self._site(call, sites)
+        sites, mesh = self._sites(group), self.lowering.mesh
         first = sites[group.calls[0]]
         with marked(Mark(names[:1])), _explaining(names[0], first):
-            declined = kernel is not None and not kernel.accepts(*sites.values())
-        if declined:
+            usable = kernel is None or kernel.accepts(*sites.values())
+        if usable and kernel and kernel.tried:
+            usable = trial.passes(kernel, group.calls[0], first, self.lowering.platform)
+        if not usable:
             for part in group.otherwise:
                 self.run(part)
             return
-        with marked(Mark(names, kernel.name if kernel else None)), _explaining(names[0], first):
-            if kernel:
-                outputs = kernel.run(*sites.values())
-            else:
+        exact = any(c.layer.computes_in == "full" for c in sites) or self._pinned.intersection(
+            names
+        )
+        with (
+            marked(Mark(names, kernel.name if kernel else None)),
+            _explaining(names[0], first),
+            self.precision.products(None if exact else first.scope.dtype),
+        ):
+            if kernel is None:
                 outputs = first.layer.forward(first.scope, *first.inputs)
+            elif kernel.by_device and mesh and first.scope.batched():
+                outputs = self._by_device(group, kernel, mesh)
+            else:
+                outputs = kernel.run(*sites.values())
         outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
         for node, value in zip(group.outputs, outputs, strict=True):
             self.result.values[node] = self.taps.outputs(node, value)
         for call, site in sites.items():
             self._collect(call, site.scope)
+
+    def run_again_for_gradients(self, segment: Segment) -> None:
+        result, inner = self.result, self._with({})
+
+        def run() -> object:
+            for group in segment.groups:
+                inner.run(group)
+            own = inner.result
+            state = {name: new for name, new in own.state.items() if new is not result.state[name]}
+            kept = [own.values[node] for node in segment.kept]
+            return kept, state, own.losses, [fault.failed for fault in own.faults]
+
+        kept, state, result.losses, flags = jax.checkpoint(run)()
+        result.values.update(zip(segment.kept, kept, strict=True))
+        result.state |= state
+        faults = zip(inner.result.faults, flags, strict=True)
+        result.faults += [fault._replace(failed=flag) for fault, flag in faults]
+
+    def _by_device(self, group: Group, kernel: Kernel, mesh: Mesh) -> Arrays:
+        read = (n for call in group.calls for x in call.inputs for n in (x, *x.masks.values()))
+        nodes = [n for n in dict.fromkeys(read) if n in self.result.values and None in n.shape]
+
+        def run(*own: Array) -> Arrays:
+            return kernel.run(
+                *self._with(dict(zip(nodes, own, strict=True)))._sites(group).values()
+            )
+
+        return mesh.by_rows(run, *(self.result.values[node] for node in nodes))
+
+    def _with(self, values: Mapping[Node, Array]) -> "_Pass":
+        """This pass within a transformation, whose traced values must not reach our result."""
+        inner, ours = copy.copy(self), self.result
+        inner.result = Result({**ours.values, **values}, dict(ours.state), dict(ours.losses))
+        return inner
+
+    def _sites(self, group: Group) -> dict[Call, Site[Layer]]:
+        sites: dict[Call, Site[Layer]] = {}
+        for call in group.calls:
+            sites[call] = self._site(call, sites)
+        return sites
 
     def _site(self, call: Call, earlier: Mapping[Call, Site[Layer]]) -> Site[Layer]:
         """A call's scope and its inputs, less those that earlier calls of its group give."""
@@ -202,7 +264,7 @@ class _Pass:
             self.weights.params.get(name, {}),
             self.result.state.get(name, {}),
             self._use[call],
-            unroll=self.unroll,
+            unroll=self.lowering.plan.unroll,
         )
         return Site(call.layer, scope, inputs, name in self.frozen)
 

@@ -27,10 +27,12 @@ def default_plan(
     graph: Graph, shapes: compiler.Shapes, platform: str, mode: Mode, devices: int = 1
 ) -> Plan:
     """The plan for inputs of these shapes, on so many devices of a platform."""
-    # Microbatches would undo the division of a batch among devices.
-    if platform != "cpu" or devices > 1 or not graph.calls:
+    if not graph.calls:
         return Plan()
     plan, policy = Plan(fast="*"), Precision.of("float32")
+    # Tiles are for a CPU's cache, and would undo the division of a batch among devices.
+    if platform != "cpu" or devices > 1:
+        return plan
     rows = next(iter(shapes.values()))[0]
     if rows == 1 or mixes_rows(graph, mode):
         return plan

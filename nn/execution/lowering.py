@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from axonal.errors import ConfigError
+from axonal.mesh import Mesh
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels import KERNELS
 from axonal.nn.kernels.kernel import Kernel, Mode
@@ -39,13 +40,27 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class Lowering:
-    """A graph's calls as groups, each after those that it depends on, and the plan behind them."""
+    """A graph's calls as groups, each after those that it depends on, and the plan behind them.
+
+    Attributes:
+        mesh: The devices among which a batch's rows are divided, if there are several.
+    """
 
     groups: tuple[Group, ...]
     plan: Plan
+    platform: str = "cpu"
+    mesh: Mesh | None = None
 
 
-def lower(graph: Graph, plan: Plan, platform: str, mode: Mode) -> Lowering:
+def lower(
+    graph: Graph,
+    plan: Plan,
+    platform: str,
+    mode: Mode,
+    *,
+    mesh: Mesh | None = None,
+    deterministic: bool = False,
+) -> Lowering:
     """Cover a graph's calls with the platform's kernels, as far as the plan allows."""
     check_plan(plan, graph, mode)
     fast, uses = graph.select(plan.fast), Counter(map(graph.name, graph.calls))
@@ -74,7 +89,7 @@ def lower(graph: Graph, plan: Plan, platform: str, mode: Mode) -> Lowering:
     found = (
         Group(calls, kernel)
         for kernel in KERNELS.get(platform, ())
-        if fast and mode in kernel.modes
+        if fast and mode in kernel.modes and (kernel.repeats or not deterministic)
         for call in graph.calls
         if (calls := kernel.pattern.match(call, graph)) and allowed(calls)
     )
@@ -82,7 +97,7 @@ def lower(graph: Graph, plan: Plan, platform: str, mode: Mode) -> Lowering:
     starting: dict[Call, list[Group]] = {call: [] for call in graph.calls}
     for match in rank:
         starting[match.calls[0]].append(match)
-    return Lowering(cover(graph.calls, list(rank)), plan)
+    return Lowering(cover(graph.calls, list(rank)), plan, platform, mesh)
 
 
 def check_plan(plan: Plan, graph: Graph, mode: Mode) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.stages import Traced
 
-from axonal import agreement, devices
+from axonal import agreement, devices, memory
 from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
 from axonal.mesh import Mesh, spans_hosts
@@ -119,10 +119,13 @@ class Prediction:
         with self._precision.scope(), jax.disable_jit() if eager else contextlib.nullcontext():
             placed, where = self._place(weights, device)
             inputs, weights = self._as_trained(inputs, weights.encoding), placed
-            parts = [
-                self._plain(weights, batch) if eager else self._run(weights, batch, plan, where)
-                for batch in self._split(inputs, size)
-            ]
+            with memory.explaining(
+                where.platform, lambda: f"Pass a smaller batch_size= than {size}."
+            ):
+                parts = [
+                    self._plain(weights, batch) if eager else self._run(weights, batch, plan, where)
+                    for batch in self._split(inputs, size)
+                ]
         if len(parts) == 1:
             return parts[0]
         if not parts:
@@ -175,11 +178,12 @@ class Prediction:
 
     def _make_program(self, plan: Plan, where: _Where) -> _Program:
         graph, precision = self._graph, self._precision
-        lowering = lower(graph, plan, where.platform, "inference")
+        mesh = Mesh(where.split) if where.split else None
+        lowering = lower(graph, plan, where.platform, "inference", mesh=mesh)
 
         def predict(weights: Weights, inputs: compiler.Inputs) -> tuple[Outputs, Array | None]:
             _weights.check(weights, self._specs, precision)
-            inputs = Mesh(where.split).split(inputs) if where.split else inputs
+            inputs = mesh.split(inputs) if mesh else inputs
             result = infer(graph, precision, lowering, weights, inputs)
             # The caller reads the flag, so the outputs need no pass that turns them into NaN.
             failed, result.failed = result.failed, None

@@ -20,10 +20,17 @@ Options = dict[str, Any]
 _ONE_CORE_VALUES = 1 << 15
 
 
-def compiler_options(jaxpr: Jaxpr, platform: str) -> Options:
-    """The options for this program. They affect speed only, and XLA ignores an unknown pass."""
+def repeating(platform: str) -> Options:
+    """The options under which a platform's programs give the same bits every time."""
+    # A GPU's atomic sums come in any order, and autotuning chooses among kernels by their times.
+    options = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
+    return options if platform == "gpu" else {}
+
+
+def compiler_options(jaxpr: Jaxpr, platform: str, deterministic: bool = False) -> Options:
+    """The options for this program. A CPU's affect speed only, and XLA ignores an unknown pass."""
     if platform != "cpu":
-        return {}
+        return repeating(platform) if deterministic else {}
     # The first pass would remove the kernels' barriers before fusion, in JAX 0.10. The second
     # then fails on a tiny loop that holds a barrier.
     passes = ["cse_barrier_expander", "small-while-loop-hoisting"]
@@ -47,9 +54,11 @@ class Compiled(Generic[State, Data, Output]):
         inline: The same without options, to trace it or to call it within another trace.
     """
 
-    def __init__(self, function: Callable[[State, Data], Output], platform: str) -> None:
+    def __init__(
+        self, function: Callable[[State, Data], Output], platform: str, deterministic: bool = False
+    ) -> None:
         self.inline = jax.jit(function, inline=True)
-        self._platform = platform
+        self._target = platform, deterministic
         self._by_form: dict[Hashable, jax.stages.Wrapped] = {}
         self._by_options = functools.cache(
             lambda options: jax.jit(self.inline, compiler_options=dict(options))
@@ -73,6 +82,6 @@ class Compiled(Generic[State, Data, Output]):
         leaves, structure = jax.tree.flatten(data)
         form = structure, *(leaf.shape for leaf in leaves)
         if form not in self._by_form:
-            options = compiler_options(self.inline.trace(state, data).jaxpr.jaxpr, self._platform)
+            options = compiler_options(self.inline.trace(state, data).jaxpr.jaxpr, *self._target)
             self._by_form[form] = self._by_options(tuple(options.items()))
         return self._by_form[form]

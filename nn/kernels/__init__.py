@@ -1,7 +1,11 @@
 """Faster equivalents of layers, by platform. The lowering chooses among them."""
 
-from axonal.nn.kernels import cpu
+from axonal.nn.kernels import blockwise, cpu, gpu
 from axonal.nn.kernels.kernel import Kernel
 
-KERNELS: dict[str, list[Kernel]] = {"cpu": cpu.KERNELS}
+KERNELS: dict[str, list[Kernel]] = {
+    "cpu": cpu.KERNELS,
+    "gpu": [*gpu.KERNELS, blockwise.KERNEL],
+    "tpu": [blockwise.KERNEL],
+}
 """Each platform's kernels. Where two match a layer, the earlier one is tried first."""

@@ -42,6 +42,10 @@ class Kernel:
             those that only another of these layers reads.
         accepts: Whether `run` covers these options, shapes and dtypes, and pays off for them.
         modes: The passes in which it is used.
+        by_device: Whether each of several devices must be handed its own rows, since XLA cannot
+            divide the kernel. It may get rows of zeros, and may not draw or update state.
+        tried: Whether it is compared with the plain definition on first use.
+        repeats: Whether it gives the same bits every time.
     """
 
     name: str
@@ -49,3 +53,6 @@ class Kernel:
     run: Callable[..., Arrays]
     accepts: Callable[..., bool] = lambda *sites: True
     modes: tuple[Mode, ...] = ("training", "inference")
+    by_device: bool = False
+    tried: bool = False
+    repeats: bool = True

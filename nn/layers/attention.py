@@ -18,19 +18,21 @@ from axonal.nn.scope import Scope
 _SCORES = "bqghd,bkgd->bghqk"
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _logits(query: Array, key: Array, full: DType) -> Array:
-    return jnp.einsum(_SCORES, query, key, preferred_element_type=full)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _logits(query: Array, key: Array, full: DType, precision: str | None) -> Array:
+    """`precision` is explicit, since the derivative may be traced after the layer has ended."""
+    return jnp.einsum(_SCORES, query, key, precision=precision, preferred_element_type=full)
 
 
 @_logits.defjvp
 def _logits_jvp(
-    full: DType, inputs: tuple[Array, Array], tangents: tuple[Array, Array]
+    full: DType, precision: str | None, inputs: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     # Left to itself, JAX would run the two products of the backward pass in the full dtype.
     (query, key), (d_query, d_key) = inputs, tangents
-    change = jnp.einsum(_SCORES, d_query, key) + jnp.einsum(_SCORES, query, d_key)
-    return _logits(query, key, full), change.astype(full)
+    scores = functools.partial(jnp.einsum, _SCORES, precision=precision)
+    change = scores(d_query, key) + scores(query, d_key)
+    return _logits(query, key, full, precision), change.astype(full)
 
 
 class _OnSequences(Layer):
@@ -84,30 +86,53 @@ class Attention(_OnSequences):
         masks = [self.real_steps(scope, x, n) for n, x in enumerate((query, key, value))]
         size, groups = self._head_size_and_groups(query, key, value)
         (batch, queries), keys = query.shape[:2], key.shape[1]
-        allowed = jnp.tri(queries, dtype=bool)[None] if self.causal else None
-        for real in masks[1:]:
-            if real is not None:
-                allowed = real[:, None] if allowed is None else allowed & real[:, None]
+        real = None
+        for mask in masks[1:]:
+            if mask is not None:
+                real = mask if real is None else real & mask
                 # A weight of 0 would not cancel padding that overflowed.
-                key, value = (jnp.where(real[..., None], x, 0) for x in (key, value))
+                key, value = (jnp.where(mask[..., None], x, 0) for x in (key, value))
 
         query = (query / math.sqrt(size)).reshape(batch, queries, groups, -1, size)
         key, value = (x.reshape(batch, keys, groups, -1) for x in (key, value))
-        y = attend(scope, query, key, value, allowed).reshape(batch, queries, -1)
-        if allowed is None or all(real is None for real in masks[1:]):
+        y = attend(scope, query, key, value, real).reshape(batch, queries, -1)
+        if real is None:
             return y
-        return jnp.where(allowed.any(-1, keepdims=True), y, 0)
+        sees = jnp.cumsum(real, 1, jnp.int32) > 0 if self.causal else real.any(1, keepdims=True)
+        return jnp.where(sees[..., None], y, 0)
 
     def attend(
-        self, scope: Scope, query: Array, key: Array, value: Array, allowed: Array | None
+        self, scope: Scope, query: Array, key: Array, value: Array, real: Array | None
     ) -> Array:
         """Mix values for scaled queries, `(batch, queries, groups, heads / groups, size)`."""
-        logits = _logits(query, key, scope.full)
+        (batch, queries, *heads, _), keys = query.shape, key.shape[1]
+        drops = scope.training and self.dropout
+        kept = scope.bernoulli(1 - self.dropout, (batch, *heads, queries, keys)) if drops else None
+        allowed = self.allowed(real, jnp.arange(queries), keys)
+        return self.mix(scope, query, key, value, allowed, kept)
+
+    def allowed(self, real: Array | None, queries: Array, keys: int) -> Array | None:
+        """Which keys the queries at these positions see, as `(batch, queries, keys)`, or all."""
+        earlier = queries[None, :, None] >= jnp.arange(keys)[None, None] if self.causal else None
+        if real is None:
+            return earlier
+        return real[:, None] if earlier is None else earlier & real[:, None]
+
+    def mix(
+        self,
+        scope: Scope,
+        query: Array,
+        key: Array,
+        value: Array,
+        allowed: Array | None,
+        kept: Array | None,
+    ) -> Array:
+        """`attend`, given which weights are allowed, and which of them dropout has kept."""
+        logits = _logits(query, key, scope.full, jax.default_matmul_precision.value)
         if allowed is not None:
             logits = jnp.where(allowed[:, None, None], logits, jnp.finfo(scope.full).min / 4)
         weights = jax.nn.softmax(logits).astype(scope.dtype)
-        if scope.training and self.dropout:
-            kept = scope.bernoulli(1 - self.dropout, weights.shape)
+        if kept is not None:
             weights = jnp.where(kept, weights / (1 - self.dropout), 0)
         return jnp.einsum("bghqk,bkgd->bqghd", weights, value)
 

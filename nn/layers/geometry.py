@@ -96,8 +96,9 @@ def unpadded(shape: Sequence[int], groups: int, **sizes: Size) -> Geometry:
 def padded(geometry: Geometry, shape: Sequence[int], padding: Padding) -> Geometry:
     """`geometry` with its padding worked out for an input that must hold at least one window."""
     sizes, spans = shape[1:-1], geometry.spans
+    # With `//` and not `%`, JAX can simplify the sizes of an export.
     totals = [
-        max(span - 1 - (size - 1) % stride, 0) if span > 1 else 0
+        max((size - 1) // stride * stride + span - size, 0) if span > 1 else 0
         for size, span, stride in zip(sizes, spans, geometry.strides, strict=True)
     ]
     widths = pairs(padding, totals)

@@ -1,7 +1,7 @@
 """Recurrent layers. They run along axis 1, and skip its masked steps wherever those lie."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -83,12 +83,7 @@ class Recurrent(Layer):
             carry: The initial state, each part `(batch, units)`.
             mask: `(time, batch, 1)`, true at real steps, or `None`.
         """
-        # One large product for all steps is much faster than a small one in each.
-        kernel, bias = self.input_weights(scope, x)
-        projected = self.project(x, kernel)
-        if bias is not None:
-            projected += jnp.expand_dims(bias, range(x.ndim - 1))
-        weights = self.cell_weights(scope, x.ndim)
+        projected, weights = self.input_gates(scope, x), self.cell_weights(scope, x.ndim)
 
         def step(old: Carry, inputs: tuple[Array, Array | None]) -> tuple[Carry, Array]:
             gates, real = inputs
@@ -104,7 +99,20 @@ class Recurrent(Layer):
 
     def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
         """One step, from the input's share of the gates and what `cell_weights` gave."""
+        parts = len(self.gate_biases)
+        recurrent = jnp.split(self.project(carry[0], weights[0]), parts, -1)
+        recurrent[-1] = sum(weights[1:], recurrent[-1])  # A GRU's last gate has a bias here too.
+        return self.gated(jnp.split(gates, parts, -1), recurrent, carry)
+
+    def gated(self, inputs: Sequence[Array], recurrent: Sequence[Array], carry: Carry) -> Carry:
+        """The next state, from the input's and the state's share of each gate, unit by unit."""
         raise NotImplementedError
+
+    def input_gates(self, scope: Scope, x: Array) -> Array:
+        """The inputs' share of the gates. One product for all steps is much faster than many."""
+        kernel, bias = self.input_weights(scope, x)
+        projected = self.project(x, kernel)
+        return projected if bias is None else projected + jnp.expand_dims(bias, range(x.ndim - 1))
 
     def input_weights(self, scope: Scope, x: Array) -> tuple[Array, Array | None]:
         """The kernel and the bias that give the inputs' share of the gates."""
@@ -148,8 +156,8 @@ class SimpleRNN(Recurrent):
 
     gate_biases = (0.0,)
 
-    def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
-        total = gates + carry[0] @ weights[0]
+    def gated(self, inputs: Sequence[Array], recurrent: Sequence[Array], carry: Carry) -> Carry:
+        total = inputs[0] + recurrent[0]
         return (jnp.tanh(total) if self.activation == "tanh" else jax.nn.relu(total),)
 
 
@@ -167,21 +175,19 @@ class GRU(Recurrent):
             return kernel, jnp.zeros((1, self.units), scope.dtype)
         return kernel, scope.param("recurrent_bias", (self.units,), "zeros")[None]
 
-    def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
-        (h,), (kernel, bias) = carry, weights
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = jnp.split(gates, 3, -1), jnp.split(h @ kernel, 3, -1)
+    def gated(self, inputs: Sequence[Array], recurrent: Sequence[Array], carry: Carry) -> Carry:
+        (x_r, x_z, x_n), (h_r, h_z, h_n), (h,) = inputs, recurrent, carry
         reset, keep = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
-        return ((1 - keep) * jnp.tanh(x_n + reset * (h_n + bias)) + keep * h,)
+        return ((1 - keep) * jnp.tanh(x_n + reset * h_n) + keep * h,)
 
 
 class _LongShortTerm(Recurrent):
     gate_biases = (0.0, 1.0, 0.0, 0.0)
     state_names = ("h", "c")
 
-    def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
-        h, c = carry
-        i, f, g, o = jnp.split(gates + self.project(h, weights[0]), 4, -1)
-        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    def gated(self, inputs: Sequence[Array], recurrent: Sequence[Array], carry: Carry) -> Carry:
+        i, f, g, o = map(jnp.add, inputs, recurrent)
+        c = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(c), c
 
 

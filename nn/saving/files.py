@@ -43,6 +43,7 @@ def write_model(
     container.check_path(path)
     check_model(model).check(weights)
     policy = {role: getattr(model.precision, role).name for role in _ROLES}
+    policy |= {"tensorfloat32": True} if model.precision.tensorfloat32 else {}
     tensors = flatten(weights)
     try:
         _check_pins(model.precision)

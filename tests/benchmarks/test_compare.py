@@ -63,12 +63,12 @@ def test_an_unfair_comparison_is_a_problem(load, changes, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "resnet"])
+@pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "resnet", "resnet50"])
 def test_the_flops_agree_with_pytorchs_count(load, name):
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    workload = load("workloads").WORKLOADS[name]
+    workload = load("workloads").named(name, quick=False)
     model, x = load("with_torch").build(workload), torch.ones(2, *workload.shape)
     with FlopCounterMode(display=False) as counter:
         model(x.movedim(-1, 1) if workload.convolutional else x).sum().backward()
@@ -88,3 +88,18 @@ def test_every_framework_trains_a_model_of_the_same_size(name, tmp_path):
     assert [run["config"] for run in runs] == configs
     assert all(run["batch_predict"] > 0 for run in runs[:3])
     assert len({run["parameters"] for run in runs}) == 1
+
+
+@pytest.mark.parametrize(("name", "published"), [("gpt2", 124_439_808), ("resnet50", 25_557_032)])
+def test_the_large_models_have_their_published_size(load, name, published):
+    ours = load("with_axonal")
+    assert ours.count_parameters(ours.build(load("workloads").LARGE[name])) == published
+
+
+@pytest.mark.slow
+def test_the_gpus_comparison_runs_at_tiny_sizes(tmp_path):
+    command = [sys.executable, BENCHMARKS / "compare.py", "--device", "gpu", "--quick"]
+    large = ["gpt2", "resnet50", "lstm2"]
+    result = subprocess.run([*command, "--workloads", *large], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("| axonal ") == result.stdout.count("| torch-best ") == 3

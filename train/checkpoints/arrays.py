@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from axonal.errors import CheckpointError, brief
+
 _OWN_FILE = "arrays.safetensors"
+_GROUP_BYTES = 64 << 20
 
 
 def needs_own_file(hosts: int) -> bool:
@@ -21,21 +25,65 @@ def needs_own_file(hosts: int) -> bool:
 def start_writing(folder: Path, arrays: dict[str, Any], own_file: bool) -> Callable[[], None]:
     """Begin to write, and give the function that finishes, which may run in another thread."""
     if own_file:
-        on_host = {name: np.array(array, order="C") for name, array in arrays.items()}
+        on_host = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         folder.mkdir(parents=True)
         return lambda: safetensors.numpy.save_file(on_host, folder / _OWN_FILE)
     import orbax.checkpoint as ocp
 
-    checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), timeout_secs=3600)
+    # Nothing changes these arrays, so Orbax need not copy them. Compressing would, for little gain.
+    kinds = ocp.type_handlers
+    registry = kinds.create_type_handler_registry(
+        (np.ndarray, kinds.NumpyHandler(deepcopy_host_arrays=False)),
+        (jax.Array, kinds.get_type_handler(jax.Array)),
+    )
+    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=False)
+    checkpointer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
     checkpointer.save(folder, args=ocp.args.PyTreeSave(arrays))
     finish: Callable[[], None] = checkpointer.close
     return finish
 
 
-def read(folder: Path, names: Sequence[str]) -> dict[str, Any]:
+class StoredArrays(Mapping[str, Any]):
+    """A checkpoint's arrays. They are read a few at a time, so the host never holds them all."""
+
+    def __init__(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        self._folder, self._sizes = folder, dict(_sizes(manifest))
+        self._names: list[str] = manifest["arrays"]
+        self._read: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._read:
+            later, self._read = self._names[self._names.index(name) :], {}
+            ends = np.cumsum([self._sizes[each] for each in later])
+            try:
+                self._read = _read(self._folder, later[: max(1, int(np.sum(ends <= _GROUP_BYTES)))])
+            except Exception as error:
+                raise CheckpointError(
+                    f"cannot read the arrays of {self._folder.parent} ({brief(error)})."
+                ) from error
+        return self._read[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _sizes(value: object) -> Iterator[tuple[str, int]]:
+    """About how many bytes each array takes, from the records anywhere in a manifest."""
+    if isinstance(value, dict) and isinstance(value.get("array"), str):
+        yield value["array"], 4 * math.prod(value["shape"])
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _sizes(part)
+
+
+def _read(folder: Path, names: Sequence[str]) -> dict[str, Any]:
     """The arrays in NumPy, which keeps their dtypes whatever JAX's mode. No other process waits."""
     if (folder / _OWN_FILE).exists():
-        return safetensors.numpy.load_file(folder / _OWN_FILE)
+        with safetensors.safe_open(folder / _OWN_FILE, "numpy") as file:
+            return {name: file.get_tensor(name) for name in names}
     import orbax.checkpoint as ocp
 
     me = jax.process_index()
@@ -44,7 +92,8 @@ def read(folder: Path, names: Sequence[str]) -> dict[str, Any]:
     how = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
     with quiet():
         checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
-        return dict(checkpointer.restore(folder, restore_args=how))
+        some = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), how, partial_restore=True)
+        return dict(checkpointer.restore(folder, some))
 
 
 @contextlib.contextmanager

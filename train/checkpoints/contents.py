@@ -73,8 +73,13 @@ class Packer:
             record["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
         if leaf.size:  # Orbax refuses empty arrays.
             record["array"] = name = str(len(self._arrays))
-            self._arrays[name] = leaf if isinstance(leaf, jax.Array) else np.array(leaf)
+            fixed = isinstance(leaf, jax.Array) or _is_frozen(leaf)
+            self._arrays[name] = leaf if fixed else np.array(leaf)
         return record
+
+
+def _is_frozen(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.owndata and not array.flags.writeable
 
 
 def _alike(value: Any, template: Any) -> bool:
@@ -98,7 +103,7 @@ def host_array(record: Record, arrays: Mapping[str, Any]) -> Any:
 
 
 class Unpacker:
-    """Undoes a `Packer`, onto the devices of a placed state of the same form."""
+    """Undoes a `Packer`, onto the devices that a template of the state names."""
 
     def __init__(
         self, state: TrainState, arrays: Mapping[str, Any], place: Callable[[Any], object]

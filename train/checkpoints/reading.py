@@ -11,6 +11,7 @@ import numpy as np
 from axonal.errors import CheckpointError, ConfigError, columns, lookup, warn
 from axonal.nn import Weights
 from axonal.train.checkpoints import contents, description, store
+from axonal.train.checkpoints.arrays import StoredArrays
 from axonal.train.checkpoints.store import Damaged, Manifest
 from axonal.train.progress import Progress
 from axonal.train.state import TrainState
@@ -18,20 +19,23 @@ from axonal.train.step.program import Program
 
 
 def resume(
-    directory: Path, program: Program, fresh: TrainState, ours: description.Description
+    directory: Path, program: Program, fresh: TrainState, key: Any, ours: description.Description
 ) -> tuple[TrainState, Progress]:
-    """The run in a directory's newest good checkpoint, which must fit this description."""
+    """The run in a directory's newest good checkpoint, which must fit this description.
+
+    `fresh` is the template of a first state, and `key` its random key.
+    """
     folders, placement = store.folders(directory), program.placement
     folder, manifest = _newest_good(folders)
     facts = description.differences(manifest["description"], ours)
     leaves = description.differences(_forms(manifest["state"]), _forms(_records(fresh)))
     # The description comes first, since a change in it explains many changed leaves.
     _refuse(folder, facts + leaves, "this run")
-    arrays = store.read_arrays(folder, manifest)
-    unpacker = contents.Unpacker(placement.place_state(fresh), arrays, placement.place)
+    arrays = StoredArrays(folder / store.ARRAYS, manifest)
+    unpacker = contents.Unpacker(fresh, arrays, placement.place)
     state = unpacker.tree("state", manifest["state"])
     program.validate(state)
-    if not np.array_equal(state.key, fresh.key):
+    if not np.array_equal(state.key, key):
         warn(
             f"{directory} holds a run with another seed, which goes on with that seed. "
             "Give each run a directory of its own.",
@@ -70,7 +74,7 @@ def checkpoint_weights(
             )
         folder, manifest = _newest_good([path / manifest["best"]])
     records = [r | {"path": r["path"][1:]} for r in manifest["state"] if r["path"][0] == "weights"]
-    arrays = store.read_arrays(folder, manifest)
+    arrays = StoredArrays(folder / store.ARRAYS, manifest)
     found = {tuple(record["path"]): contents.host_array(record, arrays) for record in records}
     if like is not None:
         shapes = {".".join(key): str(leaf.shape) for key, leaf in found.items()}

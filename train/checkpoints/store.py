@@ -23,6 +23,7 @@ from axonal.train.checkpoints import lock
 # Version 2 is written only where the arrays are in a safetensors file, and not Orbax's.
 FORMAT, VERSION = "axonal-checkpoint", 2
 MANIFEST, ARRAYS, PARTIAL = "checkpoint.json", "arrays", ".partial-"
+_LARGE = 64 << 20
 _NAME = re.compile(r"(\d{6,})-step-\d+(\.damaged)?")
 
 Manifest = dict[str, Any]
@@ -93,14 +94,6 @@ def verify(folder: Path) -> Manifest:
     return manifest
 
 
-def read_arrays(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """A verified checkpoint's arrays in NumPy."""
-    try:
-        return array_files.read(folder / ARRAYS, manifest["arrays"])
-    except Exception as error:
-        raise CheckpointError(f"cannot read the arrays of {folder} ({brief(error)}).") from error
-
-
 class Writer:
     """Writes a run's checkpoints in the background. Every process makes the same calls."""
 
@@ -110,7 +103,7 @@ class Writer:
         self._serial = max((int(match[1]) for match in _entries(directory)), default=0)
         self._lock: contextlib.ExitStack | None = None
         self._saving: Future[None] | None = None
-        self._pending = contextlib.ExitStack()
+        self._pending, self._large = contextlib.ExitStack(), False
         if is_main:
             with self._reporting(), contextlib.ExitStack() as held:
                 directory.mkdir(parents=True, exist_ok=True)
@@ -130,6 +123,7 @@ class Writer:
         self.wait()
         name = self.next_name(manifest["step"])
         self._serial += 1
+        self._large = sum(array.nbytes for array in arrays.values()) > _LARGE
         version = 2 if self._own_file else 1
         manifest = {"format": FORMAT, "version": version, **manifest, "arrays": list(arrays)}
 
@@ -144,6 +138,11 @@ class Writer:
             target = self._directory / f"{PARTIAL}{name}" / ARRAYS
             finish_arrays = array_files.start_writing(target, arrays, self._own_file)
         self._saving = self._pending.enter_context(ThreadPoolExecutor(1)).submit(finish)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a large save is still under way, and so holds its copy of the state."""
+        return bool(self._saving and not self._saving.done() and self._large)
 
     def check(self) -> None:
         """Raise if the save in the background has failed, without waiting for it."""

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.extend.core import Jaxpr
+from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 
 from axonal import devices
 from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.mesh import Mesh, constrain, is_key, put, spans_hosts
+from axonal.nn.execution import xla
 from axonal.nn.precision import is_traced
 from axonal.train.devices.hosts import Hosts, SeveralHosts
 
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 SHARD_ELEMENTS = 1024
 """A smaller array stays whole on every device: its messages would cost more than its memory."""
+_SAME_WEIGHTS = "Give every host the same seed, weights= or state=."
 
 
 class Placement:
@@ -29,33 +32,54 @@ class Placement:
     Attributes:
         name: The devices in a few words.
         hosts: The processes that own them.
+        mesh: The devices, if there are several.
+        deterministic: Whether their programs must give the same bits every time.
     """
 
-    def __init__(self, spec: devices.DeviceSpec, shard: bool = False) -> None:
-        if not isinstance(shard, bool):
-            raise ConfigError(f"shard is True or False, not {shard!r}.")
+    def __init__(
+        self, spec: devices.DeviceSpec, shard: bool = False, deterministic: bool = False
+    ) -> None:
+        for option, value in (("shard", shard), ("deterministic", deterministic)):
+            if not isinstance(value, bool):
+                raise ConfigError(f"{option} is True or False, not {value!r}.")
+        self.deterministic = deterministic
         self.devices = tuple(sorted(devices.resolve(spec), key=lambda d: d.process_index))
         self.name = devices.describe(self.devices)
         self.platform: str = self.devices[0].platform
-        self._shard, self._mesh, self.hosts = shard, None, Hosts()
+        self._shard, self.mesh, self.hosts = shard, None, Hosts()
         if len(self.devices) > 1:
-            self._mesh = Mesh(self.devices)
+            self.mesh = Mesh(self.devices)
         if any(device.process_index != jax.process_index() for device in self.devices):
-            self.hosts = SeveralHosts(self._mesh or Mesh(self.devices), self.devices)
+            self.hosts = SeveralHosts(self.mesh or Mesh(self.devices), self.devices)
 
-    def _sharding(self, leaf: jax.Array) -> NamedSharding:
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host is to queue work without waiting, as an accelerator needs."""
+        return self.platform != "cpu"
+
+    @property
+    def divides_among_hosts(self) -> bool:
+        """Whether no host has the whole state."""
+        return self._shard and self.hosts.count > 1
+
+    def compiler_options(self, jaxpr: Jaxpr) -> xla.Options:
+        """XLA's options for a program on these devices."""
+        return xla.compiler_options(jaxpr, self.platform, self.deterministic)
+
+    def _sharding(self, leaf: Any) -> Sharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""
-        assert self._mesh
+        if not self.mesh:
+            return SingleDeviceSharding(self.devices[0])
         shape = np.shape(leaf)
-        axes = [axis for axis, size in enumerate(shape) if size % self._mesh.size == 0]
+        axes = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
         if self._shard and axes and math.prod(shape) >= SHARD_ELEMENTS:
-            return self._mesh.along(max(axes, key=shape.__getitem__))
-        return self._mesh.whole
+            return self.mesh.along(max(axes, key=shape.__getitem__))
+        return self.mesh.whole
 
     def copy_state(self, state: T) -> T:
         """A state on the devices, in buffers of its own that a call may consume."""
         copied: T
-        if self._mesh:
+        if self.mesh:
             copied = jax.tree.map(_device_copy, self.place_state(state))
         else:
             if any(map(_is_spread, jax.tree.leaves(state))):
@@ -64,18 +88,38 @@ class Placement:
             copied = jax.device_put(state, self.devices[0], may_alias=False)
         return copied
 
+    def copy_leaves(self, leaves: list[Any]) -> list[jax.Array]:
+        """`copy_state` for a state's leaves. It empties the list, so that each can go in turn."""
+        self._require_same(leaves, "weights", _SAME_WEIGHTS)
+        copies = []
+        while leaves:
+            leaf = self.place_leaf(leaves.pop())
+            copies.append(_device_copy(leaf).block_until_ready())
+        return copies[::-1]
+
+    def template(self, state: T) -> T:
+        """A state's shapes and dtypes, with where its leaves belong."""
+        specs: T = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(x)), state
+        )
+        return specs
+
+    def place_leaf(self, leaf: Any) -> jax.Array:
+        """One leaf of a state, of which each device gets only its own part."""
+        return put(leaf, self._sharding(leaf))
+
     def place_state(self, state: T) -> T:
         """A state or weights on the devices, only to be read. Collective, unless already there."""
-        if not self._mesh:
+        if not self.mesh:
             return self.place(state)
-        self._require_same(state, "weights", "Give every host the same seed, weights= or state=.")
-        placed: T = jax.tree.map(lambda leaf: put(leaf, self._sharding(leaf)), state)
+        self._require_same(state, "weights", _SAME_WEIGHTS)
+        placed: T = jax.tree.map(self.place_leaf, state)
         return placed
 
     def place(self, tree: T) -> T:
         """Arrays that every device holds whole."""
         placed: T
-        if mesh := self._mesh:
+        if mesh := self.mesh:
             placed = jax.tree.map(lambda leaf: put(leaf, mesh.whole), tree)
         else:
             placed = jax.device_put(tree, self.devices[0])
@@ -83,7 +127,7 @@ class Placement:
 
     def place_stack(self, stack: T) -> T:
         """This host's `(batches, rows, ...)` arrays, with each device given only its rows."""
-        mesh = self._mesh
+        mesh = self.mesh
         if not mesh or not (
             self.hosts.share or jax.tree.leaves(stack)[0].shape[1] % mesh.size == 0
         ):
@@ -93,31 +137,39 @@ class Placement:
 
     def place_step(self, state: T, batch: Batch) -> tuple[T, Batch]:
         """The arguments of a single step, wherever they were."""
-        if not self._mesh or is_traced((state, batch)):
+        if not self.mesh or is_traced((state, batch)):
             return state, batch
         self._require_same(batch, "batches", "Give step the same whole batch on every host.")
-        return self.place_state(state), jax.tree.map(self._mesh.take, batch)
+        return self.place_state(state), jax.tree.map(self.mesh.take, batch)
 
     def split(self, batch: T) -> T:
         """Within a traced step: spread a batch's rows over the devices."""
-        return self._mesh.split(batch) if self._mesh else batch
+        return self.mesh.split(batch) if self.mesh else batch
 
     def keep(self, state: T) -> T:
         """Within a traced step: leave a state where `place_state` puts it."""
-        if not self._mesh:
+        if not self.mesh:
             return state
         kept: T = jax.tree.map(lambda leaf: constrain(leaf, self._sharding(leaf)), state)
         return kept
 
     def whole(self, tree: T) -> T:
         """Within a traced step: give every device all of these arrays, for any host to read."""
-        mesh = self._mesh
+        mesh = self.mesh
         return jax.tree.map(lambda leaf: constrain(leaf, mesh.whole), tree) if mesh else tree
 
-    def to_host(self, state: T) -> T:
-        """A copy of a state in host memory, which `copy_state` takes back. Collective."""
-        copied: T = jax.tree.map(_host_copy, state)
+    def snapshot(self, state: T) -> T:
+        """A read-only copy in host memory of as much of a state as this host's devices hold."""
+        copied: T = jax.tree.map(lambda x: _Shards(x) if _is_divided(x) else _host_copy(x), state)
         return copied
+
+    def restore(self, snapshot: T) -> T:
+        """A snapshot or a state on the devices, in buffers that a call may consume."""
+        placed = jax.tree.map(lambda x: x.placed() if isinstance(x, _Shards) else x, snapshot)
+        leaves, structure = jax.tree.flatten(placed)
+        del placed
+        state: T = jax.tree.unflatten(structure, self.copy_leaves(leaves))
+        return state
 
     def release(self, tree: T) -> T:
         """Arrays that this process can use without the others. Collective."""
@@ -126,7 +178,7 @@ class Placement:
             if not spans_hosts(leaf):
                 return leaf
             # A sharded array goes to the host, since it may not fit on one device.
-            return leaf.addressable_data(0) if leaf.is_fully_replicated else _host_copy(leaf)
+            return leaf.addressable_data(0) if leaf.is_fully_replicated else _gathered(leaf)
 
         return jax.tree.map(local, tree) if self.hosts.share else tree
 
@@ -139,6 +191,22 @@ class Placement:
         sums = [zlib.crc32(np.asarray(array).tobytes()) for array in arrays]
         if sums and len(set(self.hosts.gather(zlib.crc32(repr(sums).encode())))) > 1:
             raise ConfigError(f"the hosts have different {what}.\n{fix}")
+
+
+class _Shards:
+    """This host's parts of an array that several hosts divide."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self._shape, self._sharding = array.shape, array.sharding
+        self._parts = {shard.device: np.array(shard.data) for shard in array.addressable_shards}
+
+    def placed(self) -> jax.Array:
+        parts = [jax.device_put(part, device) for device, part in self._parts.items()]
+        return jax.make_array_from_single_device_arrays(self._shape, self._sharding, parts)
+
+
+def _is_divided(leaf: jax.Array) -> bool:
+    return spans_hosts(leaf) and not leaf.is_fully_replicated
 
 
 def _is_spread(leaf: object) -> bool:
@@ -155,11 +223,14 @@ def _same(leaf: jax.Array) -> jax.Array:
     return leaf
 
 
-def _host_copy(leaf: Any) -> Any:
+def _gathered(leaf: Any) -> Any:
+    whole = NamedSharding(leaf.sharding.mesh, jax.sharding.PartitionSpec())
+    return np.array(jax.jit(_same, out_shardings=whole)(leaf))
+
+
+def _host_copy(leaf: jax.Array) -> Any:
     if is_key(leaf):
         return leaf.copy()
-    if spans_hosts(leaf) and not leaf.is_fully_replicated:
-        whole = NamedSharding(leaf.sharding.mesh, jax.sharding.PartitionSpec())
-        leaf = jax.jit(_same, out_shardings=whole)(leaf)
-    # On a CPU, a view of the buffer would keep it from being donated.
-    return np.array(leaf)
+    copy = np.array(leaf)  # On a CPU, a view of the buffer would keep it from being donated.
+    copy.flags.writeable = False
+    return copy

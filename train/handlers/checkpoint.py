@@ -99,11 +99,14 @@ class Checkpoint(Handler):
         return best
 
     def _save(self, event: Event) -> None:
+        # Earlier copies of the state go before the next is made.
+        event.scratch.pop("held", None)
+        event.scratch["writer"].wait()
         self._write(event, *self._pack(event))
         event.scratch["saved"] = _position(event)
 
     def _pack(self, event: Event) -> tuple[contents.Packer, store.Manifest]:
-        packer, manifest = contents.pack(event.progress, event.state)
+        packer, manifest = contents.pack(event.progress, event.snapshot())
         about = {"best": event.memory.get("folder"), "description": event.scratch["description"]}
         return packer, manifest | about
 
@@ -117,7 +120,8 @@ class Checkpoint(Handler):
 class PacedCheckpoint(Checkpoint):
     """What `resume=` alone brings: it saves after an epoch, unless it has just saved.
 
-    An epoch that it skips is held in memory, and written if the run then fails.
+    An epoch that it skips is held in memory, and written if the run then fails. For a large
+    state, that is not done while the last save goes on, as it would take another copy.
     """
 
     every_seconds: float | None = dataclasses.field(default=600, kw_only=True)
@@ -128,7 +132,9 @@ class PacedCheckpoint(Checkpoint):
         waited = time.monotonic() - event.scratch.get("written", -math.inf)
         if event.all_hosts(waited >= self._PAUSE):
             self._save(event)
-        elif event.setup.hosts == 1:  # After a failure, hosts can no longer write together.
+        # After a failure, hosts can no longer write together.
+        elif event.setup.hosts == 1 and not event.scratch["writer"].is_busy:
+            event.scratch.pop("held", None)
             event.scratch["held"] = self._pack(event)
 
     def on_close(self, event: Event) -> None:
@@ -139,7 +145,6 @@ class PacedCheckpoint(Checkpoint):
             super().on_close(event)
 
     def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
-        event.scratch.pop("held", None)
         super()._write(event, packer, manifest)
         event.scratch["written"] = time.monotonic()
 

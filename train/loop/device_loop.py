@@ -1,32 +1,32 @@
 """The device loop: many steps in one call, with batches gathered and metrics summed in place."""
 
-import dataclasses
-import time
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal import memory
 from axonal.data import Batch
-from axonal.nn.execution.xla import compiler_options, slow_in_loops
+from axonal.nn.execution import marks
+from axonal.nn.execution.xla import slow_in_loops
 from axonal.train import totals as sums
+from axonal.train.loop.compiled_loop import BLOCK_STEPS, Carried, CompiledLoop
 from axonal.train.loop.feed import Chunk
-from axonal.train.state import AUGMENTATION, AnyWeights, TrainState
+from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import augment
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
 
-CALL_SECONDS = 0.5
-"""How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
+# A step that makes more values than this takes an accelerator longer than the host's next call.
+_SMALL_STEP = 1 << 27
 
 P = TypeVar("P", bound=Program, covariant=True)
-Carried: TypeAlias = TrainState | AnyWeights
-"""What a loop works on: the state in training, and the weights in evaluation."""
 _Data = tuple[Batch, Array, Array | None]
 """A chunk's `arrays`, `ids` and `rows`."""
 _Stepped = tuple[TrainState | None, Statistics, Array]
@@ -36,65 +36,21 @@ _Carry = tuple[Array, Array, TrainState | None, Totals]
 """The next batch, whether all steps were healthy, the state in training, and the totals."""
 
 
-class Outcome(NamedTuple):
-    """The result of a call. If a step was not healthy, `stop` follows it and the rest is void."""
-
-    state: Carried
-    totals: Totals
-    stop: int
-    healthy: bool
-
-
-@dataclasses.dataclass
-class CompiledLoop:
-    """The loop for chunks of one form.
-
-    The number of steps is an argument, so one compiled program serves every call, and where the
-    calls begin and end cannot change the result. Where a device loop would slow the step down,
-    the function does one step, and is called again.
-    """
-
-    function: Callable[..., Any]
-    empty_totals: Callable[[], Totals]
-    loops: bool = True
-    steps_per_call: int = 1
-
-    def steps_in(self, seconds: float) -> int:
-        """About how many steps take this long."""
-        return max(1, int(self.steps_per_call * seconds / CALL_SECONDS))
-
-    def __call__(
-        self, state: Carried, totals: Totals | None, chunk: Chunk, start: int, stop: int
-    ) -> Outcome:
-        """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
-        began = time.perf_counter()
-        totals = totals or self.empty_totals()
-        status = np.array([start, stop, True], np.int32)
-        for _ in range(1 if self.loops else stop - start):
-            before = status
-            new, totals, status = self.function(
-                state, totals, chunk.arrays, chunk.ids, chunk.rows, status
-            )
-            state = state if new is None else new
-            # Read the previous step's status, not this one's, so that the device stays busy.
-            if not np.asarray(before)[2]:
-                break
-        stop, _, healthy = np.asarray(status).tolist()
-        pace = (time.perf_counter() - began) / max(stop - start, 1)
-        # The fixed cost of a call makes a short call's steps look slow. So the next call gets
-        # fewer steps only if this one really took too long.
-        steps = max(1, int(CALL_SECONDS / pace))
-        if steps > self.steps_per_call or pace * (stop - start) > CALL_SECONDS:
-            self.steps_per_call = steps
-        return Outcome(state, totals, stop, bool(healthy))
-
-
 class DeviceLoops:
-    """A program's training or evaluation loop, compiled once for each form of chunk."""
+    """A program's training or evaluation loop, compiled once for each form of chunk.
+
+    A CPU gets the number of steps as an argument, so one program serves every call. An accelerator
+    would wait for the host in each turn of such a loop, so it gets programs of known length.
+
+    Attributes:
+        latest: The shapes of the batches for which a loop was last asked for.
+    """
 
     def __init__(self, program: Program, *, trains: bool) -> None:
         self._program, self._trains = program, trains
         self._compiled: dict[Hashable, CompiledLoop] = {}
+        self._batches: dict[Hashable, Batch] = {}
+        self.latest: Batch | None = None
 
     def compiled(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> CompiledLoop:
         """The loop for this chunk, validated and compiled if it is the first of its form."""
@@ -102,6 +58,11 @@ class DeviceLoops:
         leaves, structure = jax.tree.flatten((state, data))
         form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
         key = form, chunk.gather, chunk.augmentations, eager
+        if key not in self._batches:
+            self._batches[key] = jax.eval_shape(
+                lambda state, *data: self.batch(state, chunk.holding(*data), 0)[0], state, *data
+            )
+        self.latest = self._batches[key]
         if key not in self._compiled:
             self._compiled[key] = self._build(state, chunk, eager)
         return self._compiled[key]
@@ -128,11 +89,10 @@ class DeviceLoops:
         step = jax.jit(self._step, inline=True)
         data = chunk.arrays, chunk.ids, chunk.rows
         # The compiled loop is kept, and must not keep this chunk's data alive.
-        gather, augmentations = chunk.gather, chunk.augmentations
+        empty = chunk.holding(None, None, None)
 
         def once(state: Carried, data: _Data, index: Array) -> _Stepped:
-            filled = Chunk(data[0], gather, data[1], data[2], 0, 0, augmentations, 0)
-            done: _Stepped = step(state, *self.batch(state, filled, index))
+            done: _Stepped = step(state, *self.batch(state, empty.holding(*data), index))
             return done
 
         traced = jax.jit(once).trace(state, data, np.int32(0))
@@ -141,20 +101,30 @@ class DeviceLoops:
             dtype_proof.check_fixed_point(state, after)
         placement = self._program.placement
         zeros = sums.zeros(statistics, self._program.precision.full, len(chunk.ids))
+        empty_totals, jaxpr = partial(placement.place, zeros), traced.jaxpr.jaxpr
         if eager:
-            loop = jax.disable_jit()(partial(self._loop, once, True))
-            return CompiledLoop(loop, partial(placement.place, zeros))
-        platform, jaxpr = placement.platform, traced.jaxpr.jaxpr
-        loops = not (platform == "cpu" and slow_in_loops(jaxpr))
-        jitted = jax.jit(partial(self._loop, once, loops), donate_argnums=(0,) * self._trains)
-        lowered = jitted.lower(state, placement.place(zeros), *data, np.zeros(3, np.int32))
-        compiled = lowered.compile(compiler_options(jaxpr, platform))
-        return CompiledLoop(compiled, partial(placement.place, zeros), loops)
+            return CompiledLoop(jax.disable_jit()(partial(self._loop, once, None)), empty_totals)
+
+        def of_length(steps: int | None) -> jax.stages.Compiled:
+            jitted = jax.jit(partial(self._loop, once, steps), donate_argnums=(0,) * self._trains)
+            lowered = jitted.lower(state, empty_totals(), *data, np.zeros(3, np.int32))
+            compiled: jax.stages.Compiled = lowered.compile(placement.compiler_options(jaxpr))
+            memory.require_room(compiled, placement.devices[0])
+            return compiled
+
+        if not placement.runs_ahead:
+            loops = not slow_in_loops(jaxpr)
+            return CompiledLoop(of_length(None if loops else 1), empty_totals, loops, watches=True)
+        made = (getattr(v.aval, "shape", ()) for e in marks.equations(jaxpr) for v in e.outvars)
+        small = len(chunk.ids) >= BLOCK_STEPS and sum(map(math.prod, made)) < _SMALL_STEP
+        # Two programs may round differently, and timing decides which of them runs a step.
+        block = of_length(BLOCK_STEPS) if small and not placement.deterministic else None
+        return CompiledLoop(of_length(1), empty_totals, False, block)
 
     def _loop(
         self,
         once: _Step,
-        loops: bool,
+        steps: int | None,
         state: Carried,
         totals: Totals,
         arrays: Batch,
@@ -162,24 +132,33 @@ class DeviceLoops:
         rows: Array | None,
         status: Array,
     ) -> tuple[TrainState | None, Totals, Array]:
-        """`status` is the first batch to run, the one to stop at, and whether all is healthy."""
+        """`status` is the first batch to run, the one to stop at, and whether all is healthy.
+
+        A known number of `steps` go on after a failure, but the flag stays, and so does the index.
+        """
         data, (start, stop, sound) = (arrays, ids, rows), status
         placement = self._program.placement
 
         def body(carry: _Carry) -> _Carry:
-            index, _, current, totals = carry
+            index, sound, current, totals = carry
             new, statistics, healthy = once(current if self._trains else state, data, index)
-            return index + 1, healthy, placement.keep(new), sums.add(totals, statistics, index)
+            totals = sums.add(totals, statistics, index)
+            return index + sound, sound & healthy, placement.keep(new), totals
 
-        first = start, jnp.array(True), state if self._trains else None, totals
-        if loops:
+        first = start, sound > 0, state if self._trains else None, totals
+        if steps is None:
             last = jax.lax.while_loop(lambda carry: (carry[0] < stop) & carry[1], body, first)
-        index, healthy, new, totals = last if loops else body(first)
+        else:
+            last = (
+                jax.lax.fori_loop(0, steps, lambda _, c: body(c), first)
+                if steps > 1
+                else body(first)
+            )
+        index, healthy, new, totals = last
         if new is not None:
             # A bad gradient shows in the next step's loss, so only the last step's can be missed.
             healthy &= self._program.is_sound(new)
-        # With a call per step, a step may start before an earlier failure is seen. Ignore it.
-        status = jnp.stack([jnp.where(sound > 0, index, start), stop, sound * healthy])
+        status = jnp.stack([index, stop, healthy.astype(jnp.int32)])
         return placement.keep(new), *placement.whole((totals, status))
 
 

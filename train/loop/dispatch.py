@@ -6,7 +6,7 @@ from typing import Any
 
 from axonal.train.events.event import Event, Setup, lasting
 from axonal.train.events.handler import EVENTS, Handler, Stage, hears, stage
-from axonal.train.loop.device_loop import CompiledLoop
+from axonal.train.loop.compiled_loop import CompiledLoop
 from axonal.train.loop.live_run import LiveRun
 
 

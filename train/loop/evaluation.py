@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from axonal import memory
 from axonal.errors import DataError, warn
 from axonal.train import totals as sums
 from axonal.train.loop.device_loop import Runner
@@ -44,7 +45,11 @@ def evaluate(
     program, loops = runner.program, runner.evaluation
     totals: Totals = {}
     collected = sums.Collected()
-    with feed.epoch(0, 0) as chunks:
+    advice = "Evaluate in smaller batches, which give the same result."
+    with (
+        memory.explaining(program.placement.devices[0], lambda: advice),
+        feed.epoch(0, 0) as chunks,
+    ):
         for chunk in chunks:
             loop, start = loops.compiled(weights, chunk, eager=eager), chunk.start
             # Each chunk starts with room for its own samples.

@@ -18,6 +18,7 @@ from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
 from axonal.train.loop.entry import Entry
+from axonal.train.loop.resident_data import ResidentData
 from axonal.train.loop.stack import Stack
 from axonal.train.objective.batch_check import Where, by_row
 from axonal.train.step.program import Program
@@ -46,18 +47,32 @@ class Chunk:
     augmentations: tuple[Callable[..., Any], ...]
     own_bytes: int
 
+    def holding(self, arrays: Any, ids: Any, rows: Any) -> "Chunk":
+        """A chunk of this form with other data."""
+        return dataclasses.replace(self, arrays=arrays, ids=ids, rows=rows)
+
 
 class Feed:
     """A dataset on its way to a program. Data in memory is checked whole, and placed once.
 
+    If it would take too much of the device, it is streamed, in the same batches.
     Across hosts every dataset is a stream, of which each host reads and checks its share.
     """
 
-    def __init__(self, dataset: Dataset, program: Program, *, trains: bool) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        program: Program,
+        *,
+        trains: bool,
+        placed: ResidentData | None = None,
+    ) -> None:
+        """`placed` has what other feeds keep on the device, such as the other part of a split."""
         dataset.batches().close()  # Refuses a dataset that is not batched.
         self.dataset, self._program, self._trains = dataset, program, trains
         self._pads = program.pads("training" if trains else "inference")
         self._passes = 0
+        self._arrays: Batch | None = None
         self._orders: dict[int, Future[HostArray]] = {}
         self._augmentations = dataset.augmentations if trains else ()
         self._entry, self._first_rows = Entry(program, self._augmentations), ""
@@ -74,7 +89,8 @@ class Feed:
                 self._entry.check(batch, where)
             self._resident = None
         elif self._resident:
-            self._arrays = program.placement.place(self._check_all(self._resident))
+            placed = placed or ResidentData(program.placement)
+            self._arrays = placed.place(self._resident.arrays, self._check_all(self._resident))
 
     def check_first(self) -> None:
         """Check a stream's first batch, so that a mistake in it does not wait for an epoch."""
@@ -92,7 +108,7 @@ class Feed:
 
     def epoch(self, epoch: int, start: int) -> AbstractContextManager[Iterator[Chunk]]:
         """The chunks of an epoch, from batch `start` on."""
-        if self._resident:
+        if self._resident and self._arrays:
             return self._ordered(self._resident, epoch, start)
         if self._share:
             return self._joined(epoch, start)
@@ -139,6 +155,7 @@ class Feed:
             start, size = start + size, max(size, (1 << 20) // row_bytes(batch))
 
     def _check_all(self, resident: Resident) -> Batch:
+        """Check every example, and give a batch in the dtypes in which they enter."""
         for batch, where in self._blocks(resident):
             checked = self._entry.check(batch, where)
 
@@ -147,15 +164,10 @@ class Feed:
         covers = not isinstance(weight, Mapping) or len(weight) >= len(jax.tree.leaves(y))
         if weight is not None and covers and not any(map(np.any, jax.tree.leaves(weight))):
             raise DataError("every weight is 0, so no row counts. Give some rows a weight above 0.")
-
-        def narrow(base: Any, like: Any) -> Any:
-            if isinstance(base, Mapping):
-                return {key: narrow(base[key], (like or {}).get(key)) for key in base}
-            return base if like is None else host_arrays.narrow(base, like.dtype)
-
-        return Batch(*map(narrow, resident.arrays, checked))
+        return checked
 
     def _gathered(self, resident: Resident, order: HostArray, start: int) -> Iterator[Chunk]:
+        assert self._arrays
         size = min(self.dataset.batch_size or 1, len(order))
         full, rest = divmod(len(order), size)
         parts: list[tuple[Any, Any]] = [(order[: full * size].reshape(full, size), None)]

@@ -6,7 +6,7 @@ from axonal.train.display.bar import Display
 from axonal.train.loop.dispatch import Dispatcher
 from axonal.train.loop.feed import Chunk
 from axonal.train.loop.interrupts import Interrupts
-from axonal.train.loop.live_run import LiveRun
+from axonal.train.loop.live_run import LiveRun, Unhealthy
 from axonal.train.run import Run, remember
 
 
@@ -61,9 +61,10 @@ class HostLoop:
                 progress.in_epoch = True
                 self._handlers.announce("epoch_start")
         self._display.start_epoch()
-        with run.feed.epoch(progress.epoch, progress.batch) as chunks:
-            while self._goes_on() and (chunk := next(chunks, None)):
-                self._chunk(chunk)
+        try:
+            self._chunks()
+        except Unhealthy as failure:
+            raise run.diverged(failure.call) from None
         if run.stopping:
             return
         with self._interrupts.held():
@@ -75,6 +76,17 @@ class HostLoop:
             self._display.end_epoch(progress.epoch - 1, logs)
             self._handlers.announce("epoch_end")
 
+    def _chunks(self) -> None:
+        run, progress = self._run, self._run.progress
+        with run.feed.epoch(progress.epoch, progress.batch) as chunks:
+            try:
+                while self._goes_on() and (chunk := next(chunks, None)):
+                    self._chunk(chunk)
+            finally:
+                with self._interrupts.held():
+                    run.wait()
+        self._display.advance(progress.epoch, progress.batch, 0, run.received_logs)
+
     def _chunk(self, chunk: Chunk) -> None:
         run, progress = self._run, self._run.progress
         with self._display.untimed():
@@ -84,8 +96,11 @@ class HostLoop:
             stop = min(chunk.stop, start + self._handlers.steps_until_due(loop))
             with self._interrupts.held():
                 run.train(loop, chunk, start, stop)
-                self._display.advance(progress.epoch, progress.batch, stop - start, run.logs)
+                self._display.advance(
+                    progress.epoch, progress.batch, stop - start, run.received_logs
+                )
                 if due := self._handlers.take_due():
+                    run.wait()
                     with self._display.aside():
                         self._handlers.announce("step", due)
             start = stop

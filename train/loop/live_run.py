@@ -4,16 +4,24 @@ import numpy as np
 
 from axonal.errors import DivergenceError
 from axonal.train import totals as sums
-from axonal.train.loop.device_loop import CompiledLoop, Runner
+from axonal.train.loop.compiled_loop import CompiledLoop, Sent
+from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate, final_logs, read_logs
 from axonal.train.loop.feed import Chunk, Feed
-from axonal.train.loop.rewind import Rewind, at_position
+from axonal.train.loop.rewind import Call, Rewind, at_position
 from axonal.train.progress import Progress
 from axonal.train.run import History, Run
 from axonal.train.state import AnyWeights, TrainState, with_encoding
 from axonal.train.step.dtype_proof import check_same
 from axonal.train.step.program import Program
-from axonal.train.totals import Logs
+from axonal.train.totals import Logs, Totals
+
+
+class Unhealthy(Exception):
+    """A call has failed. `LiveRun.diverged` finds out why, once the data has been closed."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
 
 class LiveRun:
@@ -21,7 +29,7 @@ class LiveRun:
 
     Attributes:
         paused: Whether a handler has ended this call of `fit`.
-        has_state: False while a call has consumed the state and not yet given the next.
+        has_state: False while a call has consumed the state and not yet given a healthy one.
     """
 
     def __init__(
@@ -38,8 +46,9 @@ class LiveRun:
         self.paused, self.has_state = False, True
         self._runner, self._validation, self._eager = runner, validation, eager
         self._placement = runner.program.placement
-        self._state = self._placement.copy_state(state)  # The caller's arrays stay usable.
-        self._rewind = Rewind(runner)
+        self._state, self._rewind = state, Rewind(runner, feed)
+        self._sent: tuple[Call, Sent] | None = None
+        self._received: Totals | None = None
         self._told: set[str] = set()
 
     @property
@@ -57,42 +66,75 @@ class LiveRun:
         return self._runner.training.compiled(self._state, chunk, eager=self._eager)
 
     def train(self, loop: CompiledLoop, chunk: Chunk, start: int, stop: int) -> None:
-        """Train on the chunk's batches from `start` to `stop`, in one call to the device."""
+        """Train on the chunk's batches from `start` to `stop`, in one call to the device.
+
+        An accelerator gets it before the last one's result is read, and is left working on it.
+        """
         progress = self.progress
-        self._rewind.before(self._state, loop, chunk, start, stop)
+        if self._rewind.is_due():
+            self.wait()
+            self._rewind.renew(self._state)
+        call = Call(loop, chunk, start, stop, progress.step, progress.epoch, progress.batch)
+        self._rewind.note(call)
         self.has_state = False
-        outcome = loop(self._state, progress.totals, chunk, start, stop)
-        if not outcome.healthy:
-            error = self._rewind.diverged(progress.epoch, progress.batch)
-            error.state = error.state.with_provenance(progress.provenance)
-            raise error
-        self._state, progress.totals = outcome.state, outcome.totals
+        sent = loop.send(self._state, progress.totals, chunk, start, stop)
+        self._receive()
+        self._sent, self._state, progress.totals = (call, sent), sent.state, sent.totals
+        # Hosts exchange messages through their devices, which must then be idle.
+        if self._eager or self._placement.hosts.count > 1 or not self._placement.runs_ahead:
+            self._receive()
         progress.step += stop - start
         progress.batch += stop - start
         self.has_state = True
 
+    def wait(self) -> None:
+        """Wait until the state is known to be healthy, as it must be for all but `train`."""
+        if self.has_state:
+            self.has_state = False
+            self._receive()
+            self.has_state = True
+
+    def _receive(self) -> None:
+        if self._sent:
+            (call, sent), self._sent = self._sent, None
+            if not call.loop.receive(sent).healthy:
+                raise Unhealthy(call)
+            self._received = sent.totals
+
+    def diverged(self, call: Call) -> DivergenceError:
+        """The error for a call that failed."""
+        del self._state  # The replay needs its room.
+        error = self._rewind.diverged(call)
+        error.state = error.state.with_provenance(self.progress.provenance)
+        return error
+
     def flush(self) -> None:
         """Apply what an epoch's last batches have left pending."""
         try:
-            before, self._state = self._state, self.program.end_epoch(self._state)
+            self._state = self.program.end_epoch(self._state)
         except DivergenceError as error:
             error.state = self._positioned(error.state)
             raise
-        if self._state is not before:
-            self._rewind.forget()
 
     def replace_state(self, state: TrainState) -> None:
         """Go on from a handler's state."""
         self.program.validate(state)
         fix = "A handler may change values, but must keep every leaf's shape and dtype."
         check_same(self._state, state, "a handler changes the state", ("before", "after"), fix)
-        self._state = self._placement.copy_state(state.replace(step=self._state.step))
-        self._rewind.forget()
+        state = state.replace(step=self._state.step)
+        self._state = self._placement.copy_state(state)
+        self._rewind.restart(state)
 
     def copy_state(self) -> TrainState:
         """The current state, in buffers that no later step consumes."""
         state = self._positioned(self._placement.copy_state(self._state))
         return state.with_provenance(self.progress.provenance)
+
+    def snapshot(self) -> TrainState:
+        """The current state to be saved: on the host and read-only, unless hosts divide it."""
+        if self._placement.divides_among_hosts:
+            return self.copy_state()
+        return self._positioned(self._rewind.renew(self._state))
 
     def copy_weights(self) -> AnyWeights:
         """The current weights, in buffers that no later step consumes."""
@@ -116,6 +158,10 @@ class LiveRun:
     def epoch_logs(self) -> Logs:
         """The training logs of the epoch so far; none before its first step."""
         return read_logs(self.program, self.progress.totals) if self.progress.totals else {}
+
+    def received_logs(self) -> Logs:
+        """The latest training logs that can be read without waiting for the device."""
+        return read_logs(self.program, self._received) if self._received else {}
 
     def final_logs(self) -> Logs:
         """The training logs of an epoch that has ended, with a warning of any that may be off."""

@@ -4,55 +4,94 @@ The device loop updates its state in place, and guarding every update would slow
 copy is kept on the host now and then, and the calls since are replayed when something goes wrong.
 """
 
+import collections
+import contextlib
 import time
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from axonal.errors import DivergenceError
-from axonal.train.loop.device_loop import CompiledLoop, Runner
-from axonal.train.loop.feed import Chunk
+from axonal.train.loop.compiled_loop import CompiledLoop
+from axonal.train.loop.device_loop import Runner
+from axonal.train.loop.feed import Chunk, Feed
 from axonal.train.state import TrainState
 from axonal.train.step.program import Program
 
-# Copies take at most a hundredth of the time, unless too much streamed data would have to be kept.
-_PATIENCE, _KEPT_BYTES = 100, 16 << 20
+# Copies take less than a hundredth of the time. Data beyond so many bytes is read again.
+_PATIENCE, _KEPT_BYTES = 120, 16 << 20
+_NOT_REPEATED = (
+    "a replay stayed finite, so the layer is not known.\nLower the learning rate, or clip the "
+    "gradients. A replay is exact with deterministic=True, on data that comes in the same order."
+)
+
+
+class Call(NamedTuple):
+    """A chunk's batches from `start` to `stop`, and the place in the run at which they begin."""
+
+    loop: CompiledLoop
+    chunk: Chunk
+    start: int
+    stop: int
+    step: int
+    epoch: int
+    batch: int
+
+
+class _Span(NamedTuple):
+    """Some steps of one epoch, whose data was not kept."""
+
+    step: int
+    batch: int
+    steps: int
 
 
 class Rewind:
     """A copy of an earlier state, and the calls that have been made since."""
 
-    def __init__(self, runner: Runner[Program]) -> None:
-        self._program, self._loops = runner.program, runner.training
-        self._copy: TrainState | None = None
-        self._calls: list[tuple[CompiledLoop, Chunk, int, int]] = []
+    def __init__(self, runner: Runner[Program], feed: Feed) -> None:
+        self._program, self._loops, self._feed = runner.program, runner.training, feed
+        self._placement = runner.program.placement
         self._due = 0.0
+        self._copy: TrainState | None
+        self.restart(None)
 
-    def forget(self) -> None:
-        """Note that the state has changed in a way that a replay would miss."""
-        self._copy = None
+    def is_due(self) -> bool:
+        """Whether it is time for a new copy. Collective."""
+        return self._placement.hosts.all(time.perf_counter() >= self._due)
 
-    def before(
-        self, state: TrainState, loop: CompiledLoop, chunk: Chunk, start: int, stop: int
-    ) -> None:
-        """Note a call that is about to consume `state`."""
-        kept = sum({id(call[1]): call[1].own_bytes for call in self._calls}.values())
-        stale = self._copy is None or kept > _KEPT_BYTES or time.perf_counter() > self._due
-        if self._program.placement.hosts.all(stale):
-            began = time.perf_counter()
-            self._copy, self._calls = self._program.placement.to_host(state), []
-            self._due = began + (time.perf_counter() - began) * _PATIENCE
-        self._calls.append((loop, chunk, start, stop))
+    def renew(self, state: TrainState) -> TrainState:
+        """Start from a new copy of a healthy state, and give that copy."""
+        self.restart(None)
+        began = time.perf_counter()
+        self._copy = copy = self._placement.snapshot(state)
+        self._due = began + (time.perf_counter() - began) * _PATIENCE
+        return copy
 
-    def diverged(self, epoch: int, batch: int) -> DivergenceError:
-        """The error for the last call, which began at this batch of this epoch and failed."""
-        assert self._copy
-        placement = self._program.placement
-        state = placement.copy_state(self._copy)
-        for loop, chunk, start, stop in self._calls[:-1]:
-            state = loop(state, None, chunk, start, stop).state
-        loop, chunk, start, stop = self._calls[-1]
+    def restart(self, state: TrainState | None) -> None:
+        """Start from a state that no call will consume."""
+        self._copy, self._kept = state, 0
+        self._spans: dict[int, _Span] = {}
+        self._calls: collections.deque[Call] = collections.deque()
+
+    def note(self, call: Call) -> None:
+        """Note a call. The last two, whose health may still be unknown, always keep their data."""
+        calls = self._calls
+        self._kept += 0 if calls and calls[-1].chunk is call.chunk else call.chunk.own_bytes
+        calls.append(call)
+        while self._kept > _KEPT_BYTES and len(calls) > 2:
+            old = calls.popleft()
+            self._kept -= 0 if calls[0].chunk is old.chunk else old.chunk.own_bytes
+            span = self._spans.get(old.epoch, _Span(old.step, old.batch, 0))
+            self._spans[old.epoch] = span._replace(steps=span.steps + old.stop - old.start)
+
+    def diverged(self, failed: Call) -> DivergenceError:
+        """The error for a call that was not healthy."""
+        placement = self._placement
+        state, call = self._before(failed)
+        loop, chunk, good, stop = call[:4]
         # Bisect for the first bad step: `state` is good at `good`, and one before `stop` is not.
-        good = start
         while stop - good > 1:
             middle = (good + stop) // 2
             outcome = loop(placement.copy_state(state), None, chunk, good, middle)
@@ -60,17 +99,53 @@ class Rewind:
                 state, good = outcome.state, middle
             else:
                 stop = outcome.stop
-        batch += good - start
-        state, seen = placement.release((state, self._loops.batch(state, chunk, good)))
-        layer, cause = self._program.diagnose(state, *seen)
-        step = int(state.step)
+        step, batch = (first + good - call.start for first in (call.step, call.batch))
+        where = f"step {step} (epoch {call.epoch + 1}, batch {batch})"
+        if loop(placement.copy_state(state), None, chunk, good, good + 1).healthy:
+            layer, cause = None, _NOT_REPEATED
+            where = f"{where} or up to {good - call.start} before" if good > call.start else where
+        else:
+            local, seen = placement.release((state, self._loops.batch(state, chunk, good)))
+            layer, cause = self._program.diagnose(local, *seen)
         return DivergenceError(
-            f"training diverged at step {step} (epoch {epoch + 1}, batch {batch}): {cause}\n"
-            "The last good state is this error's .state.",
+            f"training diverged at {where}: {cause}\nThe last good state is this error's .state.",
             step=step,
             layer=layer,
-            state=placement.release(at_position(state, self._program, epoch, batch)),
+            state=placement.release(at_position(state, self._program, call.epoch, batch)),
         )
+
+    def _before(self, failed: Call) -> tuple[TrainState, Call]:
+        """The state before a call or, where the replay differs and fails sooner, before that."""
+        while True:
+            assert self._copy
+            state = self._placement.restore(self._copy)
+            with contextlib.closing(self._replayed(state)) as calls:
+                for call in calls:
+                    state = state if call.batch else self._program.end_epoch(state)
+                    state = state.replace(step=self._placement.place(np.int32(call.step)))
+                    if call.step >= failed.step:
+                        return state, call
+                    state, _, _, healthy = call.loop(state, None, *call[1:4])
+                    if not healthy:
+                        failed = call
+                        break
+
+    def _replayed(self, like: TrainState) -> Generator[Call, None, None]:
+        for epoch, span in self._spans.items():
+            # A source that cannot give its batches again must not hide the divergence.
+            with contextlib.suppress(Exception), self._feed.epoch(epoch, span.batch) as chunks:
+                yield from self._of_span(like, chunks, epoch, span)
+        yield from self._calls
+
+    def _of_span(
+        self, like: TrainState, chunks: Iterator[Chunk], epoch: int, span: _Span
+    ) -> Iterator[Call]:
+        done = 0
+        while done < span.steps and (chunk := next(chunks, None)):
+            stop = min(chunk.stop, chunk.start + span.steps - done)
+            place = span.step + done, epoch, span.batch + done
+            yield Call(self._loops.compiled(like, chunk), chunk, chunk.start, stop, *place)
+            done += stop - chunk.start
 
 
 def at_position(state: TrainState, program: Program, epoch: int, batch: int) -> TrainState:

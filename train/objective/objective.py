@@ -20,6 +20,7 @@ from axonal.nn.kernels.kernel import Mode
 from axonal.nn.weights import Tree
 from axonal.train import losses, metrics
 from axonal.train.losses import LossLike
+from axonal.train.objective import blocks
 from axonal.train.objective.heads import Head, Reading, Term
 from axonal.train.objective.penalties import Penalty
 from axonal.train.scores import Metric, is_number, library, mean, share, weighted
@@ -29,10 +30,15 @@ EXTRA, PENALTY = "extra_loss", "penalty"
 
 
 class Pass(NamedTuple):
-    """The result of running the model on a batch, and whether a layer's condition failed."""
+    """The result of running the model on a batch, and whether a layer's condition failed.
+
+    Attributes:
+        readings: For each head, unless it was scored in blocks, and its statistics are `summed`.
+    """
 
     terms: dict[str, Term]
-    readings: list[Reading]
+    readings: list[Reading | None]
+    summed: Statistics
     state: Tree
     failed: Array | None = None
 
@@ -57,6 +63,7 @@ class Objective:
         self.model = model
         self.heads = _heads(model, loss, metrics, class_weight)
         nodes = [*model.graph.outputs.values(), *(n for head in self.heads for n in head.nodes())]
+        nodes += [call.inputs[0] for call in map(blocks.last_call, self.heads) if call]
         self.graph = Graph({str(i): node for i, node in enumerate(nodes)}, model.graph.names)
         penalties = penalties if isinstance(penalties, Sequence) else [penalties]
         if not all(isinstance(penalty, Penalty) for penalty in penalties):
@@ -121,21 +128,33 @@ class Objective:
         model, lowering = self.model, lowering or compiler.plain(self.graph)
         inputs = model.boundary.on_device(batch.x)
         result = infer(self.graph, model.precision, lowering, weights, inputs)
-        return self.score(result, weights, batch, real, training=False)
+        return self.score(result, lowering, weights, batch, real, training=False)
 
     def score(
-        self, result: Result, weights: Weights, batch: Batch, real: Array | None, *, training: bool
+        self,
+        result: Result,
+        lowering: Lowering,
+        weights: Weights,
+        batch: Batch,
+        real: Array | None,
+        *,
+        training: bool,
     ) -> Pass:
         """The losses on a pass over `graph`. `real` marks the rows that are not padding."""
         full = self.model.precision.full
         size = len(result.values[next(iter(self.graph.outputs.values()))])
         result.raise_faults()
-        readings = [head.read(result) for head in self.heads]
-        terms = {
-            _key(head.name, "loss"): head.term(r, *self._parts(batch, head), real, training)
-            for head, r in zip(self.heads, readings, strict=True)
-            if head.loss
-        }
+        terms, readings, summed = dict[str, Term](), list[Reading | None](), Statistics()
+        model = self.graph, self.model.precision, weights
+        for head in self.heads:
+            given, key = (*self._parts(batch, head), real), _key(head.name, "loss")
+            with self.model.precision.products():
+                if scored := blocks.score(head, model, lowering, result, given, training):
+                    terms[key], summed, reading = scored[0], summed | scored[1], None
+                else:
+                    reading = head.read(result)
+                    terms |= {key: head.term(reading, *given, training)} if head.loss else {}
+            readings.append(reading)
         if EXTRA in self.factors:
             values = sum(result.losses.values(), jnp.zeros(size, full))
             total, rows = weighted(values, None if real is None else real.astype(full))["mean"]
@@ -147,7 +166,7 @@ class Objective:
             rows = jnp.asarray(size, full) if real is None else real.sum(dtype=full)
             parts = (p(weights.params[a][b].astype(full)) for p, a, b in self._penalties)
             terms[PENALTY] = Term(rows * sum(parts), rows, rows)
-        return Pass(terms, readings, result.state, failed)
+        return Pass(terms, readings, summed, result.state, failed)
 
     def statistics(
         self, done: Pass, batch: Batch, real: Array | None, *, exact: bool = False
@@ -155,8 +174,10 @@ class Objective:
         """What a batch adds to the epoch's totals; with `exact`, also samples for areas."""
         statistics = {k: {"mean": jnp.stack([t.total, t.weight])} for k, t in done.terms.items()}
         for head, reading in zip(self.heads, done.readings, strict=True):
-            statistics |= head.statistics(reading, *self._parts(batch, head), real, exact)
-        return statistics
+            if reading:
+                with self.model.precision.products():
+                    statistics |= head.statistics(reading, *self._parts(batch, head), real, exact)
+        return statistics | done.summed
 
     def logs(self, totals: Statistics) -> Logs:
         """The loss and the metrics, from summed statistics."""

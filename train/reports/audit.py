@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
@@ -26,7 +27,7 @@ from axonal.train.step.jaxpr_ops import (
     spec,
 )
 
-Kind = Literal["wide_product", "narrow_detour", "integer_round_trip"]
+Kind = Literal["wide_product", "narrow_product", "narrow_detour", "integer_round_trip"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Row:
 
     Attributes:
         products: Those of the operands of its matrix products and convolutions.
+            It is `tensorfloat32` for float32 that a GPU may round.
         note: Why it may compute in the full dtype, if it may.
     """
 
@@ -113,7 +115,7 @@ def audit(jaxpr: core.Jaxpr, graph: Graph, precision: Precision, listed: Iterabl
             # A layer that only moves values shows the dtype that it moves.
             names((Place(name), "computes"), (Place(name), "moves")),
             names((Place(name, True), "computes"), (Place(name, True), "moves")),
-            names((name, "products")),
+            (*["tensorfloat32"] * (name in reader.rough), *names((name, "products"))),
             reader.notes.get(name, ""),
         )
         for name in dict.fromkeys([*listed, LOSS, OPTIMIZER])
@@ -143,6 +145,7 @@ class _Reader:
                 self.notes.pop(graph.name(call), None)
         self.notes |= dict.fromkeys(graph.select(precision.pinned), "pinned")
         self.seen: dict[tuple[Place | str, str], set[DType]] = defaultdict(set)
+        self.rough: set[str] = set()
         self.findings: dict[tuple[str, Kind], Finding] = {}
 
     def read(self, jaxpr: core.Jaxpr, arguments: Sequence[_Origin], outer: Place) -> list[_Origin]:
@@ -184,10 +187,18 @@ class _Reader:
         if name != CAST:
             self.seen[place, "moves" if name in MOVES else "computes"].update(made)
         if name in PRODUCTS and (operands := floats(equation.invars)):
-            self.seen[owner, "products"].update(operands)
             widest = max(operands, key=lambda dtype: dtype.itemsize)
             allowed = owner in self.notes or owner not in self._layers
-            if widest.itemsize > policy.compute.itemsize and not allowed:
+            wide = widest.itemsize > policy.compute.itemsize and not allowed
+            if widest == jnp.float32 and not wide and (level := _level(equation)) != "HIGHEST":
+                self.rough.add(owner)
+                if allowed or not (policy.tensorfloat32 and level == "HIGH"):
+                    problem = "a float32 product whose operands a GPU or TPU would round"
+                    fix = "Leave out its precision=, or use the tensorfloat32 policy."
+                    self._flag(equation, place, "narrow_product", problem, fix)
+            else:
+                self.seen[owner, "products"].update(operands)
+            if wide:
                 problem = f"a {widest} matrix product under a {policy.compute} policy"
                 fix = "Cast its operands to scope.dtype, or pin the layer if that is meant."
                 self._flag(equation, place, "wide_product", problem, fix)
@@ -238,6 +249,15 @@ class _Reader:
         problem += ", in the backward pass" * place.backward
         finding = Finding(place.owner, kind, problem, fix, source)
         self.findings.setdefault((place.owner, kind), finding)
+
+
+def _level(equation: core.JaxprEqn) -> str:
+    """The name of the lowest `jax.lax.Precision` that a product may use."""
+    given = equation.params["precision"]
+    names = {getattr(each, "name", "DEFAULT") for each in jax.tree.leaves(given)} or {"DEFAULT"}
+    if names <= {"HIGHEST", "F32_F32_F32", "F64_F64_F64"}:
+        return "HIGHEST"
+    return "HIGH" if names <= {"HIGH", "HIGHEST", "TF32_TF32_F32"} else "DEFAULT"
 
 
 def _is_optimizers_scalar(equation: core.JaxprEqn, place: Place) -> bool:

@@ -10,7 +10,6 @@ from jax.stages import Traced
 from axonal.data import Batch
 from axonal.nn import Plan, Summary
 from axonal.nn.execution import marks
-from axonal.nn.execution.xla import compiler_options
 from axonal.nn.reports.summary import seen_from, summarize
 from axonal.report import Table, size
 from axonal.train.state import TrainState
@@ -96,7 +95,7 @@ def summarize_step(
     for place, count in jaxpr_ops.flops(plain.jaxpr.jaxpr, layers):
         work[place] += count
     gradients = jax.eval_shape(lambda w: update.trained(w, program.precision.full), state.weights)
-    options = compiler_options(traced.jaxpr.jaxpr, program.placement.platform)
+    options = program.placement.compiler_options(traced.jaxpr.jaxpr)
     memory = traced.lower().compile(options).memory_analysis()
     return TrainingSummary(
         model.precision,

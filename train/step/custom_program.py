@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import jax
@@ -150,7 +150,8 @@ class Custom(Program):
     ) -> tuple[TrainState, Statistics, Array]:
         extra = {"lr_scale": state.lr_scale} if self.scales_updates else {}
         key = state.step_key()
-        result = _call("step", self._step, state.weights, self.widen(batch), key, **extra)
+        with self._products():
+            result = _call("step", self._step, state.weights, self.widen(batch), key, **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"the step must return (state, logs), not {type(result).__name__}.")
         new = _call("step", strong, result[0])
@@ -161,8 +162,12 @@ class Custom(Program):
     def measure(
         self, weights: AnyWeights, batch: Batch, real: Array | None
     ) -> tuple[Statistics, Array]:
-        logs = _call("measure", self._measure, weights, self.widen(batch))
+        with self._products():
+            logs = _call("measure", self._measure, weights, self.widen(batch))
         return self._statistics("measure", logs, batch), jnp.array(True)
+
+    def _products(self) -> AbstractContextManager[object]:
+        return self.precision.products(self.precision.full)
 
     def _statistics(self, source: str, logs: object, batch: Batch) -> Statistics:
         if not isinstance(logs, Mapping) or not all(

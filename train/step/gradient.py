@@ -16,6 +16,7 @@ from axonal.nn.microbatches import over_microbatches
 from axonal.nn.weights import Tree
 from axonal.train.objective.heads import Reading, Term
 from axonal.train.objective.objective import Objective, Pass
+from axonal.train.totals import Statistics
 
 Factors = Mapping[str, float | Array]
 
@@ -62,8 +63,9 @@ class Gradient:
             rows=rows,
             frozen=self.frozen,
             taps=taps,
+            remat=self.lowering.plan.remat,
         )
-        return self.objective.score(result, weights, batch, real, training=True)
+        return self.objective.score(result, self.lowering, weights, batch, real, training=True)
 
     def __call__(self, params: Tree, factors: Factors) -> tuple[Tree, Pass]:
         """The gradient of `combine(terms, factors)`, and the pass that gave it."""
@@ -76,13 +78,15 @@ class Gradient:
         # so the compiler drops the rest of this pass.
         whole = self.run(params).terms
 
-        def one(tile: _Tile) -> tuple[tuple[Tree, dict[str, Term]], list[Reading]]:
+        def one(
+            tile: _Tile,
+        ) -> tuple[tuple[Tree, dict[str, Term], Statistics], list[Reading | None]]:
             grads, done = self._differentiate(params, factors, tile, whole)
-            return (grads, done.terms), done.readings
+            return (grads, done.terms, done.summed), done.readings
 
         numbered = _Tile(self.batch, self.real, jnp.arange(rows, dtype=jnp.int32))
         sums, readings = over_microbatches(one, numbered, size)
-        return sums[0], Pass(sums[1], readings, self.weights.state)
+        return sums[0], Pass(sums[1], readings, sums[2], self.weights.state)
 
     def _differentiate(
         self, params: Tree, factors: Factors, tile: _Tile | None, whole: dict[str, Term] | None
@@ -94,6 +98,6 @@ class Gradient:
             }
             return combine(terms, factors), done
 
-        gradient = jax.grad(compiler.differentiable(loss, self.lowering.plan), has_aux=True)
-        result: tuple[Tree, Pass] = gradient(params)
+        with self.objective.model.precision.products():
+            result: tuple[Tree, Pass] = jax.grad(loss, has_aux=True)(params)
         return result

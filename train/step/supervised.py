@@ -16,9 +16,11 @@ from axonal.nn import Weights
 from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import Lowering, check_plan, lower
+from axonal.nn.execution.xla import repeating
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.plan import Plan
 from axonal.nn.precision import cast_floats, is_traced
+from axonal.nn.weights import initialize
 from axonal.train import provenance
 from axonal.train.devices.placement import Placement
 from axonal.train.metrics import curves
@@ -54,7 +56,8 @@ class Supervised(Program):
         self.batch_check = BatchCheck(objective)
         self._plan = plan
         self._eager = EagerStep(self.definition)
-        self._flush = jax.jit(self._guarded_flush, donate_argnums=0)
+        options = repeating(placement.platform) if placement.deterministic else None
+        self._flush = jax.jit(self._guarded_flush, donate_argnums=0, compiler_options=options)
         self._first = jax.jit(
             lambda w: placement.keep((update.init(w), self.definition.empty_accumulator(w)))
         )
@@ -86,7 +89,8 @@ class Supervised(Program):
             # In training a tile includes its part of the loss. In inference it is only the graph.
             if mode == "training" and not self.pads(mode):
                 plan = dataclasses.replace(plan, tile=None)
-        return lower(graph, plan, platform, mode)
+        mesh, deterministic = self.placement.mesh, self.placement.deterministic
+        return lower(graph, plan, platform, mode, mesh=mesh, deterministic=deterministic)
 
     def abstract_state(self) -> TrainState:
         """The shapes and dtypes of this program's state."""
@@ -99,11 +103,15 @@ class Supervised(Program):
         specs: TrainState = dtype_proof.abstract(state)
         return specs
 
-    def init(self, weights: Weights, seed: int) -> TrainState:
-        """A validated first state."""
-        self.model.check(weights)
+    def init(self, weights: Weights | None, seed: int) -> TrainState:
+        """A validated first state. Fresh weights go straight to the devices that will hold them."""
+        if weights is not None:
+            self.model.check(weights)
         self.validate(self.abstract_state())
         with self.precision.scope():
+            if weights is None:
+                place = self.placement.place_leaf
+                weights = initialize(self.model.graph, self.precision, seed, None, place)
             weights = self.placement.place_state(weights)
             opt_state, sums = self._first(weights)
             scale, full = first_scale(self.precision), self.precision.full

@@ -86,7 +86,8 @@ class Update:
         self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
     ) -> TrainState:
         """Apply gradients. The loss and its function serve line searches and the like."""
-        updates, opt_state = self.propose(state, grads, value, value_fn)
+        with self.precision.products():
+            updates, opt_state = self.propose(state, grads, value, value_fn)
         updates, opt_state = optimizers.scaled(updates, state.opt_state, opt_state, state.lr_scale)
         # Parameters wider than the optimizer keep their own digits.
         wide = jnp.promote_types(self.dtype, self.precision.params)

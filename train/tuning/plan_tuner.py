@@ -14,9 +14,9 @@ from axonal import data
 from axonal.data import Batch
 from axonal.errors import AxonalError, ConfigError, brief
 from axonal.nn import Plan
-from axonal.nn.checks import probes
 from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.lowering import lower
+from axonal.nn.execution.tolerances import difference, rounding, tolerance
 from axonal.nn.execution.xla import Compiled
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.microbatches import microbatch_size
@@ -190,12 +190,14 @@ class _Bench:
         return found
 
     def _disagreement(self, found: Sequence[object]) -> str:
-        dtype = self.trainer.model.precision.compute
-        gradients = probes.tolerance(dtype, gradients=True)
-        limits = probes.tolerance(dtype), max(gradients, _GRADIENT_GAP * (dtype.itemsize < 8))
+        dtype = rounding(
+            self.trainer.model.precision, self.trainer.runner.program.placement.platform
+        )
+        gradients = tolerance(dtype, gradients=True)
+        limits = tolerance(dtype), max(gradients, _GRADIENT_GAP * (dtype.itemsize < 8))
         parts = zip(("loss", "gradient"), found, self._expected, limits, strict=True)
         for name, ours, theirs, limit in parts:
-            if (gap := probes.difference(ours, theirs)) > limit:
+            if (gap := difference(ours, theirs)) > limit:
                 return f"rejected: its {name} differs by {gap:.1e}"
         return ""
 

@@ -1,5 +1,6 @@
 """The kernels for a CPU."""
 
+from axonal.nn.kernels import blockwise
 from axonal.nn.kernels.cpu import (
     attention,
     convolution,
@@ -15,6 +16,8 @@ from axonal.nn.kernels.cpu import (
 KERNELS = [
     folded_norm.KERNEL,
     query_key_value.KERNEL,
+    attention.LONG,
+    blockwise.KERNEL,
     attention.KERNEL,
     convolution.TRAINING,
     convolution.INFERENCE,

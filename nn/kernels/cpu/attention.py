@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.nn.kernels import blockwise
 from axonal.nn.kernels.cpu.barriers import barrier, transposed
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.patterns import Chain
@@ -20,17 +21,29 @@ def _accepts(site: Site[Attention]) -> bool:
     return not dropping and scope.dtype == scope.full and query.shape[-1] == key.shape[-1]
 
 
+def _mix(
+    scope: Scope, query: Array, key: Array, value: Array, allowed: Array | None, kept: None = None
+) -> Array:
+    y: Array = _attend(query[:, :, :, 0], key, value, allowed)
+    return y
+
+
 def _run(site: Site[Attention]) -> Array:
-    def attend(
-        scope: Scope, query: Array, key: Array, value: Array, allowed: Array | None
-    ) -> Array:
-        y: Array = _attend(query[:, :, :, 0], key, value, allowed)
-        return y
+    def attend(scope: Scope, query: Array, key: Array, value: Array, real: Array | None) -> Array:
+        allowed = site.layer.allowed(real, jnp.arange(query.shape[1]), key.shape[1])
+        return _mix(scope, query, key, value, allowed)
 
     return site.layer.run(site.scope, *site.inputs, attend=attend)
 
 
-KERNEL = Kernel("attention", Chain(Attention), _run, _accepts)
+KERNEL = Kernel("attention", Chain(Attention), _run, _accepts, by_device=True)
+LONG = Kernel(
+    "long_attention",
+    Chain(Attention),
+    lambda site: blockwise.run(site, _mix),
+    lambda site: _accepts(site) and blockwise.accepts(site),
+    by_device=True,
+)
 
 
 def _by_head(x: Array) -> Array:

@@ -90,7 +90,12 @@ def _run(site: Site[Conv | DepthwiseConv]) -> Array:
     return convolve(zero_masked(scope, x), kernel, bias, layer.geometry(x.shape))
 
 
-TRAINING = Kernel("convolution", Chain(Conv), _run, _accepts, modes=("training",))
+TRAINING = Kernel("convolution", Chain(Conv), _run, _accepts, ("training",), by_device=True)
 INFERENCE = Kernel(
-    "im2col", Chain((Conv, DepthwiseConv)), _run, _accepts_in_inference, ("inference",)
+    "im2col",
+    Chain((Conv, DepthwiseConv)),
+    _run,
+    _accepts_in_inference,
+    ("inference",),
+    by_device=True,
 )

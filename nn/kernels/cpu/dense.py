@@ -33,7 +33,7 @@ def _run(site: Site[Dense]) -> Array:
     return affine(x, site.layer.kernel(site.scope, x), site.layer.read_bias(site.scope))
 
 
-KERNEL = Kernel("dense", Chain(Dense), _run, _accepts)
+KERNEL = Kernel("dense", Chain(Dense), _run, _accepts, by_device=True)
 
 
 def transposed_product(a: Array, b: Array) -> Array:

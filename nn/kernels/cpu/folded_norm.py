@@ -53,4 +53,5 @@ KERNEL = Kernel(
     _run,
     _accepts,
     modes=("inference",),
+    by_device=True,
 )

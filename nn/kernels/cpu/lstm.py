@@ -45,7 +45,7 @@ def _run(site: Site[LSTM]) -> Arrays:
     return layer.run(site.scope, site.inputs[0], site.inputs[1:], recur)
 
 
-KERNEL = Kernel("lstm", Chain(LSTM), _run, _accepts)
+KERNEL = Kernel("lstm", Chain(LSTM), _run, _accepts, by_device=True)
 
 
 def _where(real: Array | None, value: Array, otherwise: Array | int) -> Array:

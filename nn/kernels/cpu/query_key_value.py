@@ -30,5 +30,9 @@ def _run(*sites: Site[Dense]) -> tuple[Array, ...]:
 
 
 KERNEL = Kernel(
-    "query_key_value", Fork(Dense, into=Attention, through=RotaryPositions), _run, _accepts
+    "query_key_value",
+    Fork(Dense, into=Attention, through=RotaryPositions),
+    _run,
+    _accepts,
+    by_device=True,
 )

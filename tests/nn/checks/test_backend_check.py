@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from axonal import ConfigError, nn
-from axonal.nn.checks.probes import difference
 from axonal.nn.execution import predict
+from axonal.nn.execution.tolerances import difference
 
 PRESETS = ("float32", "float64", "mixed_bfloat16", "mixed_float16", "bfloat16")
 STEPS = (

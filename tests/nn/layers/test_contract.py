@@ -14,7 +14,7 @@ from contract import SEQUENCE, Row
 from harness import disturbed, floats, is_float, jit
 
 from axonal import CheckpointError, ShapeError, nn, train
-from axonal.nn.checks.probes import TOLERANCES
+from axonal.nn.execution.tolerances import TOLERANCES
 
 ROWS = [
     row

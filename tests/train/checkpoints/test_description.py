@@ -23,11 +23,11 @@ class Plan(nn.Plan):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Precision(nn.Precision):
-    products: str
+    lanes: str
 
-    def __init__(self, *dtypes, products="highest", pinned=()):
-        super().__init__(*dtypes, pinned=pinned)
-        object.__setattr__(self, "products", products)
+    def __init__(self, *dtypes, lanes="highest", pinned=(), tensorfloat32=False):
+        super().__init__(*dtypes, pinned=pinned, tensorfloat32=tensorfloat32)
+        object.__setattr__(self, "lanes", lanes)
 
 
 class Dense(nn.Dense):
@@ -52,9 +52,9 @@ def grown(name, **changes):
         ("plan", {"tile": None}, "Plan(tile=2)", "Plan(tile=None)"),
         (
             "precision",
-            {"products": "x"},
-            "Precision(products='highest')",
-            "Precision(products='x')",
+            {"lanes": "x"},
+            "Precision(lanes='highest')",
+            "Precision(lanes='x')",
         ),
         (f"layer {AWKWARD}", {"groups": (2,)}, "Dense(groups=())", "Dense(groups=(2,))"),
         (f"layer {AWKWARD}", {"use_bias": False}, "Dense(use_bias=True)", "Dense(use_bias=False)"),

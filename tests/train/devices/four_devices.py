@@ -161,3 +161,43 @@ def test_an_embedding_table_is_sharded_and_its_ids_are_checked():
     assert bytes_per_device(run.weights.params["embedding_0"]) == 512 * 4
     with pytest.raises(DataError, match="512"):
         four.evaluate(run.weights, data.from_arrays(ids + 32, Y).batch(8))
+
+
+@pytest.mark.parametrize("rows", [8, 7])
+def test_several_devices_keep_their_kernels_and_their_own_rows(rows):
+    x = nn.Input("x", (None, 16)) >> nn.Reshape((8, 2)) >> nn.Conv(5, 3) >> nn.LayerNorm()
+    x = x >> nn.BatchNorm() >> nn.MaxPool(2) >> nn.MultiHeadAttention(1)
+    net = nn.Model(x >> nn.LSTM(4) >> nn.Dense(1))
+    four, batches = trainer(net, device="all"), data.from_arrays(X, Y).batch(rows, remainder="drop")
+    kernels = {mark.kernel for mark in four.summary(rows).kernels}
+    assert kernels == {mark.kernel for mark in trainer(net).summary(rows).kernels}
+    assert len(kernels) == 8
+    assert_same_run(fit(four, batches), fit(trainer(net, plan=nn.Plan()), batches))
+    (loop,) = four.runner.training._compiled.values()
+    assert rows % 4 or "all-gather" not in loop.function.as_text()
+
+
+def test_a_model_larger_than_a_device_is_never_whole_on_one(tmp_path, monkeypatch):
+    x = nn.Input("x", (None, 16))
+    for _ in range(8):
+        x = x >> nn.Dense(128)
+    net, peaks, place = nn.Model(x >> nn.Dense(1)), [], jax.device_put
+    earlier = jax.live_arrays()
+
+    def watched(*arguments, **options):
+        placed = place(*arguments, **options)
+        own, known = {}, set(map(id, earlier))
+        for array in (array for array in jax.live_arrays() if id(array) not in known):
+            if array.shape == (128, 128):
+                for device in array.devices():
+                    size = np.prod(array.sharding.shard_shape(array.shape)) * 4
+                    own[device] = own.get(device, 0) + size
+        peaks.append(max(own.values(), default=0))
+        return placed
+
+    monkeypatch.setattr(jax, "device_put", watched)
+    four = train.Trainer(net, "mse", device="all", shard=True)
+    for epochs in (1, 2):
+        assert fit(four, dataset(8), epochs, resume=tmp_path).history.epochs[-1] == epochs
+    # A quarter of the parameters and of two moments, and an array on its way.
+    assert 0.7 < max(peaks) / (7 * 128 * 128 * 4) < 0.85

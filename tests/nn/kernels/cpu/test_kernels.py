@@ -13,7 +13,7 @@ from axonal.nn.execution import compiler, marks
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
 from axonal.nn.execution.xla import slow_in_loops
-from axonal.nn.kernels import KERNELS
+from axonal.nn.kernels import KERNELS, blockwise
 from axonal.nn.kernels.cpu import dense, direct_convolution, im2col_convolution
 from axonal.nn.layers.convolution import convolve
 
@@ -76,6 +76,14 @@ def attention(rng):
     return nn.Attention(pick(rng, 1, 2, 3), causal)(query, source * 0.5, source >> nn.Tanh())
 
 
+def grouped_attention(rng):
+    causal, masked, groups = pick(rng, True, False), pick(rng, True, False), pick(rng, 1, 2)
+    x = sequence("x", 8, masked and causal)
+    source = x if causal else sequence("source", 8, masked, "keys")
+    layer = nn.Attention(4, causal, pick(rng, 0.0, 0.3, 0.3))
+    return layer(x, source >> nn.Slice(0, 2 * groups), source >> nn.Tanh())
+
+
 def norm(kind):
     def build(rng):
         layer = kind(use_scale=pick(rng, True, False), use_bias=pick(rng, True, False))
@@ -107,12 +115,14 @@ def projections(rng):
 CASES = {
     "attention": attention,
     "batch_norm": norm(nn.BatchNorm),
+    "blockwise_attention": grouped_attention,
     "convolution": conv,
     "dense": lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
     "folded_batch_norm": folded,
     "gelu": lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
     "im2col": grouped,
     "layer_norm": norm(nn.LayerNorm),
+    "long_attention": attention,
     "lstm": lstm,
     "max_pool": pool,
     "query_key_value": projections,
@@ -156,6 +166,8 @@ def test_a_kernel_matches_the_reference_in_outputs_state_and_gradients(kind, see
             inputs[name] = (rng.random(inputs[name].shape) < 0.7) & (np.arange(5) > 0)[:, None]
     # Microbatches of a row or two, with a shorter one left over.
     monkeypatch.setattr(im2col_convolution, "MICROBATCH_BYTES", pick(rng, 1, 1 << 13, 1 << 30))
+    if kind.endswith("_attention"):
+        monkeypatch.setattr(blockwise, "BLOCK", pick(rng, 1, 3))
     (mode,) = (kernel.modes[0] for kernel in KERNELS["cpu"] if kernel.name == kind)
     plans = nn.Plan(), nn.Plan(fast="*", unroll=pick(rng, 1, 3))
     with model.precision.scope():

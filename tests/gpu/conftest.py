@@ -1,0 +1,27 @@
+"""These tests run on a GPU if JAX has one. Otherwise the CPU stands in for it.
+
+It then gets the GPU's loop and kernels: Pallas interprets those for Triton, and JAX's own attention
+takes the place of cuDNN's. That covers Axonal's part, and says nothing of a real card.
+"""
+
+import jax
+import pytest
+
+from axonal.nn.execution import trial
+from axonal.nn.kernels import KERNELS
+from axonal.nn.kernels.gpu import attention, cards, time_steps
+from axonal.train.devices.placement import Placement
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    """The name of the platform that is, or stands in for, the GPU."""
+    monkeypatch.setattr(trial, "_verdicts", {})
+    if jax.default_backend() == "gpu":
+        return "gpu"
+    monkeypatch.setitem(KERNELS, "cpu", KERNELS["gpu"])
+    monkeypatch.setattr(cards, "are_ampere_or_later", lambda: True)
+    monkeypatch.setattr(attention, "IMPLEMENTATION", "xla")
+    monkeypatch.setattr(time_steps, "INTERPRET", True)
+    monkeypatch.setattr(Placement, "runs_ahead", True)
+    return "cpu"

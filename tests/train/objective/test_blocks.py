@@ -1,0 +1,68 @@
+"""A loss in blocks of positions equals the loss on all logits, and never holds them."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from axonal import data, nn, train
+from axonal.train.objective import blocks
+
+CLASSES, METRICS = 11, ["accuracy", "perplexity", "top_3_accuracy"]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "FEWEST_CLASSES", 2)
+    monkeypatch.setitem(blocks.BLOCK_VALUES, jax.default_backend(), 6 * CLASSES)
+
+
+def sequences():
+    random, table = np.random.default_rng(0), nn.Embedding(CLASSES, 4)
+    ids = nn.Input("ids", (None, "time"), "int32", mask=nn.Input("mask", (None, "time"), bool))
+    x = {"ids": random.integers(0, CLASSES, (5, 17)), "mask": random.random((5, 17)) < 0.8}
+    y = np.where(random.random((5, 17)) < 0.2, -100, random.integers(0, CLASSES, (5, 17)))
+    dataset = data.from_arrays(x, y, random.random((5, 17))).batch(3)
+    return ids >> table >> nn.Tanh() >> nn.TiedProjection(table), dataset
+
+
+def rows():
+    random = np.random.default_rng(0)
+    arrays = random.normal(size=(50, 3)), random.integers(0, CLASSES, 50), random.random(50)
+    graph = nn.Input("x", (None, 3)) >> nn.Dense(4) >> nn.Dense(CLASSES)
+    return graph, data.from_arrays(*arrays).batch(29)
+
+
+@pytest.mark.parametrize(
+    ("problem", "plan"), [(sequences, {}), (sequences, {"tile": 2, "remat": True}), (rows, {})]
+)
+def test_training_and_evaluation_equal_the_reference(problem, plan):
+    graph, dataset = problem()
+    loss, model = train.CrossEntropy(-100, label_smoothing=0.1), nn.Model(graph, "float64")
+    runs = []
+    for own in (nn.Plan(), nn.Plan(fast="*", **plan)):
+        trainer = train.Trainer(model, loss, optax.sgd(1.0), METRICS, class_weight={1: 3}, plan=own)
+        run = trainer.fit(dataset, 2, validation=dataset, progress=False)
+        runs.append((run.weights, dict(run.history)))
+    assert "kernel blockwise_loss" in trainer.trace(batch=next(iter(dataset)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-10, 1e-12), *runs)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_no_array_of_the_compiled_step_has_all_the_logits(policy):
+    model = nn.Model(nn.Input("x", (None, 40, 2)) >> nn.Dense(2) >> nn.Dense(CLASSES), policy)
+    trainer = train.Trainer(model, "cross_entropy", metrics=METRICS)
+    program = trainer.trace("stablehlo", batch_size=3)
+    assert f"3x2x{CLASSES}x" in program
+    assert f"40x{CLASSES}x" not in program
+    assert f"120x{CLASSES}x" not in program
+    assert trainer.audit(batch_size=3).ok
+
+
+def test_a_score_that_may_join_positions_gets_all_the_logits():
+    class Own(train.CrossEntropy):
+        pass
+
+    model = nn.Model(nn.Input("x", (None, 40, 2)) >> nn.Dense(CLASSES))
+    for loss, metrics in [(Own(), []), ("cross_entropy", ["roc_auc"])]:
+        assert "blockwise_loss" not in train.Trainer(model, loss, metrics=metrics).trace()

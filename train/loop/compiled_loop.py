@@ -1,0 +1,101 @@
+"""A compiled device loop as the host uses it: sending steps, and receiving how they went."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from jax import Array
+
+from axonal.train.loop.feed import Chunk
+from axonal.train.state import AnyWeights, TrainState
+from axonal.train.totals import Totals
+
+CALL_SECONDS = 0.5
+"""How long a call should last: short enough for Ctrl-C and the bar, long enough to cost nothing."""
+
+BLOCK_STEPS = 32
+
+Carried: TypeAlias = TrainState | AnyWeights
+"""What a loop works on: the state in training, and the weights in evaluation."""
+
+
+class Sent(NamedTuple):
+    """A call that the device may still be working on."""
+
+    state: Carried
+    totals: Totals
+    status: Array
+    start: int
+    began: float
+
+
+class Outcome(NamedTuple):
+    """The result of a call. If a step was not healthy, `stop` follows it and the rest is void."""
+
+    state: Carried
+    totals: Totals
+    stop: int
+    healthy: bool
+
+
+@dataclasses.dataclass
+class CompiledLoop:
+    """The loop for chunks of one form.
+
+    Attributes:
+        function: Runs all of a call's steps if it `loops`, and otherwise one.
+        block: Runs `BLOCK_STEPS` of them.
+        watches: Whether the host looks for a failure between single steps.
+    """
+
+    function: Callable[..., Any]
+    empty_totals: Callable[[], Totals]
+    loops: bool = True
+    block: Callable[..., Any] | None = None
+    watches: bool = False
+    steps_per_call: int = 1
+
+    def steps_in(self, seconds: float) -> int:
+        """About how many steps take this long."""
+        return max(1, int(self.steps_per_call * seconds / CALL_SECONDS))
+
+    def __call__(
+        self, state: Carried, totals: Totals | None, chunk: Chunk, start: int, stop: int
+    ) -> Outcome:
+        """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
+        return self.receive(self.send(state, totals, chunk, start, stop))
+
+    def send(
+        self, state: Carried, totals: Totals | None, chunk: Chunk, start: int, stop: int
+    ) -> Sent:
+        """Begin a call, without waiting for it."""
+        began = time.perf_counter()
+        totals = totals or self.empty_totals()
+        status: Any = np.array([start, stop, True], np.int32)
+        functions = [self.function] * (1 if self.loops else stop - start)
+        if self.block:
+            blocks, rest = divmod(stop - start, BLOCK_STEPS)
+            functions = [self.block] * blocks + [self.function] * rest
+        for function in functions:
+            before = status
+            new, totals, status = function(
+                state, totals, chunk.arrays, chunk.ids, chunk.rows, status
+            )
+            state = state if new is None else new
+            # Read the previous step's status, not this one's, so that the device stays busy.
+            if self.watches and not np.asarray(before)[2]:
+                break
+        return Sent(state, totals, status, start, began)
+
+    def receive(self, sent: Sent) -> Outcome:
+        """Wait for a call, and choose the length of the next ones by its time."""
+        stop, _, healthy = np.asarray(sent.status).tolist()
+        seconds = time.perf_counter() - sent.began
+        # The fixed cost of a call makes a short call's steps look slow. So the next call gets
+        # fewer steps only if this one really took too long.
+        steps = max(1, int(CALL_SECONDS / seconds * max(stop - sent.start, 1)))
+        if steps > self.steps_per_call or seconds > CALL_SECONDS:
+            self.steps_per_call = steps
+        return Outcome(sent.state, sent.totals, stop, bool(healthy))

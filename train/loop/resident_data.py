@@ -1,0 +1,49 @@
+"""The arrays of datasets in memory that a run keeps on its devices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from axonal import memory
+from axonal.data import Batch
+from axonal.nn import host_arrays
+from axonal.train.devices.placement import Placement
+
+_MOST = 1 / 3  # Of a device's memory. The state and the step need the rest.
+
+
+class ResidentData:
+    """Places each array once, however many datasets read it, as both parts of a split do."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        # Holding the host's array keeps its id from being used again.
+        self._placed: dict[tuple[int, Any], tuple[object, Any]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """What they take on each device."""
+        return sum(array.nbytes for _, array in self._placed.values())
+
+    def place(self, arrays: Batch, checked: Batch) -> Batch | None:
+        """The arrays in the dtypes of a checked batch, or None if they would take too much room."""
+        leaves, structure = jax.tree.flatten(arrays)
+        dtypes = jax.tree.leaves([*map(_dtypes, arrays, checked)])
+        keys = [(id(array), dtype) for array, dtype in zip(leaves, dtypes, strict=True)]
+        new = {key: x for key, x in zip(keys, leaves, strict=True) if key not in self._placed}
+        size = self.nbytes + sum(array.size * dtype.itemsize for (_, dtype), array in new.items())
+        if (room := memory.capacity(self._placement.devices[0])) and size > _MOST * room:
+            return None
+        for key, array in new.items():
+            self._placed[key] = array, self._placement.place(host_arrays.narrow(array, key[1]))
+        placed: Batch = jax.tree.unflatten(structure, [self._placed[key][1] for key in keys])
+        return placed
+
+
+def _dtypes(base: Any, like: Any) -> Any:
+    if isinstance(base, Mapping):
+        return {key: _dtypes(base[key], (like or {}).get(key)) for key in base}
+    if base is None:
+        return None
+    return base.dtype if like is None else host_arrays.narrow(base[:0], like.dtype).dtype
