@@ -19,6 +19,7 @@ _WORKING = " ".join(_WEEK[:5])
 _STEP = re.compile(r"([1-9]\d*)? *(\D+?)(-[A-Z]{3})?")  # The rows show pandas' anchor, as in W-SUN.
 _SECOND = 10**9
 _DAY = 86_400 * _SECOND
+_ONE_DAY, _ONE_MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 # Each unit's own name, its size, and its other spellings, among them those of pandas.
 _UNITS: dict[str, tuple[Unit, int, str]] = {
     "year": ("month", 12, "yearly Y YS YE"),
@@ -103,16 +104,17 @@ class Frequency:
             return np.asarray(clocks + ahead.astype("m8[ns]").astype(np.diff(clocks[:0]).dtype))
         dates = later = clocks.astype("M8[D]")
         if self.unit == "day":
-            later = dates + ahead
+            later = dates + ahead * _ONE_DAY
         elif self.unit == "weekdays":
             later = np.busday_offset(dates, ahead, "backward", self.days)
         else:
             month = dates.astype("M8[M]")
-            end = (month + ahead + 1).astype("M8[D]") - 1
-            later = np.minimum(
-                end, month + ahead + (np.timedelta64(day - 1, "D") if day else dates - month)
+            first, within = (
+                month + ahead * _ONE_MONTH,
+                (day - 1) * _ONE_DAY if day else dates - month,
             )
-        return np.asarray(clocks + np.where(steps == 0, 0, later - dates))
+            later = np.minimum(first + _ONE_MONTH - _ONE_DAY, first + within)
+        return np.asarray(clocks + (later - dates) * (steps != 0))
 
 
 def day_of_month(clocks: Array) -> int | None:
@@ -120,7 +122,7 @@ def day_of_month(clocks: Array) -> int | None:
     if clocks.dtype.kind != "M" or not clocks.size:
         return None
     dates, months = clocks.astype("M8[D]"), clocks.astype("M8[M]")
-    days, left = (dates - months).astype(int) + 1, ((months + 1) - dates).astype(int) - 1
+    days, left = (dates - months).astype(int) + 1, ((months + _ONE_MONTH) - dates).astype(int) - 1
     if left.any() and ((days == days.max()) | (left == 0)).all():
         return int(days.max())
     return 31 if (left < 4).all() else None

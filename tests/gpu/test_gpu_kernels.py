@@ -89,11 +89,16 @@ def test_a_time_step_is_one_launch_in_a_cuda_program(
 ):
     monkeypatch.setattr(time_steps, "INTERPRET", False)
     model = recurrent(layer, masked, policy)
-    traced = gradient(model, nn.Plan(fast="*"), "gpu").trace(*arguments(model, rows, 16))
+    given, card = (
+        arguments(model, rows, 16),
+        jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu"),
+    )
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        traced = gradient(model, nn.Plan(fast="*"), "gpu").trace(*given)
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
     loops = [e for e in marks.equations(traced.jaxpr.jaxpr) if e.params.get("length") == 16]
     bodies = [[e.primitive.name for e in loop.params["jaxpr"].eqns] for loop in loops]
     assert bodies == [["pallas_call"]] * 2
-    assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(("causal", "groups"), [(True, 4), (False, 2)])

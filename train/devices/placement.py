@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
 from axonal import devices
 from axonal.data import Batch
@@ -69,7 +69,7 @@ class Placement:
     def _sharding(self, leaf: Any) -> Sharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""
         if not self.mesh:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         shape = np.shape(leaf)
         axes = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
         if self._shard and axes and math.prod(shape) >= SHARD_ELEMENTS:

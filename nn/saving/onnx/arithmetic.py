@@ -178,7 +178,7 @@ RULES: dict[str, Rule] = {
     "rsqrt": through(lambda x, **_: 1 / jnp.sqrt(x)),
     "cbrt": through(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
     "exp2": through(lambda x, **_: jnp.exp(x * float(np.log(2)))),
-    "erfc": through(lambda x: 1 - lax.erf(x)),
+    "erfc": through(lambda x, **_: 1 - lax.erf(x)),
     "log1p": through(_log1p),
     "expm1": through(_expm1),
     "atan2": through(_atan2),

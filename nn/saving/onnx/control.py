@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -15,6 +16,13 @@ _CALLS = "jit pjit closed_call custom_jvp_call custom_vjp_call checkpoint remat2
 
 def _call(t: Translator, equation: JaxprEqn, *inputs: Value) -> list[Value]:
     return t.inline(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs)
+
+
+def _expanded(t: Translator, equation: JaxprEqn, *inputs: Value) -> list[Value]:
+    """Newer JAX has composite primitives, each of which can write itself in plain ones."""
+    composite = equation.params["_prim"]
+    arguments = jax.tree.unflatten(composite.in_tree, inputs)
+    return jax.tree.leaves(t.call(composite.expand, *arguments), lambda x: isinstance(x, Value))
 
 
 def _loop_body(t: Translator, carried: Sequence[Value]) -> Body:
@@ -81,6 +89,7 @@ def _cond(t: Translator, equation: JaxprEqn, which: Value, *inputs: Value) -> li
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_CALLS.split(), _call),
+    "call_hi_primitive": _expanded,
     "scan": _scan,
     "while": _while,
     "cond": _cond,
