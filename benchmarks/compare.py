@@ -145,6 +145,10 @@ def parse():
         options.baseline and (options.baseline / "axonal" / "__init__.py").is_file()
     ):
         parser.error("--baseline must name a checkout of Axonal")
+    if options.device == "gpu" and any(
+        c.startswith(("keras", "jax")) for c in options.configs or ()
+    ):
+        parser.error("on a GPU, only Axonal and PyTorch are compared")
     if options.repeats is None:
         options.repeats = 1 if options.quick or options.device == "gpu" else 3
     # No small workload starts in the last minute and a half of the time that a GPU is given.

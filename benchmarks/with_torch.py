@@ -185,8 +185,10 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False)
         with torch.autocast(device, torch.bfloat16) if workload.sizes else contextlib.nullcontext():
             output = model(inputs).float()
         if regression:
-            return functional.mse_loss(output, target), output
-        return functional.cross_entropy(output.flatten(0, -2), target.flatten()), output
+            loss = functional.mse_loss(output, target)
+        else:
+            loss = functional.cross_entropy(output.flatten(0, -2), target.flatten())
+        return loss, None if best else output
 
     if compiled:
         forward = torch.compile(forward, mode="reduce-overhead" if device == "cuda" else None)

@@ -36,6 +36,8 @@ def train(job, folder):
         if timed and (job["quick"] or (ends[-1] - ends[0]) * (timed + 1) / timed > BUDGET_SECONDS):
             raise Enough
 
+    if job["on_gpu"] and job["framework"] == "torch" and not framework.torch.cuda.is_available():
+        sys.exit("This PyTorch finds no GPU. Install its build for CUDA.")
     model = framework.build(workload)
     with contextlib.suppress(Enough):
         framework.fit(model, workload, x, y, MOST_EPOCHS, epoch_end, **job["options"])

@@ -170,21 +170,21 @@ class _Pass:
         kernel, names = group.kernel, tuple(map(self.graph.name, group.calls))
         sites, mesh = self._sites(group), self.lowering.mesh
         first = sites[group.calls[0]]
+        exact = any(c.layer.computes_in == "full" for c in sites) or self._pinned & set(names)
+        products = functools.partial(self.precision.products, None if exact else first.scope.dtype)
         with marked(Mark(names[:1])), _explaining(names[0], first):
             usable = kernel is None or kernel.accepts(*sites.values())
         if usable and kernel and kernel.tried:
-            usable = trial.passes(kernel, group.calls[0], first, self.lowering.platform)
+            with products():
+                usable = trial.passes(kernel, group.calls[0], first, self.lowering.platform)
         if not usable:
             for part in group.otherwise:
                 self.run(part)
             return
-        exact = any(c.layer.computes_in == "full" for c in sites) or self._pinned.intersection(
-            names
-        )
         with (
             marked(Mark(names, kernel.name if kernel else None)),
-            _explaining(names[0], first),
-            self.precision.products(None if exact else first.scope.dtype),
+            _explaining(names[0], first, kernel),
+            products(),
         ):
             if kernel is None:
                 outputs = first.layer.forward(first.scope, *first.inputs)
@@ -320,7 +320,7 @@ def _enter(graph: Graph, precision: Precision, inputs: Inputs) -> tuple[dict[Nod
 
 
 @contextlib.contextmanager
-def _explaining(name: str, site: Site[Layer]) -> Iterator[None]:
+def _explaining(name: str, site: Site[Layer], kernel: Kernel | None = None) -> Iterator[None]:
     """Turn an error inside a layer into one that names the layer and its inputs' shapes."""
     try:
         yield
@@ -328,7 +328,8 @@ def _explaining(name: str, site: Site[Layer]) -> Iterator[None]:
         raise
     except Exception as error:
         shapes = ", ".join(str(value.shape) for value in site.inputs)
-        failure = explain(error, f"layer {name!r} cannot take {shapes}")
+        by = f" by {kernel.name}, which plan=nn.Plan() avoids" if kernel and kernel.tried else ""
+        failure = explain(error, f"layer {name!r} cannot take {shapes}{by}")
         failure.layer = name
         raise failure from error
 

@@ -101,10 +101,13 @@ def test_a_time_step_is_one_launch_in_a_cuda_program(
     assert bodies == [["pallas_call"]] * 2
 
 
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
 @pytest.mark.parametrize(("causal", "groups"), [(True, 4), (False, 2)])
-def test_the_fused_attention_matches(causal, groups, gpu):
+def test_the_fused_attention_matches(causal, groups, policy, gpu):
+    if (gpu, policy) == ("cpu", "mixed_float16"):
+        pytest.skip("JAX's own attention has no float16 on a CPU")
     inputs = sequence(64), *(sequence(16 * groups, name=name) for name in "kv")
-    model = nn.Model(nn.Attention(4, causal)(*inputs), "mixed_bfloat16")
+    model = nn.Model(nn.Attention(4, causal)(*inputs), policy)
     assert gap(model, "cudnn_attention", gpu, 2, 37) < 5e-2
 
 
@@ -158,6 +161,14 @@ def test_a_sound_kernel_passes_its_trial_and_the_audit():
     assert "kernel fused_recurrence" in trainer.trace(sizes={"time": 5})
     audit = trainer.audit(sizes={"time": 5})
     assert (audit.findings, audit["lstm_0"].products) == ((), ("bfloat16",))
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "tensorfloat32"])
+def test_a_recurrence_with_a_kink_passes_its_trial_and_predicts(policy):
+    model = nn.Model(sequence(3) >> nn.SimpleRNN(128, True, "relu"), policy)
+    assert "kernel fused_recurrence" in train.Trainer(model, "mse").trace(sizes={"time": 5})
+    weights, x = model.init(), model.sample_inputs(2, sizes={"time": 5})
+    assert difference(model.predict(weights, x), model.predict(weights, x, plan=nn.Plan())) < 5e-2
 
 
 def test_cudnn_on_a_machine_without_it_falls_back(gpu, monkeypatch):

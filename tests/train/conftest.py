@@ -12,7 +12,7 @@ def build(precision="float32", units=4, optimizer=None, **options):
     graph = nn.Input("x", (None, 3)) >> nn.Dense(units) >> nn.BatchNorm() >> nn.Dropout(0.25)
     model = nn.Model(graph >> nn.Dense(1), precision=precision)
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.05, 40))
-    return train.Trainer(model, "mse", optimizer, ["mae"], **options)
+    return train.Trainer(model, "mse", optimizer, ["mae"], deterministic=True, **options)
 
 
 @pytest.fixture(scope="session")

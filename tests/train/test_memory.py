@@ -46,6 +46,14 @@ def test_a_resumed_run_has_one_state_on_the_device(make_trainer, fit, bits, tmp_
     assert resumed == bits(fit(3, trainer=trainer))
 
 
+def test_a_large_state_that_a_handler_replaces_is_not_kept_twice(make_trainer, fit, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: 10_000)
+    monkeypatch.setattr("axonal.train.loop.rewind._PATIENCE", 1e12)
+    handler, found = copies_on_device((3, 29))
+    fit(2, lambda event: event.replace_state(event.state), handler, trainer=make_trainer(units=29))
+    assert found == [3, 3]
+
+
 def test_remat_keeps_state_losses_and_random_bits():
     x = nn.Input("ids", (None, 3), "int32") >> nn.Embedding(4, 4) >> nn.Flatten() >> nn.Dense(6)
     shared = nn.BatchNorm()

@@ -69,7 +69,8 @@ class Placement:
     def _sharding(self, leaf: Any) -> Sharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""
         if not self.mesh:
-            return make_single_device_sharding(self.devices[0])
+            single: Sharding = make_single_device_sharding(self.devices[0])
+            return single
         shape = np.shape(leaf)
         axes = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
         if self._shard and axes and math.prod(shape) >= SHARD_ELEMENTS:

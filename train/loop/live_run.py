@@ -123,7 +123,7 @@ class LiveRun:
         check_same(self._state, state, "a handler changes the state", ("before", "after"), fix)
         state = state.replace(step=self._state.step)
         self._state = self._placement.copy_state(state)
-        self._rewind.restart(state)
+        self._rewind.restart(self._placement.place_state(state))
 
     def copy_state(self) -> TrainState:
         """The current state, in buffers that no later step consumes."""

@@ -10,8 +10,10 @@ import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from axonal import memory
 from axonal.errors import DivergenceError
 from axonal.train.loop.compiled_loop import CompiledLoop
 from axonal.train.loop.device_loop import Runner
@@ -55,7 +57,7 @@ class Rewind:
         self._placement = runner.program.placement
         self._due = 0.0
         self._copy: TrainState | None
-        self.restart(None)
+        self._start(None)
 
     def is_due(self) -> bool:
         """Whether it is time for a new copy. Collective."""
@@ -63,14 +65,21 @@ class Rewind:
 
     def renew(self, state: TrainState) -> TrainState:
         """Start from a new copy of a healthy state, and give that copy."""
-        self.restart(None)
+        self._start(None)
         began = time.perf_counter()
         self._copy = copy = self._placement.snapshot(state)
         self._due = began + (time.perf_counter() - began) * _PATIENCE
         return copy
 
-    def restart(self, state: TrainState | None) -> None:
-        """Start from a state that no call will consume."""
+    def restart(self, state: TrainState) -> None:
+        """Start from a handler's state, which stays where it is unless it takes much room there."""
+        room = memory.capacity(self._placement.devices[0]) or 0
+        if sum(leaf.nbytes for leaf in jax.tree.leaves(state)) > room // 20:
+            self.renew(state)
+        else:
+            self._start(state)
+
+    def _start(self, state: TrainState | None) -> None:
         self._copy, self._kept = state, 0
         self._spans: dict[int, _Span] = {}
         self._calls: collections.deque[Call] = collections.deque()
@@ -89,42 +98,59 @@ class Rewind:
     def diverged(self, failed: Call) -> DivergenceError:
         """The error for a call that was not healthy."""
         placement = self._placement
-        state, call = self._before(failed)
+        state, call, lacking = self._before(failed)
         loop, chunk, good, stop = call[:4]
         # Bisect for the first bad step: `state` is good at `good`, and one before `stop` is not.
         while stop - good > 1:
             middle = (good + stop) // 2
-            outcome = loop(placement.copy_state(state), None, chunk, good, middle)
-            if outcome.healthy:
-                state, good = outcome.state, middle
+            after, _, end, healthy = loop(placement.restore(state), None, chunk, good, middle)
+            if healthy:
+                state, good = placement.snapshot(after), middle
             else:
-                stop = outcome.stop
+                stop = end
+            del after  # The device may have room for one state only.
+        repeats = not loop(placement.restore(state), None, chunk, good, good + 1).healthy
+        state = placement.restore(state)
         step, batch = (first + good - call.start for first in (call.step, call.batch))
         where = f"step {step} (epoch {call.epoch + 1}, batch {batch})"
-        if loop(placement.copy_state(state), None, chunk, good, good + 1).healthy:
+        if not repeats:
             layer, cause = None, _NOT_REPEATED
             where = f"{where} or up to {good - call.start} before" if good > call.start else where
         else:
             local, seen = placement.release((state, self._loops.batch(state, chunk, good)))
             layer, cause = self._program.diagnose(local, *seen)
         return DivergenceError(
-            f"training diverged at {where}: {cause}\nThe last good state is this error's .state.",
+            f"training diverged at {where}: {cause}\nThe last good state is this error's .state."
+            + self._caveat(lacking),
             step=step,
             layer=layer,
             state=placement.release(at_position(state, self._program, call.epoch, batch)),
         )
 
-    def _before(self, failed: Call) -> tuple[TrainState, Call]:
-        """The state before a call or, where the replay differs and fails sooner, before that."""
+    def _caveat(self, lacking: int) -> str:
+        if lacking:
+            return f"\nIt lacks {lacking:,} steps, whose batches the data did not give again."
+        if self._spans and self._feed.dataset.checksum() is None:
+            steps = sum(span.steps for span in self._spans.values())
+            return f"\nIt was replayed on {steps:,} batches that were read again, and may differ."
+        return ""
+
+    def _before(self, failed: Call) -> tuple[TrainState, Call, int]:
+        """A snapshot from before a call or, where the replay differs and fails sooner, before that.
+
+        Also gives the call, and the number of steps that could not be replayed.
+        """
         while True:
             assert self._copy
             state = self._placement.restore(self._copy)
+            lacking = 0
             with contextlib.closing(self._replayed(state)) as calls:
                 for call in calls:
                     state = state if call.batch else self._program.end_epoch(state)
+                    lacking += call.step - int(np.array(state.step))
                     state = state.replace(step=self._placement.place(np.int32(call.step)))
                     if call.step >= failed.step:
-                        return state, call
+                        return self._placement.snapshot(state), call, lacking
                     state, _, _, healthy = call.loop(state, None, *call[1:4])
                     if not healthy:
                         failed = call

@@ -5,7 +5,6 @@ inside the loop, and each block's gradients are found while its logits are at ha
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -93,7 +92,10 @@ def score(
         return term, head.statistics(reading, y, weight, real)
 
     given = result.values[node], result.mask(head.node), *batch
-    scored: Scored = _summed(_Blocks(block, axis, size), weights.params[name], given)
+    # In float16 a gradient needs the loss scale, so the backward pass makes the logits again.
+    waits = precision.compute == jnp.float16
+    blocks = _Blocks(jax.checkpoint(block) if waits else block, axis, size)
+    scored: Scored = (_plain if waits else _summed)(blocks, weights.params[name], given)
     return scored
 
 
@@ -123,8 +125,7 @@ class _Blocks:
         return total, jax.tree.map(lambda x: x.swapaxes(0, axis), output)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(blocks: _Blocks, params: _Params, given: tuple[Any, ...]) -> Any:
+def _plain(blocks: _Blocks, params: _Params, given: tuple[Any, ...]) -> Any:
     return blocks.over(lambda *arrays: (blocks.function(params, *arrays), None), given)[0]
 
 
@@ -147,4 +148,5 @@ def _backward(blocks: _Blocks, saved: Any, grads: Scored) -> tuple[Any, ...]:
     return by_params, (by_features, None, None, None, None)
 
 
+_summed = jax.custom_vjp(_plain, nondiff_argnums=(0,))
 _summed.defvjp(_forward, _backward)

@@ -19,7 +19,7 @@ Needs = Callable[[Batch, Mapping[str, Any]], int]
 
 _USABLE = 0.9  # An allocator wastes some.
 _LARGE_STATE = (
-    "Train fewer layers with frozen=, divide the state with device='all' and shard=True, or use "
+    "Train fewer layers with frozen=, divide the state among more devices with shard=True, or use "
     "precision='bfloat16' or an optimizer with less state."
 )
 
@@ -41,7 +41,9 @@ def advice(program: Supervised, needs: Needs, batch: Batch | None, data_bytes: i
         except Exception:  # The compiler may lack memory too, or refuse a change.
             return math.inf
 
-    if 0 < room < kept + weights:  # The gradients are as large as the weights.
+    frozen = program.definition.update.frozen
+    gradients = _bytes([p for name, p in state.weights.params.items() if name not in frozen])
+    if 0 < room < kept + gradients:
         return f"{sizes}\n{_LARGE_STATE}"
     whole = attempt(batch, {}) if batch else 0
     if batch is None or whole < room:

@@ -23,7 +23,7 @@ def _accepts(site: Site[Attention]) -> bool:
     """
     layer, scope, (query, key, value) = site.layer, site.scope, site.inputs
     size, masked = query.shape[-1] // layer.heads, any(scope.mask(n) is not None for n in (1, 2))
-    fits = size <= _WIDEST_HEAD and size % 8 == 0 and key.shape == value.shape
+    fits = size <= _WIDEST_HEAD and size % 8 == 0 and key.shape == value.shape and key.shape[1] > 1
     plain = not (masked or (scope.training and layer.dropout))
     return scope.dtype.itemsize == 2 and fits and plain and cards.are_ampere_or_later()
 

@@ -12,6 +12,7 @@ sequences and updates them in place, so the loop around it slices and stacks not
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ def _parts(ref: Ref, t: Array) -> Carry:
     return tuple(ref[part, t, *_tile()].astype(jnp.float32) for part in range(ref.shape[0]))
 
 
-def _forward_step(cell: Cell, t: Array, given: Sequence[Ref], states: Ref, products: Ref) -> None:
+def _forward_step(cell: Cell, t: Array, given: Sequence[Ref], states: Ref, *saved: Ref) -> None:
     (inputs, kernel, bias, real), (rows, units) = given, _tile()
 
     def add(some: Any, sums: list[Array]) -> list[Array]:
@@ -75,7 +76,7 @@ def _forward_step(cell: Cell, t: Array, given: Sequence[Ref], states: Ref, produ
 
     biases = (bias[gate, units].astype(jnp.float32)[None] for gate in range(bias.shape[0]))
     sums = _over_units(kernel.shape[0], add, [jnp.broadcast_to(b, (ROWS, UNITS)) for b in biases])
-    for gate, value in enumerate(sums):
+    for products, (gate, value) in itertools.product(saved, enumerate(sums)):
         products[t, rows, gate, units] = value.astype(products.dtype)
     for part, value in enumerate(
         cell.step(real[t, rows], _gates(inputs, t), sums, _parts(states, t))
@@ -134,12 +135,17 @@ def _each_step(
     return jax.lax.scan(step, carry, length=steps, unroll=1 if INTERPRET else _UNROLL)[0][1:]
 
 
+def _run(cell: Cell, given: Sequence[Array], first: Array, *products: Array) -> list[Array]:
+    empty = jnp.pad(first[:, None], ((0, 0), (0, len(given[0])), (0, 0), (0, 0)))
+    return _each_step(
+        functools.partial(_forward_step, cell), given, (empty, *products), reverse=False
+    )
+
+
 def _forward(
     cell: Cell, inputs: Array, kernel: Array, bias: Array, first: Array, real: Array
 ) -> tuple[Array, tuple[Array, ...]]:
-    empty = jnp.pad(first[:, None], ((0, 0), (0, len(inputs)), (0, 0), (0, 0)))
-    body, updated = functools.partial(_forward_step, cell), (empty, jnp.zeros_like(inputs))
-    states, products = _each_step(body, (inputs, kernel, bias, real), updated, reverse=False)
+    states, products = _run(cell, (inputs, kernel, bias, real), first, jnp.zeros_like(inputs))
     return states, (inputs, kernel, real, states, products)
 
 
@@ -162,7 +168,7 @@ def states(
     cell: Cell, inputs: Array, kernel: Array, bias: Array, first: Array, real: Array
 ) -> Array:
     """The state before each step and after the last, from the `first`, `(parts, rows, units)`."""
-    return _forward(cell, inputs, kernel, bias, first, real)[0]
+    return _run(cell, (inputs, kernel, bias, real), first)[0]
 
 
 states.defvjp(_forward, _backward)

@@ -8,7 +8,6 @@ import pytest
 
 from axonal import DivergenceError, data, nn, train
 from axonal.train.devices import host_batches
-from axonal.train.devices.placement import Placement
 from axonal.train.loop import rewind
 
 X = np.random.default_rng(0).uniform(1, 2, (10, 2, 2))
@@ -17,11 +16,11 @@ X = np.random.default_rng(0).uniform(1, 2, (10, 2, 2))
 @pytest.fixture
 def copies(monkeypatch):
     """Every batch is too large to keep, and a copy too slow to repeat. Gives the copies made."""
-    made, snapshot = [], Placement.snapshot
+    made, renew = [], rewind.Rewind.renew
     monkeypatch.setattr(rewind, "_KEPT_BYTES", 0)
     monkeypatch.setattr(rewind, "_PATIENCE", 1e12)
     monkeypatch.setattr(host_batches, "CHUNK_STEPS", 1)
-    monkeypatch.setattr(Placement, "snapshot", lambda *a: made.append(1) or snapshot(*a))
+    monkeypatch.setattr(rewind.Rewind, "renew", lambda *a: made.append(1) or renew(*a))
     return made
 
 
@@ -66,10 +65,14 @@ def test_one_copy_serves_a_run_whose_batches_are_read_again(copies, handler_stee
     jax.tree.map(np.testing.assert_array_equal, error.state, expected.state)
 
 
-@pytest.mark.parametrize("again", [[X[::-1]], [X[:2]], []], ids=["reordered", "short", "fails"])
-def test_the_bad_batch_is_found_though_the_source_gives_others(copies, again):
+@pytest.mark.parametrize(
+    ("again", "caveat"),
+    [([X[::-1]], "may differ"), ([X[:2]], "lacks 4 steps"), ([], "lacks 6 steps")],
+)
+def test_the_bad_batch_is_found_though_the_source_gives_others(copies, again, caveat):
     error = diverge(trainer(), stream(spoilt(7), *again))
     assert (error.step, int(error.state.step), error.layer) == (7, 7, "culprit")
+    assert caveat in str(error)
 
 
 def test_a_replay_that_fails_sooner_gives_a_finite_state(copies):

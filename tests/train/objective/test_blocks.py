@@ -66,3 +66,16 @@ def test_a_score_that_may_join_positions_gets_all_the_logits():
     model = nn.Model(nn.Input("x", (None, 40, 2)) >> nn.Dense(CLASSES))
     for loss, metrics in [(Own(), []), ("cross_entropy", ["roc_auc"])]:
         assert "blockwise_loss" not in train.Trainer(model, loss, metrics=metrics).trace()
+
+
+@pytest.mark.parametrize("weight", [1e-7, 1e6])
+def test_float16_gradients_have_the_loss_scale(weight):
+    model = nn.Model(nn.Input("x", (None, 40, 2)) >> nn.Dense(CLASSES), "mixed_float16")
+    steps = []
+    for plan in (nn.Plan(), nn.Plan(fast="*")):
+        trainer = train.Trainer(model, "cross_entropy", optax.sgd(1 / weight), plan=plan)
+        state, (x, y, _) = trainer.init(), trainer.sample_batch(3)
+        state = state.replace(loss_scale=state.loss_scale.replace(scale=np.float32(1 / weight)))
+        steps.append(trainer.step(state, (x, y, np.full(3, weight)))[0].weights.params["dense_0"])
+    assert np.abs(steps[0]["bias"]).max() > 0.02
+    np.testing.assert_allclose(steps[1]["bias"], steps[0]["bias"], atol=1e-3)
