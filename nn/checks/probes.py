@@ -10,6 +10,7 @@ from jax import Array
 
 from axonal.nn import noise
 from axonal.nn.execution import compiler
+from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.execution.lowering import Lowering
 from axonal.nn.execution.result import Result
 from axonal.nn.graph.graph import Graph
@@ -94,7 +95,7 @@ def _probe(
     ports = {node: (place[c], i) for c in graph.calls for i, node in enumerate(c.outputs)}
     zeros: ByPort = {}
 
-    def run(params: Tree, taps: compiler.Taps, remat: bool = False) -> Result:
+    def run(params: Tree, taps: Taps, remat: bool = False) -> Result:
         given = graph, precision, Weights(params, weights.state), inputs
         return compiler.run(*given, lowering=lowering, key=key, rows=rows, taps=taps, remat=remat)
 
@@ -111,7 +112,7 @@ def _probe(
         def add(call: Call, position: int, value: Array) -> Array:
             return value + zeros[place[call], position] if is_float(value.dtype) else value
 
-        result = run(params, compiler.Taps(anchor, add), lowering.plan.remat)
+        result = run(params, Taps(anchor, add), lowering.plan.remat)
         total = jnp.zeros((), precision.full)
         for number, node in enumerate(graph.outputs.values()):
             if node.dtype is None:
@@ -122,7 +123,7 @@ def _probe(
         return total
 
     params = cast_floats(weights.params, precision.full)
-    forward = run(params, compiler.Taps(inputs=note))
+    forward = run(params, Taps(inputs=note))
     forward.raise_faults()
     with precision.products():
         by_params, by_inputs = jax.grad(project, (0, 1))(params, zeros)

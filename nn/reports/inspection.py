@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from axonal.errors import ConfigError, ShapeError
 from axonal.nn.execution import compiler
 from axonal.nn.execution.compiler import Inputs
+from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.execution.result import Outputs, Result
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray
@@ -63,7 +64,7 @@ def gradients(
             return value + added[node] if node in added else value
 
         entered = {name: tap(node, values[node]) for name, node in graph.inputs.items()}
-        result = compiler.run(graph, precision, weights, entered, key=key, taps=compiler.Taps(tap))
+        result = compiler.run(graph, precision, weights, entered, key=key, taps=Taps(tap))
         outputs = result.outputs(graph, precision)
         if of is None:
             real = [(result.values[node], result.mask(node)) for node in graph.outputs.values()]

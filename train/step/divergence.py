@@ -10,7 +10,7 @@ from jax import Array
 from axonal.data import Batch
 from axonal.errors import DivergenceError
 from axonal.nn import Node
-from axonal.nn.execution.compiler import Taps
+from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.precision import is_float
 from axonal.nn.weights import Tree, leaves
 from axonal.train.state import TrainState

@@ -11,6 +11,7 @@ from jax import Array
 from axonal.data import Batch
 from axonal.nn import Weights
 from axonal.nn.execution import compiler
+from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.execution.lowering import Lowering
 from axonal.nn.microbatches import over_microbatches
 from axonal.nn.weights import Tree
@@ -47,9 +48,7 @@ class Gradient:
     real: Array | None
     key: Array
 
-    def run(
-        self, params: Tree, tile: _Tile | None = None, taps: compiler.Taps | None = None
-    ) -> Pass:
+    def run(self, params: Tree, tile: _Tile | None = None, taps: Taps | None = None) -> Pass:
         """A training pass over the batch, or over one tile of it."""
         batch, real, rows = tile or (self.batch, self.real, None)
         model = self.objective.model
