@@ -28,13 +28,33 @@ def lstm(x):
     return x >> nn.LSTM(64) >> nn.Dense(1)
 
 
-def resnet(x):
-    def conv(filters, size, stride=1):
-        layer = nn.Conv(filters, size, stride=stride, padding="same", use_bias=False)
-        return layer >> nn.BatchNorm()
+def conv(filters, size, stride=1):
+    layer = nn.Conv(filters, size, stride=stride, padding="same", use_bias=False)
+    return layer >> nn.BatchNorm()
 
-    x = x >> conv(16, 3) >> nn.ReLU()
-    for _, filters, stride in w.RESIDUAL_BLOCKS:
+
+def resnet(x):
+    return residual_blocks(x >> conv(16, 3) >> nn.ReLU(), w.RESIDUAL_BLOCKS)
+
+
+def stem(x, width):
+    return x >> conv(width, 7, 2) >> nn.ReLU() >> nn.MaxPool(3, stride=2, padding=1)
+
+
+def resnet18(x):
+    return residual_blocks(stem(x, 64), w.RESNET18_BLOCKS)
+
+
+def mobilenet(x):
+    x = x >> conv(16, 3, 2) >> nn.ReLU()
+    for _, filters, stride in w.MOBILENET_BLOCKS:
+        x = x >> nn.DepthwiseConv(3, stride, "same", use_bias=False) >> nn.BatchNorm() >> nn.ReLU()
+        x = x >> conv(filters, 1) >> nn.ReLU()
+    return x >> nn.GlobalAveragePool() >> nn.Dense(10)
+
+
+def residual_blocks(x, blocks):
+    for _, filters, stride in blocks:
         shortcut = x >> conv(filters, 1, stride) if stride > 1 else x
         branch = x >> conv(filters, 3, stride) >> nn.ReLU() >> conv(filters, 3)
         x = (branch + shortcut) >> nn.ReLU()
@@ -57,11 +77,7 @@ def gpt2(x, vocabulary, width, heads, layers, tokens):
 
 
 def resnet50(x, width, stages):
-    def conv(filters, size, stride=1):
-        layer = nn.Conv(filters, size, stride=stride, padding=size // 2, use_bias=False)
-        return layer >> nn.BatchNorm()
-
-    x = x >> conv(width, 7, 2) >> nn.ReLU() >> nn.MaxPool(3, stride=2, padding=1)
+    x = stem(x, width)
     for before, inner, stride in w.bottlenecks(width, stages):
         shortcut = x if before == 4 * inner else x >> conv(4 * inner, 1, stride)
         branch = x >> conv(inner, 1) >> nn.ReLU() >> conv(inner, 3, stride) >> nn.ReLU()

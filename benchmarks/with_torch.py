@@ -52,8 +52,8 @@ def lstm2(features, units):
     return nn.Sequential(cell, nn.Linear(units, 1))
 
 
-def conv(before, after, size, stride=1):
-    layer = nn.Conv2d(before, after, size, stride, padding=size // 2, bias=False)
+def conv(before, after, size, stride=1, groups=1):
+    layer = nn.Conv2d(before, after, size, stride, size // 2, groups=groups, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(after))
 
 
@@ -69,12 +69,29 @@ class Residual(nn.Module):
         return (self.branch(x) + self.shortcut(x)).relu_()
 
 
+def stem(width):
+    return conv(3, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
+
+
+def head(channels, classes=10):
+    return nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
+
+
 def resnet():
-    return nn.Sequential(
-        *(conv(3, 16, 3), nn.ReLU(True)),
-        *(Residual(*block) for block in w.RESIDUAL_BLOCKS),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
-    )
+    blocks = (Residual(*block) for block in w.RESIDUAL_BLOCKS)
+    return nn.Sequential(conv(3, 16, 3), nn.ReLU(True), *blocks, *head(64))
+
+
+def resnet18():
+    return nn.Sequential(*stem(64), *(Residual(*block) for block in w.RESNET18_BLOCKS), *head(512))
+
+
+def mobilenet():
+    layers = [conv(3, 16, 3, 2), nn.ReLU(True)]
+    for before, after, stride in w.MOBILENET_BLOCKS:
+        layers += conv(before, before, 3, stride, groups=before), nn.ReLU(True)
+        layers += conv(before, after, 1), nn.ReLU(True)
+    return nn.Sequential(*layers, *head(512))
 
 
 class Bottleneck(Residual):
@@ -90,9 +107,7 @@ class Bottleneck(Residual):
 def resnet50(width, stages):
     blocks = w.bottlenecks(width, stages)
     return nn.Sequential(
-        *(conv(3, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)),
-        *(Bottleneck(*block) for block in blocks),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * blocks[-1][1], 1000)),
+        *stem(width), *(Bottleneck(*block) for block in blocks), *head(4 * blocks[-1][1], 1000)
     )
 
 
@@ -125,8 +140,8 @@ class Block(nn.Module):
 
 
 def transformer():
-    head = nn.Linear(w.WIDTH, w.VOCABULARY)
-    return nn.Sequential(Tokens(), Block(), Block(), nn.LayerNorm(w.WIDTH), head)
+    logits = nn.Linear(w.WIDTH, w.VOCABULARY)
+    return nn.Sequential(Tokens(), Block(), Block(), nn.LayerNorm(w.WIDTH), logits)
 
 
 class Tied(nn.Sequential):

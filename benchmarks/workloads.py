@@ -17,6 +17,17 @@ PREDICT_ROWS = 256
 EMBEDDING_LIMIT = 0.05  # Tables start uniform within this, by default in Axonal and Keras.
 RESIDUAL_BLOCKS = ((16, 16, 1), (16, 32, 2), (32, 64, 2))  # Channels in, channels out, stride.
 
+# ResNet-18's blocks in the same terms, and the depthwise and pointwise pairs of MobileNet at half width.
+RESNET18_BLOCKS = (
+    *((64, 64, 1), (64, 64, 1), (64, 128, 2), (128, 128, 1)),
+    *((128, 256, 2), (256, 256, 1), (256, 512, 2), (512, 512, 1)),
+)
+MOBILENET_BLOCKS = (
+    *((16, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2)),
+    *((256, 256, 1),) * 5,
+    *((256, 512, 2), (512, 512, 1)),
+)
+
 # A framework calls this with the mean training loss, once an epoch has finished on the device.
 EpochEnd = Callable[[float], None]
 
@@ -78,11 +89,19 @@ class Workload:
         return x, classes
 
 
-def _residual_products() -> int:
-    total, side = 64 * 10, 32
-    for before, after, stride in RESIDUAL_BLOCKS:
+def _residual_products(blocks: tuple[tuple[int, int, int], ...], side: int) -> int:
+    total = blocks[-1][1] * 10
+    for before, after, stride in blocks:
         side //= stride
         total += side**2 * after * (9 * before + 9 * after + (before if stride > 1 else 0))
+    return total
+
+
+def _separable_products(side: int) -> int:
+    total = MOBILENET_BLOCKS[-1][1] * 10
+    for before, after, stride in MOBILENET_BLOCKS:
+        side //= stride
+        total += side**2 * before * (9 + after)
     return total
 
 
@@ -123,6 +142,7 @@ def lstm2(batch: int, steps: int, features: int, units: int) -> Workload:
 _BLOCK = 4 * WIDTH**2 + 2 * WIDTH * HIDDEN + 2 * TOKENS * WIDTH
 _TRANSFORMER = TOKENS * (2 * _BLOCK + WIDTH * VOCABULARY)
 _CNN = 11**2 * 9 * 32 * 64 + 5**2 * 64 * 10
+_RESNET, _RESNET18 = _residual_products(RESIDUAL_BLOCKS, 32), _residual_products(RESNET18_BLOCKS, 56)
 
 WORKLOADS = {
     "forecast": Workload("forecast", "regression", (30, 3), 32, 8000, 90 * 128, 128),
@@ -131,10 +151,12 @@ WORKLOADS = {
     "mlp": Workload("mlp", "classes", (784,), 128, 300, 784 * 256, 256 * 128 + 128 * 10),
     "cnn": Workload("cnn", "classes", (28, 28, 1), 128, 20, 26**2 * 9 * 32, _CNN),
     "lstm": Workload("lstm", "regression", (30, 3), 32, 200, 30 * 3 * 256, 30 * 64 * 256 + 64),
-    "resnet": Workload(
-        "resnet", "classes", (32, 32, 3), 64, 6, 32**2 * 27 * 16, _residual_products()
-    ),
+    "resnet": Workload("resnet", "classes", (32, 32, 3), 64, 6, 32**2 * 27 * 16, _RESNET),
     "transformer": Workload("transformer", "tokens", (TOKENS,), 32, 6, 0, _TRANSFORMER),
+    "resnet18": Workload("resnet18", "classes", (224, 224, 3), 16, 2, 112**2 * 147 * 64, _RESNET18),
+    "mobilenet": Workload(
+        "mobilenet", "classes", (128, 128, 3), 32, 4, 64**2 * 27 * 16, _separable_products(64)
+    ),
 }
 # For a GPU. A quick run takes the tiny ones in their place.
 LARGE = {

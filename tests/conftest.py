@@ -5,7 +5,7 @@ import contextlib
 import jax
 import pytest
 
-from axonal.nn.kernels import KERNELS
+from axonal.nn.kernels import KERNELS, cpu
 from axonal.nn.kernels.kernel import Kernel
 from axonal.nn.kernels.patterns import Chain
 
@@ -19,6 +19,12 @@ def add_kernel(monkeypatch):
         monkeypatch.setitem(KERNELS, "cpu", [kernel, *KERNELS["cpu"]])
 
     return add
+
+
+@pytest.fixture
+def without_native_kernels(monkeypatch):
+    """Leaves the CPU the kernels that it has where Axonal was installed without a compiler."""
+    monkeypatch.setitem(KERNELS, "cpu", cpu.KERNELS)
 
 
 @pytest.fixture

@@ -66,7 +66,9 @@ def lower(
     fast, uses = graph.select(plan.fast), Counter(map(graph.name, graph.calls))
     place = {call: number for number, call in enumerate(graph.calls)}
 
-    def allowed(calls: Sequence[Call]) -> bool:
+    def allowed(kernel: Kernel, calls: Sequence[Call]) -> bool:
+        if mesh and kernel.by_device and mode == "training" and any(c.facts.state for c in calls):
+            return False
         # Grouping reorders calls, but a shared layer must update its state in the graph's order.
         ordered = mode == "training" and any(
             call.facts.updates_state and uses[graph.name(call)] > 1 for call in calls
@@ -90,8 +92,9 @@ def lower(
         Group(calls, kernel)
         for kernel in KERNELS.get(platform, ())
         if fast and mode in kernel.modes and (kernel.repeats or not deterministic)
-        for call in graph.calls
-        if (calls := kernel.pattern.match(call, graph)) and allowed(calls)
+        if kernel.present()
+        for calls in sorted((kernel.pattern.match(c, graph) for c in graph.calls), key=len, reverse=True)
+        if calls and allowed(kernel, calls)
     )
     rank = {match: number for number, match in enumerate(found)}
     starting: dict[Call, list[Group]] = {call: [] for call in graph.calls}

@@ -1,10 +1,10 @@
 """Faster equivalents of layers, by platform. The lowering chooses among them."""
 
-from axonal.nn.kernels import blockwise, cpu, gpu
+from axonal.nn.kernels import blockwise, cpu, gpu, native
 from axonal.nn.kernels.kernel import Kernel
 
 KERNELS: dict[str, list[Kernel]] = {
-    "cpu": cpu.KERNELS,
+    "cpu": [*native.KERNELS, *cpu.KERNELS],
     "gpu": [*gpu.KERNELS, blockwise.KERNEL],
     "tpu": [blockwise.KERNEL],
 }

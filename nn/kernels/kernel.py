@@ -43,9 +43,11 @@ class Kernel:
         accepts: Whether `run` covers these options, shapes and dtypes, and pays off for them.
         modes: The passes in which it is used.
         by_device: Whether each of several devices must be handed its own rows, since XLA cannot
-            divide the kernel. It may get rows of zeros, and may not draw or update state.
+            divide the kernel. It may get rows of zeros, and may not draw. Layers that mix rows
+            or update state then go without it.
         tried: Whether it is compared with the plain definition on first use.
         repeats: Whether it gives the same bits every time.
+        present: Whether this installation has it.
     """
 
     name: str
@@ -56,3 +58,4 @@ class Kernel:
     by_device: bool = False
     tried: bool = False
     repeats: bool = True
+    present: Callable[[], bool] = lambda: True

@@ -34,11 +34,31 @@ class Chain:
         for kinds in reversed(self._kinds[1:]):
             if not (_is(chain[0], kinds) and chain[0].inputs):
                 return ()
-            link = chain[0].inputs[0]
-            if not link.call or len(link.call.outputs) > 1 or graph.readers[link] > 1:
+            if not (source := _only_for(chain[0].inputs[0], graph)):
                 return ()
-            chain.insert(0, link.call)
+            chain.insert(0, source)
         return tuple(chain) if _is(chain[0], self._kinds[0]) else ()
+
+
+class Run:
+    """A layer, then any of some others in their order, each of which alone reads the one before.
+
+    The link may be any of a layer's inputs.
+    """
+
+    def __init__(self, first: Kinds, *followers: Kinds) -> None:
+        self._first, self._followers = first, followers
+
+    def match(self, call: Call, graph: Graph) -> tuple[Call, ...]:
+        if _is(call, self._first):
+            return (call,)
+        for place, kinds in enumerate(self._followers):
+            if _is(call, kinds):
+                before = Run(self._first, *self._followers[:place])
+                sources = filter(None, (_only_for(node, graph) for node in call.inputs))
+                longest = max((before.match(c, graph) for c in sources), key=len, default=())
+                return longest and (*longest, call)
+        return ()
 
 
 class Fork:
@@ -65,6 +85,12 @@ class Fork:
                 branches.setdefault(source.inputs, {})[source] = None
         widest: Collection[Call] = max(branches.values(), key=len, default=())
         return tuple(widest) if len(widest) > 1 else ()
+
+
+def _only_for(node: Node, graph: Graph) -> Call | None:
+    """The call that gives this node and no other, if only one reader needs it."""
+    call = node.call
+    return call if call and len(call.outputs) == 1 and graph.readers[node] == 1 else None
 
 
 def _is(call: Call, kinds: Kinds) -> bool:

@@ -82,7 +82,18 @@ class Attention(_OnSequences):
 
     def run(self, scope: Scope, *inputs: Array, attend: Callable[..., Array]) -> Array:
         """`forward`, with `attend` or a faster equivalent for the products."""
-        query, key, value = inputs
+        query, key, value, real = self.by_head(scope, *inputs)
+        y = attend(scope, query / math.sqrt(query.shape[-1]), key, value, real)
+        y = y.reshape(*query.shape[:2], -1)
+        if real is None:
+            return y
+        sees = jnp.cumsum(real, 1, jnp.int32) > 0 if self.causal else real.any(1, keepdims=True)
+        return jnp.where(sees[..., None], y, 0)
+
+    def by_head(
+        self, scope: Scope, query: Array, key: Array, value: Array
+    ) -> tuple[Array, Array, Array, Array | None]:
+        """The checked inputs in the shapes that `attend` takes, and which keys are real."""
         masks = [self.real_steps(scope, x, n) for n, x in enumerate((query, key, value))]
         size, groups = self._head_size_and_groups(query, key, value)
         (batch, queries), keys = query.shape[:2], key.shape[1]
@@ -93,13 +104,8 @@ class Attention(_OnSequences):
                 # A weight of 0 would not cancel padding that overflowed.
                 key, value = (jnp.where(mask[..., None], x, 0) for x in (key, value))
 
-        query = (query / math.sqrt(size)).reshape(batch, queries, groups, -1, size)
         key, value = (x.reshape(batch, keys, groups, -1) for x in (key, value))
-        y = attend(scope, query, key, value, real).reshape(batch, queries, -1)
-        if real is None:
-            return y
-        sees = jnp.cumsum(real, 1, jnp.int32) > 0 if self.causal else real.any(1, keepdims=True)
-        return jnp.where(sees[..., None], y, 0)
+        return query.reshape(batch, queries, groups, -1, size), key, value, real
 
     def attend(
         self, scope: Scope, query: Array, key: Array, value: Array, real: Array | None

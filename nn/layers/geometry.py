@@ -31,6 +31,11 @@ class Geometry(NamedTuple):
         """The extent of the window once it is dilated."""
         return tuple((w - 1) * d + 1 for w, d in zip(self.window, self.dilations, strict=True))
 
+    def outputs(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """The number of windows on each axis, for an input of these spatial sizes."""
+        axes = zip(sizes, self.padding, self.spans, self.strides, strict=True)
+        return tuple((size + sum(pads) - span) // stride + 1 for size, pads, span, stride in axes)
+
 
 def check_sizes(layer: Layer, *options: str) -> None:
     """Require each option to be a positive `Size`."""

@@ -28,7 +28,7 @@ def moments(x: Array, axes: tuple[int, ...], mask: Array | None) -> tuple[Array,
     return count, mean, average(jnp.square(x - mean))
 
 
-def _normalize(
+def normalize(
     x: Array, axes: tuple[int, ...], mask: Array | None, epsilon: float, centre: bool = True
 ) -> Array:
     """`x` over its standard deviation along `axes`, or its root mean square if not centred."""
@@ -98,6 +98,14 @@ class BatchNorm(_Norm):
         scope.update("mean", self.momentum * running_mean + (1 - self.momentum) * seen)
         scope.update("var", self.momentum * running_var + (1 - self.momentum) * unbiased)
 
+    def folded(
+        self, scope: Scope, scale: Array, shift: Array, bias: Array | None
+    ) -> tuple[Array, Array]:
+        """The factor and the term that stand for adding a bias and then this norm, in inference."""
+        mean, var = self.running(scope, scale.shape)
+        factor = scale * jax.lax.rsqrt(var + self.epsilon)
+        return factor, shift - (mean if bias is None else mean - bias) * factor
+
     def running(self, scope: Scope, channels: tuple[int, ...]) -> tuple[Array, Array]:
         """The running mean and variance."""
         return scope.state("mean", channels), scope.state("var", channels, "ones")
@@ -124,7 +132,7 @@ class _AlongAxes(_Norm):
         axes = tuple(sorted(map(scope.axis, self.mixed_axes)))
         if len(set(axes)) < len(axes):
             raise ShapeError("an axis is given twice.")
-        y = _normalize(x, axes, scope.mask(), self.epsilon, self.centres)
+        y = normalize(x, axes, scope.mask(), self.epsilon, self.centres)
         return _affine(self, scope, y, axes)
 
 
@@ -166,7 +174,7 @@ class GroupNorm(_Norm):
             raise ShapeError(f"{channels} channels do not divide into {self.groups} groups.")
         grouped = x.reshape(*x.shape[:-1], self.groups, channels // self.groups)
         axes = (*range(1, x.ndim - 1), x.ndim)
-        y = _normalize(grouped, axes, None if mask is None else mask[..., None], self.epsilon)
+        y = normalize(grouped, axes, None if mask is None else mask[..., None], self.epsilon)
         return _affine(self, scope, y.reshape(x.shape), (x.ndim - 1,))
 
 
@@ -187,7 +195,7 @@ class InstanceNorm(_Norm):
             raise ShapeError(
                 "the input must be (batch, *positions, channels). For vectors, use nn.LayerNorm."
             )
-        y = _normalize(x, tuple(range(1, x.ndim - 1)), scope.mask(), self.epsilon)
+        y = normalize(x, tuple(range(1, x.ndim - 1)), scope.mask(), self.epsilon)
         return _affine(self, scope, y, (x.ndim - 1,))
 
 

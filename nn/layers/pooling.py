@@ -54,7 +54,8 @@ def _norm(p: float, x: Array, axis: int, real: Array | None) -> Array:
     return jnp.squeeze(largest * jnp.where(empty, 1, total) ** (1 / p), axis)
 
 
-def _over_windows(geometry: Geometry, start: float, combine: Callable[..., Any], x: Array) -> Array:
+def over_windows(geometry: Geometry, start: float, combine: Callable[..., Any], x: Array) -> Array:
+    """Each window's values, combined from `start`."""
     window, strides = (1, *geometry.window, 1), (1, *geometry.strides, 1)
     padding = ((0, 0), *geometry.padding, (0, 0))
     y: Array = jax.lax.reduce_window(x, np.array(start, x.dtype), combine, window, strides, padding)
@@ -116,7 +117,7 @@ class MaxPool(_Sliding):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         geometry, mask = self.geometry(x.shape), scope.mask()
-        most = functools.partial(_over_windows, geometry, -np.inf, jax.lax.max)
+        most = functools.partial(over_windows, geometry, -np.inf, jax.lax.max)
         if mask is None:
             return most(x)
         return jnp.where(most(_presence(scope, x)) > 0, most(jnp.where(mask, x, -jnp.inf)), 0)
@@ -133,7 +134,7 @@ class AveragePool(_Sliding):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         geometry = self.geometry(x.shape)
-        total = functools.partial(_over_windows, geometry, 0, jax.lax.add)
+        total = functools.partial(over_windows, geometry, 0, jax.lax.add)
         if self.count_padding or (scope.mask() is None and self.padding == "valid"):
             return total(zero_masked(scope, x)) / math.prod(geometry.window)
         return _average(scope, x, total)

@@ -84,6 +84,17 @@ class Recurrent(Layer):
             mask: `(time, batch, 1)`, true at real steps, or `None`.
         """
         projected, weights = self.input_gates(scope, x), self.cell_weights(scope, x.ndim)
+        return self.loop(projected, carry, mask, weights, scope.unroll)
+
+    def loop(
+        self,
+        projected: Array,
+        carry: Carry,
+        mask: Array | None,
+        weights: Sequence[Array],
+        unroll: int = 1,
+    ) -> tuple[Carry, Array]:
+        """`recur`, from the inputs' share of the gates and what `cell_weights` gave."""
 
         def step(old: Carry, inputs: tuple[Array, Array | None]) -> tuple[Carry, Array]:
             gates, real = inputs
@@ -94,7 +105,7 @@ class Recurrent(Layer):
             return kept, jnp.where(real, new[0], 0)
 
         return jax.lax.scan(
-            step, carry, (projected, mask), reverse=self.reverse, unroll=scope.unroll
+            step, carry, (projected, mask), reverse=self.reverse, unroll=unroll
         )
 
     def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:

@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from axonal.nn.execution import marks
+from axonal.nn.kernels.native import library
 from axonal.nn.precision import DType, is_float
 
 LOSS, OPTIMIZER = "(loss)", "(optimizer)"
@@ -97,6 +98,8 @@ def _count(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     shapes = [spec(variable).shape for variable in equation.invars]
     size: int = math.prod(spec(equation.outvars[0]).shape)
+    if name == "ffi_call" and params["target_name"] == library.TARGET:
+        return int(dict(params["attributes"])["flops"])
     if name == "dot_general":
         return int(2 * size * math.prod(shapes[0][a] for a in params["dimension_numbers"][0][0]))
     if name == "conv_general_dilated":

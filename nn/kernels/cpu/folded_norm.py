@@ -37,10 +37,7 @@ def _weights(linear: _Linear) -> tuple[Array, Array | None]:
 
 def _run(linear: _Linear, norm: Site[BatchNorm]) -> Array:
     layer, (x,), (kernel, bias) = linear.layer, linear.inputs, _weights(linear)
-    mean, var = norm.layer.running(norm.scope, kernel.shape[-1:])
-    scale, shift = scale_and_bias(norm, kernel.shape[-1])
-    factor = scale * jax.lax.rsqrt(var + norm.layer.epsilon)
-    bias = shift - (mean if bias is None else mean - bias) * factor
+    factor, bias = norm.layer.folded(norm.scope, *scale_and_bias(norm, kernel.shape[-1]), bias)
     kernel, bias = barrier((kernel * jax.lax.broadcast(factor, kernel.shape[:-1]), bias))
     if isinstance(layer, Dense):
         return dense.affine(x, kernel, bias)

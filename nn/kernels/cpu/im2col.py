@@ -31,12 +31,6 @@ class Tables(NamedTuple):
     readers: HostArray
 
 
-def output_sizes(sizes: Dims, geometry: Geometry) -> Dims:
-    """The spatial sizes that a convolution gives."""
-    axes = zip(sizes, geometry.padding, geometry.spans, geometry.strides, strict=True)
-    return tuple((size + sum(pads) - span) // stride + 1 for size, pads, span, stride in axes)
-
-
 @functools.lru_cache(16)
 def tables(sizes: Dims, geometry: Geometry) -> Tables:
     """The tables for an input of these spatial sizes."""
@@ -44,7 +38,7 @@ def tables(sizes: Dims, geometry: Geometry) -> Tables:
     def column(values: object) -> HostArray:
         return np.array(values).reshape(-1, 1, 1)
 
-    corners = np.indices(output_sizes(sizes, geometry)).reshape(len(sizes), -1, 1)
+    corners = np.indices(geometry.outputs(sizes)).reshape(len(sizes), -1, 1)
     offsets = np.indices(geometry.window).reshape(len(sizes), 1, -1)
     places = corners * column(geometry.strides) + offsets * column(geometry.dilations)
     places -= column([before for before, _ in geometry.padding])

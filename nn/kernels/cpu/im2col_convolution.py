@@ -14,7 +14,7 @@ from jax import Array
 
 from axonal.nn.kernels.cpu.barriers import barrier, transposed
 from axonal.nn.kernels.cpu.dense import transposed_product
-from axonal.nn.kernels.cpu.im2col import gather, matrix, output_sizes, row_numbers, tables
+from axonal.nn.kernels.cpu.im2col import gather, matrix, row_numbers, tables
 from axonal.nn.kernels.cpu.short_channels import barrier_as_lines
 from axonal.nn.layers.geometry import Geometry
 from axonal.nn.microbatches import microbatch_size, over_microbatches
@@ -34,7 +34,7 @@ _Saved = tuple[Array, Array, Array | None]
 def covers(geometry: Geometry, x: Array) -> bool:
     """Whether one example's patches stay within the bound, and an int32 can index `x`."""
     sizes, taps = x.shape[1:-1], math.prod(geometry.window)
-    positions = max(math.prod(sizes), math.prod(output_sizes(sizes, geometry)))
+    positions = max(math.prod(sizes), math.prod(geometry.outputs(sizes)))
     return positions * taps * x.shape[-1] * x.dtype.itemsize <= MOST_BYTES and x.size < 2**31
 
 
@@ -94,7 +94,7 @@ def _forward(x: Array, kernel: Array, geometry: Geometry) -> tuple[Array, _Saved
         return patches if size == len(x) else None, weights.apply(patches)
 
     kept, y = over_microbatches(microbatch, row_numbers(x), size)
-    return jnp.reshape(y, (len(x), *output_sizes(sizes, geometry), -1)), (x, kernel, kept)
+    return jnp.reshape(y, (len(x), *geometry.outputs(sizes), -1)), (x, kernel, kept)
 
 
 def _backward(geometry: Geometry, saved: _Saved, grad: Array) -> tuple[Array, Array]:

@@ -13,12 +13,12 @@ from axonal.nn.kernels.cpu.barriers import barrier
 from axonal.nn.kernels.cpu.short_channels import along, as_lines, channel_sums
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.patterns import Chain
-from axonal.nn.layers.normalization import BatchNorm, LayerNorm
+from axonal.nn.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 
 _Three = tuple[Array, Array, Array]
 
 
-def _accepts_layer_norm(site: Site[LayerNorm]) -> bool:
+def along_last_axis(site: Site[LayerNorm | RMSNorm]) -> bool:
     """The last axis, without a mask on it."""
     mask = site.scope.mask()
     return site.layer.axis == -1 and (mask is None or mask.shape[-1] == 1)
@@ -44,13 +44,13 @@ def _batch_norm(site: Site[BatchNorm]) -> Array:
     return jnp.reshape(y, x.shape)
 
 
-LAYER_NORM = Kernel("layer_norm", Chain(LayerNorm), _layer_norm, _accepts_layer_norm)
+LAYER_NORM = Kernel("layer_norm", Chain(LayerNorm), _layer_norm, along_last_axis)
 BATCH_NORM = Kernel(
     "batch_norm", Chain(BatchNorm), _batch_norm, _accepts_batch_norm, modes=("training",)
 )
 
 
-def scale_and_bias(site: Site[BatchNorm | LayerNorm], channels: int) -> tuple[Array, Array]:
+def scale_and_bias(site: Site[BatchNorm | LayerNorm | RMSNorm], channels: int) -> tuple[Array, Array]:
     """A norm's parameters, with ones and zeros for those that it lacks."""
     layer, scope, shape = site.layer, site.scope, (channels,)
     scale = scope.param("scale", shape, "ones") if layer.use_scale else jnp.ones(shape, scope.dtype)

@@ -1,4 +1,4 @@
-"""Each fast kernel against the layer's plain definition, in float64, over seeded random options."""
+"""Each JAX kernel against the layer's plain definition, in float64, over seeded random options."""
 
 import dataclasses
 import math
@@ -7,38 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kernel_cases import gappy_inputs, noisy_weights, outputs_and_gradients, pick, sequence, sizes, window
 
 from axonal import nn
 from axonal.nn.execution import compiler, marks
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
 from axonal.nn.execution.xla import slow_in_loops
-from axonal.nn.kernels import KERNELS, blockwise
+from axonal.nn.kernels import blockwise, cpu
 from axonal.nn.kernels.cpu import dense, direct_convolution, im2col_convolution
 from axonal.nn.layers.convolution import convolve
 
-
-def pick(rng, *options):
-    return options[rng.integers(len(options))]
-
-
-def sizes(rng, rank, low, high):
-    return tuple(int(n) for n in rng.integers(low, high, rank))
-
-
-def sequence(name, width, masked, axis="time"):
-    mask = nn.Input(f"{name}_mask", (None, axis), bool) if masked else None
-    return nn.Input(name, (None, axis, width), mask=mask)
-
-
-def window(rng, rank):
-    return {
-        "kernel_size": sizes(rng, rank, 1, 4),
-        "stride": sizes(rng, rank, 1, pick(rng, 2, 2, 4)),
-        "dilation": sizes(rng, rank, 1, 3),
-        "padding": pick(rng, "valid", "same", "causal", 2),
-        "use_bias": pick(rng, True, False),
-    }
+pytestmark = pytest.mark.usefixtures("without_native_kernels")
 
 
 def conv(rng, name="x"):
@@ -130,25 +110,7 @@ CASES = {
 
 
 def test_every_kernel_has_a_case():
-    assert sorted(CASES) == sorted(kernel.name for kernel in KERNELS["cpu"])
-
-
-def outputs_and_gradients(model, plan, mode, weights, inputs):
-    def total(params, floats):
-        result = compiler.run(
-            model.graph,
-            model.precision,
-            weights.replace(params=params),
-            inputs | floats,
-            key=jax.random.key(0) if mode == "training" else None,
-            lowering=lower(model.graph, plan, "cpu", mode),
-        )
-        outputs = jax.tree.leaves(result.outputs(model.graph, model.precision))
-        value = sum((y * np.cos(np.arange(y.size)).reshape(y.shape)).sum() for y in outputs)
-        return value, (outputs, result.state)
-
-    floats = {name: x for name, x in inputs.items() if x.dtype.kind == "f"}
-    return jax.grad(total, (0, 1), has_aux=True)(weights.params, floats)
+    assert sorted(CASES) == sorted(kernel.name for kernel in cpu.KERNELS)
 
 
 @pytest.mark.parametrize(
@@ -158,24 +120,19 @@ def outputs_and_gradients(model, plan, mode, weights, inputs):
 def test_a_kernel_matches_the_reference_in_outputs_state_and_gradients(kind, seed, monkeypatch):
     rng = np.random.default_rng([seed, *kind.encode()])
     model = nn.Model(CASES[kind](rng), "float64")
-    inputs = model.boundary.by_name(model.sample_inputs(5, seed))
+    inputs = gappy_inputs(model, 5, rng)
     if kind == "max_pool":
         inputs = {"x": np.round(inputs["x"])}  # Ties in most windows.
-    for name in inputs:
-        if name.endswith("_mask"):  # Gaps anywhere, and a row with nothing real.
-            inputs[name] = (rng.random(inputs[name].shape) < 0.7) & (np.arange(5) > 0)[:, None]
     # Microbatches of a row or two, with a shorter one left over.
     monkeypatch.setattr(im2col_convolution, "MICROBATCH_BYTES", pick(rng, 1, 1 << 13, 1 << 30))
     if kind.endswith("_attention"):
         monkeypatch.setattr(blockwise, "BLOCK", pick(rng, 1, 3))
-    (mode,) = (kernel.modes[0] for kernel in KERNELS["cpu"] if kernel.name == kind)
+    (mode,) = (kernel.modes[0] for kernel in cpu.KERNELS if kernel.name == kind)
     plans = nn.Plan(), nn.Plan(fast="*", unroll=pick(rng, 1, 3))
     with model.precision.scope():
-        weights = model.init(seed)
-        noisy = jax.tree.map(lambda p: np.array(p) + rng.normal(0, 0.3, p.shape), weights.params)
-        moved = jax.tree.map(lambda s: np.array(s) + rng.uniform(0, 2, s.shape), weights.state)
+        weights = noisy_weights(model, rng)
         both = jax.jit(lambda w: [outputs_and_gradients(model, p, mode, w, inputs) for p in plans])
-        expected, found = both(nn.Weights(noisy, moved))
+        expected, found = both(weights)
         ran = marks.kernels_in(both.trace(weights).jaxpr.jaxpr)
     assert sum(mark.kernel == kind for mark in ran) == (4 if kind == "folded_batch_norm" else 1)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-9, 1e-10), found, expected)

@@ -1,0 +1,67 @@
+// One call of a routine: its arrays, each checked as it is taken, and its options.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace axonal {
+
+using Index = std::int64_t;
+using Indices = std::vector<Index>;
+using Shape = std::initializer_list<Index>;
+
+enum class Type { kFloat, kByte, kInteger };
+
+template <typename T>
+inline constexpr Type kTypeOf = Type::kFloat;
+template <>
+inline constexpr Type kTypeOf<std::uint8_t> = Type::kByte;
+template <>
+inline constexpr Type kTypeOf<std::int32_t> = Type::kInteger;
+
+inline void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+// Everything is taken by name. What is missing or malformed throws, and the handler reports it.
+class Call {
+ public:
+  virtual ~Call() = default;
+
+  virtual bool has(std::string_view name) const = 0;
+  // A whole number from `least` to `most`.
+  virtual Index option(std::string_view name, Index least, Index most) const = 0;
+  // So many whole numbers, none negative or large enough to overflow a product of two.
+  virtual Indices options(std::string_view name, std::size_t count) const = 0;
+  virtual float real(std::string_view name) const = 0;
+  // The size of an array on one axis, which is at least 1.
+  virtual Index size(std::string_view name, Index axis) const = 0;
+
+  bool flag(std::string_view name) const { return option(name, 0, 1) == 1; }
+
+  template <typename T = float>
+  const T* input(std::string_view name, Shape shape) const {
+    return static_cast<const T*>(array(name, kTypeOf<T>, shape, false));
+  }
+  template <typename T = float>
+  T* output(std::string_view name, Shape shape) const {
+    return static_cast<T*>(array(name, kTypeOf<T>, shape, true));
+  }
+  template <typename T = float>
+  const T* optional_input(std::string_view name, Shape shape) const {
+    return has(name) ? input<T>(name, shape) : nullptr;
+  }
+  template <typename T = float>
+  T* optional_output(std::string_view name, Shape shape) const {
+    return has(name) ? output<T>(name, shape) : nullptr;
+  }
+
+ private:
+  virtual void* array(std::string_view name, Type type, Shape shape, bool written) const = 0;
+};
+
+}  // namespace axonal

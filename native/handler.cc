@@ -1,0 +1,130 @@
+// The boundary with XLA: one handler, which runs a routine by name and lets no exception through.
+#include <atomic>
+#include <exception>
+
+#include "instruction_sets.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace axonal {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// An attribute gives each array's position, among the operands and then the results.
+class XlaCall final : public Call {
+ public:
+  XlaCall(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+      : operands_(operands), results_(results), attributes_(attributes) {}
+
+  bool has(std::string_view name) const override { return attributes_.contains(name); }
+
+  Index option(std::string_view name, Index least, Index most) const override {
+    const auto value = attribute<Index>(name);
+    if (value < least || value > most) fail(name, "is out of range");
+    return value;
+  }
+
+  Indices options(std::string_view name, std::size_t count) const override {
+    const auto values = attribute<ffi::Span<const std::int32_t>>(name);
+    if (values.size() != count) fail(name, "has the wrong length");
+    if (*std::min_element(values.begin(), values.end()) < 0) fail(name, "is out of range");
+    return {values.begin(), values.end()};
+  }
+
+  float real(std::string_view name) const override { return attribute<float>(name); }
+
+  Index size(std::string_view name, Index axis) const override {
+    const auto sizes = buffer(name).dimensions();
+    if (axis >= static_cast<Index>(sizes.size()) || sizes[axis] < 1) fail(name, kWrongShape);
+    return sizes[axis];
+  }
+
+  template <typename T>
+  T attribute(std::string_view name) const {
+    const auto value = attributes_.get<T>(name);
+    if (!value.has_value()) fail(name, "is missing");
+    return *value;
+  }
+
+ private:
+  static constexpr const char* kWrongShape = "has the wrong shape";
+
+  [[noreturn]] static void fail(std::string_view name, const char* problem) {
+    throw std::invalid_argument(std::string(name) + " " + problem);
+  }
+
+  std::size_t position(std::string_view name) const {
+    return option(name, 0, static_cast<Index>(operands_.size() + results_.size()) - 1);
+  }
+
+  ffi::AnyBuffer buffer(std::string_view name) const {
+    const std::size_t at = position(name);
+    if (at < operands_.size()) return operands_.get<ffi::AnyBuffer>(at).value();
+    return *results_.get<ffi::AnyBuffer>(at - operands_.size()).value();
+  }
+
+  void* array(std::string_view name, Type type, Shape shape, bool written) const override {
+    constexpr std::array kTypes{ffi::F32, ffi::U8, ffi::S32};
+    const ffi::AnyBuffer found = buffer(name);
+    const auto sizes = found.dimensions();
+    if (found.element_type() != kTypes[static_cast<int>(type)]) fail(name, "has the wrong dtype");
+    if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
+      fail(name, kWrongShape);
+    }
+    if (written) {
+      if (position(name) < operands_.size()) fail(name, "must be a result");
+      prefer_huge_pages(found.untyped_data(), found.size_bytes());
+    }
+    return found.untyped_data();
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+};
+
+std::atomic<Run*> chosen{portable::run};
+
+ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) noexcept {
+  try {
+    const XlaCall call(operands, results, attributes);
+    const Threads threads(pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); });
+    chosen.load()(call.attribute<std::string_view>("routine"), call, threads);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "Out of memory in a native kernel."};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("in a native kernel, ") + error.what());
+  }
+}
+
+// The routines for an instruction set, or null if this processor lacks it.
+Run* routines_for(std::string_view name) {
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (name == "avx512" && has_avx2 && has_avx512) return avx512::run;
+  if (name == "avx2" && has_avx2) return avx2::run;
+#endif
+  return name == "portable" ? portable::run : nullptr;
+}
+
+}  // namespace
+}  // namespace axonal
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    axonal_handler, axonal::handle,
+    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+// Uses an instruction set from now on, if this processor has it.
+extern "C" bool axonal_choose(const char* instruction_set) {
+  axonal::Run* routines = axonal::routines_for(instruction_set);
+  if (routines != nullptr) axonal::chosen = routines;
+  return routines != nullptr;
+}
+
+#pragma GCC visibility pop

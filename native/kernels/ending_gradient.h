@@ -1,0 +1,140 @@
+// The way back through an ending: from the gradient of `y` to that of `z`.
+#pragma once
+
+#include "ending.h"
+
+namespace axonal::INSTRUCTION_SET {
+
+// With batch norm, every block is first `measure`d, and then `settle` is called. If `g` is the
+// gradient of the normalised `u`, that of `z` is `gain * (g - mean(g) - u * mean(g * u))`.
+class EndingGradient {
+ public:
+  EndingGradient(const Call& call, const Geometry& g, Index blocks)
+      : ending_(call, g), count_(g.images * g.plane.outputs()), plain_(blocks, g.filters), scaled_(blocks, g.filters) {
+    const Shape before{g.images, g.plane.y.outputs, g.plane.x.outputs, g.filters};
+    const Shape after{g.images, ending_.last.y.outputs, ending_.last.x.outputs, g.filters};
+    by_y_ = call.input("by_y", after);
+    if (ending_.normalises || ending_.scale || !output_suffices(ending_.activation)) {
+      z_ = call.input("z", before);
+    } else if (ending_.activation != Activation::kNone) {
+      y_ = call.input("y", after);
+    }
+    if (ending_.pool) choices_ = call.input<std::uint8_t>("choices", after);
+    if (ending_.normalises) {
+      ending_.normalise_by(call.input("mean", {g.filters}), call.input("variance", {g.filters}));
+    }
+    by_residual_ = call.optional_output("by_residual", before);
+    by_scale_ = call.optional_output("by_scale", {g.filters});
+    by_shift_ = call.optional_output("by_shift", {g.filters});
+  }
+
+  bool normalises() const { return ending_.normalises; }
+
+  // The gradient of `z`, if that is the gradient of `y`, and otherwise null.
+  const float* unchanged() const { return z_ || y_ || ending_.pool ? nullptr : by_y_; }
+
+  void measure(const Block& block) const {
+    const Scratch spread(ending_.pool ? block.images.count * ending_.pixels * ending_.filters : 0);
+    pass(block, at_activation(block, spread.data()), true);
+  }
+
+  // Adds up the parameters' gradients.
+  void settle() {
+    const Index filters = ending_.filters;
+    offsets_.resize(filters);
+    slopes_.resize(filters);
+    plain_.total(offsets_.data());
+    scaled_.total(slopes_.data());
+    for (Index j = 0; j < filters; ++j) {
+      const float inverse = normalises() ? ending_.inverse_deviations[j] : 1;
+      if (by_shift_ != nullptr) by_shift_[j] = offsets_[j];
+      if (by_scale_ != nullptr) by_scale_[j] = slopes_[j] * inverse;
+      offsets_[j] /= static_cast<float>(count_);
+      slopes_[j] = slopes_[j] * inverse / static_cast<float>(count_) * inverse;
+    }
+  }
+
+  // Writes a block's gradient of `z`, unless it is `unchanged`.
+  void apply(const Block& block, float* by_z) const {
+    if (ending_.pool && z_ == nullptr) return apply_before_spreading(block, by_z);
+    Pass step = at_activation(block, by_z);
+    step.to = unchanged() != nullptr ? nullptr : by_z;
+    if (normalises()) step.by_residual = nullptr;
+    pass(block, step, !normalises());
+  }
+
+ private:
+  struct Pass {
+    Index pixels;
+    const float *grad, *z, *residual;
+    float *by_residual, *to;
+  };
+
+  // The pass that starts from the gradient of the activation's output. A pool spreads it first.
+  Pass at_activation(const Block& block, float* spread) const {
+    const float* grad = ending_.after_pool(by_y_, block);
+    if (ending_.pool) {
+      ending_.pool->backward(grad, ending_.after_pool(choices_, block), block.images.count,
+                             block.columns, spread);
+    }
+    const bool adds = z_ != nullptr && ending_.activation != Activation::kNone;
+    return {block.images.count * ending_.pixels,
+            ending_.pool ? spread : grad,
+            ending_.before_pool(z_ != nullptr ? z_ : y_, block),
+            adds ? ending_.before_pool(ending_.residual, block) : nullptr,
+            ending_.before_pool(by_residual_, block),
+            nullptr};
+  }
+
+  // With only the pooled `y` at hand, the activation is undone at that size.
+  void apply_before_spreading(const Block& block, float* by_z) const {
+    const Index pixels = block.images.count * ending_.last.outputs(), filters = ending_.filters;
+    const Scratch pooled(pixels * filters);
+    pass(block,
+         {pixels, ending_.after_pool(by_y_, block), ending_.after_pool(y_, block), nullptr, nullptr,
+          pooled.data()},
+         true);
+    for (float* to : {by_z, ending_.before_pool(by_residual_, block)}) {
+      if (to == nullptr) continue;
+      ending_.pool->backward(pooled.data(), ending_.after_pool(choices_, block), block.images.count,
+                             block.columns, to);
+    }
+  }
+
+  // Either `sums`, or subtracts what `settle` made of the sums.
+  void pass(const Block& block, const Pass step, bool sums) const {
+    float* plain = sums ? plain_.begin(block.number, block.columns) : nullptr;
+    float* scaled = sums ? scaled_.begin(block.number, block.columns) : nullptr;
+    with_activation(ending_.activation, [&, stride = ending_.filters](auto function) {
+      each_patch(step.pixels, block.columns, [&](Range some, Index j, auto lanes) {
+        const Affine affine = z_ != nullptr ? ending_.affine(j, lanes) : Affine{{}, splat(1), {}};
+        const Vector offset = sums ? Vector{} : load(offsets_.data() + j, lanes);
+        const Vector slope = sums ? Vector{} : load(slopes_.data() + j, lanes);
+        Vector sum{}, product{};
+        for (Index at = some.start * stride + j; at < some.end() * stride; at += stride) {
+          const Vector centred = load_or(0, step.z, at, lanes) - affine.centre;
+          const Vector input = centred * affine.gain + affine.shift + load_or(0, step.residual, at, lanes);
+          const Vector grad = function.backward(input, load(step.grad + at, lanes));
+          sum += grad;
+          product += grad * centred;
+          if (step.by_residual != nullptr) store(step.by_residual + at, grad, lanes);
+          if (step.to == nullptr) continue;
+          store(step.to + at, (sums ? grad : grad - offset - centred * slope) * affine.gain, lanes);
+        }
+        if (!sums) return;
+        add_to(plain + j, sum, lanes);
+        add_to(scaled + j, product, lanes);
+      });
+    });
+  }
+
+  Ending ending_;
+  Index count_;
+  ChannelSums plain_, scaled_;
+  const float *by_y_, *z_ = nullptr, *y_ = nullptr;
+  const std::uint8_t* choices_ = nullptr;
+  float *by_residual_, *by_scale_, *by_shift_;
+  std::vector<float> offsets_, slopes_;
+};
+
+}  // namespace axonal::INSTRUCTION_SET

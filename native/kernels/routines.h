@@ -1,0 +1,29 @@
+// Every routine, by the name that Python calls it.
+#pragma once
+
+#include "attention.h"
+#include "cross_entropy.h"
+#include "layer_norm.h"
+#include "linear.h"
+#include "recurrence.h"
+
+namespace axonal::INSTRUCTION_SET {
+
+// NOLINTNEXTLINE(misc-definitions-in-headers): each instruction set has a namespace of its own.
+void run(std::string_view routine, const Call& call, const Threads& threads) {
+  if (routine == "linear") return linear(call, threads);
+  if (routine == "linear_backward") return linear_backward(call, threads);
+  if (routine == "lstm") return recur<Lstm>(call, threads);
+  if (routine == "lstm_backward") return recur_backward<Lstm>(call, threads);
+  if (routine == "gru") return recur<Gru>(call, threads);
+  if (routine == "gru_backward") return recur_backward<Gru>(call, threads);
+  if (routine == "attention") return attention(call, threads);
+  if (routine == "attention_backward") return attention_backward(call, threads);
+  if (routine == "layer_norm") return layer_norm(call, threads);
+  if (routine == "layer_norm_backward") return layer_norm_backward(call, threads);
+  if (routine == "cross_entropy") return cross_entropy(call, threads);
+  if (routine == "cross_entropy_backward") return cross_entropy_backward(call, threads);
+  throw std::invalid_argument("there is no routine " + std::string(routine));
+}
+
+}  // namespace axonal::INSTRUCTION_SET

@@ -1,0 +1,37 @@
+"""Softmax with the cross-entropy against labels, in one pass over each row of logits."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.nn.kernels.native import library
+from axonal.nn.kernels.native.operation import Named, Operation
+
+
+@dataclasses.dataclass(frozen=True)
+class _CrossEntropy(Operation):
+    """Takes a matrix of `logits` and their `labels`, and gives each row's `loss`."""
+
+    def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
+        outputs = dict.fromkeys(("loss", "peak", "sum"), given["labels"].shape)
+        found = library.call("cross_entropy", given, outputs, 4 * given["logits"].size)
+        return {"loss": found.pop("loss")}, found
+
+    def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
+        inputs, logits = given | saved | {"by_loss": grads["loss"]}, given["logits"]
+        outputs = {"by_logits": logits.shape}
+        found = library.call("cross_entropy_backward", inputs, outputs, 3 * logits.size)
+        return {"logits": found["by_logits"]}
+
+    def plain(self, given: Named) -> Named:
+        logs = jax.nn.log_softmax(given["logits"])
+        return {"loss": -jnp.take_along_axis(logs, given["labels"][:, None], 1)[:, 0]}
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    """`-log_softmax(logits)[label]`, for float32 logits `(..., classes)` and labels `(...)`."""
+    rows, flat = logits.reshape(-1, logits.shape[-1]), labels.ravel().astype(jnp.int32)
+    return _CrossEntropy()(logits=rows, labels=flat)["loss"].reshape(labels.shape)

@@ -1,0 +1,143 @@
+"""A dense layer or a convolution with the batch norm, sum, activation and pool that follow it."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.nn.kernels.cpu.norms import scale_and_bias
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.native import library
+from axonal.nn.kernels.native.linear import POINT, Linear, Windows, as_pixels
+from axonal.nn.kernels.native.operation import in_float32
+from axonal.nn.kernels.patterns import Kinds, Run
+from axonal.nn.layers.activations import GELU, ReLU, ReLU6, SiLU
+from axonal.nn.layers.arithmetic import Add
+from axonal.nn.layers.convolution import Conv, DepthwiseConv, zero_masked
+from axonal.nn.layers.geometry import Geometry
+from axonal.nn.layers.linear import Dense
+from axonal.nn.layers.normalization import BatchNorm
+from axonal.nn.layers.pooling import MaxPool
+
+_ACTIVATIONS = {ReLU: "relu", ReLU6: "relu6", GELU: "gelu", SiLU: "silu"}
+_FOLLOWERS: tuple[Kinds, ...] = BatchNorm, Add, tuple(_ACTIVATIONS), MaxPool
+_MOST_POOLED = 256  # The place of a window's maximum is kept in a byte.
+
+_First = Site[Dense | Conv | DepthwiseConv]
+
+
+class _Followers(NamedTuple):
+    norm: Site[BatchNorm] | None
+    add: Site[Add] | None
+    activation: Site[Any] | None
+    pool: Site[MaxPool] | None
+
+    @classmethod
+    def of(cls, sites: tuple[Site[Any], ...]) -> "_Followers":
+        return cls(*(next((s for s in sites if isinstance(s.layer, k)), None) for k in _FOLLOWERS))
+
+    @property
+    def activation_name(self) -> str:
+        if self.activation is None:
+            return "none"
+        layer = self.activation.layer
+        return "tanh_" * getattr(layer, "approximate", False) + _ACTIVATIONS[type(layer)]
+
+
+def _geometry(first: _First) -> Geometry:
+    layer, shape = first.layer, first.inputs[0].shape
+    if not isinstance(layer, Dense):
+        return layer.geometry(shape)
+    ones = (1,) * (len(shape) - 2)
+    return Geometry(ones, ones, ones, ((0, 0),) * len(ones), 1)
+
+
+def _weights(first: _First) -> tuple[Array, Array | None]:
+    layer, scope, (x,) = first.layer, first.scope, first.inputs
+    if isinstance(layer, Dense):
+        return layer.kernel(scope, x), layer.read_bias(scope)
+    return layer.variables(scope, x)
+
+
+def _after(geometry: Geometry, shape: tuple[int, ...], channels: int) -> tuple[int, ...]:
+    return shape[0], *geometry.outputs(shape[1:-1]), channels
+
+
+def _is_pointwise(geometry: Geometry) -> bool:
+    steps = (*geometry.window, *geometry.strides, geometry.groups)
+    return max(steps) == 1 and not any(map(sum, geometry.padding))
+
+
+def _accepts(first: _First, *others: Site[Any]) -> bool:
+    """One or two axes of positions, and no groups but one for each channel and filter."""
+    if not in_float32(first, *others) or first.inputs[0].ndim < 2:
+        return False
+    (x,), geometry, (norm, add, _, pool) = first.inputs, _geometry(first), _Followers.of(others)
+    kernel, _ = _weights(first)
+    shape = _after(geometry, x.shape, kernel.shape[-1])
+    if add and [other.shape for other in add.inputs] != [shape]:
+        return False
+    if norm and norm.scope.training and norm.scope.mask() is not None:
+        return False
+    if pool and pool.scope.mask() is not None:
+        return False
+    if pool and math.prod(pool.layer.geometry(shape).window) > _MOST_POOLED:
+        return False
+    if x.ndim > 4 and (pool or not _is_pointwise(geometry)):
+        return False
+    return geometry.groups == 1 or geometry.groups == x.shape[-1] == shape[-1]
+
+
+def _on_two_axes(geometry: Geometry, sizes: tuple[int, ...]) -> Windows:
+    """A sequence is an image one pixel wide."""
+    window, strides, dilations, padding, groups = geometry
+    one = (1,) * (2 - len(window))
+    wider = Geometry(window + one, strides + one, dilations + one, padding + ((0, 0),) * len(one), groups)
+    return Windows(wider, geometry.outputs(sizes) + one)
+
+
+def _read_by(pool: Windows, windows: Windows) -> Windows:
+    """The windows whose results the pool reads: it may leave out the last lines."""
+    axes = zip(pool.outputs, *pool.geometry[:2], pool.geometry.padding, windows.outputs, strict=True)
+    ends = (min(size, (n - 1) * step + span - pads[0]) for n, span, step, pads, size in axes)
+    return windows._replace(outputs=tuple(ends))
+
+
+def _run(first: _First, *others: Site[Any]) -> Array:
+    (x,), geometry, (kernel, bias) = first.inputs, _geometry(first), _weights(first)
+    followers, filters = _Followers.of(others), kernel.shape[-1]
+    norm, add, _, pool = followers
+    x = x if isinstance(first.layer, Dense) else zero_masked(first.scope, x)
+    shape, pooled, scale, shift, epsilon = _after(geometry, x.shape, filters), None, None, bias, None
+    if norm:
+        scale, shift = scale_and_bias(norm, filters)
+        if norm.scope.training:
+            epsilon = norm.layer.epsilon  # The batch's mean cancels the bias.
+        else:
+            scale, shift = norm.layer.folded(norm.scope, scale, shift, bias)
+    if _is_pointwise(geometry) and not pool:
+        images, windows = as_pixels(x), POINT
+    else:
+        images = x.reshape(*x.shape[:2], -1, x.shape[-1])
+        windows = _on_two_axes(geometry, x.shape[1:-1])
+    residual = add.inputs[0].reshape(len(images), *windows.outputs, filters) if add else None
+    if pool:
+        pooling = pool.layer.geometry(shape)
+        pooled, shape = _on_two_axes(pooling, shape[1:-1]), _after(pooling, shape, filters)
+        windows = windows if add or epsilon else _read_by(pooled, windows)
+    kernel = kernel.reshape(*windows.geometry.window, -1, filters)
+    operation = Linear(windows, followers.activation_name, epsilon, pooled)
+    found = operation(x=images, kernel=kernel, scale=scale, shift=shift, residual=residual)
+    if norm and epsilon:
+        count = jnp.asarray(len(images) * math.prod(windows.outputs), x.dtype)
+        mean = found["mean"] if bias is None else found["mean"] + bias
+        norm.layer.track(norm.scope, count, *jax.lax.stop_gradient((mean, found["variance"])))
+    return found["y"].reshape(shape)
+
+
+DENSE, CONVOLUTION = (
+    Kernel(name, Run(first, *_FOLLOWERS), _run, _accepts, by_device=True, present=library.available)
+    for name, first in {"native_dense": Dense, "native_convolution": (Conv, DepthwiseConv)}.items()
+)

@@ -1,0 +1,55 @@
+"""Layer norm and RMS norm over the last axis."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+from jax import Array
+
+from axonal.nn.kernels.cpu.norms import along_last_axis, scale_and_bias
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.native import library
+from axonal.nn.kernels.native.operation import Named, Operation, in_float32
+from axonal.nn.kernels.patterns import Chain
+from axonal.nn.layers.normalization import LayerNorm, RMSNorm, normalize
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowNorm(Operation):
+    """Takes a matrix `x`, `scale` and `shift`, and gives `y`."""
+
+    epsilon: float
+    centres: bool
+
+    def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
+        x = given["x"]
+        outputs = {"y": x.shape, "mean": x.shape[:1], "inverse_deviation": x.shape[:1]}
+        found = library.call("layer_norm", given, outputs, 7 * x.size, **vars(self))
+        return {"y": found.pop("y")}, found
+
+    def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
+        inputs, flops = given | saved | {"by_y": grads["y"]}, 12 * given["x"].size
+        outputs = {f"by_{name}": given[name].shape for name in wanted}
+        found = library.call("layer_norm_backward", inputs, outputs, flops, **vars(self))
+        return dict(zip(wanted, found.values(), strict=True))
+
+    def plain(self, given: Named) -> Named:
+        unit = normalize(given["x"], (1,), None, self.epsilon, self.centres)
+        return {"y": unit * given["scale"][None] + given["shift"][None]}
+
+
+def _run(site: Site[LayerNorm | RMSNorm]) -> Array:
+    (x,), operation = site.inputs, _RowNorm(float(site.layer.epsilon), site.layer.centres)
+    scale, shift = scale_and_bias(site, x.shape[-1])
+    rows = jax.lax.collapse(x, 0, x.ndim - 1)
+    return operation(x=rows, scale=scale, shift=shift)["y"].reshape(x.shape)
+
+
+KERNEL = Kernel(
+    "native_layer_norm",
+    Chain((LayerNorm, RMSNorm)),
+    _run,
+    lambda site: in_float32(site) and along_last_axis(site),
+    by_device=True,
+    present=library.available,
+)

@@ -1,0 +1,126 @@
+"""A convolution of `(images, height, width, channels)` with all that follows it, as one operation.
+
+`y = pool(activation(normalise(convolve(x, kernel)) * scale + shift + residual))`, where all but
+the convolution are optional. A dense layer is a convolution over images of one pixel.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from axonal.nn.kernels.native import library
+from axonal.nn.kernels.native.library import Shape
+from axonal.nn.kernels.native.operation import Named, Operation
+from axonal.nn.layers.convolution import convolve
+from axonal.nn.layers.geometry import Geometry
+from axonal.nn.layers.normalization import moments
+from axonal.nn.layers.pooling import over_windows
+
+# In the order of `Activation` in activations.h.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "tanh_gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+_OUTPUT_SUFFICES = ("none", "relu", "relu6")
+
+
+class Windows(NamedTuple):
+    """A geometry on two axes, and how many of its windows are computed on each."""
+
+    geometry: Geometry
+    outputs: Shape
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """As `Plane::read` takes them."""
+        window, strides, dilations, padding, _ = self.geometry
+        axes = zip(window, strides, dilations, (p[0] for p in padding), self.outputs, strict=True)
+        return tuple(number for axis in axes for number in axis)
+
+
+POINT = Windows(Geometry((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), 1), (1, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear(Operation):
+    """Takes `x`, `kernel` and perhaps `scale`, `shift` and `residual`, and gives `y`.
+
+    Attributes:
+        windows: With one group, or one for each channel and filter.
+        epsilon: Asks for batch norm, which also gives `mean` and `variance`, without gradients.
+    """
+
+    windows: Windows = POINT
+    activation: str = "none"
+    epsilon: float | None = None
+    pool: Windows | None = None
+
+    def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
+        images, filters = len(given["x"]), given["kernel"].shape[-1]
+        z, y = ((images, *w.outputs, filters) for w in (self.windows, self.pool or self.windows))
+        normalises = self.epsilon is not None
+        outputs = {"y": y} | dict.fromkeys(["mean", "variance"] * normalises, (filters,))
+        extras: dict[str, Any] = {}
+        if normalises or (saves and ("scale" in given or self.activation not in _OUTPUT_SUFFICES)):
+            extras["z"] = z
+        if saves and self.pool:
+            extras["choices"] = jax.ShapeDtypeStruct(y, np.uint8)
+        found = self._call("linear", given, outputs | extras, 1)
+        unused = ["y"] * ("z" in extras or self.activation == "none")
+        saved = {name: x for name, x in found.items() if saves and name not in unused}
+        return {name: found[name] for name in outputs}, saved
+
+    def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
+        passed = {"residual": grads["y"]} if self.activation == "none" and not self.pool else {}
+        outputs = {f"by_{name}": given[name].shape for name in wanted if name not in passed}
+        if not outputs:
+            return passed
+        inputs = given | saved | {"by_y": grads["y"]}
+        products = ("x" in wanted) + ("kernel" in wanted)
+        found = self._call("linear_backward", inputs, outputs, products)
+        return passed | {name.removeprefix("by_"): grad for name, grad in found.items()}
+
+    def plain(self, given: Named) -> Named:
+        height, width = self.windows.outputs
+        y = convolve(given["x"], given["kernel"], self.windows.geometry)[:, :height, :width]
+        statistics: Named = {}
+        if self.epsilon is not None:
+            _, mean, variance = moments(y, (0, 1, 2), None)
+            y = (y - mean) * jax.lax.rsqrt(variance + self.epsilon)
+            statistics = {"mean": mean.ravel(), "variance": variance.ravel()}
+        for name, combine in ("scale", jax.lax.mul), ("shift", jax.lax.add):
+            y = combine(y, given[name].reshape(1, 1, 1, -1)) if name in given else y
+        y = ACTIVATIONS[self.activation](y + given.get("residual", 0))
+        y = over_windows(self.pool.geometry, -np.inf, jax.lax.max, y) if self.pool else y
+        return {"y": y, **jax.lax.stop_gradient(statistics)}
+
+    def _call(self, routine: str, inputs: Named, outputs: dict[str, Any], products: int) -> Named:
+        kernel, pixels = inputs["kernel"], len(inputs["x"]) * math.prod(self.windows.outputs)
+        steps = sum(name in inputs for name in ("scale", "shift", "residual"))
+        steps += (self.activation != "none") + bool(self.pool) + 5 * (self.epsilon is not None)
+        return library.call(
+            routine,
+            inputs,
+            outputs,
+            pixels * (2 * products * kernel.size + steps * kernel.shape[-1]),
+            windows=self.windows.numbers,
+            depthwise=self.windows.geometry.groups > 1,
+            activation=list(ACTIVATIONS).index(self.activation),
+            epsilon=self.epsilon,
+            pool=self.pool.numbers if self.pool else None,
+        )
+
+
+def as_pixels(x: Array) -> Array:
+    """Vectors on the last axis, as images of one pixel."""
+    return x.reshape(-1, 1, 1, x.shape[-1])

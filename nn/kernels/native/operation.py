@@ -1,0 +1,95 @@
+"""A pair of routines, forward and backward, as a function that JAX can differentiate.
+
+A routine has no derivative of its own. So a second derivative, which some optimizers take, comes
+from the operation's plain definition.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from axonal.nn.kernels.kernel import Site
+from axonal.nn.layer import Layer
+
+Named = dict[str, Array]
+
+
+class Operation(abc.ABC):
+    """A function of named arrays. Subclasses are frozen dataclasses of its options."""
+
+    @abc.abstractmethod
+    def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
+        """The outputs and, if it `saves`, what `backward` needs besides."""
+
+    @abc.abstractmethod
+    def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
+        """The gradients of at least the wanted arrays, from those of the outputs."""
+
+    @abc.abstractmethod
+    def plain(self, given: Named) -> Named:
+        """The outputs, in JAX's own operations."""
+
+    def __call__(self, **arrays: Array | None) -> Named:
+        """The outputs for the arrays that are not `None`."""
+        outputs: Named = _run(self, {name: x for name, x in arrays.items() if x is not None})
+        return outputs
+
+
+def in_float32(*sites: Site[Layer]) -> bool:
+    """Whether these layers compute in the routines' one dtype, on arrays that hold something."""
+    inputs = [x for site in sites for x in site.inputs]
+    dtypes = [*(x.dtype for x in inputs), *(site.scope.dtype for site in sites)]
+    return all(dtype == jnp.float32 for dtype in dtypes) and all(x.size for x in inputs)
+
+
+def _derived_from(plain: Callable[..., Named], fast: Callable[..., tuple[Named, Named]]) -> Any:
+    """`fast`, whose first result has the derivative of `plain`, and whose second has none."""
+    function = jax.custom_jvp(fast)
+
+    @function.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        results = function(*primals)
+        unchanged = jax.tree.map(zero_from_primal, results[1])
+        return results, (jax.jvp(plain, primals, tangents)[1], unchanged)
+
+    return function
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _run(operation: Operation, given: Named) -> Named:
+    return operation.forward(given, False)[0]
+
+
+def _forward(operation: Operation, marked: dict[str, Any]) -> tuple[Named, Any]:
+    given = {name: x.value for name, x in marked.items()}
+    wanted = dict.fromkeys(name for name, x in marked.items() if x.perturbed)
+    outputs, saved = _derived_from(operation.plain, lambda x: operation.forward(x, True))(given)
+    return outputs, (given, saved, wanted)
+
+
+def _backward(operation: Operation, residuals: Any, grads: dict[str, Any]) -> tuple[Any]:
+    given, saved, wanted = residuals
+    grads = {
+        name: jnp.zeros(grad.shape, grad.dtype) if isinstance(grad, SymbolicZero) else grad
+        for name, grad in grads.items()
+    }
+
+    def plain(given: Named, saved: Named, grads: Named) -> Named:
+        varied = {name: given[name] for name in wanted}
+        found: Named = jax.vjp(lambda some: operation.plain(given | some), varied)[1](grads)[0]
+        return found
+
+    def fast(given: Named, saved: Named, grads: Named) -> tuple[Named, Named]:
+        found = operation.backward(given, saved, grads, wanted)
+        return {name: found[name] for name in wanted}, {}
+
+    return (dict.fromkeys(given) | _derived_from(plain, fast)(given, saved, grads)[0],)
+
+
+_run.defvjp(_forward, _backward, symbolic_zeros=True)
