@@ -28,6 +28,8 @@ inline void require(bool holds, const char* message) {
 }
 
 // Everything is taken by name. What is missing or malformed throws, and the handler reports it.
+// An array fits a shape if it has as many values and the same last axis: XLA may copy an array
+// that is reshaped on the way in.
 class Call {
  public:
   virtual ~Call() = default;
@@ -38,8 +40,10 @@ class Call {
   // So many whole numbers, none negative or large enough to overflow a product of two.
   virtual Indices options(std::string_view name, std::size_t count) const = 0;
   virtual float real(std::string_view name) const = 0;
-  // The size of an array on one axis, which is at least 1.
+  // The size of an array on one axis, which is at least 1. The last axis is also -1.
   virtual Index size(std::string_view name, Index axis) const = 0;
+  // The number of vectors that an array has on its last axis.
+  virtual Index rows(std::string_view name) const = 0;
 
   bool flag(std::string_view name) const { return option(name, 0, 1) == 1; }
 

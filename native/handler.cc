@@ -35,8 +35,16 @@ class XlaCall final : public Call {
 
   Index size(std::string_view name, Index axis) const override {
     const auto sizes = buffer(name).dimensions();
-    if (axis >= static_cast<Index>(sizes.size()) || sizes[axis] < 1) fail(name, kWrongShape);
+    const auto rank = static_cast<Index>(sizes.size());
+    if (axis < 0) axis += rank;
+    if (axis < 0 || axis >= rank || sizes[axis] < 1) fail(name, kWrongShape);
     return sizes[axis];
+  }
+
+  Index rows(std::string_view name) const override {
+    const Index rows = static_cast<Index>(buffer(name).element_count()) / size(name, -1);
+    if (rows < 1) fail(name, kWrongShape);
+    return rows;
   }
 
   template <typename T>
@@ -68,9 +76,12 @@ class XlaCall final : public Call {
     const ffi::AnyBuffer found = buffer(name);
     const auto sizes = found.dimensions();
     if (found.element_type() != kTypes[static_cast<int>(type)]) fail(name, "has the wrong dtype");
-    if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
-      fail(name, kWrongShape);
+    std::size_t count = 1;
+    for (const Index size : shape) {
+      if (__builtin_mul_overflow(count, size, &count)) fail(name, kWrongShape);
     }
+    if (found.element_count() != count || sizes.size() == 0) fail(name, kWrongShape);
+    if (shape.size() > 1 && sizes.back() != *(shape.end() - 1)) fail(name, kWrongShape);
     if (written) {
       if (position(name) < operands_.size()) fail(name, "must be a result");
       prefer_huge_pages(found.untyped_data(), found.size_bytes());

@@ -7,7 +7,7 @@
 namespace axonal::INSTRUCTION_SET {
 
 inline void cross_entropy(const Call& call, const Threads& threads) {
-  const Index rows = call.size("logits", 0), classes = call.size("logits", 1);
+  const Index rows = call.rows("logits"), classes = call.size("logits", -1);
   const float* logits = call.input("logits", {rows, classes});
   const auto* labels = call.input<std::int32_t>("labels", {rows});
   float* losses = call.output("loss", {rows});
@@ -34,7 +34,7 @@ inline void cross_entropy(const Call& call, const Threads& threads) {
 }
 
 inline void cross_entropy_backward(const Call& call, const Threads& threads) {
-  const Index rows = call.size("logits", 0), classes = call.size("logits", 1);
+  const Index rows = call.rows("logits"), classes = call.size("logits", -1);
   const float* logits = call.input("logits", {rows, classes});
   const auto* labels = call.input<std::int32_t>("labels", {rows});
   const float* peaks = call.input("peak", {rows});

@@ -90,7 +90,9 @@ class Ending {
  private:
   static std::optional<Pool> read_pool(const Call& call, const Geometry& g) {
     if (!call.has("pool")) return std::nullopt;
-    return Pool(Plane::read(call, "pool", g.plane.y.outputs, g.plane.x.outputs), g.filters);
+    const Plane plane = Plane::read(call, "pool");
+    require(plane.inputs() == g.plane.outputs(), "the pool does not fit the convolution");
+    return Pool(plane, g.filters);
   }
 
   const float* shift_;

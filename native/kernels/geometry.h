@@ -10,21 +10,17 @@ struct Axis {
   Index size, window, stride, dilation, before, outputs;
 };
 
-// From an option of five numbers for each axis, starting at `first`.
-inline Axis read_axis(const Indices& numbers, Index first, Index size) {
-  const Index* n = numbers.data() + first;
-  const Axis axis{size, n[0], n[1], n[2], n[3], n[4]};
-  require(std::min({axis.window, axis.stride, axis.dilation, axis.outputs}) > 0,
-          "a window, stride, dilation or output is empty");
-  return axis;
-}
-
 struct Plane {
   Axis y, x;
 
-  static Plane read(const Call& call, std::string_view option, Index height, Index width) {
-    const Indices numbers = call.options(option, 10);
-    return {read_axis(numbers, 0, height), read_axis(numbers, 5, width)};
+  static Plane read(const Call& call, std::string_view option) {
+    const Indices n = call.options(option, 12);
+    const Plane plane{{n[0], n[1], n[2], n[3], n[4], n[5]}, {n[6], n[7], n[8], n[9], n[10], n[11]}};
+    for (const Axis& axis : {plane.y, plane.x}) {
+      require(std::min({axis.size, axis.window, axis.stride, axis.dilation, axis.outputs}) > 0,
+              "a size, window, stride or dilation is 0");
+    }
+    return plane;
   }
 
   Index inputs() const { return y.size * x.size; }
@@ -34,16 +30,16 @@ struct Plane {
 
 // A dense layer is a convolution over images of one pixel.
 struct Geometry {
+  Plane plane;
   Index images, channels, filters;
   bool depthwise;
-  Plane plane;
 
   explicit Geometry(const Call& call)
-      : images(call.size("x", 0)),
-        channels(call.size("x", 3)),
-        filters(call.size("kernel", 3)),
-        depthwise(call.flag("depthwise")),
-        plane(Plane::read(call, "windows", call.size("x", 1), call.size("x", 2))) {
+      : plane(Plane::read(call, "windows")),
+        images(divide_up(call.rows("x"), plane.inputs())),
+        channels(call.size("x", -1)),
+        filters(call.size("kernel", -1)),
+        depthwise(call.flag("depthwise")) {
     require(!depthwise || channels == filters, "a depthwise kernel needs a filter per channel");
   }
 

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm over the last axis of a matrix.
+// Layer norm and RMS norm over the last axis.
 #pragma once
 
 #include "channels.h"
@@ -8,8 +8,8 @@ namespace axonal::INSTRUCTION_SET {
 class RowNorm {
  public:
   explicit RowNorm(const Call& call)
-      : rows(call.size("x", 0)),
-        width(call.size("x", 1)),
+      : rows(call.rows("x")),
+        width(call.size("x", -1)),
         work(64 * rows * width),
         runs(rows, power_of_two(std::min<Index>(64, rows * width / 4096))),
         x(call.input("x", {rows, width})),

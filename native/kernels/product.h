@@ -40,15 +40,19 @@ template <int Rows, int Vectors>
       for (int j = 0; j < Vectors; ++j) sums[i][j] += rows[i][at] * right[j];
     }
   }
+  const auto finish = [&](auto last_lanes, auto adds) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-    float* to = result.data + result.rows[i];
+    for (int i = 0; i < Rows; ++i) {
+      float* to = result.data + result.rows[i];
 #pragma GCC unroll 2
-    for (int j = 0; j < Vectors; ++j, to += kLanes) {
-      const Index lanes = j + 1 < Vectors ? kLanes : columns - j * kLanes;
-      store(to, write == Write::kAdd ? load(to, lanes) + sums[i][j] : sums[i][j], lanes);
+      for (int j = 0; j < Vectors; ++j, to += kLanes) {
+        const Index lanes = j + 1 < Vectors ? kLanes : last_lanes;
+        store(to, adds ? load(to, lanes) + sums[i][j] : sums[i][j], lanes);
+      }
     }
-  }
+  };
+  if (columns < Vectors * kLanes) return finish(columns - (Vectors - 1) * kLanes, write == Write::kAdd);
+  write == Write::kAdd ? finish(kLanes, true) : finish(kLanes, false);
 }
 
 // Rows in tiles of `Rows`, and then the rest in one lower tile.

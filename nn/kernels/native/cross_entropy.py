@@ -13,7 +13,7 @@ from axonal.nn.kernels.native.operation import Named, Operation
 
 @dataclasses.dataclass(frozen=True)
 class _CrossEntropy(Operation):
-    """Takes a matrix of `logits` and their `labels`, and gives each row's `loss`."""
+    """Takes `logits` and their `labels`, and gives each label's `loss`."""
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         outputs = dict.fromkeys(("loss", "peak", "sum"), given["labels"].shape)
@@ -28,10 +28,9 @@ class _CrossEntropy(Operation):
 
     def plain(self, given: Named) -> Named:
         logs = jax.nn.log_softmax(given["logits"])
-        return {"loss": -jnp.take_along_axis(logs, given["labels"][:, None], 1)[:, 0]}
+        return {"loss": -jnp.take_along_axis(logs, given["labels"][..., None], -1)[..., 0]}
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """`-log_softmax(logits)[label]`, for float32 logits `(..., classes)` and labels `(...)`."""
-    rows, flat = logits.reshape(-1, logits.shape[-1]), labels.ravel().astype(jnp.int32)
-    return _CrossEntropy()(logits=rows, labels=flat)["loss"].reshape(labels.shape)
+    return _CrossEntropy()(logits=logits, labels=labels.astype(jnp.int32))["loss"]

@@ -10,7 +10,7 @@ from jax import Array
 from axonal.nn.kernels.cpu.norms import scale_and_bias
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.native import library
-from axonal.nn.kernels.native.linear import POINT, Linear, Windows, as_pixels
+from axonal.nn.kernels.native.linear import POINT, Linear, Windows
 from axonal.nn.kernels.native.operation import in_float32
 from axonal.nn.kernels.patterns import Kinds, Run
 from axonal.nn.layers.activations import GELU, ReLU, ReLU6, SiLU
@@ -90,19 +90,11 @@ def _accepts(first: _First, *others: Site[Any]) -> bool:
     return geometry.groups == 1 or geometry.groups == x.shape[-1] == shape[-1]
 
 
-def _on_two_axes(geometry: Geometry, sizes: tuple[int, ...]) -> Windows:
-    """A sequence is an image one pixel wide."""
-    window, strides, dilations, padding, groups = geometry
-    one = (1,) * (2 - len(window))
-    wider = Geometry(window + one, strides + one, dilations + one, padding + ((0, 0),) * len(one), groups)
-    return Windows(wider, geometry.outputs(sizes) + one)
-
-
-def _read_by(pool: Windows, windows: Windows) -> Windows:
-    """The windows whose results the pool reads: it may leave out the last lines."""
-    axes = zip(pool.outputs, *pool.geometry[:2], pool.geometry.padding, windows.outputs, strict=True)
-    ends = (min(size, (n - 1) * step + span - pads[0]) for n, span, step, pads, size in axes)
-    return windows._replace(outputs=tuple(ends))
+def _read_by(pool: Windows, windows: Windows) -> tuple[Windows, Windows]:
+    """Both, without the last lines of the convolution if the pool never reads them."""
+    axes = zip(pool.outputs, *pool.geometry[:2], pool.geometry.padding, pool.sizes, strict=True)
+    ends = tuple(min(size, (n - 1) * step + span - pads[0]) for n, span, step, pads, size in axes)
+    return pool._replace(sizes=ends), windows._replace(outputs=ends)
 
 
 def _run(first: _First, *others: Site[Any]) -> Array:
@@ -114,27 +106,22 @@ def _run(first: _First, *others: Site[Any]) -> Array:
     if norm:
         scale, shift = scale_and_bias(norm, filters)
         if norm.scope.training:
-            epsilon = norm.layer.epsilon  # The batch's mean cancels the bias.
+            epsilon = float(norm.layer.epsilon)  # The batch's mean cancels the bias.
         else:
             scale, shift = norm.layer.folded(norm.scope, scale, shift, bias)
-    if _is_pointwise(geometry) and not pool:
-        images, windows = as_pixels(x), POINT
-    else:
-        images = x.reshape(*x.shape[:2], -1, x.shape[-1])
-        windows = _on_two_axes(geometry, x.shape[1:-1])
-    residual = add.inputs[0].reshape(len(images), *windows.outputs, filters) if add else None
+    windows = POINT if _is_pointwise(geometry) and not pool else Windows.all(geometry, x.shape[1:-1])
     if pool:
-        pooling = pool.layer.geometry(shape)
-        pooled, shape = _on_two_axes(pooling, shape[1:-1]), _after(pooling, shape, filters)
-        windows = windows if add or epsilon else _read_by(pooled, windows)
-    kernel = kernel.reshape(*windows.geometry.window, -1, filters)
+        pooled = Windows.all(pool.layer.geometry(shape), shape[1:-1])
+        if not (add or epsilon):
+            pooled, windows = _read_by(pooled, windows)
     operation = Linear(windows, followers.activation_name, epsilon, pooled)
-    found = operation(x=images, kernel=kernel, scale=scale, shift=shift, residual=residual)
+    residual = add.inputs[0] if add else None
+    found = operation(x=x, kernel=kernel, scale=scale, shift=shift, residual=residual)
     if norm and epsilon:
-        count = jnp.asarray(len(images) * math.prod(windows.outputs), x.dtype)
+        count = jnp.asarray(math.prod(shape[:-1]), x.dtype)
         mean = found["mean"] if bias is None else found["mean"] + bias
         norm.layer.track(norm.scope, count, *jax.lax.stop_gradient((mean, found["variance"])))
-    return found["y"].reshape(shape)
+    return found["y"]
 
 
 DENSE, CONVOLUTION = (

@@ -16,14 +16,14 @@ from axonal.nn.layers.normalization import LayerNorm, RMSNorm, normalize
 
 @dataclasses.dataclass(frozen=True)
 class _RowNorm(Operation):
-    """Takes a matrix `x`, `scale` and `shift`, and gives `y`."""
+    """Takes `x`, `scale` and `shift`, and gives `y`."""
 
     epsilon: float
     centres: bool
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         x = given["x"]
-        outputs = {"y": x.shape, "mean": x.shape[:1], "inverse_deviation": x.shape[:1]}
+        outputs = {"y": x.shape, "mean": (x.size // x.shape[-1],), "inverse_deviation": (x.size // x.shape[-1],)}
         found = library.call("layer_norm", given, outputs, 7 * x.size, **vars(self))
         return {"y": found.pop("y")}, found
 
@@ -34,15 +34,15 @@ class _RowNorm(Operation):
         return dict(zip(wanted, found.values(), strict=True))
 
     def plain(self, given: Named) -> Named:
-        unit = normalize(given["x"], (1,), None, self.epsilon, self.centres)
-        return {"y": unit * given["scale"][None] + given["shift"][None]}
+        unit = normalize(given["x"], (given["x"].ndim - 1,), None, self.epsilon, self.centres)
+        scale, shift = (jax.lax.broadcast_to_rank(given[n], unit.ndim) for n in ("scale", "shift"))
+        return {"y": unit * scale + shift}
 
 
 def _run(site: Site[LayerNorm | RMSNorm]) -> Array:
     (x,), operation = site.inputs, _RowNorm(float(site.layer.epsilon), site.layer.centres)
     scale, shift = scale_and_bias(site, x.shape[-1])
-    rows = jax.lax.collapse(x, 0, x.ndim - 1)
-    return operation(x=rows, scale=scale, shift=shift)["y"].reshape(x.shape)
+    return operation(x=x, scale=scale, shift=shift)["y"]
 
 
 KERNEL = Kernel(

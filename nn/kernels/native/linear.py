@@ -1,7 +1,7 @@
-"""A convolution of `(images, height, width, channels)` with all that follows it, as one operation.
+"""A convolution on up to two axes with all that follows it, as one operation.
 
 `y = pool(activation(normalise(convolve(x, kernel)) * scale + shift + residual))`, where all but
-the convolution are optional. A dense layer is a convolution over images of one pixel.
+the convolution are optional. A dense layer is a convolution on no axis.
 """
 
 import dataclasses
@@ -35,20 +35,26 @@ _OUTPUT_SUFFICES = ("none", "relu", "relu6")
 
 
 class Windows(NamedTuple):
-    """A geometry on two axes, and how many of its windows are computed on each."""
+    """A geometry on an input of some spatial sizes, and how many of its windows are computed."""
 
     geometry: Geometry
+    sizes: Shape
     outputs: Shape
+
+    @classmethod
+    def all(cls, geometry: Geometry, sizes: Shape) -> "Windows":
+        return cls(geometry, sizes, geometry.outputs(sizes))
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        """As `Plane::read` takes them."""
+        """As `Plane::read` takes them. A missing axis is one pixel long."""
         window, strides, dilations, padding, _ = self.geometry
-        axes = zip(window, strides, dilations, (p[0] for p in padding), self.outputs, strict=True)
-        return tuple(number for axis in axes for number in axis)
+        before = (pads[0] for pads in padding)
+        axes = zip(self.sizes, window, strides, dilations, before, self.outputs, strict=True)
+        return sum(axes, ()) + (1, 1, 1, 1, 0, 1) * (2 - len(window))
 
 
-POINT = Windows(Geometry((1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), 1), (1, 1))
+POINT = Windows.all(Geometry((), (), (), (), 1), ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +62,8 @@ class Linear(Operation):
     """Takes `x`, `kernel` and perhaps `scale`, `shift` and `residual`, and gives `y`.
 
     Attributes:
-        windows: With one group, or one for each channel and filter.
+        windows: With one group, or one for each channel and filter. Any axes of `x` before theirs
+            count as images.
         epsilon: Asks for batch norm, which also gives `mean` and `variance`, without gradients.
     """
 
@@ -66,10 +73,9 @@ class Linear(Operation):
     pool: Windows | None = None
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
-        images, filters = len(given["x"]), given["kernel"].shape[-1]
-        z, y = ((images, *w.outputs, filters) for w in (self.windows, self.pool or self.windows))
+        z, y = self._shape(given, self.windows), self._shape(given, self.pool or self.windows)
         normalises = self.epsilon is not None
-        outputs = {"y": y} | dict.fromkeys(["mean", "variance"] * normalises, (filters,))
+        outputs = {"y": y} | dict.fromkeys(["mean", "variance"] * normalises, y[-1:])
         extras: dict[str, Any] = {}
         if normalises or (saves and ("scale" in given or self.activation not in _OUTPUT_SUFFICES)):
             extras["z"] = z
@@ -91,21 +97,30 @@ class Linear(Operation):
         return passed | {name.removeprefix("by_"): grad for name, grad in found.items()}
 
     def plain(self, given: Named) -> Named:
-        height, width = self.windows.outputs
-        y = convolve(given["x"], given["kernel"], self.windows.geometry)[:, :height, :width]
+        x, kernel, geometry = given["x"], given["kernel"], self.windows.geometry
+        if self.windows == POINT:
+            y = x @ kernel.reshape(kernel.shape[-2:])
+        else:
+            y = convolve(x, kernel.reshape(*geometry.window, *kernel.shape[-2:]), geometry)
+            y = y[:, *map(slice, self.windows.outputs)]
         statistics: Named = {}
         if self.epsilon is not None:
-            _, mean, variance = moments(y, (0, 1, 2), None)
+            _, mean, variance = moments(y, tuple(range(y.ndim - 1)), None)
             y = (y - mean) * jax.lax.rsqrt(variance + self.epsilon)
             statistics = {"mean": mean.ravel(), "variance": variance.ravel()}
         for name, combine in ("scale", jax.lax.mul), ("shift", jax.lax.add):
-            y = combine(y, given[name].reshape(1, 1, 1, -1)) if name in given else y
+            y = combine(y, jax.lax.broadcast_to_rank(given[name], y.ndim)) if name in given else y
         y = ACTIVATIONS[self.activation](y + given.get("residual", 0))
         y = over_windows(self.pool.geometry, -np.inf, jax.lax.max, y) if self.pool else y
         return {"y": y, **jax.lax.stop_gradient(statistics)}
 
+    @staticmethod
+    def _shape(given: Named, windows: Windows) -> Shape:
+        images = given["x"].shape[: -1 - len(windows.sizes)]
+        return *images, *windows.outputs, given["kernel"].shape[-1]
+
     def _call(self, routine: str, inputs: Named, outputs: dict[str, Any], products: int) -> Named:
-        kernel, pixels = inputs["kernel"], len(inputs["x"]) * math.prod(self.windows.outputs)
+        kernel, pixels = inputs["kernel"], math.prod(self._shape(inputs, self.windows)[:-1])
         steps = sum(name in inputs for name in ("scale", "shift", "residual"))
         steps += (self.activation != "none") + bool(self.pool) + 5 * (self.epsilon is not None)
         return library.call(
@@ -119,8 +134,3 @@ class Linear(Operation):
             epsilon=self.epsilon,
             pool=self.pool.numbers if self.pool else None,
         )
-
-
-def as_pixels(x: Array) -> Array:
-    """Vectors on the last axis, as images of one pixel."""
-    return x.reshape(-1, 1, 1, x.shape[-1])

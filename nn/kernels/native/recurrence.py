@@ -10,7 +10,7 @@ from jax import Array
 
 from axonal.nn.kernels.kernel import Arrays, Kernel, Site
 from axonal.nn.kernels.native import library
-from axonal.nn.kernels.native.linear import Linear, as_pixels
+from axonal.nn.kernels.native.linear import Linear
 from axonal.nn.kernels.native.operation import Named, Operation, in_float32
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.recurrent import GRU, LSTM, Carry
@@ -79,10 +79,9 @@ def _through_product(
     """The wanted gradients of the input, kernel and bias that have these names."""
     roles = {role: name for role, name in zip(("x", "kernel", "shift"), names, strict=True) if name in arrays}
     given = {role: arrays[name] for role, name in roles.items()}
-    given |= {"x": as_pixels(given["x"]), "kernel": given["kernel"][None, None]}
     asked = [role for role, name in roles.items() if name in wanted]
-    found = Linear().backward(given, {}, {"y": as_pixels(grad)}, asked)
-    return {roles[role]: found[role].reshape(arrays[roles[role]].shape) for role in asked}
+    found = Linear().backward(given, {}, {"y": grad}, asked)
+    return {roles[role]: found[role] for role in asked}
 
 
 def _run(site: Site[LSTM | GRU]) -> Arrays:

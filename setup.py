@@ -1,0 +1,24 @@
+"""Builds the native kernels. All else about the package is in pyproject.toml."""
+
+from importlib import util
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+# The linker keeps the first copy of what files share, so the plainest instruction set comes first.
+SOURCES = ["portable", "handler", "memory", "threads", "x86_avx2", "x86_avx512"]
+FLAGS = "-std=c++17 -O3 -g0 -fno-wrapv -fvisibility=hidden -ffp-contract=fast -fno-math-errno"
+
+jaxlib = util.find_spec("jaxlib")
+headers = Path(jaxlib.origin).with_name("include") if jaxlib and jaxlib.origin else "."
+
+routines = Extension(
+    "axonal.nn.kernels.native._routines",
+    sources=[f"native/{name}.cc" for name in SOURCES],
+    depends=sorted(path.as_posix() for path in Path("native").rglob("*.h")),
+    extra_compile_args=[*FLAGS.split(), "-isystem", str(headers)],
+    language="c++",
+    optional=True,  # Without a compiler the install succeeds, and `axonal doctor` explains.
+    py_limited_api=True,  # It uses nothing of Python's, and is loaded with ctypes.
+)
+setup(ext_modules=[routines], options={"bdist_wheel": {"py_limited_api": "cp311"}})
