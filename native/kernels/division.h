@@ -34,6 +34,13 @@ class Division {
     });
   }
 
+  // The part of an array of the whole batch that belongs to a run, if both exist.
+  Ahead::Span span(const float* array, Index run, Index image_values) const {
+    if (array == nullptr || run >= runs.count()) return {};
+    const Range values = runs[run].times(image_values);
+    return {array + values.start, values.count};
+  }
+
   Split blocks_for(Index tasks, Index columns) const {
     return column_blocks(columns, divide_up(threads_.size(work), tasks));
   }

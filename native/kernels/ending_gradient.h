@@ -33,6 +33,12 @@ class EndingGradient {
   // The gradient of `z`, if that is the gradient of `y`, and otherwise null.
   const float* unchanged() const { return z_ || y_ || ending_.pool ? nullptr : by_y_; }
 
+  // The arrays of the shape of `z` that `apply` reads, or nulls.
+  std::array<const float*, 3> reads() const {
+    if (ending_.pool) return {z_, nullptr, nullptr};
+    return {by_y_, z_ != nullptr ? z_ : y_, z_ != nullptr ? ending_.residual : nullptr};
+  }
+
   void measure(const Block& block) const {
     const Scratch spread(ending_.pool ? block.images.count * ending_.pixels * ending_.filters : 0);
     pass(block, at_activation(block, spread.data()), true);

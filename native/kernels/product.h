@@ -1,6 +1,7 @@
 // The one matrix product, on which dense layers, convolutions, recurrences and attention are built.
 #pragma once
 
+#include "ahead.h"
 #include "packing.h"
 
 namespace axonal::INSTRUCTION_SET {
@@ -26,13 +27,15 @@ template <int Rows, int Vectors>
 [[gnu::always_inline]] inline void multiply_tile(const float* const (&rows)[Rows],
                                                  const Index* depth, Index count,
                                                  const float* strip, Result result, Index columns,
-                                                 Write write) {
+                                                 Write write, Ahead& ahead) {
+  const float* wanted = ahead.take(count * kLanes, strip);
   Vector sums[Rows][Vectors];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
     for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector{};
   }
   for (Index k = 0; k < count; ++k, strip += Vectors * kLanes) {
+    __builtin_prefetch(wanted + k * kLanes, 0, 2);
     const Index at = depth[k];
     const Vector right[] = {load(strip), load(strip + (Vectors - 1) * kLanes)};
 #pragma GCC unroll 8
@@ -59,6 +62,7 @@ template <int Rows, int Vectors>
 template <int Rows>
 [[gnu::noinline]] void multiply_rows(Left left, Index count, const Panel& right, Result result,
                                      Write write) {
+  Ahead& ahead = Ahead::own();
   for (; count >= Rows; count -= Rows, left.rows += Rows, result.rows += Rows) {
     const float* rows[Rows];
     for (int i = 0; i < Rows; ++i) rows[i] = left.data + left.rows[i];
@@ -67,10 +71,10 @@ template <int Rows>
       const Index columns = right.columns() - column;
       if (columns > kLanes) {
         multiply_tile<Rows, 2>(rows, left.depth, right.depth(), right.strip(column), part, columns,
-                               write);
+                               write, ahead);
       } else {
         multiply_tile<Rows, 1>(rows, left.depth, right.depth(), right.strip(column), part, columns,
-                               write);
+                               write, ahead);
       }
     }
   }

@@ -9,7 +9,7 @@ import jax
 from axonal.nn import weights
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import lower, mixes_rows
-from axonal.nn.execution.xla import slow_in_loops
+from axonal.nn.execution.xla import mostly_native, slow_in_loops
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.cpu.convolution import xla_pipelines
 from axonal.nn.kernels.kernel import Mode
@@ -21,6 +21,9 @@ from axonal.nn.precision import Precision
 # parameters, which every tile reads and, in training, adds a gradient to.
 _TILE_BYTES, _TILE_PARAMS = 5 << 20, 12
 _SMALL_ROW_BYTES = 4 << 10
+# Native kernels keep to the cache by themselves. Their tiles bound the largest activation, since
+# working memory of over 32 MiB comes afresh from the system in each call.
+_NATIVE_BYTES = 4 << 20
 
 
 def default_plan(
@@ -46,6 +49,11 @@ def default_plan(
     traced = jax.make_jaxpr(activations)(specs, compiler.input_specs(graph, policy, shapes))
     used = _bytes(value.shape for value in traced.out_avals)
     params = _bytes(spec.shape for spec in jax.tree.leaves(specs.params))
+    if mostly_native(traced.jaxpr) and not slow_in_loops(traced.jaxpr):
+        largest = max(_bytes([value.shape]) for value in traced.out_avals)
+        budget = max(_NATIVE_BYTES, params * (_TILE_PARAMS if mode == "training" else 1))
+        tile = microbatch_size(rows, rows * budget // largest)
+        return dataclasses.replace(plan, tile=tile) if largest > 2 * budget else plan
     budget = max(_TILE_BYTES, _TILE_PARAMS * params)
     if used < 1.5 * budget or slow_in_loops(traced.jaxpr):
         return plan

@@ -66,4 +66,4 @@ def kernels_in(jaxpr: Jaxpr) -> tuple[Mark, ...]:
 
 def describe(kernels: Iterable[Mark]) -> list[str]:
     """A line for each kernel with its layers."""
-    return [f"kernel {mark.kernel}: {', '.join(map(repr, mark.layers))}" for mark in kernels]
+    return [f"kernel {m.kernel}: {', '.join(map(repr, m.layers)) or 'the loss'}" for m in kernels]

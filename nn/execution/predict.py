@@ -228,21 +228,24 @@ class Prediction:
         program = self._program(plan, where)
         if plan.tile and plan.tile < size:
             size = plan.tile * math.ceil(size / (plan.tile * _MOST_CALLS))
-        parts = [_padded(part, size) for part in _cut(batch, size)]
-        if len(parts) > 1:
-            whole = self._in_threads(program, weights, parts, rows, where)
+        if size < rows:
+            parts = [_padded(part, size) for part in _cut(batch, size)]
+            whole = self._in_parts(program, weights, parts, rows, where)
             return self._plain(weights, batch) if whole is None else whole
-        outputs, failed = program(weights, parts[0])
+        outputs, failed = program(weights, _padded(batch, size))
         return self._plain(weights, batch) if _is_set(failed) else _to_numpy(outputs, rows)
 
-    def _in_threads(
+    def _in_parts(
         self, program: _Program, weights: Weights, parts: list[_Batch], rows: int, where: _Where
     ) -> Predictions | None:
         """The first `rows` outputs of the parts of a batch, or `None` if a condition failed.
 
-        With a part for each core, values seldom cross from one core's cache to another's.
+        With a part for each core, values seldom cross from one core's cache to another's. Native
+        kernels see to that themselves, so their parts run in turn.
         """
-        executable, size = program.executable(weights, parts[0]), _rows(parts[0])
+        threaded = where == _Where("cpu") and not program.is_native(weights, parts[0])
+        executable = program.executable(weights, parts[0]) if threaded else program
+        size = _rows(parts[0])
 
         def run(part: _Batch) -> tuple[Outputs, bool]:
             with self._precision.scope():  # 64-bit mode is per thread.
@@ -250,8 +253,8 @@ class Prediction:
             return outputs, _is_set(failed)
 
         whole: Predictions | None = None
-        with ThreadPoolExecutor(os.cpu_count() if where == _Where("cpu") else 1) as pool:
-            for number, (outputs, failed) in enumerate(pool.map(run, parts)):
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for number, (outputs, failed) in enumerate((pool.map if threaded else map)(run, parts)):
                 if failed:
                     return None
                 if whole is None:

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import Jaxpr
 
 from axonal.nn.execution import marks
 from axonal.nn.kernels.cpu import direct_convolution
+from axonal.nn.kernels.native import library
 
 State = TypeVar("State")
 Data = TypeVar("Data")
@@ -47,6 +48,21 @@ def slow_in_loops(jaxpr: Jaxpr) -> bool:
     return any(direct_convolution.SCOPE not in marks.scopes(equation) for equation in found)
 
 
+def mostly_native(jaxpr: Jaxpr) -> bool:
+    """Whether native kernels, which share their own work among the cores, do most of a program's."""
+    balance = 0
+    for equation in marks.equations(jaxpr):
+        by_xla = equation.primitive.name in ("dot_general", "conv_general_dilated")
+        if sign := library.is_call(equation) - by_xla:
+            balance += sign * max(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+    return balance > 0
+
+
+class _Form(NamedTuple):
+    jitted: jax.stages.Wrapped
+    native: bool
+
+
 class Compiled(Generic[State, Data, Output]):
     """`jax.jit` of `function(state, data)`, with the compiler options for the data's shapes.
 
@@ -59,7 +75,7 @@ class Compiled(Generic[State, Data, Output]):
     ) -> None:
         self.inline = jax.jit(function, inline=True)
         self._target = platform, deterministic
-        self._by_form: dict[Hashable, jax.stages.Wrapped] = {}
+        self._by_form: dict[Hashable, _Form] = {}
         self._by_options = functools.cache(
             lambda options: jax.jit(self.inline, compiler_options=dict(options))
         )
@@ -68,20 +84,25 @@ class Compiled(Generic[State, Data, Output]):
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             result: Output = self.inline(state, data)
             return result
-        result = self._jitted(state, data)(state, data)
+        result = self._form(state, data).jitted(state, data)
         return result
 
     def executable(self, state: State, data: Data) -> Callable[[State, Data], Output]:
         """The program compiled under this thread's JAX settings, for other threads to call."""
         compiled: Callable[[State, Data], Output] = (
-            self._jitted(state, data).lower(state, data).compile()
+            self._form(state, data).jitted.lower(state, data).compile()
         )
         return compiled
 
-    def _jitted(self, state: State, data: Data) -> jax.stages.Wrapped:
+    def is_native(self, state: State, data: Data) -> bool:
+        """Whether the program for this data is `mostly_native`."""
+        return self._form(state, data).native
+
+    def _form(self, state: State, data: Data) -> _Form:
         leaves, structure = jax.tree.flatten(data)
         form = structure, *(leaf.shape for leaf in leaves)
         if form not in self._by_form:
-            options = compiler_options(self.inline.trace(state, data).jaxpr.jaxpr, *self._target)
-            self._by_form[form] = self._by_options(tuple(options.items()))
+            jaxpr = self.inline.trace(state, data).jaxpr.jaxpr
+            options = tuple(compiler_options(jaxpr, *self._target).items())
+            self._by_form[form] = _Form(self._by_options(options), mostly_native(jaxpr))
         return self._by_form[form]

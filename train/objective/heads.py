@@ -1,7 +1,7 @@
 """A head: one output of a model with its loss and metrics, and how a batch is scored on it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -152,7 +152,13 @@ class Head:
         return flags
 
     def term(
-        self, reading: Reading, y: Array, weight: Array | None, real: Array | None, training: bool
+        self,
+        reading: Reading,
+        y: Array,
+        weight: Array | None,
+        real: Array | None,
+        training: bool,
+        compute: Callable[[View], Array] = View.values,
     ) -> Term:
         """The loss on a batch. `real` marks the rows that are not padding."""
         assert self.loss
@@ -162,7 +168,7 @@ class Head:
         if reading.units and self.loss.standardized and lines_up:
             mean, std = reading.units
             view.prediction, view.target = reading.inner, (view.target - mean) / std
-        values = view.values()
+        values = compute(view)
         weights, count = view.weights(values.shape)
         if training and self._class_table is not None:
             factors = self._class_factors(view.target, values.shape)

@@ -20,7 +20,7 @@ from axonal.nn.kernels.kernel import Mode
 from axonal.nn.weights import Tree
 from axonal.train import losses, metrics
 from axonal.train.losses import LossLike
-from axonal.train.objective import blocks
+from axonal.train.objective import blocks, fused_loss
 from axonal.train.objective.heads import Head, Reading, Term
 from axonal.train.objective.penalties import Penalty
 from axonal.train.scores import Metric, is_number, library, mean, share, weighted
@@ -153,7 +153,9 @@ class Objective:
                     terms[key], summed, reading = scored[0], summed | scored[1], None
                 else:
                     reading = head.read(result)
-                    terms |= {key: head.term(reading, *given, training)} if head.loss else {}
+                    if head.loss:
+                        compute = fused_loss.choose(head.node, self.graph, lowering)
+                        terms[key] = head.term(reading, *given, training, compute)
             readings.append(reading)
         if EXTRA in self.factors:
             values = sum(result.losses.values(), jnp.zeros(size, full))

@@ -13,6 +13,7 @@ from jax.extend import core, source_info_util
 
 from axonal.nn import Precision
 from axonal.nn.graph.graph import Graph
+from axonal.nn.kernels.native import library
 from axonal.nn.precision import DType
 from axonal.report import Report, Table
 from axonal.train.step.jaxpr_ops import (
@@ -186,6 +187,8 @@ class _Reader:
         made = floats(equation.outvars)
         if name != CAST:
             self.seen[place, "moves" if name in MOVES else "computes"].update(made)
+        if library.is_call(equation) and "kernel" in dict(equation.params["attributes"]):
+            self.seen[owner, "products"].update(made)
         if name in PRODUCTS and (operands := floats(equation.invars)):
             widest = max(operands, key=lambda dtype: dtype.itemsize)
             allowed = owner in self.notes or owner not in self._layers

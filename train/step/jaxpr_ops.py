@@ -98,7 +98,7 @@ def _count(equation: JaxprEqn) -> int:
     name, params = equation.primitive.name, equation.params
     shapes = [spec(variable).shape for variable in equation.invars]
     size: int = math.prod(spec(equation.outvars[0]).shape)
-    if name == "ffi_call" and params["target_name"] == library.TARGET:
+    if library.is_call(equation):
         return int(dict(params["attributes"])["flops"])
     if name == "dot_general":
         return int(2 * size * math.prod(shapes[0][a] for a in params["dimension_numbers"][0][0]))

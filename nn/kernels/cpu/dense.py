@@ -22,6 +22,11 @@ def repays_copy(kernel: Array, rows: int) -> bool:
     return kernel.size <= _SMALL or rows >= kernel.size // kernel.shape[-1]
 
 
+def stays_on_one_core(x: Array, kernel: Array) -> bool:
+    """Whether `affine` and its gradients are too small for XLA to wake a thread."""
+    return x.size <= _SMALL and x.size * kernel.shape[-1] < 64 * _SMALL
+
+
 def _accepts(site: Site[Dense]) -> bool:
     """More than one row. With one, XLA fuses the weights' gradient into their update."""
     (x,) = site.inputs

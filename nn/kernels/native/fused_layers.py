@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.nn.kernels.cpu import dense
 from axonal.nn.kernels.cpu.norms import scale_and_bias
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.native import library
@@ -24,6 +25,7 @@ from axonal.nn.layers.pooling import MaxPool
 _ACTIVATIONS = {ReLU: "relu", ReLU6: "relu6", GELU: "gelu", SiLU: "silu"}
 _FOLLOWERS: tuple[Kinds, ...] = BatchNorm, Add, tuple(_ACTIVATIONS), MaxPool
 _MOST_POOLED = 256  # The place of a window's maximum is kept in a byte.
+_MOST_FOR_ONE_ROW = 1 << 15  # Weights.
 
 _First = Site[Dense | Conv | DepthwiseConv]
 
@@ -70,6 +72,15 @@ def _is_pointwise(geometry: Geometry) -> bool:
     return max(steps) == 1 and not any(map(sum, geometry.padding))
 
 
+def _repays(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
+    """Each call has a fixed cost, and lays the weights out anew."""
+    if pixels == 1:
+        return not first.scope.training and kernel.size <= _MOST_FOR_ONE_ROW
+    if normalises or not first.scope.training or not isinstance(first.layer, Dense):
+        return True
+    return not dense.stays_on_one_core(*first.inputs, kernel)
+
+
 def _accepts(first: _First, *others: Site[Any]) -> bool:
     """One or two axes of positions, and no groups but one for each channel and filter."""
     if not in_float32(first, *others) or first.inputs[0].ndim < 2:
@@ -77,6 +88,8 @@ def _accepts(first: _First, *others: Site[Any]) -> bool:
     (x,), geometry, (norm, add, _, pool) = first.inputs, _geometry(first), _Followers.of(others)
     kernel, _ = _weights(first)
     shape = _after(geometry, x.shape, kernel.shape[-1])
+    if not _repays(first, kernel, math.prod(shape[:-1]), bool(norm)):
+        return False
     if add and [other.shape for other in add.inputs] != [shape]:
         return False
     if norm and norm.scope.training and norm.scope.mask() is not None:

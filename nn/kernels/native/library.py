@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.core import JaxprEqn
 
-TARGET = "axonal"
+_TARGET = "axonal"
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")
 
 Shape = tuple[int, ...]
@@ -24,7 +25,7 @@ def _load() -> ctypes.CDLL:
         raise OSError("they were not built when Axonal was installed")
     library = ctypes.CDLL(found.origin)
     library.axonal_choose.restype = ctypes.c_bool
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.axonal_handler), platform="cpu")
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.axonal_handler), platform="cpu")
     return library
 
 
@@ -48,6 +49,11 @@ def available() -> bool:
         return False
 
 
+def is_call(equation: JaxprEqn) -> bool:
+    """Whether an operation of a traced program runs a routine."""
+    return equation.primitive.name == "ffi_call" and equation.params["target_name"] == _TARGET
+
+
 def call(
     routine: str,
     inputs: Mapping[str, Array],
@@ -68,7 +74,7 @@ def call(
     positions = {name: position for position, name in enumerate([*inputs, *outputs])}
     given = {"flops": flops, **positions, **options}
     attributes = {name: _attribute(value) for name, value in given.items() if value is not None}
-    run = jax.ffi.ffi_call(TARGET, specs, vmap_method="sequential")
+    run = jax.ffi.ffi_call(_TARGET, specs, vmap_method="sequential")
     results = run(*inputs.values(), routine=routine, **attributes)
     return dict(zip(outputs, results, strict=True))
 
