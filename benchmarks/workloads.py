@@ -142,7 +142,10 @@ def lstm2(batch: int, steps: int, features: int, units: int) -> Workload:
 _BLOCK = 4 * WIDTH**2 + 2 * WIDTH * HIDDEN + 2 * TOKENS * WIDTH
 _TRANSFORMER = TOKENS * (2 * _BLOCK + WIDTH * VOCABULARY)
 _CNN = 11**2 * 9 * 32 * 64 + 5**2 * 64 * 10
-_RESNET, _RESNET18 = _residual_products(RESIDUAL_BLOCKS, 32), _residual_products(RESNET18_BLOCKS, 56)
+_RESNET, _RESNET18 = (
+    _residual_products(RESIDUAL_BLOCKS, 32),
+    _residual_products(RESNET18_BLOCKS, 56),
+)
 
 WORKLOADS = {
     "forecast": Workload("forecast", "regression", (30, 3), 32, 8000, 90 * 128, 128),

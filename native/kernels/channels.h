@@ -21,7 +21,10 @@ template <typename Body>
 class ChannelSums {
  public:
   ChannelSums(Index parts, Index channels)
-      : parts_(parts), channels_(channels), stride_(round_up(channels, 16)), sums_(parts * stride_) {}
+      : parts_(parts),
+        channels_(channels),
+        stride_(round_up(channels, 16)),
+        sums_(parts * stride_) {}
 
   // A part, with these channels set to 0.
   float* begin(Index part, Range columns) const {

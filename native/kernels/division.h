@@ -20,7 +20,8 @@ class Division {
   Division(const Geometry& g, const Threads& threads)
       : work(g.images * g.plane.outputs() * (g.plane.taps() * g.depth() + kEndingWork) *
              round_up(g.filters, kLanes)),
-        runs(g.images, power_of_two(g.images * g.plane.outputs() / run_pixels(g)) * (g.plane.outputs() >= run_pixels(g) ? 2 : 1)),
+        runs(g.images, power_of_two(g.images * g.plane.outputs() / run_pixels(g)) *
+                           (g.plane.outputs() >= run_pixels(g) ? 2 : 1)),
         g_(g),
         threads_(threads) {}
 

@@ -49,7 +49,8 @@ class Ending {
   }
 
   Affine affine(Index j, Index lanes) const {
-    return {load_or(0, centre_, j, lanes), load_or(1, gain_, j, lanes), load_or(0, shift_, j, lanes)};
+    return {load_or(0, centre_, j, lanes), load_or(1, gain_, j, lanes),
+            load_or(0, shift_, j, lanes)};
   }
 
   // Where a block starts in an array of the whole batch, before the pool and after it.

@@ -10,7 +10,10 @@ namespace axonal::INSTRUCTION_SET {
 class EndingGradient {
  public:
   EndingGradient(const Call& call, const Geometry& g, Index blocks)
-      : ending_(call, g), count_(g.images * g.plane.outputs()), plain_(blocks, g.filters), scaled_(blocks, g.filters) {
+      : ending_(call, g),
+        count_(g.images * g.plane.outputs()),
+        plain_(blocks, g.filters),
+        scaled_(blocks, g.filters) {
     const Shape before{g.images, g.plane.y.outputs, g.plane.x.outputs, g.filters};
     const Shape after{g.images, ending_.last.y.outputs, ending_.last.x.outputs, g.filters};
     by_y_ = call.input("by_y", after);
@@ -119,7 +122,8 @@ class EndingGradient {
         Vector sum{}, product{};
         for (Index at = some.start * stride + j; at < some.end() * stride; at += stride) {
           const Vector centred = load_or(0, step.z, at, lanes) - affine.centre;
-          const Vector input = centred * affine.gain + affine.shift + load_or(0, step.residual, at, lanes);
+          const Vector input =
+              centred * affine.gain + affine.shift + load_or(0, step.residual, at, lanes);
           const Vector grad = function.backward(input, load(step.grad + at, lanes));
           sum += grad;
           product += grad * centred;

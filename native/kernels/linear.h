@@ -28,9 +28,13 @@ inline void linear(const Call& call, const Threads& threads) {
 
   const auto convolve = [&](const Block& block, float* z) {
     const Index next = block.number + 1, outputs = g.output_values();
-    Ahead::own().wish({division.span(ending.normalises ? nullptr : ending.residual, block.number, outputs),
-                       division.span(x, next, g.input_values()),
-                       division.span(saved != nullptr ? saved : ending.pool ? nullptr : y, next, outputs)});
+    Ahead::own().wish(
+        {division.span(ending.normalises ? nullptr : ending.residual, block.number, outputs),
+         division.span(x, next, g.input_values()),
+         division.span(saved != nullptr ? saved
+                       : ending.pool    ? nullptr
+                                        : y,
+                       next, outputs)});
     map->apply(x + block.images.start * g.input_values(), block.images.count, block.columns, z);
   };
   // Gives a block's `y`. Its `z` goes where the gradient needs it, or else where `y` will be.
@@ -104,7 +108,8 @@ inline void linear_backward(const Call& call, const Threads& threads) {
   const Geometry g(call);
   const float* x = read_x(call, g);
   const float* kernel = read_kernel(call, g);
-  float* by_x = call.optional_output("by_x", {g.images, g.plane.y.size, g.plane.x.size, g.channels});
+  float* by_x =
+      call.optional_output("by_x", {g.images, g.plane.y.size, g.plane.x.size, g.channels});
   float* by_kernel =
       call.optional_output("by_kernel", {g.plane.y.window, g.plane.x.window, g.depth(), g.filters});
   const Division division(g, threads);
@@ -139,9 +144,11 @@ inline void linear_backward(const Call& call, const Threads& threads) {
         const auto [by_y, z, residual] = ending.reads();
         const Index inputs = g.input_values(), outputs = g.output_values();
         Ahead::own().wish({division.span(by_x, run, inputs), division.span(by_y, run + 1, outputs),
-                           division.span(z, run + 1, outputs), division.span(residual, run + 1, outputs),
+                           division.span(z, run + 1, outputs),
+                           division.span(residual, run + 1, outputs),
                            division.span(x, run + 1, inputs)});
-        const float* by_z = unchanged != nullptr ? unchanged + images.start * g.output_values() : own.data();
+        const float* by_z =
+            unchanged != nullptr ? unchanged + images.start * g.output_values() : own.data();
         to_kernel(part, run, {0, g.filters}, by_z);
         to_input(images, {0, g.channels}, by_z);
       }

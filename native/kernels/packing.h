@@ -65,7 +65,8 @@ class Packed {
       for (Index j = columns.start; j < columns.end(); j += kLanes) {
         const Index width = panel_.width_at(j - j % kStrip), lanes = columns.end() - j;
         float* to = at(rows.start, j);
-        for (Index k = start; k < end; ++k) store(to + k * width, load(from + k * stride + j, lanes));
+        for (Index k = start; k < end; ++k)
+          store(to + k * width, load(from + k * stride + j, lanes));
       }
     }
   }

@@ -58,7 +58,8 @@ class Pool {
   };
 
   static bool tiles(const Axis& axis) {
-    return axis.window == axis.stride && axis.before == 0 && axis.outputs * axis.window == axis.size;
+    return axis.window == axis.stride && axis.before == 0 &&
+           axis.outputs * axis.window == axis.size;
   }
 
   // Calls `body(offset of the output, taps, end of taps)` with the taps that lie inside the image.

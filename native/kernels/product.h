@@ -54,7 +54,8 @@ template <int Rows, int Vectors>
       }
     }
   };
-  if (columns < Vectors * kLanes) return finish(columns - (Vectors - 1) * kLanes, write == Write::kAdd);
+  if (columns < Vectors * kLanes)
+    return finish(columns - (Vectors - 1) * kLanes, write == Write::kAdd);
   write == Write::kAdd ? finish(kLanes, true) : finish(kLanes, false);
 }
 

@@ -1,7 +1,7 @@
 // An LSTM or a GRU over a whole sequence. A task takes its own rows through every step.
 //
-// The backward routine gives the gates' gradients. Those of the kernels and of the input follow from
-// them as for a dense layer, over all steps at once.
+// The backward routine gives the gates' gradients. Those of the kernels and of the input follow
+// from them as for a dense layer, over all steps at once.
 #pragma once
 
 #include "cells.h"
@@ -81,7 +81,8 @@ void recur(const Call& call, const Threads& threads) {
           Vector from_input[Cell::kGates], from_state[Cell::kGates], kept[Cell::kKept];
           for (Index gate = 0, at = j; gate < Cell::kGates; ++gate, at += units) {
             from_input[gate] = load(input + i * width + at, lanes) + load_or(0, bias, at, lanes);
-            from_state[gate] = load(state + i * width + at, lanes) + load_or(0, state_bias, at, lanes);
+            from_state[gate] =
+                load(state + i * width + at, lanes) + load_or(0, state_bias, at, lanes);
           }
           const State old{load(h + own + j, lanes), load(c + own + j, lanes)};
           const State next = Cell::forward(from_input, from_state, old, kept);
@@ -106,7 +107,8 @@ void recur_backward(const Call& call, const Threads& threads) {
   const float* old_h = call.input("old_h", {r.batch, r.length, units});
   const float* saved = call.input("kept", {r.batch, r.length, Cell::kKept, units});
   float* by_input = call.output("by_input", {r.batch, r.length, width});
-  float* by_state = Cell::kSharesAdd ? by_input : call.output("by_state", {r.batch, r.length, width});
+  float* by_state =
+      Cell::kSharesAdd ? by_input : call.output("by_state", {r.batch, r.length, width});
   float* by_h = call.output("by_h", {r.batch, units});
   float* by_c = call.output("by_c", {r.batch, units});
   copy(by_h, call.input("by_last_h", {r.batch, units}), r.batch * units);
@@ -116,7 +118,8 @@ void recur_backward(const Call& call, const Threads& threads) {
   const Indices depth = steps(width, 1);
 
   r.each_run([&](Range rows) {
-    const Indices h_rows = steps(rows.count, units), gate_rows = steps(rows.count, r.length * width);
+    const Indices h_rows = steps(rows.count, units),
+                  gate_rows = steps(rows.count, r.length * width);
     for (Index step = r.length - 1; step >= 0; --step) {
       const Index first = rows.start * r.length + r.time(step);
       for (Index i = 0; i < rows.count; ++i) {
@@ -131,10 +134,11 @@ void recur_backward(const Call& call, const Threads& threads) {
           for (Index k = 0; k < Cell::kKept; ++k) {
             kept[k] = load(saved + (place * Cell::kKept + k) * units + j, lanes);
           }
-          const State by_next{load(by_h + own + j, lanes) + load_or(0, by_y, place * units + j, lanes),
-                              load(by_c + own + j, lanes)};
-          const State by_old =
-              Cell::backward(kept, load(old_h + place * units + j, lanes), by_next, to_input, to_state);
+          const State by_next{
+              load(by_h + own + j, lanes) + load_or(0, by_y, place * units + j, lanes),
+              load(by_c + own + j, lanes)};
+          const State by_old = Cell::backward(kept, load(old_h + place * units + j, lanes), by_next,
+                                              to_input, to_state);
           store(by_h + own + j, by_old.h, lanes);
           store(by_c + own + j, by_old.c, lanes);
           for (Index gate = 0, at = place * width + j; gate < Cell::kGates; ++gate, at += units) {

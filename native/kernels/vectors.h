@@ -45,7 +45,8 @@ inline void store_bytes(std::uint8_t* to, Integers values, Index count) {
 // constant, so that the compiler drops the checks on it.
 template <typename Body>
 [[gnu::always_inline]] inline void each_vector(Index start, Index end, Body body) {
-  for (; start + kLanes <= end; start += kLanes) body(start, std::integral_constant<Index, kLanes>{});
+  for (; start + kLanes <= end; start += kLanes)
+    body(start, std::integral_constant<Index, kLanes>{});
   if (start < end) body(start, end - start);
 }
 

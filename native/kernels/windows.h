@@ -142,7 +142,8 @@ class Windows {
     const Index line = x_.destinations * filters_, taps = static_cast<Index>(down.taps.size());
     const Index corner = lines_.start * frame_line() + columns_.start * channels_;
     const Indices places = grid(down.places, band_, line, across.places, filters_);
-    const Indices starts = grid(down.starts, band_, frame_line(), across.starts, channels_, -corner);
+    const Indices starts =
+        grid(down.starts, band_, frame_line(), across.starts, channels_, -corner);
     return {{nested(steps(images_, y_.destinations * line), places),
              nested(steps(images_, lines_.count * frame_line()), starts),
              grid(down.taps, taps, frame_line(), across.taps, channels_),

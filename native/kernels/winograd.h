@@ -30,7 +30,8 @@ class Tiles {
         windows_(sweep(g.plane.y), sweep(g.plane.x), 4, channels, filters, most_images) {}
 
   // Calls `body(transformed, corners, count)` for runs of at most `most` tiles. The value of tile
-  // `i` for product `p` and channel `c` is `transformed[p * spacing(most, channels) + i * channels + c]`.
+  // `i` for product `p` and channel `c` is `transformed[p * spacing(most, channels) + i * channels
+  // + c]`.
   template <typename Body>
   void each_run(const float* from, Index images, Index most, Body body) const {
     const Stencil& stencil = windows_.stencils()[0];
@@ -80,7 +81,8 @@ class Tiles {
     for (Index image = piece.images.start; image < piece.images.end(); ++image) {
       for (Index y = 2 * piece.lines.start; y < 2 * piece.lines.end(); y += 2) {
         for (Index x = 0; x < width_; x += 2) {
-          const Index at = ((image * height_ + y) * width_ + x) * filters, under = at + width_ * filters;
+          const Index at = ((image * height_ + y) * width_ + x) * filters,
+                      under = at + width_ * filters;
           const bool wide = x + 1 < width_, high = y + 1 < height_;
           corners.push_back({at, wide ? at + filters : -1, high ? under : -1,
                              wide && high ? under + filters : -1});

@@ -40,7 +40,9 @@ void transform_input(const float* tile, Index line, Index pixel, float* to, Inde
                      Lanes lanes) {
   on_both_axes<4, 4>(
       [=](Index y, Index x) { return load(tile + y * line + x * pixel, lanes); },
-      [](const auto& d) { return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; },
+      [](const auto& d) {
+        return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
+      },
       [=](Index y, Index x, Vector v) { store(to + (4 * y + x) * apart, v, lanes); });
 }
 
@@ -56,12 +58,13 @@ inline void transform_kernel(float* const (&places)[16], Index at) {
 template <typename Lanes>
 void transform_output(const float* products, Index apart, float* to, std::array<Index, 4> corners,
                       Lanes lanes) {
-  on_both_axes<4, 2>(
-      [=](Index y, Index x) { return load(products + (4 * y + x) * apart, lanes); },
-      [](const auto& m) { return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; },
-      [=](Index y, Index x, Vector v) {
-        if (corners[2 * y + x] >= 0) store(to + corners[2 * y + x], v, lanes);
-      });
+  on_both_axes<4, 2>([=](Index y, Index x) { return load(products + (4 * y + x) * apart, lanes); },
+                     [](const auto& m) {
+                       return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
+                     },
+                     [=](Index y, Index x, Vector v) {
+                       if (corners[2 * y + x] >= 0) store(to + corners[2 * y + x], v, lanes);
+                     });
 }
 
 template <typename Lanes>
@@ -71,23 +74,24 @@ void transform_output_gradient(const float* from, std::array<Index, 4> corners, 
       [=](Index y, Index x) {
         return corners[2 * y + x] >= 0 ? load(from + corners[2 * y + x], lanes) : Vector{};
       },
-      [](const auto& g) { return Line<4>{g[0], g[0] + g[1], g[0] - g[1], -g[1]}; },
+      [](const auto& g) {
+        return Line<4>{g[0], g[0] + g[1], g[0] - g[1], -g[1]};
+      },
       [=](Index y, Index x, Vector v) { store(to + (4 * y + x) * apart, v); });
 }
 
 template <typename Lanes>
 void transform_kernel_gradient(const float* products, Index apart, float* to, Index tap,
                                Lanes lanes, Write write) {
-  on_both_axes<4, 3>(
-      [=](Index y, Index x) { return load(products + (4 * y + x) * apart, lanes); },
-      [](const auto& u) {
-        const Vector middle = (u[1] + u[2]) * 0.5F;
-        return Line<3>{u[0] + middle, (u[1] - u[2]) * 0.5F, middle + u[3]};
-      },
-      [=](Index y, Index x, Vector v) {
-        float* place = to + (3 * y + x) * tap;
-        write == Write::kAdd ? add_to(place, v, lanes) : store(place, v, lanes);
-      });
+  on_both_axes<4, 3>([=](Index y, Index x) { return load(products + (4 * y + x) * apart, lanes); },
+                     [](const auto& u) {
+                       const Vector middle = (u[1] + u[2]) * 0.5F;
+                       return Line<3>{u[0] + middle, (u[1] - u[2]) * 0.5F, middle + u[3]};
+                     },
+                     [=](Index y, Index x, Vector v) {
+                       float* place = to + (3 * y + x) * tap;
+                       write == Write::kAdd ? add_to(place, v, lanes) : store(place, v, lanes);
+                     });
 }
 
 }  // namespace axonal::INSTRUCTION_SET

@@ -93,7 +93,9 @@ def lower(
         for kernel in KERNELS.get(platform, ())
         if fast and mode in kernel.modes and (kernel.repeats or not deterministic)
         if kernel.present()
-        for calls in sorted((kernel.pattern.match(c, graph) for c in graph.calls), key=len, reverse=True)
+        for calls in sorted(
+            (kernel.pattern.match(c, graph) for c in graph.calls), key=len, reverse=True
+        )
         if calls and allowed(kernel, calls)
     )
     rank = {match: number for number, match in enumerate(found)}

@@ -104,9 +104,7 @@ class Recurrent(Layer):
             kept = tuple(jnp.where(real, a, b) for a, b in zip(new, old, strict=True))
             return kept, jnp.where(real, new[0], 0)
 
-        return jax.lax.scan(
-            step, carry, (projected, mask), reverse=self.reverse, unroll=unroll
-        )
+        return jax.lax.scan(step, carry, (projected, mask), reverse=self.reverse, unroll=unroll)
 
     def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
         """One step, from the input's share of the gates and what `cell_weights` gave."""

@@ -50,7 +50,9 @@ BATCH_NORM = Kernel(
 )
 
 
-def scale_and_bias(site: Site[BatchNorm | LayerNorm | RMSNorm], channels: int) -> tuple[Array, Array]:
+def scale_and_bias(
+    site: Site[BatchNorm | LayerNorm | RMSNorm], channels: int
+) -> tuple[Array, Array]:
     """A norm's parameters, with ones and zeros for those that it lacks."""
     layer, scope, shape = site.layer, site.scope, (channels,)
     scale = scope.param("scale", shape, "ones") if layer.use_scale else jnp.ones(shape, scope.dtype)

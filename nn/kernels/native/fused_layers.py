@@ -115,14 +115,22 @@ def _run(first: _First, *others: Site[Any]) -> Array:
     followers, filters = _Followers.of(others), kernel.shape[-1]
     norm, add, _, pool = followers
     x = x if isinstance(first.layer, Dense) else zero_masked(first.scope, x)
-    shape, pooled, scale, shift, epsilon = _after(geometry, x.shape, filters), None, None, bias, None
+    shape, pooled, scale, shift, epsilon = (
+        _after(geometry, x.shape, filters),
+        None,
+        None,
+        bias,
+        None,
+    )
     if norm:
         scale, shift = scale_and_bias(norm, filters)
         if norm.scope.training:
             epsilon = float(norm.layer.epsilon)  # The batch's mean cancels the bias.
         else:
             scale, shift = norm.layer.folded(norm.scope, scale, shift, bias)
-    windows = POINT if _is_pointwise(geometry) and not pool else Windows.all(geometry, x.shape[1:-1])
+    windows = (
+        POINT if _is_pointwise(geometry) and not pool else Windows.all(geometry, x.shape[1:-1])
+    )
     if pool:
         pooled = Windows.all(pool.layer.geometry(shape), shape[1:-1])
         if not (add or epsilon):

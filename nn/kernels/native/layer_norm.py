@@ -23,7 +23,11 @@ class _RowNorm(Operation):
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         x = given["x"]
-        outputs = {"y": x.shape, "mean": (x.size // x.shape[-1],), "inverse_deviation": (x.size // x.shape[-1],)}
+        outputs = {
+            "y": x.shape,
+            "mean": (x.size // x.shape[-1],),
+            "inverse_deviation": (x.size // x.shape[-1],),
+        }
         found = library.call("layer_norm", given, outputs, 7 * x.size, **vars(self))
         return {"y": found.pop("y")}, found
 

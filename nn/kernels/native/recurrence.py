@@ -77,7 +77,11 @@ def _through_product(
     arrays: Named, names: tuple[str, str, str], grad: Array, wanted: Collection[str]
 ) -> Named:
     """The wanted gradients of the input, kernel and bias that have these names."""
-    roles = {role: name for role, name in zip(("x", "kernel", "shift"), names, strict=True) if name in arrays}
+    roles = {
+        role: name
+        for role, name in zip(("x", "kernel", "shift"), names, strict=True)
+        if name in arrays
+    }
     given = {role: arrays[name] for role, name in roles.items()}
     asked = [role for role, name in roles.items() if name in wanted]
     found = Linear().backward(given, {}, {"y": grad}, asked)
@@ -88,7 +92,10 @@ def _run(site: Site[LSTM | GRU]) -> Arrays:
     layer = site.layer
 
     def recur(scope: Scope, x: Array, carry: Carry, mask: Array | None) -> tuple[Carry, Array]:
-        (kernel, bias), (recurrent, *rest) = layer.input_weights(scope, x), layer.cell_weights(scope, 3)
+        (kernel, bias), (recurrent, *rest) = (
+            layer.input_weights(scope, x),
+            layer.cell_weights(scope, 3),
+        )
         real = None if mask is None else jnp.broadcast_to(mask[..., 0], x.shape[:2])
         found = _Recur(layer)(
             x=x.swapaxes(0, 1),

@@ -43,7 +43,9 @@ def outputs_and_gradients(model, plan, mode, weights, inputs, frozen=()):
             frozen=frozen,
         )
         outputs = jax.tree.leaves(result.outputs(model.graph, model.precision))
-        value = sum((y * np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)).sum() for y in outputs)
+        value = sum(
+            (y * np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)).sum() for y in outputs
+        )
         return value, (outputs, result.state)
 
     floats = {name: x for name, x in inputs.items() if x.dtype.kind == "f"}
@@ -52,7 +54,9 @@ def outputs_and_gradients(model, plan, mode, weights, inputs, frozen=()):
 
 def gappy_inputs(model, rows, rng, lengths=None):
     """Inputs whose masks have gaps anywhere, and a first row with nothing real."""
-    inputs = model.boundary.by_name(model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths))
+    inputs = model.boundary.by_name(
+        model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths)
+    )
     for name in inputs:
         if name.endswith("_mask"):
             inputs[name] = (rng.random(inputs[name].shape) < 0.7) & (np.arange(rows) > 0)[:, None]

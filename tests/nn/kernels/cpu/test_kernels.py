@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import gappy_inputs, noisy_weights, outputs_and_gradients, pick, sequence, sizes, window
+from kernel_cases import (
+    gappy_inputs,
+    noisy_weights,
+    outputs_and_gradients,
+    pick,
+    sequence,
+    sizes,
+    window,
+)
 
 from axonal import nn
 from axonal.nn.execution import compiler, marks

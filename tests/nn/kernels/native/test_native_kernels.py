@@ -124,7 +124,9 @@ class Example:
         lengths = {axis: int(axis.split("_")[1]) for axis in axes}
         self.inputs = gappy_inputs(self.model, rows, rng, lengths)
         self.weights = jax.tree.map(np.float32, noisy_weights(self.model, rng, 0.1))
-        self.mode, self.frozen = pick(rng, *[("training", ())] * 3, ("training", ("norm",)), ("inference", ()))
+        self.mode, self.frozen = pick(
+            rng, *[("training", ())] * 3, ("training", ("norm",)), ("inference", ())
+        )
 
     def native(self, weights, inputs):
         return outputs_and_gradients(self.model, FAST, self.mode, weights, inputs, self.frozen)
@@ -139,7 +141,9 @@ class Example:
         )
 
         def call(inputs):
-            given = jax.tree.map(lambda x: np.float64(x) if x.dtype.kind == "f" else x, (self.weights, inputs))
+            given = jax.tree.map(
+                lambda x: np.float64(x) if x.dtype.kind == "f" else x, (self.weights, inputs)
+            )
             with wide.precision.scope():
                 return jax.device_get(run(*given))
 
