@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2
+NATIVE := $(wildcard native/*.cc native/*.h native/kernels/*.h)
 
 .PHONY: help demo test test-slow test-all test-gpu lint docs bench
 
@@ -12,7 +13,7 @@ help:
 	@echo "make test-slow  the tests that need peers, notebooks or several processes"
 	@echo "make test-all   both"
 	@echo "make test-gpu   the layers, the kernels and resuming, on a GPU"
-	@echo "make lint       ruff and mypy"
+	@echo "make lint       ruff, mypy, clang-format and clang-tidy"
 	@echo "make docs       build the manual in site/"
 	@echo "make bench      compare with Keras, PyTorch and plain JAX; takes ARGS=--help"
 	@echo "PYTHON=... chooses the interpreter of a new environment, and VENV=... its folder."
@@ -41,6 +42,9 @@ lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	clang-format --dry-run --Werror $(NATIVE)
+	clang-tidy --quiet $(filter-out %avx512.cc %portable.cc,$(filter %.cc,$(NATIVE))) -- -std=c++17 \
+		-Wall -Wextra -isystem $$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')
 
 docs: $(VENV)/.extra-dev
 	$(BIN)/mkdocs build --strict
@@ -55,7 +59,7 @@ $(BIN)/pip:
 		echo "Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.extra-%: pyproject.toml | $(BIN)/pip
+$(VENV)/.extra-%: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@
 

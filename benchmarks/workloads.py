@@ -17,7 +17,7 @@ PREDICT_ROWS = 256
 EMBEDDING_LIMIT = 0.05  # Tables start uniform within this, by default in Axonal and Keras.
 RESIDUAL_BLOCKS = ((16, 16, 1), (16, 32, 2), (32, 64, 2))  # Channels in, channels out, stride.
 
-# ResNet-18's blocks in the same terms, and the depthwise and pointwise pairs of MobileNet at half width.
+# In the same terms: ResNet-18, and MobileNet's depthwise and pointwise pairs at half width.
 RESNET18_BLOCKS = (
     *((64, 64, 1), (64, 64, 1), (64, 128, 2), (128, 128, 1)),
     *((128, 256, 2), (256, 256, 1), (256, 512, 2), (512, 512, 1)),

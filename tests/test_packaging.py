@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PARTS = ("data", "nn", "train")
+ROUTINES = "axonal/nn/kernels/native/_routines.abi3.so"
 
 MAIN_PROGRAM = """
 import numpy as np
@@ -34,6 +36,7 @@ run = trainer.fit(
 assert run.history["val_mae"][-1] < run.history["val_mae"][0]
 assert model.predict(run.weights, x[:5]).shape == (5, 1)
 nn.save("forecast.safetensors", model, run.weights)
+print(model.trace())
 print(*(module.__file__ for module in (axonal, data, nn, train)), sep="\\n")
 """
 
@@ -58,7 +61,7 @@ def installed_files():
     for top in ("axonal", *PARTS):
         for folder, _, names in os.walk(ROOT / top):  # It does not follow the links in axonal/.
             for path in (Path(folder, name) for name in names):
-                if path.suffix != ".pyc" and not path.name.startswith("."):
+                if path.suffix not in (".pyc", ".so") and not path.name.startswith("."):
                     prefix = "" if top == "axonal" else "axonal/"
                     if path.relative_to(ROOT / top).as_posix() not in PARTS:
                         files[prefix + path.relative_to(ROOT).as_posix()] = path
@@ -85,10 +88,10 @@ def test_importing_changes_no_setting_starts_no_backend_and_loads_nothing_heavy(
 def clone(tmp_path_factory):
     """A repository of the working tree as it is now, so that builds leave the checkout alone."""
     clone = tmp_path_factory.mktemp("clone")
-    for name in ("axonal", *PARTS):
-        ignore = shutil.ignore_patterns("__pycache__")
+    for name in ("axonal", "native", *PARTS):
+        ignore = shutil.ignore_patterns("__pycache__", "*.so")
         shutil.copytree(ROOT / name, clone / name, symlinks=True, ignore=ignore)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
     git = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid")
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Copy the tree"]):
@@ -96,34 +99,63 @@ def clone(tmp_path_factory):
     return clone
 
 
-@pytest.fixture(scope="module")
-def wheel(clone, tmp_path_factory):
-    """Built from a source distribution, as `python -m build` does by default."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-P", "-m", "build", "--outdir", folder, clone)
-    return next(folder.glob("*.whl"))
+def install(requirement, site, **environment):
+    """The environment in which this installation is the one that Python imports."""
+    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"
+    run(*pip, "--target", site, requirement, env=os.environ | environment)
+    return os.environ | {"PYTHONPATH": str(site)}
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_exactly_the_files_of_the_tree(wheel):
-    with zipfile.ZipFile(wheel) as archive:
-        names = [name for name in archive.namelist() if ".dist-info/" not in name]
-    assert sorted(names) == sorted(installed_files())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "clone"])
-def test_the_main_program_runs_installed_beside_a_users_train_and_data(source, request, tmp_path):
-    path = request.getfixturevalue(source)
-    site, project = tmp_path / "site", tmp_path / "project"
-    requirement = path if source == "wheel" else f"git+{path.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("compiles", [True, False], ids=["compiler", "none"])
+def test_the_main_program_runs_installed_beside_a_users_train_and_data(
+    compiles, source, clone, tmp_path
+):
+    site, project, requirement = tmp_path / "site", tmp_path / "project", f"git+{clone.as_uri()}"
+    compiler = {} if compiles else dict.fromkeys(("CC", "CXX"), str(tmp_path / "no-compiler"))
+    if source == "wheel":  # From a source distribution, as `python -m build` does by default.
+        build = sys.executable, "-P", "-m", "build", "--outdir", tmp_path, clone
+        run(*build, env=os.environ | compiler)
+        (requirement,) = tmp_path.glob("*.whl")
+        with zipfile.ZipFile(requirement) as archive:
+            names = [name for name in archive.namelist() if ".dist-info/" not in name]
+        assert sorted(names) == sorted([*installed_files(), *[ROUTINES] * compiles])
+    options = {"cwd": project, "env": install(requirement, site, **compiler)}
     (project / "data").mkdir(parents=True)
     (project / "data" / "__init__.py").write_text("raise ImportError('this is not axonal.data')")
     (project / "train.py").write_text(MAIN_PROGRAM)
-    options = {"cwd": project, "env": os.environ | {"PYTHONPATH": str(site)}}
 
     printed = run(sys.executable, "train.py", **options)
     assert "11,777" in printed
+    assert ("# kernel native_dense:" if compiles else "# kernel dense:") in printed
     assert all(Path(line).is_relative_to(site) for line in printed.splitlines()[-4:])
     assert "11,777" in run(site / "bin" / "axonal", "summary", "forecast.safetensors", **options)
+    report = json.loads(run(site / "bin" / "axonal", "doctor", "--json", **options))
+    fixes = [f["fix"] for f in report["findings"] if f["code"] == "no-native-kernels"]
+    assert bool(report["native_kernels"]) == compiles
+    assert ["C++17 compiler" in fix for fix in fixes] == [True] * (not compiles)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's runtime libraries")
+def test_the_native_kernels_pass_their_tests_under_address_sanitizer(clone, tmp_path):
+    flags = dict.fromkeys(("CFLAGS", "CXXFLAGS"), "-fsanitize=address")
+    environment = install(f"git+{clone.as_uri()}", tmp_path, **flags)
+    assert b"__asan_report_load" in (tmp_path / ROUTINES).read_bytes()
+    runtimes = (run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
+    environment["LD_PRELOAD"] = " ".join(map(str.strip, runtimes))
+    environment["ASAN_OPTIONS"] = "detect_leaks=0"  # Python frees little when it exits.
+    python, options = (sys.executable, "-P"), {"cwd": ROOT, "env": environment}
+    assert str(tmp_path) in run(*python, "-c", "import axonal; print(axonal.__file__)", **options)
+    chosen = "tests/nn/kernels/native", "-k", "matches or refuses"
+    run(*python, "-m", "pytest", "-q", "--capture=sys", *chosen, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="no cross-compiler")
+def test_the_native_kernels_build_for_arm(clone, tmp_path):
+    compiler = dict.fromkeys(("CC", "CXX"), "aarch64-linux-gnu-g++") | {"CFLAGS": "-O3"}
+    linker = dict.fromkeys(("LDSHARED", "LDCXXSHARED"), "aarch64-linux-gnu-g++ -shared")
+    install(f"git+{clone.as_uri()}", tmp_path, **compiler, **linker)
+    assert (tmp_path / ROUTINES).read_bytes()[18] == 183  # The ELF header's number for AArch64.

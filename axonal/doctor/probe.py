@@ -31,6 +31,8 @@ class Probe:
         platforms: The platforms that started, empty if JAX refused, `None` if it never answered.
         devices: For each device its `name`, its `kind`, and the `error` of its training step.
         plugin_errors: The failures of plugins, which JAX only logs.
+        instruction_set: The one in which the native kernels run, if they do.
+        native_error: Why they do not.
         stderr: What the child wrote, by line.
     """
 
@@ -40,6 +42,8 @@ class Probe:
     platforms: list[str] | None = None
     devices: list[dict[str, str]] = field(default_factory=list)
     plugin_errors: list[str] = field(default_factory=list)
+    instruction_set: str = ""
+    native_error: str = ""
     stderr: list[str] = field(default_factory=list)
 
 
@@ -124,6 +128,14 @@ def _examine(tell: Callable[..., None]) -> None:
         raise
     platforms = [name for name in dict.fromkeys([best, *PLATFORMS]) if local(name)]
     tell(platforms=platforms)
+
+    tell(stage="loading the native kernels")
+    from axonal.nn.kernels.native import library
+
+    try:
+        tell(instruction_set=library.start())
+    except OSError as error:
+        tell(native_error=str(error))
 
     results = []
     for platform in dict.fromkeys(local(name)[0].platform for name in platforms):

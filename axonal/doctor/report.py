@@ -42,12 +42,13 @@ class Report:
             "status": self.status,
             **asdict(self.machine),
             "devices": self.probe.devices,
+            "native_kernels": self.probe.instruction_set or None,
             "findings": [asdict(finding) for finding in self.findings],
         }
         return json.dumps(report, indent=2)
 
     def __str__(self) -> str:
-        machine = self.machine
+        machine, native = self.machine, self.probe.instruction_set
         sections = {
             "System": [machine.system + (f", WSL {machine.wsl}" if machine.wsl else "")],
             "Versions": _pairs({"axonal": __version__, **machine.versions}),
@@ -55,6 +56,7 @@ class Report:
             "GPUs": list(machine.gpus or machine.vendors),
             "Drivers": _pairs(machine.drivers),
             "Environment": [f"{name}={value!r}" for name, value in machine.environment.items()],
+            "Native code": [native] if native else [],
             "Devices": [
                 f"{d['name']} ({d['kind']}): {'FAILED' if d['error'] else 'training step passed'}"
                 for d in self.probe.devices
@@ -82,6 +84,16 @@ def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Ite
     codes = {finding.code for finding in known}
     for error in probe.plugin_errors:
         yield _plugin_failure(error)
+    if probe.native_error:
+        yield Finding(
+            "no-native-kernels",
+            f"The native CPU kernels are missing: {probe.native_error}. Everything works without "
+            "them, but on a CPU it takes up to three times as long.",
+            "Install a C++17 compiler (`apt install g++`, or `xcode-select --install` on macOS), "
+            "then run `pip install --force-reinstall --no-deps --no-cache-dir -v .` in a clone of "
+            "Axonal. Its output shows any error from the compiler.",
+            "note",
+        )
     for device in probe.devices:
         if device["error"]:
             yield Finding(

@@ -164,7 +164,7 @@ class GraphPass:
             self._use[call],
             unroll=self.lowering.plan.unroll,
         )
-        return Site(call.layer, scope, inputs, name in self.frozen)
+        return Site(call.layer, scope, inputs)
 
     def _collect(self, call: Call, scope: Scope) -> None:
         name, result = self.graph.name(call), self.result

@@ -68,7 +68,7 @@ def _problem(
             scope = Scope(
                 like.training, dtype, like.full, "", call.inputs, inputs, real, key, rows, params
             )
-            return run(Site(call.layer, scope, inputs, frozen=False))
+            return run(Site(call.layer, scope, inputs))
 
         y, backward = jax.vjp(outputs, *arguments)
         return y, backward(jax.tree.map(_direction, y)) if like.training else ()

@@ -49,7 +49,7 @@ def slow_in_loops(jaxpr: Jaxpr) -> bool:
 
 
 def mostly_native(jaxpr: Jaxpr) -> bool:
-    """Whether native kernels, which share their own work among the cores, do most of a program's."""
+    """Whether native kernels, which divide their own work among cores, outweigh XLA's products."""
     balance = 0
     for equation in marks.equations(jaxpr):
         by_xla = equation.primitive.name in ("dot_general", "conv_general_dilated")

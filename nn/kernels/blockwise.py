@@ -5,7 +5,6 @@ The backward pass computes each block's scores again, so none are kept.
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +20,20 @@ BLOCK = 256
 _STAIRS = 4  # Causal blocks read only the keys up to the end of their stair.
 
 
-def accepts(site: Site[Attention]) -> bool:
+def _accepts(site: Site[Attention]) -> bool:
     """Queries and keys that are both longer than two blocks."""
     return min(x.shape[1] for x in site.inputs) > 2 * BLOCK
 
 
-def run(site: Site[Attention], mix: Callable[..., Array] | None = None) -> Array:
-    """`mix` may be a faster equivalent of the layer's own, for each block."""
-    attend = functools.partial(_attend, site.layer, mix or site.layer.mix)
-    return site.layer.run(site.scope, *site.inputs, attend=attend)
+def _run(site: Site[Attention]) -> Array:
+    return site.layer.run(site.scope, *site.inputs, attend=functools.partial(_attend, site.layer))
 
 
-KERNEL = Kernel("blockwise_attention", Chain(Attention), run, accepts)
+KERNEL = Kernel("blockwise_attention", Chain(Attention), _run, _accepts)
 
 
 def _attend(
-    layer: Attention,
-    mix: Callable[..., Array],
-    scope: Scope,
-    query: Array,
-    key: Array,
-    value: Array,
-    real: Array | None,
+    layer: Attention, scope: Scope, query: Array, key: Array, value: Array, real: Array | None
 ) -> Array:
     (batch, queries, *heads, size), keys = query.shape, key.shape[1]
     toss = coins(scope, 1 - layer.dropout) if scope.training and layer.dropout else None
@@ -55,7 +46,7 @@ def _attend(
         lines = head * np.uint32(queries) + rows.astype(jnp.uint32).reshape(1, 1, -1, 1)
         places = lines * np.uint32(keys) + jnp.arange(seen, dtype=jnp.uint32).reshape(1, 1, 1, -1)
         kept = toss(places) if toss else None
-        return mix(scope, query, key[:, :seen], value[:, :seen], allowed, kept)
+        return layer.mix(scope, query, key[:, :seen], value[:, :seen], allowed, kept)
 
     count = math.ceil(queries / BLOCK)
     padded = jnp.pad(query, [(0, 0), (0, count * BLOCK - queries), (0, 0), (0, 0), (0, 0)])

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
+import jax.numpy as jnp
 from jax import Array
 
 from axonal.nn.kernels.patterns import Pattern
 from axonal.nn.layer import Layer
+from axonal.nn.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from axonal.nn.scope import Scope
 
 Mode = Literal["training", "inference"]
@@ -21,13 +23,11 @@ class Site(Generic[L]):
 
     Attributes:
         inputs: Those that come from outside the kernel's layers, in the scope's dtype.
-        frozen: Whether the layer's parameters need no gradient.
     """
 
     layer: L
     scope: Scope
     inputs: tuple[Array, ...]
-    frozen: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,3 +59,13 @@ class Kernel:
     tried: bool = False
     repeats: bool = True
     present: Callable[[], bool] = lambda: True
+
+
+def scale_and_bias(
+    site: Site[BatchNorm | LayerNorm | RMSNorm], channels: int
+) -> tuple[Array, Array]:
+    """A norm's parameters, with ones and zeros for those that it lacks."""
+    layer, scope, shape = site.layer, site.scope, (channels,)
+    scale = scope.param("scale", shape, "ones") if layer.use_scale else jnp.ones(shape, scope.dtype)
+    bias = scope.param("bias", shape, "zeros") if layer.use_bias else jnp.zeros(shape, scope.dtype)
+    return scale, bias

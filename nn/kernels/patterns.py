@@ -3,7 +3,6 @@
 Layers match by their exact class, since a user's subclass may compute something else.
 """
 
-from collections.abc import Collection
 from typing import Protocol
 
 from axonal.nn.graph.graph import Graph
@@ -59,32 +58,6 @@ class Run:
                 longest = max((before.match(c, graph) for c in sources), key=len, default=())
                 return longest and (*longest, call)
         return ()
-
-
-class Fork:
-    """Two or more layers of one kind that read the same node, and feed the same later layer.
-
-    Args:
-        kind: The layers that match.
-        into: The layer that they feed, which is not part of the match.
-        through: Layers that may lie on the way.
-    """
-
-    def __init__(self, kind: Kinds, *, into: Kinds, through: Kinds = ()) -> None:
-        self._kind, self._into, self._through = kind, into, through
-
-    def match(self, call: Call, graph: Graph) -> tuple[Call, ...]:
-        if not _is(call, self._into):
-            return ()
-        branches: dict[tuple[Node, ...], dict[Call, None]] = {}
-        for node in call.inputs:
-            source = node.call
-            while source and _is(source, self._through):
-                source = source.inputs[0].call
-            if source and _is(source, self._kind):
-                branches.setdefault(source.inputs, {})[source] = None
-        widest: Collection[Call] = max(branches.values(), key=len, default=())
-        return tuple(widest) if len(widest) > 1 else ()
 
 
 def _only_for(node: Node, graph: Graph) -> Call | None:

@@ -1,30 +1,16 @@
-"""The kernels for a CPU."""
+"""A CPU's kernels in JAX, for what the native ones do not cover or where those were not built."""
 
 from axonal.nn.kernels import blockwise
-from axonal.nn.kernels.cpu import (
-    attention,
-    convolution,
-    dense,
-    folded_norm,
-    gelu,
-    lstm,
-    norms,
-    pooling,
-    query_key_value,
-)
+from axonal.nn.kernels.cpu import batch_norm, convolution, dense, folded_norm, gelu, lstm, pooling
 
 KERNELS = [
     folded_norm.KERNEL,
-    query_key_value.KERNEL,
-    attention.LONG,
     blockwise.KERNEL,
-    attention.KERNEL,
     convolution.TRAINING,
     convolution.INFERENCE,
     dense.KERNEL,
     gelu.KERNEL,
     lstm.KERNEL,
-    norms.BATCH_NORM,
-    norms.LAYER_NORM,
+    batch_norm.KERNEL,
     pooling.KERNEL,
 ]

@@ -17,11 +17,6 @@ def affine(x: Array, kernel: Array, bias: Array | None) -> Array:
     return (y if bias is None else y + bias).reshape(*x.shape[:-1], kernel.shape[-1])
 
 
-def repays_copy(kernel: Array, rows: int) -> bool:
-    """Whether rewriting these weights costs little beside their product with so many rows."""
-    return kernel.size <= _SMALL or rows >= kernel.size // kernel.shape[-1]
-
-
 def stays_on_one_core(x: Array, kernel: Array) -> bool:
     """Whether `affine` and its gradients are too small for XLA to wake a thread."""
     return x.size <= _SMALL and x.size * kernel.shape[-1] < 64 * _SMALL

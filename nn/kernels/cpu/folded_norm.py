@@ -11,21 +11,22 @@ from jax import Array
 
 from axonal.nn.kernels.cpu import convolution, dense
 from axonal.nn.kernels.cpu.barriers import barrier
-from axonal.nn.kernels.cpu.norms import scale_and_bias
-from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.convolution import Conv, DepthwiseConv, zero_masked
 from axonal.nn.layers.linear import Dense
 from axonal.nn.layers.normalization import BatchNorm
 
+_FEW = 1 << 13
+
 _Linear = Site[Dense | Conv | DepthwiseConv]
 
 
 def _accepts(linear: _Linear, norm: Site[BatchNorm]) -> bool:
-    """Weights in the norm's dtype: in half precision, scaling them would round them again."""
-    (x,) = linear.inputs
-    rows = math.prod(x.shape[:-1])
-    return linear.scope.dtype == norm.scope.dtype and dense.repays_copy(_weights(linear)[0], rows)
+    """Weights that are few beside their product, and that scaling would not round again."""
+    (x,), (kernel, _) = linear.inputs, _weights(linear)
+    repays = kernel.size <= _FEW or math.prod(x.shape[:-1]) >= kernel.size // kernel.shape[-1]
+    return repays and linear.scope.dtype == norm.scope.dtype
 
 
 def _weights(linear: _Linear) -> tuple[Array, Array | None]:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.nn.kernels.cpu import dense
-from axonal.nn.kernels.cpu.norms import scale_and_bias
-from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
 from axonal.nn.kernels.native import library
 from axonal.nn.kernels.native.linear import POINT, Linear, Windows
 from axonal.nn.kernels.native.operation import in_float32
@@ -78,7 +77,7 @@ def _repays(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool
         return not first.scope.training and kernel.size <= _MOST_FOR_ONE_ROW
     if normalises or not first.scope.training or not isinstance(first.layer, Dense):
         return True
-    return not dense.stays_on_one_core(*first.inputs, kernel)
+    return not dense.stays_on_one_core(first.inputs[0], kernel)
 
 
 def _accepts(first: _First, *others: Site[Any]) -> bool:
@@ -145,7 +144,10 @@ def _run(first: _First, *others: Site[Any]) -> Array:
     return found["y"]
 
 
-DENSE, CONVOLUTION = (
-    Kernel(name, Run(first, *_FOLLOWERS), _run, _accepts, by_device=True, present=library.available)
-    for name, first in {"native_dense": Dense, "native_convolution": (Conv, DepthwiseConv)}.items()
-)
+def _kernel(name: str, first: Kinds) -> Kernel:
+    pattern = Run(first, *_FOLLOWERS)
+    return Kernel(name, pattern, _run, _accepts, by_device=True, present=library.available)
+
+
+DENSE = _kernel("native_dense", Dense)
+CONVOLUTION = _kernel("native_convolution", (Conv, DepthwiseConv))

@@ -6,8 +6,7 @@ from collections.abc import Collection
 import jax
 from jax import Array
 
-from axonal.nn.kernels.cpu.norms import along_last_axis, scale_and_bias
-from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
 from axonal.nn.kernels.native import library
 from axonal.nn.kernels.native.operation import Named, Operation, in_float32
 from axonal.nn.kernels.patterns import Chain
@@ -23,11 +22,8 @@ class _RowNorm(Operation):
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         x = given["x"]
-        outputs = {
-            "y": x.shape,
-            "mean": (x.size // x.shape[-1],),
-            "inverse_deviation": (x.size // x.shape[-1],),
-        }
+        rows = (x.size // x.shape[-1],)
+        outputs = {"y": x.shape, "mean": rows, "inverse_deviation": rows}
         found = library.call("layer_norm", given, outputs, 7 * x.size, **vars(self))
         return {"y": found.pop("y")}, found
 
@@ -43,6 +39,12 @@ class _RowNorm(Operation):
         return {"y": unit * scale + shift}
 
 
+def _accepts(site: Site[LayerNorm | RMSNorm]) -> bool:
+    """The last axis, without a mask on it."""
+    mask = site.scope.mask()
+    return in_float32(site) and site.layer.axis == -1 and (mask is None or mask.shape[-1] == 1)
+
+
 def _run(site: Site[LayerNorm | RMSNorm]) -> Array:
     (x,), operation = site.inputs, _RowNorm(float(site.layer.epsilon), site.layer.centres)
     scale, shift = scale_and_bias(site, x.shape[-1])
@@ -53,7 +55,7 @@ KERNEL = Kernel(
     "native_layer_norm",
     Chain((LayerNorm, RMSNorm)),
     _run,
-    lambda site: in_float32(site) and along_last_axis(site),
+    _accepts,
     by_device=True,
     present=library.available,
 )

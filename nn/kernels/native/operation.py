@@ -52,11 +52,18 @@ def _derived_from(plain: Callable[..., Named], fast: Callable[..., tuple[Named, 
     """`fast`, whose first result has the derivative of `plain`, and whose second has none."""
     function = jax.custom_jvp(fast)
 
-    @function.defjvp
+    # Tangents of 0 stay out of the products: XLA can give noise for a product with a broadcast.
+    @functools.partial(function.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> Any:
-        results = function(*primals)
-        unchanged = jax.tree.map(zero_from_primal, results[1])
-        return results, (jax.jvp(plain, primals, tangents)[1], unchanged)
+        results, (leaves, tree) = function(*primals), jax.tree.flatten(primals)
+        numbered = enumerate(tree.flatten_up_to(tangents))
+        moving = {i: t for i, t in numbered if not isinstance(t, SymbolicZero)}
+
+        def of(some: dict[int, Array]) -> Named:
+            return plain(*tree.unflatten(some.get(i, x) for i, x in enumerate(leaves)))
+
+        change = jax.jvp(of, ({i: leaves[i] for i in moving},), (moving,))[1]
+        return results, (change, jax.tree.map(zero_from_primal, results[1]))
 
     return function
 

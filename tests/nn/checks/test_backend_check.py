@@ -92,8 +92,8 @@ def test_kernels_of_several_layers_are_checked_and_listed(training):
     report = nn.check_backends(model, training=training, plan=nn.Plan("*", tile=5, remat=True))
     assert report.ok, report
     (row,) = (row for row in report.rows if row.backend == "fast plan")
-    assert (("a/query", "a/key", "a/value"), "query_key_value") in row.kernels
-    assert ((("dense_0", "batch_norm_0"), "folded_batch_norm") in row.kernels) != training
+    assert "native_attention" in {kernel for _, kernel in row.kernels}
+    assert ((("dense_0", "batch_norm_0"), "native_dense") in row.kernels) != training
     assert "in tiles of 5 rows" in str(report)
 
 

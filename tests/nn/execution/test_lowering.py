@@ -28,12 +28,15 @@ def groups(outputs, plan=FAST, platform="cpu", mode="inference"):
     return ["+".join(map(graph.name, group.calls)) + "*" * bool(group.kernel) for group in found]
 
 
-def test_a_kernel_needs_its_platform_its_mode_and_all_its_layers_in_the_plan():
+def test_a_kernel_needs_its_platform_its_mode_and_all_its_layers_in_the_plan(request):
     y = X >> nn.Conv(4, 3, name="conv") >> nn.BatchNorm(name="norm") >> nn.ReLU(name="relu")
+    assert groups(y) == groups(y, mode="training") == ["conv+norm+relu*"]
+    assert groups(y, nn.Plan(fast="conv")) == ["conv*", "norm", "relu"]
+    assert groups(y, nn.Plan(fast=["conv", "relu"])) == ["conv*", "norm", "relu"]
+    assert groups(y, nn.Plan()) == groups(y, platform="tpu") == ["conv", "norm", "relu"]
+    request.getfixturevalue("without_native_kernels")
     assert groups(y) == ["conv+norm*", "relu"]
     assert groups(y, mode="training") == ["conv*", "norm*", "relu"]
-    assert groups(y, nn.Plan(fast="conv")) == ["conv*", "norm", "relu"]
-    assert groups(y, nn.Plan()) == groups(y, platform="tpu") == ["conv", "norm", "relu"]
 
 
 def test_a_value_that_is_read_elsewhere_is_never_folded_away():
@@ -51,11 +54,17 @@ def test_a_subclass_keeps_its_own_forward():
     assert groups(X >> Doubled(4) >> nn.BatchNorm()) == ["doubled_0", "batch_norm_0"]
 
 
-def test_only_the_projections_of_one_sequence_are_joined():
-    attention, other = nn.MultiHeadAttention(2, rotary=True, name="a"), nn.Input("c", (None, 5, 4))
-    assert groups(attention(X))[0] == "a/query+a/key+a/value*"
-    assert [g for g in groups(attention(X, other)) if "+" in g] == ["a/key+a/value*"]
-    assert [g for g in groups(attention(X, other, other >> nn.Tanh())) if "+" in g] == []
+def test_a_run_takes_its_followers_in_their_order_from_either_side_of_a_sum():
+    def conv(name):
+        return X >> nn.Conv(4, 1, name=name)
+
+    long = conv("long") >> nn.BatchNorm(name="norm")
+    y = (conv("short") + long) >> nn.ReLU(name="relu") >> nn.MaxPool(2, name="pool")
+    assert groups(y) == ["short*", "long+norm+add_0+relu+pool*"]
+    y = conv("conv") >> nn.ReLU(name="relu") >> nn.BatchNorm(name="norm")
+    assert groups(y) == ["conv+relu*", "norm"]
+    twice = conv("conv")
+    assert groups(nn.Add()(twice, twice)) == ["conv*", "add_0"]
 
 
 def test_a_chain_runs_after_all_that_its_later_layers_read(add_kernel):
@@ -82,40 +91,39 @@ def test_the_uses_of_a_shared_layer_with_state_keep_their_order_in_training(add_
 @pytest.mark.parametrize("form", ["jaxpr", "stablehlo"])
 def test_a_trace_lists_the_kernels_that_really_run(form):
     model = nn.Model(X >> nn.Dense(4) >> nn.BatchNorm() >> nn.GELU(approximate=True))
-    assert covered(model.trace(form)) == {("dense_0", "batch_norm_0"): "folded_batch_norm"}
-    in_training = {("dense_0",): "dense", ("batch_norm_0",): "batch_norm"}
-    assert covered(model.trace(form, training=True)) == in_training
-    assert covered(train.Trainer(model, "mse").trace(form)) == in_training
+    fused = {("dense_0", "batch_norm_0", "gelu_0"): "native_dense"}
+    assert covered(model.trace(form)) == covered(model.trace(form, training=True)) == fused
+    assert covered(train.Trainer(model, "mse").trace(form)) == fused
     assert covered(model.trace(form, plan=nn.Plan())) == {}
-    # In half precision the fold declines, and each layer falls back on its own.
+    # In half precision the joint kernels decline, and each layer falls back on its own.
     assert covered(model.with_precision("mixed_bfloat16").trace(form)) == {("dense_0",): "dense"}
 
 
+@pytest.mark.usefixtures("without_native_kernels")
 def test_large_weights_are_not_copied_for_a_few_rows():
     model = nn.Model(nn.Input("x", (None, 256)) >> nn.Dense(256) >> nn.BatchNorm())
     assert set(covered(model.trace(batch_size=8)).values()) == {"dense"}
     assert set(covered(model.trace(batch_size=256)).values()) == {"folded_batch_norm"}
 
 
-def test_the_joined_projections_are_one_product_unless_they_differ_in_dtype_or_in_training():
-    model = nn.Model(X >> nn.MultiHeadAttention(2, name="a"), "mixed_bfloat16")
-    products = [model.trace(plan=plan).count("dot_general") for plan in (nn.Plan(), None)]
-    assert products == [6, 4]
-    pinned = model.with_precision(model.precision.pin("a/key"))
-    assert "query_key_value" in train.Trainer(model, "mse").trace()
-    for trainer in train.Trainer(pinned, "mse"), train.Trainer(model, "mse", frozen="a/value"):
-        assert covered(trainer.trace())[("a/query",)] == "dense"
+def test_native_kernels_are_left_out_where_a_call_would_cost_more_than_it_saves():
+    def kernels(width, rows, training):
+        model = nn.Model(nn.Input("x", (None, width)) >> nn.Dense(width))
+        return set(covered(model.trace(batch_size=rows, training=training)).values())
+
+    assert kernels(16, 8, training=True) == {"dense"}
+    assert kernels(256, 64, training=True) == kernels(16, 1, training=False) == {"native_dense"}
+    assert kernels(256, 1, training=True) == kernels(256, 1, training=False) == set()
 
 
 def test_the_summary_and_the_audit_credit_a_kernel_to_each_of_its_layers(monkeypatch):
     monkeypatch.setenv("COLUMNS", "160")
-    model = nn.Model(X >> nn.MultiHeadAttention(2, name="a"), "mixed_bfloat16")
-    trainer = train.Trainer(model, "mse")
+    trainer = train.Trainer(nn.Model(X >> nn.Dense(4) >> nn.BatchNorm() >> nn.ReLU()), "mse")
     summary, audit = trainer.summary(2), trainer.audit()
-    assert summary.kernels[0] == (("a/query", "a/key", "a/value"), "query_key_value")
-    assert re.search(r"kernel query_key_value\s+with query, value", str(summary))
-    assert summary.forward_flops["a/key"] == summary.forward_flops["a/query"] == 12 * 4 * (8 + 1)
-    assert [audit[f"a/{name}"].products for name in ("query", "key")] == [("bfloat16",)] * 2
+    assert summary.kernels[0] == (("dense_0", "batch_norm_0", "relu_0"), "native_dense")
+    assert re.search(r"kernel native_dense\s+with dense_0, relu_0", str(summary))
+    assert summary.forward_flops["dense_0"] == 12 * 4 * (8 + 1)
+    assert audit["dense_0"].products == ("float32",)
 
 
 def test_every_way_to_run_uses_the_kernels_and_the_compiler_options(add_kernel, monkeypatch):
@@ -154,6 +162,16 @@ def test_a_step_still_works_inside_the_users_own_transformations():
     np.testing.assert_allclose([closed, traced, eager], expected, rtol=1e-6)
 
 
+def test_the_default_plan_tiles_for_native_kernels_only_to_bound_the_largest_activation():
+    x = nn.Input("x", (None, 32, 32, 3)) >> nn.Conv(32, 3, padding="same") >> nn.ReLU()
+    graph, pooled = nn.Model(x).graph, nn.Model(x >> nn.MaxPool(2)).graph
+    for mode in "training", "inference":
+        assert default_plan(graph, {"x": (64, 32, 32, 3)}, "cpu", mode) == FAST  # 8 MiB.
+        assert default_plan(graph, {"x": (256, 32, 32, 3)}, "cpu", mode).tile == 32
+        assert default_plan(pooled, {"x": (256, 32, 32, 3)}, "cpu", mode) == FAST
+
+
+@pytest.mark.usefixtures("without_native_kernels")
 def test_the_default_plan_tiles_large_batches_of_independent_rows_on_one_cpu_only():
     x = nn.Input("x", (None, 40, 40, 3)) >> nn.Conv(32, 3)
     graph, normed = nn.Model(x).graph, nn.Model(x >> nn.BatchNorm()).graph

@@ -55,7 +55,7 @@ def outputs_and_gradients(model, plan, mode, weights, inputs, frozen=()):
 def gappy_inputs(model, rows, rng, lengths=None):
     """Inputs whose masks have gaps anywhere, and a first row with nothing real."""
     inputs = model.boundary.by_name(
-        model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths)
+        model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths or {})
     )
     for name in inputs:
         if name.endswith("_mask"):

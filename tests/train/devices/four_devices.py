@@ -171,7 +171,7 @@ def test_several_devices_keep_their_kernels_and_their_own_rows(rows):
     four, batches = trainer(net, device="all"), data.from_arrays(X, Y).batch(rows, remainder="drop")
     kernels = {mark.kernel for mark in four.summary(rows).kernels}
     assert kernels == {mark.kernel for mark in trainer(net).summary(rows).kernels}
-    assert len(kernels) == 8
+    assert len(kernels) == 7
     assert_same_run(fit(four, batches), fit(trainer(net, plan=nn.Plan()), batches))
     (loop,) = four.runner.training._compiled.values()
     assert rows % 4 or "all-gather" not in loop.function.as_text()

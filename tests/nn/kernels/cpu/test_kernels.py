@@ -57,13 +57,6 @@ def lstm(rng):
     return dict(zip("yhc", nn.LSTM(4, return_state=True, **flags)(x, *state), strict=True))
 
 
-def attention(rng):
-    causal, masked = pick(rng, True, False), pick(rng, True, False)
-    source = sequence("source", 6, masked)
-    query = source if causal else sequence("x", 6, False, "steps")
-    return nn.Attention(pick(rng, 1, 2, 3), causal)(query, source * 0.5, source >> nn.Tanh())
-
-
 def grouped_attention(rng):
     causal, masked, groups = pick(rng, True, False), pick(rng, True, False), pick(rng, 1, 2)
     x = sequence("x", 8, masked and causal)
@@ -72,13 +65,10 @@ def grouped_attention(rng):
     return layer(x, source >> nn.Slice(0, 2 * groups), source >> nn.Tanh())
 
 
-def norm(kind):
-    def build(rng):
-        layer = kind(use_scale=pick(rng, True, False), use_bias=pick(rng, True, False))
-        shape = *sizes(rng, pick(rng, 0, 1, 2), 2, 5), pick(rng, 2, 3, 50)
-        return nn.Input("x", (None, *shape)) * 3 + 100 >> layer
-
-    return build
+def batch_norm(rng):
+    layer = nn.BatchNorm(use_scale=pick(rng, True, False), use_bias=pick(rng, True, False))
+    shape = *sizes(rng, pick(rng, 0, 1, 2), 2, 5), pick(rng, 2, 3, 50)
+    return nn.Input("x", (None, *shape)) * 3 + 100 >> layer
 
 
 def folded(rng):
@@ -93,27 +83,16 @@ def folded(rng):
     }
 
 
-def projections(rng):
-    x, context = sequence("x", 4, pick(rng, True, False)), sequence("c", 3, False, "keys")
-    flags = {key: pick(rng, True, False) for key in ("use_bias", "rotary")}
-    layer = nn.MultiHeadAttention(2, kv_heads=pick(rng, 1, 2), **flags)
-    return layer(x, *[context] * pick(rng, 0, 1))
-
-
 CASES = {
-    "attention": attention,
-    "batch_norm": norm(nn.BatchNorm),
+    "batch_norm": batch_norm,
     "blockwise_attention": grouped_attention,
     "convolution": conv,
     "dense": lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
     "folded_batch_norm": folded,
     "gelu": lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
     "im2col": grouped,
-    "layer_norm": norm(nn.LayerNorm),
-    "long_attention": attention,
     "lstm": lstm,
     "max_pool": pool,
-    "query_key_value": projections,
 }
 
 
@@ -133,7 +112,7 @@ def test_a_kernel_matches_the_reference_in_outputs_state_and_gradients(kind, see
         inputs = {"x": np.round(inputs["x"])}  # Ties in most windows.
     # Microbatches of a row or two, with a shorter one left over.
     monkeypatch.setattr(im2col_convolution, "MICROBATCH_BYTES", pick(rng, 1, 1 << 13, 1 << 30))
-    if kind.endswith("_attention"):
+    if kind == "blockwise_attention":
         monkeypatch.setattr(blockwise, "BLOCK", pick(rng, 1, 3))
     (mode,) = (kernel.modes[0] for kernel in cpu.KERNELS if kernel.name == kind)
     plans = nn.Plan(), nn.Plan(fast="*", unroll=pick(rng, 1, 3))
