@@ -27,7 +27,7 @@ from pathlib import Path
 
 import numpy as np
 import verdicts
-from workloads import LARGE, WORKLOADS, named
+from workloads import LARGE, TORCH_ONLY, WORKLOADS, named
 
 # glibc hands large freed blocks back to the kernel, and PyTorch then faults them in on every step.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31)}
@@ -50,7 +50,7 @@ GPU_MINUTES, GPU_STEPS = 10, 200
 
 def default_configs(name, quick, suite):
     """Every configuration but those that cannot win or that only repeat another."""
-    if suite == "gpu" or name in LARGE:
+    if suite == "gpu" or name in (*LARGE, *TORCH_ONLY):
         return ["axonal", "torch-best", *["torch-compile"] * (not quick or name == "forecast")]
     if name == "forecast-short":
         return ["axonal", "keras", "torch", "torch-best", "jax-scan"]
@@ -102,6 +102,8 @@ def measure(options, common, folder):
                 for part, array in zip("xy", workload.data(), strict=True):
                     np.save(folder / f"{name}-{part}.npy", array)
             configs = options.configs or default_configs(name, options.quick, options.device)
+            if name in TORCH_ONLY:
+                configs = [c for c in configs if CONFIGS[c][0] in ("axonal", "torch")]
             if options.baseline and "baseline" not in configs:
                 configs = [*configs, "baseline"]
             turn = repeat * len(configs) // options.repeats
@@ -145,16 +147,15 @@ def parse():
         options.baseline and (options.baseline / "axonal" / "__init__.py").is_file()
     ):
         parser.error("--baseline must name a checkout of Axonal")
-    if options.device == "gpu" and any(
-        c.startswith(("keras", "jax")) for c in options.configs or ()
-    ):
+    others = any(config.startswith(("keras", "jax")) for config in options.configs or ())
+    if others and options.device == "gpu":
         parser.error("on a GPU, only Axonal and PyTorch are compared")
     if options.repeats is None:
         options.repeats = 1 if options.quick or options.device == "gpu" else 3
     # No small workload starts in the last minute and a half of the time that a GPU is given.
     timed = options.device == "gpu" and not options.workloads and options.repeats == 1
     options.deadline = time.monotonic() + (60 * GPU_MINUTES - 90 if timed else float("inf"))
-    on_gpu = [*LARGE, *(name for name in WORKLOADS if name != "forecast-short")]
+    on_gpu = [*LARGE, *(name for name in WORKLOADS if name not in ("forecast-short", *TORCH_ONLY))]
     options.workloads = options.workloads or (
         on_gpu if options.device == "gpu" else list(WORKLOADS)
     )

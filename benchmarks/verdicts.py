@@ -22,11 +22,13 @@ RIVALS = {
 # Axonal's speed relative to the best of these rivals must be at least this.
 SPEED_TARGETS = {
     "forecast": {"the fastest peer": 1.4, "peers' defaults": 10, "a JAX scan": 1 / 1.15},
-    "mlp": {"the fastest peer": 1.2},
-    "cnn": {"the fastest peer": 1.4, "Keras": 4},
-    "lstm": {"the fastest peer": 1.3},
-    "resnet": {"the fastest peer": 1.0, "Keras": 2},
+    "mlp": {"the fastest peer": 1.3},
+    "cnn": {"the fastest peer": 2.0, "Keras": 4},
+    "lstm": {"the fastest peer": 2.0},
+    "resnet": {"the fastest peer": 1.3, "Keras": 2},
     "transformer": {"the fastest peer": 1.2},
+    "resnet18": {"PyTorch": 1.0},
+    "mobilenet": {"PyTorch": 1.0},
 }
 GPU_TARGETS = {"forecast": 2.0, "mlp": 2.0}  # Against PyTorch; 1 for the others.
 # The same for `predict` on a batch.

@@ -12,7 +12,7 @@ namespace axonal {
 namespace {
 
 // Below this many multiply-adds each, waking another thread costs more than it saves.
-constexpr Index kWorkPerThread = Index{1} << 20;
+constexpr Index kWorkPerThread = Index{1} << 21;
 
 // The routines that are running now. Each keeps a core busy, so the others call no helper for it.
 std::atomic<Index> callers{0};

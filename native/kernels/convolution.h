@@ -69,8 +69,7 @@ class ConvolutionGradient final : public KernelGradient {
         const Packed right(pixels.count, filters.count);
         right.fill({0, pixels.count}, {0, filters.count}, first, g_.filters);
         multiply({piece.source, offsets_.data(), stencil.starts.data() + pixels.start},
-                 static_cast<Index>(rows_.size()), right.panel(),
-                 {sums + filters.start, rows_.data()}, write);
+                 size_of(rows_), right.panel(), {sums + filters.start, rows_.data()}, write);
       }
     });
   }

@@ -43,6 +43,13 @@ struct Geometry {
     require(!depthwise || channels == filters, "a depthwise kernel needs a filter per channel");
   }
 
+  const float* read_x(const Call& call) const {
+    return call.input("x", {images, plane.y.size, plane.x.size, channels});
+  }
+  const float* read_kernel(const Call& call) const {
+    return call.input("kernel", {plane.y.window, plane.x.window, depth(), filters});
+  }
+
   Index depth() const { return depthwise ? 1 : channels; }
   Index weights() const { return plane.taps() * depth() * filters; }
   Index input_values() const { return plane.inputs() * channels; }

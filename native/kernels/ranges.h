@@ -11,6 +11,7 @@ struct Range {
   Range times(Index factor) const { return {start * factor, count * factor}; }
 };
 
+inline Index size_of(const Indices& list) { return static_cast<Index>(list.size()); }
 inline Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
 inline Index round_up(Index count, Index unit) { return divide_up(count, unit) * unit; }
 

@@ -1,7 +1,4 @@
 // An LSTM or a GRU over a whole sequence. A task takes its own rows through every step.
-//
-// The backward routine gives the gates' gradients. Those of the kernels and of the input follow
-// from them as for a dense layer, over all steps at once.
 #pragma once
 
 #include "cells.h"
@@ -31,6 +28,13 @@ class Recurrence {
     threads_.run(runs.count(), work, [&](Index run) { task(runs[run]); });
   }
 
+  // A result with a row of units for each row, which starts as a copy of an input.
+  float* carried(const Call& call, std::string_view from, std::string_view to) const {
+    float* result = call.output(to, {batch, units});
+    copy(result, call.input(from, {batch, units}), batch * units);
+    return result;
+  }
+
   Index time(Index step) const { return reverse_ ? length - 1 - step : step; }
   bool is_real(Index place) const { return real_ == nullptr || real_[place] > 0; }
 
@@ -44,113 +48,77 @@ class Recurrence {
 };
 
 template <typename Cell>
-void recur(const Call& call, const Threads& threads) {
-  const Recurrence<Cell> r(call, threads);
-  const Index features = call.size("x", 2), units = r.units, width = r.width;
-  const float* x = call.input("x", {r.batch, r.length, features});
-  const float* bias = call.optional_input("bias", {width});
-  const float* state_bias = call.optional_input("recurrent_bias", {width});
-  float* h = call.output("last_h", {r.batch, units});
-  float* c = call.output("last_c", {r.batch, units});
-  float* y = call.optional_output("y", {r.batch, r.length, units});
-  float* old_h = call.optional_output("old_h", {r.batch, r.length, units});
-  float* saved = call.optional_output("kept", {r.batch, r.length, Cell::kKept, units});
-  copy(h, call.input("h", {r.batch, units}), r.batch * units);
-  copy(c, call.input("c", {r.batch, units}), r.batch * units);
-  const Packed kernel(features, width), recurrent(units, width);
-  kernel.fill({0, features}, {0, width}, call.input("kernel", {features, width}), width);
-  recurrent.fill({0, units}, {0, width}, r.recurrent_kernel, width);
-  const Indices depth = steps(std::max(features, units), 1);
+class RecurrenceForward {
+ public:
+  RecurrenceForward(const Call& call, const Threads& threads)
+      : r_(call, threads),
+        features_(call.size("x", 2)),
+        x_(call.input("x", {r_.batch, r_.length, features_})),
+        bias_(call.optional_input("bias", {r_.width})),
+        state_bias_(call.optional_input("recurrent_bias", {r_.width})),
+        h_(r_.carried(call, "h", "last_h")),
+        c_(r_.carried(call, "c", "last_c")),
+        y_(call.optional_output("y", {r_.batch, r_.length, r_.units})),
+        old_h_(call.optional_output("old_h", {r_.batch, r_.length, r_.units})),
+        saved_(call.optional_output("kept", {r_.batch, r_.length, Cell::kKept, r_.units})),
+        kernel_(features_, r_.width),
+        recurrent_(r_.units, r_.width) {
+    const Index width = r_.width;
+    kernel_.fill({0, features_}, {0, width}, call.input("kernel", {features_, width}), width);
+    recurrent_.fill({0, r_.units}, {0, width}, r_.recurrent_kernel, width);
+  }
 
-  r.each_run([&](Range rows) {
-    const Scratch shares(2 * rows.count * width);
-    float* input = shares.data();
-    float* state = Cell::kSharesAdd ? input : input + rows.count * width;
-    const Indices x_rows = steps(rows.count, r.length * features);
-    const Indices h_rows = steps(rows.count, units), gate_rows = steps(rows.count, width);
-    for (Index step = 0; step < r.length; ++step) {
-      const Index first = rows.start * r.length + r.time(step);
-      multiply({x + first * features, x_rows.data(), depth.data()}, rows.count, kernel.panel(),
-               {input, gate_rows.data()});
-      multiply({h + rows.start * units, h_rows.data(), depth.data()}, rows.count, recurrent.panel(),
-               {state, gate_rows.data()}, Cell::kSharesAdd ? Write::kAdd : Write::kReplace);
-      for (Index i = 0; i < rows.count; ++i) {
-        const Index place = first + i * r.length, own = (rows.start + i) * units;
-        const bool real = r.is_real(place);
-        each_vector(0, units, [&](Index j, auto lanes) {
-          Vector from_input[Cell::kGates], from_state[Cell::kGates], kept[Cell::kKept];
-          for (Index gate = 0, at = j; gate < Cell::kGates; ++gate, at += units) {
-            from_input[gate] = load(input + i * width + at, lanes) + load_or(0, bias, at, lanes);
-            from_state[gate] =
-                load(state + i * width + at, lanes) + load_or(0, state_bias, at, lanes);
-          }
-          const State old{load(h + own + j, lanes), load(c + own + j, lanes)};
-          const State next = Cell::forward(from_input, from_state, old, kept);
-          store(h + own + j, real ? next.h : old.h, lanes);
-          store(c + own + j, real ? next.c : old.c, lanes);
-          if (y != nullptr) store(y + place * units + j, real ? next.h : Vector{}, lanes);
-          if (old_h != nullptr) store(old_h + place * units + j, old.h, lanes);
-          for (Index k = 0; saved != nullptr && k < Cell::kKept; ++k) {
-            store(saved + (place * Cell::kKept + k) * units + j, kept[k], lanes);
-          }
-        });
-      }
-    }
-  });
-}
-
-template <typename Cell>
-void recur_backward(const Call& call, const Threads& threads) {
-  const Recurrence<Cell> r(call, threads);
-  const Index units = r.units, width = r.width;
-  const float* by_y = call.optional_input("by_y", {r.batch, r.length, units});
-  const float* old_h = call.input("old_h", {r.batch, r.length, units});
-  const float* saved = call.input("kept", {r.batch, r.length, Cell::kKept, units});
-  float* by_input = call.output("by_input", {r.batch, r.length, width});
-  float* by_state =
-      Cell::kSharesAdd ? by_input : call.output("by_state", {r.batch, r.length, width});
-  float* by_h = call.output("by_h", {r.batch, units});
-  float* by_c = call.output("by_c", {r.batch, units});
-  copy(by_h, call.input("by_last_h", {r.batch, units}), r.batch * units);
-  copy(by_c, call.input("by_last_c", {r.batch, units}), r.batch * units);
-  const Packed turned(width, units);
-  turned.fill_transposed({0, width}, {0, units}, r.recurrent_kernel, width);
-  const Indices depth = steps(width, 1);
-
-  r.each_run([&](Range rows) {
-    const Indices h_rows = steps(rows.count, units),
-                  gate_rows = steps(rows.count, r.length * width);
-    for (Index step = r.length - 1; step >= 0; --step) {
-      const Index first = rows.start * r.length + r.time(step);
-      for (Index i = 0; i < rows.count; ++i) {
-        const Index place = first + i * r.length, own = (rows.start + i) * units;
-        if (!r.is_real(place)) {
-          clear(by_input + place * width, width);
-          clear(by_state + place * width, width);
-          continue;
+  void compute() const {
+    const Index units = r_.units, width = r_.width;
+    const Indices depth = steps(std::max(features_, units), 1);
+    r_.each_run([&](Range rows) {
+      const Scratch shares(2 * rows.count * width);
+      float* input = shares.data();
+      float* state = Cell::kSharesAdd ? input : input + rows.count * width;
+      const Indices x_rows = steps(rows.count, r_.length * features_);
+      const Indices h_rows = steps(rows.count, units), gate_rows = steps(rows.count, width);
+      for (Index step = 0; step < r_.length; ++step) {
+        const Index first = rows.start * r_.length + r_.time(step);
+        multiply({x_ + first * features_, x_rows.data(), depth.data()}, rows.count, kernel_.panel(),
+                 {input, gate_rows.data()});
+        multiply({h_ + rows.start * units, h_rows.data(), depth.data()}, rows.count,
+                 recurrent_.panel(), {state, gate_rows.data()},
+                 Cell::kSharesAdd ? Write::kAdd : Write::kReplace);
+        for (Index i = 0; i < rows.count; ++i) {
+          advance(rows.start + i, first + i * r_.length, input + i * width, state + i * width);
         }
-        each_vector(0, units, [&](Index j, auto lanes) {
-          Vector kept[Cell::kKept], to_input[Cell::kGates], to_state[Cell::kGates];
-          for (Index k = 0; k < Cell::kKept; ++k) {
-            kept[k] = load(saved + (place * Cell::kKept + k) * units + j, lanes);
-          }
-          const State by_next{
-              load(by_h + own + j, lanes) + load_or(0, by_y, place * units + j, lanes),
-              load(by_c + own + j, lanes)};
-          const State by_old = Cell::backward(kept, load(old_h + place * units + j, lanes), by_next,
-                                              to_input, to_state);
-          store(by_h + own + j, by_old.h, lanes);
-          store(by_c + own + j, by_old.c, lanes);
-          for (Index gate = 0, at = place * width + j; gate < Cell::kGates; ++gate, at += units) {
-            store(by_input + at, to_input[gate], lanes);
-            if constexpr (!Cell::kSharesAdd) store(by_state + at, to_state[gate], lanes);
-          }
-        });
       }
-      multiply({by_state + first * width, gate_rows.data(), depth.data()}, rows.count,
-               turned.panel(), {by_h + rows.start * units, h_rows.data()}, Write::kAdd);
-    }
-  });
-}
+    });
+  }
+
+ private:
+  // One row's step, from the input's and the state's share of the gates.
+  void advance(Index row, Index place, const float* input, const float* state) const {
+    const Index units = r_.units, own = row * units;
+    const bool real = r_.is_real(place);
+    each_vector(0, units, [&](Index j, auto lanes) {
+      Vector from_input[Cell::kGates], from_state[Cell::kGates], kept[Cell::kKept];
+      for (Index gate = 0, at = j; gate < Cell::kGates; ++gate, at += units) {
+        from_input[gate] = load(input + at, lanes) + load_or(0, bias_, at, lanes);
+        from_state[gate] = load(state + at, lanes) + load_or(0, state_bias_, at, lanes);
+      }
+      const State old{load(h_ + own + j, lanes), load(c_ + own + j, lanes)};
+      const State next = Cell::forward(from_input, from_state, old, kept);
+      store(h_ + own + j, real ? next.h : old.h, lanes);
+      store(c_ + own + j, real ? next.c : old.c, lanes);
+      if (y_ != nullptr) store(y_ + place * units + j, real ? next.h : Vector{}, lanes);
+      if (old_h_ != nullptr) store(old_h_ + place * units + j, old.h, lanes);
+      for (Index k = 0; saved_ != nullptr && k < Cell::kKept; ++k) {
+        store(saved_ + (place * Cell::kKept + k) * units + j, kept[k], lanes);
+      }
+    });
+  }
+
+  const Recurrence<Cell> r_;
+  const Index features_;
+  const float *x_, *bias_, *state_bias_;
+  float *h_, *c_, *y_, *old_h_, *saved_;
+  const Packed kernel_, recurrent_;
+};
 
 }  // namespace axonal::INSTRUCTION_SET

@@ -5,18 +5,19 @@
 #include "cross_entropy.h"
 #include "layer_norm.h"
 #include "linear.h"
-#include "recurrence.h"
+#include "linear_backward.h"
+#include "recurrence_backward.h"
 
 namespace axonal::INSTRUCTION_SET {
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each instruction set has a namespace of its own.
 void run(std::string_view routine, const Call& call, const Threads& threads) {
   if (routine == "linear") return linear(call, threads);
-  if (routine == "linear_backward") return linear_backward(call, threads);
-  if (routine == "lstm") return recur<Lstm>(call, threads);
-  if (routine == "lstm_backward") return recur_backward<Lstm>(call, threads);
-  if (routine == "gru") return recur<Gru>(call, threads);
-  if (routine == "gru_backward") return recur_backward<Gru>(call, threads);
+  if (routine == "linear_backward") return LinearBackward(call, threads).compute();
+  if (routine == "lstm") return RecurrenceForward<Lstm>(call, threads).compute();
+  if (routine == "lstm_backward") return RecurrenceBackward<Lstm>(call, threads).compute();
+  if (routine == "gru") return RecurrenceForward<Gru>(call, threads).compute();
+  if (routine == "gru_backward") return RecurrenceBackward<Gru>(call, threads).compute();
   if (routine == "attention") return attention(call, threads);
   if (routine == "attention_backward") return attention_backward(call, threads);
   if (routine == "layer_norm") return layer_norm(call, threads);

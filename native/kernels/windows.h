@@ -1,67 +1,14 @@
 // Tables of where each window lies, by which a convolution reads images in place.
 #pragma once
 
-#include "geometry.h"
+#include "sweep.h"
 #include "vectors.h"
 
 namespace axonal::INSTRUCTION_SET {
 
-// On one axis: the destination `places[i]` is the sum, over `t`, of the source at
-// `starts[i] + taps[t]` times the kernel at `weights[t]`.
-struct Reach {
-  Indices places, starts, taps, weights;
-};
-
 // Both axes together, with offsets in floats. Its `lines` each have `width` destinations.
 struct Stencil : Reach {
   Index lines, width;
-};
-
-// One axis of a convolution, or of its transpose, which gives the input's gradient.
-struct Sweep {
-  Index sources, destinations, source_step, destination_step;
-  std::vector<Reach> phases;
-
-  static Sweep forward(const Axis& axis) {
-    Sweep sweep{axis.size, axis.outputs, axis.stride, 1, std::vector<Reach>(1)};
-    sweep.phases[0] = {steps(axis.outputs, 1), steps(axis.outputs, axis.stride),
-                       steps(axis.window, axis.dilation), steps(axis.window, 1)};
-    for (Index& start : sweep.phases[0].starts) start -= axis.before;
-    return sweep;
-  }
-
-  // With a stride, an input meets only some taps. Those that meet the same ones form a phase.
-  static Sweep backward(const Axis& axis) {
-    Sweep sweep{axis.outputs, axis.size, 1, axis.stride, {}};
-    for (Index first = 0; first < std::min(axis.stride, axis.size); ++first) {
-      Reach& phase = sweep.phases.emplace_back();
-      for (Index i = first; i < axis.size; i += axis.stride) {
-        phase.places.push_back(i);
-        phase.starts.push_back((i + axis.before) / axis.stride);
-      }
-      for (Index t = 0; t < axis.window; ++t) {
-        if ((first + axis.before - t * axis.dilation) % axis.stride != 0) continue;
-        phase.taps.push_back(-(t * axis.dilation / axis.stride));
-        phase.weights.push_back(t);
-      }
-    }
-    return sweep;
-  }
-
-  Index length() const { return static_cast<Index>(phases[0].places.size()); }
-
-  // The sources that the first `count` places of each phase read.
-  Range span(Index count) const {
-    Index low = 0, high = 0;
-    for (const Reach& phase : phases) {
-      const Index last = phase.starts[std::min<Index>(count, phase.starts.size()) - 1];
-      for (const Index tap : phase.taps) {
-        low = std::min(low, phase.starts[0] + tap);
-        high = std::max(high, last + tap);
-      }
-    }
-    return {low, high + 1 - low};
-  }
 };
 
 // Some images, or a band of lines of one, ready for the stencils.
@@ -131,15 +78,15 @@ class Windows {
   static Indices grid(const Indices& down, Index most, Index line, const Indices& across,
                       Index pixel, Index offset = 0) {
     Indices found;
-    found.reserve(std::min<Index>(most, down.size()) * across.size());
-    for (Index i = 0; i < std::min<Index>(most, down.size()); ++i) {
+    found.reserve(std::min(most, size_of(down)) * across.size());
+    for (Index i = 0; i < std::min(most, size_of(down)); ++i) {
       for (const Index j : across) found.push_back(down[i] * line + j * pixel + offset);
     }
     return found;
   }
 
   Stencil join(const Reach& down, const Reach& across, Index window_width) const {
-    const Index line = x_.destinations * filters_, taps = static_cast<Index>(down.taps.size());
+    const Index line = x_.destinations * filters_, taps = size_of(down.taps);
     const Index corner = lines_.start * frame_line() + columns_.start * channels_;
     const Indices places = grid(down.places, band_, line, across.places, filters_);
     const Indices starts =
@@ -148,8 +95,8 @@ class Windows {
              nested(steps(images_, lines_.count * frame_line()), starts),
              grid(down.taps, taps, frame_line(), across.taps, channels_),
              grid(down.weights, taps, window_width, across.weights, 1)},
-            static_cast<Index>(down.places.size()),
-            static_cast<Index>(across.places.size())};
+            size_of(down.places),
+            size_of(across.places)};
   }
 
   void fill(float* to, const float* image, Index top, Range channels) const {

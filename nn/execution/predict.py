@@ -36,6 +36,7 @@ MODES = ("compiled", "eager")
 # A tiled batch is divided among so many calls: enough to keep cores busy and to skip most of the
 # padding, and few enough that their fixed cost is small.
 _MOST_CALLS = 8
+_ALIGNMENT, _COPIED_AT_ONCE = 64, 100 << 10  # XLA's, in bytes.
 
 Predictions = HostArray | dict[str, HostArray]
 _Batch = dict[str, HostArray]
@@ -232,7 +233,10 @@ class Prediction:
             parts = [_padded(part, size) for part in _cut(batch, size)]
             whole = self._in_parts(program, weights, parts, rows, where)
             return self._plain(weights, batch) if whole is None else whole
-        outputs, failed = program(weights, _padded(batch, size))
+        padded = _padded(batch, size)
+        if where.platform == "cpu":
+            padded = {name: _aligned(x) for name, x in padded.items()}
+        outputs, failed = program(weights, padded)
         return self._plain(weights, batch) if _is_set(failed) else _to_numpy(outputs, rows)
 
     def _in_parts(
@@ -285,6 +289,16 @@ def _padded(batch: _Batch, size: int) -> _Batch:
     """A batch filled up to this size by repeating its rows."""
     rows = _rows(batch)
     return batch if size == rows else {k: x[np.arange(size) % rows] for k, x in batch.items()}
+
+
+def _aligned(x: HostArray) -> HostArray:
+    """`x` where a CPU's program reads it in place. XLA would copy it on another thread, slowly."""
+    if x.nbytes <= _COPIED_AT_ONCE or (x.flags.c_contiguous and not x.ctypes.data % _ALIGNMENT):
+        return x
+    room = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    copy: HostArray = np.ndarray(x.shape, x.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = x
+    return copy
 
 
 def _own_copy(leaf: Array) -> Array:

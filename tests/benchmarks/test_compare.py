@@ -39,7 +39,7 @@ def test_targets_compare_medians_with_the_best_rival(load):
     peers = [run("keras", 10.0), run("keras-best", 7.0), run("torch", 3.0), run("jax-step", 0.1)]
     text = load("verdicts").report(results(*ours, *peers))
     rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in text.splitlines()]
-    assert ["speed against the fastest peer", "1.50", ">= 1.4", "met"] in rows
+    assert ["speed against the fastest peer", "1.50", ">= 2", "MISSED"] in rows
     assert ["speed against Keras", "3.50", ">= 4", "MISSED"] in rows
     assert ["predict against PyTorch", "1.50", ">= 1.2", "met"] in rows
     assert ["one-row predict against a jitted call", "4.00", "<= 3", "MISSED"] in rows
@@ -63,7 +63,7 @@ def test_an_unfair_comparison_is_a_problem(load, changes, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "resnet", "resnet50"])
+@pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "resnet", "resnet18", "resnet50"])
 def test_the_flops_agree_with_pytorchs_count(load, name):
     import torch
     from torch.utils.flop_counter import FlopCounterMode
@@ -94,6 +94,15 @@ def test_every_framework_trains_a_model_of_the_same_size(name, tmp_path):
 def test_the_large_models_have_their_published_size(load, name, published):
     ours = load("with_axonal")
     assert ours.count_parameters(ours.build(load("workloads").LARGE[name])) == published
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "count"), [("resnet18", 11_181_642), ("mobilenet", 823_722)])
+def test_the_image_models_are_of_one_size_in_both_frameworks(load, name, count):
+    for framework in load("with_axonal"), load("with_torch"):
+        assert (
+            framework.count_parameters(framework.build(load("workloads").WORKLOADS[name])) == count
+        )
 
 
 @pytest.mark.slow

@@ -56,11 +56,11 @@ def _derived_from(plain: Callable[..., Named], fast: Callable[..., tuple[Named, 
     @functools.partial(function.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> Any:
         results, (leaves, tree) = function(*primals), jax.tree.flatten(primals)
-        numbered = enumerate(tree.flatten_up_to(tangents))
+        numbered = enumerate(jax.tree.leaves(tangents))
         moving = {i: t for i, t in numbered if not isinstance(t, SymbolicZero)}
 
         def of(some: dict[int, Array]) -> Named:
-            return plain(*tree.unflatten(some.get(i, x) for i, x in enumerate(leaves)))
+            return plain(*jax.tree.unflatten(tree, [some.get(i, x) for i, x in enumerate(leaves)]))
 
         change = jax.jvp(of, ({i: leaves[i] for i in moving},), (moving,))[1]
         return results, (change, jax.tree.map(zero_from_primal, results[1]))
