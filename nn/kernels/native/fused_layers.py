@@ -24,7 +24,9 @@ from axonal.nn.layers.pooling import MaxPool
 _ACTIVATIONS = {ReLU: "relu", ReLU6: "relu6", GELU: "gelu", SiLU: "silu"}
 _FOLLOWERS: tuple[Kinds, ...] = BatchNorm, Add, tuple(_ACTIVATIONS), MaxPool
 _MOST_POOLED = 256  # The place of a window's maximum is kept in a byte.
-_MOST_FOR_ONE_ROW = 1 << 15  # Weights.
+# Dense layers beyond these bounds are left to XLA.
+_WEIGHTS_PER_ROW, _MOST_WEIGHTS = 1 << 15, 1 << 20
+_FEWEST_TRAINED_ROWS, _MOST_TRAINED = 64, 1 << 18
 
 _First = Site[Dense | Conv | DepthwiseConv]
 
@@ -72,12 +74,14 @@ def _is_pointwise(geometry: Geometry) -> bool:
 
 
 def _repays(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
-    """Each call has a fixed cost, and lays the weights out anew."""
-    if pixels == 1:
-        return not first.scope.training and kernel.size <= _MOST_FOR_ONE_ROW
-    if normalises or not first.scope.training or not isinstance(first.layer, Dense):
+    """A call has a fixed cost and lays the weights out anew. XLA wins at large products too."""
+    training = first.scope.training
+    if pixels > 1 and (not isinstance(first.layer, Dense) or (normalises and training)):
         return True
-    return not dense.stays_on_one_core(first.inputs[0], kernel)
+    if not training:
+        return kernel.size <= min(pixels * _WEIGHTS_PER_ROW, _MOST_WEIGHTS)
+    slight = pixels < _FEWEST_TRAINED_ROWS or dense.stays_on_one_core(first.inputs[0], kernel)
+    return kernel.size < _MOST_TRAINED and not slight
 
 
 def _accepts(first: _First, *others: Site[Any]) -> bool:

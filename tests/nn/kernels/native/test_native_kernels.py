@@ -11,7 +11,7 @@ from native_cases import CASES, FAST, Example, attention
 from axonal import nn
 from axonal.nn.execution import marks
 from axonal.nn.kernels import native
-from axonal.nn.kernels.cpu import dense
+from axonal.nn.kernels.native import fused_layers
 
 # Op by op, each array is an allocation of its own, whose ends AddressSanitizer can guard.
 SANITISED = "asan" in os.environ.get("LD_PRELOAD", "")
@@ -34,8 +34,8 @@ def assert_close(found, expected, tolerance=2e-5):
 
 
 @pytest.fixture(autouse=True)
-def also_small_products(monkeypatch):
-    monkeypatch.setattr(dense, "stays_on_one_core", lambda *_: False)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(fused_layers, "_repays", lambda *_: True)
 
 
 def test_every_kernel_has_a_case():

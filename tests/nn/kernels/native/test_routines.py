@@ -11,15 +11,16 @@ import pytest
 from native_cases import CASES, Example
 
 from axonal import nn
-from axonal.nn.kernels.cpu import dense
-from axonal.nn.kernels.native import library
+from axonal.nn.kernels.native import fused_layers, library
 from axonal.nn.kernels.native.cross_entropy import cross_entropy
 
 DIGESTS = """
 import hashlib, os, pathlib
 import jax
 from native_cases import CASES, Example, large_images
+from axonal.nn.kernels.native import fused_layers
 
+fused_layers._repays = lambda *_: True
 for case in CASES:
     for seed in range(2):
         example = Example(case, seed, rows=5 if case is large_images else (24, 300)[seed])
@@ -42,7 +43,7 @@ def calls_of(run, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(library, "call", recording)
-        patch.setattr(dense, "stays_on_one_core", lambda *_: False)
+        patch.setattr(fused_layers, "_repays", lambda *_: True)
         jax.eval_shape(run)
     return calls
 
