@@ -284,7 +284,7 @@ class Model:
         inputs = compiler.input_specs(graph, precision, shapes)
 
         def forward(weights: Weights, inputs: compiler.Inputs, key: jax.Array) -> object:
-            chosen = plan or default_plan(graph, shapes, platform, "training")
+            chosen = plan or default_plan(graph, self.precision, shapes, platform, "training")
             lowering = lower(graph, chosen, platform, "training")
             result = compiler.run(graph, precision, weights, inputs, lowering=lowering, key=key)
             return result.outputs(graph, precision), result.state

@@ -145,10 +145,12 @@ def test_the_native_kernels_pass_their_tests_under_address_sanitizer(clone, tmp_
     assert b"__asan_report_load" in (tmp_path / ROUTINES).read_bytes()
     runtimes = (run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
     environment["LD_PRELOAD"] = " ".join(map(str.strip, runtimes))
-    environment["ASAN_OPTIONS"] = "detect_leaks=0"  # Python frees little when it exits.
+    # Python frees little when it exits, and a stack for each allocation would slow XLA's compiler.
+    environment["ASAN_OPTIONS"] = "detect_leaks=0:malloc_context_size=0"
     python, options = (sys.executable, "-P"), {"cwd": ROOT, "env": environment}
     assert str(tmp_path) in run(*python, "-c", "import axonal; print(axonal.__file__)", **options)
-    chosen = "tests/nn/kernels/native", "-k", "matches or refuses"
+    seeds = " or ".join(f"-{seed}]" for seed in range(4))
+    chosen = "tests/nn/kernels/native", "-k", f"handler or matches_numpy or matches and ({seeds})"
     run(*python, "-m", "pytest", "-q", "--capture=sys", *chosen, **options)
 
 

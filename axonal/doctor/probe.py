@@ -17,7 +17,7 @@ from typing import Any
 from axonal.doctor.findings import PLATFORMS
 from axonal.errors import brief
 
-STARTING = "starting JAX's backends"
+STARTING, LOADING = "starting JAX's backends", "loading the native kernels"
 
 
 @dataclass(frozen=True)
@@ -129,9 +129,10 @@ def _examine(tell: Callable[..., None]) -> None:
     platforms = [name for name in dict.fromkeys([best, *PLATFORMS]) if local(name)]
     tell(platforms=platforms)
 
-    tell(stage="loading the native kernels")
+    tell(stage="importing Axonal")
     from axonal.nn.kernels.native import library
 
+    tell(stage=LOADING)
     try:
         tell(instruction_set=library.start())
     except OSError as error:

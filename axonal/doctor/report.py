@@ -9,9 +9,14 @@ from dataclasses import asdict, dataclass
 from axonal import __version__
 from axonal.doctor.findings import Finding, diagnose
 from axonal.doctor.machine import Machine
-from axonal.doctor.probe import STARTING, Probe
+from axonal.doctor.probe import LOADING, STARTING, Probe
 
 HEALTHY, IMPAIRED, BROKEN = 0, 1, 3  # argparse uses 2 for a wrong command line.
+_REBUILD = (
+    "Run `pip install --force-reinstall --no-deps --no-cache-dir -v .` in a clone of Axonal, and "
+    "look for errors in its output. It needs a C++17 compiler: `apt install g++`, or "
+    "`xcode-select --install` on macOS."
+)
 
 
 @dataclass(frozen=True)
@@ -87,11 +92,9 @@ def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Ite
     if probe.native_error:
         yield Finding(
             "no-native-kernels",
-            f"The native CPU kernels are missing: {probe.native_error}. Everything works without "
+            f"The native CPU kernels cannot run: {probe.native_error}. Everything works without "
             "them, but on a CPU it takes up to three times as long.",
-            "Install a C++17 compiler (`apt install g++`, or `xcode-select --install` on macOS), "
-            "then run `pip install --force-reinstall --no-deps --no-cache-dir -v .` in a clone of "
-            "Axonal. Its output shows any error from the compiler.",
+            _REBUILD,
             "note",
         )
     for device in probe.devices:
@@ -126,6 +129,9 @@ def _stop(machine: Machine, probe: Probe) -> Finding:
             "Stop other programs that hold the device, or reboot. On a slow machine, raise "
             "--timeout. `export JAX_PLATFORMS=cpu` avoids the device meanwhile.",
         )
+    if probe.stage == LOADING:
+        problem = f"The library of native CPU kernels is damaged: {probe.failure}."
+        return Finding("native-kernels-crashed", problem, _REBUILD)
     flags = machine.environment.get("XLA_FLAGS")
     # The first line of XLA's log that speaks of a flag. A list of all flags may follow it.
     if flags and (said := re.search(r"(?i)\.cc:\d+\] (.*flag.*)", "\n".join(probe.stderr))):

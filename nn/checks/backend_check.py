@@ -135,7 +135,7 @@ def check_backends(
 
         def plan_on(platform: str) -> Plan:
             shapes = {name: x.shape for name, x in named.items()}
-            usual = default_plan(graph, shapes, platform, check.mode)
+            usual = default_plan(graph, model.precision, shapes, platform, check.mode)
             tiles = (
                 inputs is None
                 and usual.fast

@@ -9,7 +9,7 @@ import jax
 from axonal.nn import weights
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import lower, mixes_rows
-from axonal.nn.execution.xla import mostly_native, slow_in_loops
+from axonal.nn.execution.xla import largest_value, mostly_native, slow_in_loops
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.cpu.convolution import xla_pipelines
 from axonal.nn.kernels.kernel import Mode
@@ -27,12 +27,17 @@ _NATIVE_BYTES = 4 << 20
 
 
 def default_plan(
-    graph: Graph, shapes: compiler.Shapes, platform: str, mode: Mode, devices: int = 1
+    graph: Graph,
+    precision: Precision,
+    shapes: compiler.Shapes,
+    platform: str,
+    mode: Mode,
+    devices: int = 1,
 ) -> Plan:
     """The plan for inputs of these shapes, on so many devices of a platform."""
     if not graph.calls:
         return Plan()
-    plan, policy = Plan(fast="*"), Precision.of("float32")
+    plan = Plan(fast="*")
     # Tiles are for a CPU's cache, and would undo the division of a batch among devices.
     if platform != "cpu" or devices > 1:
         return plan
@@ -42,15 +47,20 @@ def default_plan(
     lowering = lower(graph, plan, platform, mode)
 
     def activations(given: weights.Weights, inputs: dict[str, jax.Array]) -> list[jax.Array]:
-        result = compiler.run(graph, policy, given, inputs, lowering=lowering)
+        key = jax.random.key(0) if mode == "training" else None
+        result = compiler.run(graph, precision, given, inputs, lowering=lowering, key=key)
         return [value for node, value in result.values.items() if node.call]
 
-    specs = weights.abstract(graph, policy)
-    traced = jax.make_jaxpr(activations)(specs, compiler.input_specs(graph, policy, shapes))
+    with precision.scope():
+        specs, inputs = (
+            weights.abstract(graph, precision),
+            compiler.input_specs(graph, precision, shapes),
+        )
+        traced = jax.make_jaxpr(activations)(specs, inputs)
     used = _bytes(value.shape for value in traced.out_avals)
     params = _bytes(spec.shape for spec in jax.tree.leaves(specs.params))
     if mostly_native(traced.jaxpr) and not slow_in_loops(traced.jaxpr):
-        largest = max(_bytes([value.shape]) for value in traced.out_avals)
+        largest = 4 * largest_value(traced.jaxpr)
         budget = max(_NATIVE_BYTES, params * (_TILE_PARAMS if mode == "training" else 1))
         tile = microbatch_size(rows, rows * budget // largest)
         return dataclasses.replace(plan, tile=tile) if largest > 2 * budget else plan

@@ -175,7 +175,9 @@ class Prediction:
         return jax.tree.map(Mesh(chosen).take, weights), where
 
     def _choose_plan(self, shapes: _Shapes, where: _Where) -> Plan:
-        return default_plan(self._graph, dict(shapes), where.platform, "inference", where.size)
+        return default_plan(
+            self._graph, self._precision, dict(shapes), where.platform, "inference", where.size
+        )
 
     def _make_program(self, plan: Plan, where: _Where) -> _Program:
         graph, precision = self._graph, self._precision

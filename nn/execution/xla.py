@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from axonal.nn.execution import marks
 from axonal.nn.kernels.cpu import direct_convolution
@@ -35,11 +35,19 @@ def compiler_options(jaxpr: Jaxpr, platform: str, deterministic: bool = False) -
     # The first pass would remove the kernels' barriers before fusion, in JAX 0.10. The second
     # then fails on a tiny loop that holds a barrier.
     passes = ["cse_barrier_expander", "small-while-loop-hoisting"]
-    results = (v.aval for equation in marks.equations(jaxpr) for v in equation.outvars)
-    if all(math.prod(getattr(value, "shape", ())) <= _ONE_CORE_VALUES for value in results):
+    if largest_value(jaxpr) <= _ONE_CORE_VALUES:
         passes.append("cpu-parallel-task-assigner")
     # The width is an upper bound: a processor without such vectors uses its widest.
     return {"xla_disable_hlo_passes": ",".join(passes), "xla_cpu_prefer_vector_width": 512}
+
+
+def largest_value(jaxpr: Jaxpr) -> int:
+    """The size of the largest array that a program computes."""
+    return max(map(_largest_result, marks.equations(jaxpr)), default=0)
+
+
+def _largest_result(equation: JaxprEqn) -> int:
+    return max((math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars), default=0)
 
 
 def slow_in_loops(jaxpr: Jaxpr) -> bool:
@@ -53,8 +61,7 @@ def mostly_native(jaxpr: Jaxpr) -> bool:
     balance = 0
     for equation in marks.equations(jaxpr):
         by_xla = equation.primitive.name in ("dot_general", "conv_general_dilated")
-        if sign := library.is_call(equation) - by_xla:
-            balance += sign * max(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+        balance += (library.is_call(equation) - by_xla) * _largest_result(equation)
     return balance > 0
 
 

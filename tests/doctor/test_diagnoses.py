@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from axonal.doctor import machine
-from axonal.doctor.probe import Probe
+from axonal.doctor.probe import LOADING, Probe
 from axonal.doctor.report import Report
 
 CPU = {"name": "cpu:0", "kind": "cpu", "error": ""}
@@ -199,6 +199,13 @@ def test_under_wsl_the_gpu_is_found_through_the_windows_driver(examine):
 
 def test_a_gpu_that_is_unused_for_no_known_reason_is_still_a_problem(examine):
     assert "found no GPU" in only(examine(nvidia(), CUDA13), "gpu-unused")
+
+
+def test_a_crash_in_the_native_library_is_not_blamed_on_jax(examine):
+    report = examine(probe=Probe(LOADING, "the process was killed (Bus error)", platforms=["cpu"]))
+    (finding,) = report.findings
+    assert (finding.code, report.status) == ("native-kernels-crashed", 3)
+    assert "clone of Axonal" in finding.fix
 
 
 def test_a_failed_step_names_its_device_and_cannot_control_the_terminal(examine):

@@ -85,7 +85,8 @@ class Supervised(Program):
         graph, platform, plan = self.objective.graph, self.placement.platform, self._plan
         if plan is None:
             self.model.boundary.check_shapes(shapes)
-            plan = default_plan(graph, dict(shapes), platform, mode, len(self.placement.devices))
+            precision, devices = self.model.precision, len(self.placement.devices)
+            plan = default_plan(graph, precision, dict(shapes), platform, mode, devices)
             # In training a tile includes its part of the loss. In inference it is only the graph.
             if mode == "training" and not self.pads(mode):
                 plan = dataclasses.replace(plan, tile=None)

@@ -140,7 +140,9 @@ def _run(first: _First, *others: Site[Any]) -> Array:
             pooled, windows = _read_by(pooled, windows)
     operation = Linear(windows, followers.activation_name, epsilon, pooled)
     residual = add.inputs[0] if add else None
-    found = operation(x=x, kernel=kernel, scale=scale, shift=shift, residual=residual)
+    found = operation(
+        first.scope.training, x=x, kernel=kernel, scale=scale, shift=shift, residual=residual
+    )
     if norm and epsilon:
         count = jnp.asarray(math.prod(shape[:-1]), x.dtype)
         mean = found["mean"] if bias is None else found["mean"] + bias

@@ -35,9 +35,13 @@ class Operation(abc.ABC):
     def plain(self, given: Named) -> Named:
         """The outputs, in JAX's own operations."""
 
-    def __call__(self, **arrays: Array | None) -> Named:
-        """The outputs for the arrays that are not `None`."""
-        outputs: Named = _run(self, {name: x for name, x in arrays.items() if x is not None})
+    def __call__(self, training: bool = False, **arrays: Array | None) -> Named:
+        """The outputs for the arrays that are not `None`.
+
+        In `training` it saves even with no gradient, so that the default plan sees that memory.
+        """
+        given = {name: x for name, x in arrays.items() if x is not None}
+        outputs: Named = _run(self, training, given)
         return outputs
 
 
@@ -68,19 +72,19 @@ def _derived_from(plain: Callable[..., Named], fast: Callable[..., tuple[Named, 
     return function
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _run(operation: Operation, given: Named) -> Named:
-    return operation.forward(given, False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _run(operation: Operation, saves: bool, given: Named) -> Named:
+    return operation.forward(given, saves)[0]
 
 
-def _forward(operation: Operation, marked: dict[str, Any]) -> tuple[Named, Any]:
+def _forward(operation: Operation, _: bool, marked: dict[str, Any]) -> tuple[Named, Any]:
     given = {name: x.value for name, x in marked.items()}
     wanted = dict.fromkeys(name for name, x in marked.items() if x.perturbed)
     outputs, saved = _derived_from(operation.plain, lambda x: operation.forward(x, True))(given)
     return outputs, (given, saved, wanted)
 
 
-def _backward(operation: Operation, residuals: Any, grads: dict[str, Any]) -> tuple[Any]:
+def _backward(operation: Operation, _: bool, residuals: Any, grads: dict[str, Any]) -> tuple[Any]:
     given, saved, wanted = residuals
     grads = {
         name: jnp.zeros(grad.shape, grad.dtype) if isinstance(grad, SymbolicZero) else grad

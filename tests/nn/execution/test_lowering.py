@@ -12,7 +12,7 @@ from axonal.nn.execution import xla
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
 
-FAST = nn.Plan(fast="*")
+FAST, FLOAT32 = nn.Plan(fast="*"), nn.Precision.of("float32")
 X = nn.Input("x", (None, 6, 4))
 
 
@@ -167,9 +167,24 @@ def test_the_default_plan_tiles_for_native_kernels_only_to_bound_the_largest_act
     x = nn.Input("x", (None, 32, 32, 3)) >> nn.Conv(32, 3, padding="same") >> nn.ReLU()
     graph, pooled = nn.Model(x).graph, nn.Model(x >> nn.MaxPool(2)).graph
     for mode in "training", "inference":
-        assert default_plan(graph, {"x": (64, 32, 32, 3)}, "cpu", mode) == FAST  # 8 MiB.
-        assert default_plan(graph, {"x": (256, 32, 32, 3)}, "cpu", mode).tile == 32
-        assert default_plan(pooled, {"x": (256, 32, 32, 3)}, "cpu", mode) == FAST
+        assert default_plan(graph, FLOAT32, {"x": (64, 32, 32, 3)}, "cpu", mode) == FAST  # 8 MiB.
+        assert default_plan(graph, FLOAT32, {"x": (256, 32, 32, 3)}, "cpu", mode).tile == 32
+        assert default_plan(pooled, FLOAT32, {"x": (256, 32, 32, 3)}, "cpu", mode) == FAST
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "precision"),
+    [
+        ((256, 16), nn.TransformerBlock(8, 32, dropout=0.1), "float32"),
+        ((256, 16), nn.TransformerBlock(8, 32), "mixed_bfloat16"),
+        ((256, 16), nn.TransformerBlock(8, 32), "float64"),
+        ((64, 64, 3), nn.Conv(32, 3) >> nn.GELU() >> nn.MaxPool(4), "float32"),
+    ],
+)
+def test_the_default_plan_sees_the_large_arrays_of_the_step_that_runs(shape, layers, precision):
+    model = nn.Model(nn.Input("x", (None, *shape)) >> layers, precision)
+    plan = default_plan(model.graph, model.precision, {"x": (128, *shape)}, "cpu", "training")
+    assert plan.tile <= 16
 
 
 @pytest.mark.usefixtures("without_native_kernels")
@@ -177,15 +192,17 @@ def test_the_default_plan_tiles_large_batches_of_independent_rows_on_one_cpu_onl
     x = nn.Input("x", (None, 40, 40, 3)) >> nn.Conv(32, 3)
     graph, normed = nn.Model(x).graph, nn.Model(x >> nn.BatchNorm()).graph
     large = {"x": (256, 40, 40, 3)}
-    assert 1 < default_plan(graph, large, "cpu", "training").tile < 256
-    assert default_plan(graph, {"x": (4, 40, 40, 3)}, "cpu", "training") == FAST
-    assert default_plan(normed, large, "cpu", "training") == FAST
-    assert 1 < default_plan(normed, large, "cpu", "inference").tile < 256
-    assert default_plan(graph, large, "cpu", "inference") == FAST  # XLA pipelines this one.
+    assert 1 < default_plan(graph, FLOAT32, large, "cpu", "training").tile < 256
+    assert default_plan(graph, FLOAT32, {"x": (4, 40, 40, 3)}, "cpu", "training") == FAST
+    assert default_plan(normed, FLOAT32, large, "cpu", "training") == FAST
+    assert 1 < default_plan(normed, FLOAT32, large, "cpu", "inference").tile < 256
+    assert (
+        default_plan(graph, FLOAT32, large, "cpu", "inference") == FAST
+    )  # XLA pipelines this one.
     small = nn.Model(nn.Input("x", (None, 28, 28, 3)) >> nn.Conv(32, 3) >> nn.BatchNorm()).graph
-    assert default_plan(small, {"x": (256, 28, 28, 3)}, "cpu", "inference") == nn.Plan()
-    assert default_plan(graph, large, "gpu", "training") == FAST
-    assert default_plan(graph, large, "cpu", "inference", devices=2) == FAST
+    assert default_plan(small, FLOAT32, {"x": (256, 28, 28, 3)}, "cpu", "inference") == nn.Plan()
+    assert default_plan(graph, FLOAT32, large, "gpu", "training") == FAST
+    assert default_plan(graph, FLOAT32, large, "cpu", "inference", devices=2) == FAST
 
 
 @pytest.mark.parametrize("option", [{"tile": 0}, {"tile": 2.5}, {"unroll": None}])

@@ -190,4 +190,7 @@ def test_an_image_whose_patches_exceed_the_bound_is_convolved_directly():
 def test_a_convolution_that_no_kernel_covers_gets_no_loop_and_no_tiles():
     model = nn.Model(nn.Input("x", (None, 256, 256, 64)) >> nn.Conv(8, 3, groups=2))
     assert slow_in_loops(gradient_jaxpr(model, 8))
-    assert default_plan(model.graph, {"x": (8, 256, 256, 64)}, "cpu", "training").tile is None
+    assert (
+        default_plan(model.graph, model.precision, {"x": (8, 256, 256, 64)}, "cpu", "training").tile
+        is None
+    )
