@@ -4,8 +4,10 @@
 namespace axonal::INSTRUCTION_SET {
 
 using Integers = std::int32_t __attribute__((vector_size(sizeof(Vector))));
-using Unaligned = float __attribute__((vector_size(sizeof(Vector)), aligned(4)));
+using Unaligned [[gnu::aligned(4)]] = Vector;
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+
+static_assert(alignof(Unaligned) == 4);
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
