@@ -19,6 +19,7 @@ from axonal.errors import (
 )
 
 if TYPE_CHECKING:
+    from axonal.nn.execution.sharing import compilation_cache
     from axonal.predictor.predictor import Predictor
     from axonal.wiring import features
 
@@ -35,11 +36,16 @@ __all__ = [
     "PrecisionError",
     "Predictor",
     "ShapeError",
+    "compilation_cache",
     "features",
 ]
 
 # These need JAX, which `axonal doctor` must be able to do without.
-_ON_USE = {"Predictor": "axonal.predictor.predictor", "features": "axonal.wiring"}
+_ON_USE = {
+    "Predictor": "axonal.predictor.predictor",
+    "compilation_cache": "axonal.nn.execution.sharing",
+    "features": "axonal.wiring",
+}
 
 if not TYPE_CHECKING:
 

@@ -5,9 +5,16 @@ import contextlib
 import jax
 import pytest
 
+from axonal.nn.execution import sharing
 from axonal.nn.kernels import KERNELS, cpu
 from axonal.nn.kernels.kernel import Kernel
 from axonal.nn.kernels.patterns import Chain
+
+
+@pytest.fixture(autouse=True)
+def nothing_shared():
+    """No test runs a program that another has compiled, perhaps with patched parts."""
+    sharing.forget()
 
 
 @pytest.fixture

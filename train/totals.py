@@ -54,6 +54,7 @@ class Samples(NamedTuple):
 
 MOST_SAMPLES = 1 << 24
 """Beyond this many values, a metric does without its `Samples`."""
+_SAMPLES_AT_ONCE = 1 << 16
 
 Statistics = dict[str, dict[str, Any]]
 """One batch's arrays or `Moments`, as `{log name: {statistic: value}}`."""
@@ -76,15 +77,18 @@ def _summed(statistics: Statistics) -> Statistics:
     }
 
 
-def zeros(statistics: Statistics, dtype: DType, batches: int = 0) -> Totals:
-    """Empty totals for statistics of these shapes, with room for the samples of so many batches."""
+def zeros(statistics: Statistics, dtype: DType, batches: int | None = None) -> Totals:
+    """Empty totals for statistics of these shapes, with room for the samples of some `batches`."""
+    kept = (spec for group in statistics.values() for spec in group.values())
+    size = sum(spec.scores.size for spec in kept if isinstance(spec, Samples))
+    batches = batches or max(1, _SAMPLES_AT_ONCE // max(size, 1))
 
-    def room(spec: Any) -> Any:
+    def empty(spec: Any) -> Any:
         fits = batches * spec.size <= MOST_SAMPLES
         return np.zeros((batches * fits, *spec.shape), dtype)
 
     samples = {
-        name: {key: jax.tree.map(room, spec)}
+        name: {key: jax.tree.map(empty, spec)}
         for name, group in statistics.items()
         for key, spec in group.items()
         if isinstance(spec, Samples)
@@ -103,10 +107,10 @@ def zeros(statistics: Statistics, dtype: DType, batches: int = 0) -> Totals:
 
 
 def add(totals: Totals, statistics: Statistics, index: Array | int = 0) -> Totals:
-    """The totals with one more batch, whose samples go to their place `index`."""
+    """The totals with one more batch, whose samples go to place `index`, modulo their room."""
 
-    def put(room: Array, values: Array) -> Array:
-        return room.at[index].set(values.astype(room.dtype)) if len(room) else room
+    def put(held: Array, values: Array) -> Array:
+        return held.at[index % len(held)].set(values.astype(held.dtype)) if len(held) else held
 
     new: Totals = {part: {name: {} for name in statistics} for part in ("high", "low", "pivot")}
     if samples := totals.get("samples"):
@@ -123,6 +127,11 @@ def add(totals: Totals, statistics: Statistics, index: Array | int = 0) -> Total
                 value = jnp.stack([weight, weight * gap, value.squares + weight * gap * gap])
             new["high"][name][key], new["low"][name][key] = _add(high, low, value)
     return new
+
+
+def room(totals: Totals) -> int:
+    """The number of batches whose samples these totals hold; 0 if they keep none."""
+    return max(map(len, jax.tree.leaves(totals.get("samples"))), default=0)
 
 
 def _add(high: Array, low: Array, value: Array) -> tuple[Array, Array]:
@@ -150,17 +159,19 @@ def read(totals: Totals) -> Statistics:
 
 
 class Collected:
-    """The samples of an evaluation's chunks, on the host."""
+    """The samples of an evaluation's calls, on the host."""
 
     def __init__(self) -> None:
         self._parts: dict[tuple[str, str], list[Samples] | None] = {}
 
-    def add(self, samples: Statistics) -> None:
+    def add(self, samples: Statistics, start: int, stop: int) -> None:
+        """Take the samples that these places hold."""
         for name, group in samples.items():
             for key, new in group.items():
                 if (parts := self._parts.setdefault((name, key), [])) is None:
                     continue
-                parts.append(Samples(*(np.array(x).reshape(-1, x.shape[-1]) for x in new)))
+                held = (np.asarray(x)[start:stop] for x in new)
+                parts.append(Samples(*(x.reshape(-1, x.shape[-1]).copy() for x in held)))
                 if not new.scores.size or sum(part.scores.size for part in parts) > MOST_SAMPLES:
                     self._parts[name, key] = None
 

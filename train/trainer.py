@@ -323,7 +323,7 @@ class Trainer:
     def _advice(self, batch: Batch | None, data_bytes: int) -> str:
         def needs(batch: Batch, changes: Mapping[str, Any]) -> int:
             trainer = dataclasses.replace(self, **changes)
-            placement, state = trainer._program.placement, trainer._program.abstract_state()
+            placement, state = trainer._program.placement, trainer._program.abstract_state
             with trainer.model.precision.scope():
                 step = jax.jit(trainer._step.inline, donate_argnums=0)
                 traced = step.trace(placement.template(state), batch)
@@ -338,7 +338,7 @@ class Trainer:
     ) -> tuple[TrainState, Batch]:
         """The abstract arguments of a step."""
         program = self._program
-        state = program.abstract_state()
+        state = program.abstract_state
         self.validate(state)
         if batch is None:
             return state, sample_batches.batch_specs(program, size, sizes)

@@ -19,7 +19,7 @@ from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
 from axonal.mesh import Mesh, spans_hosts
 from axonal.nn import weights as _weights
-from axonal.nn.execution import compiler, fit_scalers
+from axonal.nn.execution import compiler, fit_scalers, sharing
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.inference import infer
@@ -94,7 +94,7 @@ class Prediction:
         self._graph, self._precision, self._boundary = graph, precision, boundary
         self._specs = _weights.abstract(graph, precision)
         self._checked = _Checked(lambda: None, ())
-        self._program = functools.cache(self._make_program)
+        self._program = functools.cache(self._find_program)
         self._default_plan = functools.lru_cache(256)(self._choose_plan)
 
     def __call__(
@@ -179,13 +179,17 @@ class Prediction:
             self._graph, self._precision, dict(shapes), where.platform, "inference", where.size
         )
 
+    def _find_program(self, plan: Plan, where: _Where) -> _Program:
+        key = sharing.by_value(self._graph, self._precision, plan)
+        return sharing.shared(sharing.joined([key], where), lambda: self._make_program(plan, where))
+
     def _make_program(self, plan: Plan, where: _Where) -> _Program:
-        graph, precision = self._graph, self._precision
+        graph, precision, specs = self._graph, self._precision, self._specs
         mesh = Mesh(where.split) if where.split else None
         lowering = lower(graph, plan, where.platform, "inference", mesh=mesh)
 
         def predict(weights: Weights, inputs: compiler.Inputs) -> tuple[Outputs, Array | None]:
-            _weights.check(weights, self._specs, precision)
+            _weights.check(weights, specs, precision)
             inputs = mesh.split(inputs) if mesh else inputs
             result = infer(graph, precision, lowering, weights, inputs)
             # The caller reads the flag, so the outputs need no pass that turns them into NaN.

@@ -9,11 +9,11 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
-from axonal import devices
+from axonal import devices, memory
 from axonal.data import Batch
 from axonal.errors import ConfigError
 from axonal.mesh import Mesh, constrain, is_key, put, spans_hosts
-from axonal.nn.execution import xla
+from axonal.nn.execution import sharing, xla
 from axonal.nn.precision import is_traced
 from axonal.train.devices.hosts import Hosts, SeveralHosts
 
@@ -34,6 +34,7 @@ class Placement:
         hosts: The processes that own them.
         mesh: The devices, if there are several.
         deterministic: Whether their programs must give the same bits every time.
+        key: Equal for placements that can run the same compiled programs.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Placement:
         self.name = devices.describe(self.devices)
         self.platform: str = self.devices[0].platform
         self._shard, self.mesh, self.hosts = shard, None, Hosts()
+        self.key = self.devices, shard, deterministic
         if len(self.devices) > 1:
             self.mesh = Mesh(self.devices)
         if any(device.process_index != jax.process_index() for device in self.devices):
@@ -65,6 +67,14 @@ class Placement:
     def compiler_options(self, jaxpr: Jaxpr) -> xla.Options:
         """XLA's options for a program on these devices."""
         return xla.compiler_options(jaxpr, self.platform, self.deterministic)
+
+    def compile(self, loop: jax.stages.Traced, step: Jaxpr) -> jax.stages.Compiled:
+        """A loop over this step, compiled unless an equal one has been."""
+        options, lowered = self.compiler_options(step), loop.lower()
+        key = sharing.joined([sharing.by_text(loop, lowered)], self.key, repr(options))
+        compiled: jax.stages.Compiled = sharing.shared(key, lambda: lowered.compile(options))
+        memory.require_room(compiled, self.devices[0])
+        return compiled
 
     def _sharding(self, leaf: Any) -> Sharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""

@@ -10,6 +10,7 @@ from jax import Array
 
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import AnyWeights, TrainState
+from axonal.train.step.lifting import Numbers
 from axonal.train.totals import Totals
 
 CALL_SECONDS = 0.5
@@ -48,6 +49,7 @@ class CompiledLoop:
         function: Runs all of a call's steps if it `loops`, and otherwise one.
         block: Runs `BLOCK_STEPS` of them.
         watches: Whether the host looks for a failure between single steps.
+        numbers: Those of the program, for which the functions serve equal programs too.
     """
 
     function: Callable[..., Any]
@@ -55,6 +57,7 @@ class CompiledLoop:
     loops: bool = True
     block: Callable[..., Any] | None = None
     watches: bool = False
+    numbers: Numbers = ()
     steps_per_call: int = 1
 
     def steps_in(self, seconds: float) -> int:
@@ -80,9 +83,8 @@ class CompiledLoop:
             functions = [self.block] * blocks + [self.function] * rest
         for function in functions:
             before = status
-            new, totals, status = function(
-                state, totals, chunk.arrays, chunk.ids, chunk.rows, status
-            )
+            data = chunk.arrays, chunk.ids, chunk.rows
+            new, totals, status = function(self.numbers, state, totals, data, status)
             state = state if new is None else new
             # Read the previous step's status, not this one's, so that the device stays busy.
             if self.watches and not np.asarray(before)[2]:

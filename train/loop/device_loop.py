@@ -1,18 +1,19 @@
 """The device loop: many steps in one call, with batches gathered and metrics summed in place."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Jaxpr
 
-from axonal import memory
 from axonal.data import Batch
-from axonal.nn.execution import marks
+from axonal.nn.execution import marks, sharing
 from axonal.nn.execution.xla import slow_in_loops
 from axonal.train import totals as sums
 from axonal.train.loop.compiled_loop import BLOCK_STEPS, Carried, CompiledLoop
@@ -20,6 +21,7 @@ from axonal.train.loop.feed import Chunk
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import augment
+from axonal.train.step.lifting import Numbers
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
 
@@ -27,13 +29,27 @@ from axonal.train.totals import Statistics, Totals
 _SMALL_STEP = 1 << 27
 
 P = TypeVar("P", bound=Program, covariant=True)
-_Data = tuple[Batch, Array, Array | None]
+Data = tuple[Batch, Array, Array | None]
 """A chunk's `arrays`, `ids` and `rows`."""
 _Stepped = tuple[TrainState | None, Statistics, Array]
 """The next state in training, the batch's statistics, and whether the step was healthy."""
-_Step = Callable[[Carried, _Data, Array], _Stepped]
+_Step = Callable[[Numbers, Carried, Data, Array], _Stepped]
 _Carry = tuple[Array, Array, TrainState | None, Totals]
 """The next batch, whether all steps were healthy, the state in training, and the totals."""
+
+
+class Body(NamedTuple):
+    """One turn of a loop, with the shapes of its statistics and its trace."""
+
+    once: _Step
+    statistics: Statistics
+    jaxpr: Jaxpr
+
+
+def form_of(tree: object) -> Hashable:
+    """The structure, shapes and dtypes of a tree of arrays."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
 class DeviceLoops:
@@ -55,17 +71,27 @@ class DeviceLoops:
     def compiled(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> CompiledLoop:
         """The loop for this chunk, validated and compiled if it is the first of its form."""
         data = chunk.arrays, chunk.ids, chunk.rows
-        leaves, structure = jax.tree.flatten((state, data))
-        form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
-        key = form, chunk.gather, chunk.augmentations, eager
+        key = form_of((state, data)), chunk.gather, chunk.augmentations, eager
         if key not in self._batches:
             self._batches[key] = jax.eval_shape(
                 lambda state, *data: self.batch(state, chunk.holding(*data), 0)[0], state, *data
             )
         self.latest = self._batches[key]
         if key not in self._compiled:
-            self._compiled[key] = self._build(state, chunk, eager)
+            common = None if eager else self.key(chunk, CompiledLoop, key[0])
+            loop = sharing.shared(common, lambda: self._build(state, chunk, eager))
+            self._compiled[key] = dataclasses.replace(loop, numbers=self.numbers)
         return self._compiled[key]
+
+    @property
+    def numbers(self) -> Numbers:
+        """What a compiled loop needs of its program."""
+        return self._program.numbers if self._trains else ()
+
+    def key(self, chunk: Chunk, *more: Hashable) -> sharing.Key | None:
+        """Equal for loops that do the same with a chunk's arrays; None if that is not known."""
+        reading = sharing.by_value(chunk.gather, chunk.augmentations)
+        return sharing.joined([self._program.key(trains=self._trains), reading], *more)
 
     def batch(self, state: Carried, chunk: Chunk, index: Array | int) -> tuple[Batch, Array | None]:
         """The batch that a step sees, and which of its rows are real."""
@@ -79,38 +105,43 @@ class DeviceLoops:
             batch = augment(key, self._program.widen(batch), chunk.augmentations)
         return batch, real
 
-    def _step(self, state: Carried, batch: Batch, real: Array | None) -> _Stepped:
-        if self._trains:
-            return self._program.step(state, batch, real)
-        return None, *self._program.measure(state, batch, real)
+    def body(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> Body:
+        """The step on one batch of such a chunk, traced and proved to keep the state's form."""
+        program = self._program
 
-    def _build(self, state: Carried, chunk: Chunk, eager: bool) -> CompiledLoop:
         # Jitted, so that the step is traced once for both the check below and the loop.
-        step = jax.jit(self._step, inline=True)
-        data = chunk.arrays, chunk.ids, chunk.rows
+        @partial(jax.jit, inline=True)
+        def step(numbers: Numbers, state: Carried, batch: Batch, real: Array | None) -> _Stepped:
+            if not self._trains:
+                return None, *program.measure(state, batch, real)
+            return (program if eager else program.with_numbers(numbers)).step(state, batch, real)
+
         # The compiled loop is kept, and must not keep this chunk's data alive.
         empty = chunk.holding(None, None, None)
 
-        def once(state: Carried, data: _Data, index: Array) -> _Stepped:
-            done: _Stepped = step(state, *self.batch(state, empty.holding(*data), index))
+        def once(numbers: Numbers, state: Carried, data: Data, index: Array) -> _Stepped:
+            done: _Stepped = step(numbers, state, *self.batch(state, empty.holding(*data), index))
             return done
 
-        traced = jax.jit(once).trace(state, data, np.int32(0))
+        data = chunk.arrays, chunk.ids, chunk.rows
+        traced = jax.jit(once).trace(self.numbers, state, data, np.int32(0))
         after, statistics, _ = traced.out_info
         if self._trains:
             dtype_proof.check_fixed_point(state, after)
+        return Body(once, statistics, traced.jaxpr.jaxpr)
+
+    def _build(self, state: Carried, chunk: Chunk, eager: bool) -> CompiledLoop:
+        once, statistics, jaxpr = self.body(state, chunk, eager=eager)
         placement = self._program.placement
-        zeros = sums.zeros(statistics, self._program.precision.full, len(chunk.ids))
-        empty_totals, jaxpr = partial(placement.place, zeros), traced.jaxpr.jaxpr
+        empty_totals = partial(placement.place, sums.zeros(statistics, self._program.precision.full))
         if eager:
-            return CompiledLoop(jax.disable_jit()(partial(self._loop, once, None)), empty_totals)
+            return CompiledLoop(jax.disable_jit()(partial(self.run, once, None)), empty_totals)
 
         def of_length(steps: int | None) -> jax.stages.Compiled:
-            jitted = jax.jit(partial(self._loop, once, steps), donate_argnums=(0,) * self._trains)
-            lowered = jitted.lower(state, empty_totals(), *data, np.zeros(3, np.int32))
-            compiled: jax.stages.Compiled = lowered.compile(placement.compiler_options(jaxpr))
-            memory.require_room(compiled, placement.devices[0])
-            return compiled
+            jitted = jax.jit(partial(self.run, once, steps), donate_argnums=(1,) * self._trains)
+            data, status = (chunk.arrays, chunk.ids, chunk.rows), np.zeros(3, np.int32)
+            traced = jitted.trace(self.numbers, state, empty_totals(), data, status)
+            return placement.compile(traced, jaxpr)
 
         if not placement.runs_ahead:
             loops = not slow_in_loops(jaxpr)
@@ -121,27 +152,26 @@ class DeviceLoops:
         block = of_length(BLOCK_STEPS) if small and not placement.deterministic else None
         return CompiledLoop(of_length(1), empty_totals, False, block)
 
-    def _loop(
+    def run(
         self,
         once: _Step,
         steps: int | None,
+        numbers: Numbers,
         state: Carried,
         totals: Totals,
-        arrays: Batch,
-        ids: Array,
-        rows: Array | None,
+        data: Data,
         status: Array,
     ) -> tuple[TrainState | None, Totals, Array]:
         """`status` is the first batch to run, the one to stop at, and whether all is healthy.
 
         A known number of `steps` go on after a failure, but the flag stays, and so does the index.
         """
-        data, (start, stop, sound) = (arrays, ids, rows), status
+        start, stop, sound = status
         placement = self._program.placement
 
         def body(carry: _Carry) -> _Carry:
             index, sound, current, totals = carry
-            new, statistics, healthy = once(current if self._trains else state, data, index)
+            new, statistics, healthy = once(numbers, current if self._trains else state, data, index)
             totals = sums.add(totals, statistics, index)
             return index + sound, sound & healthy, placement.keep(new), totals
 

@@ -52,17 +52,20 @@ def evaluate(
     ):
         for chunk in chunks:
             loop, start = loops.compiled(weights, chunk, eager=eager), chunk.start
-            # Each chunk starts with room for its own samples.
+            # Each form of chunk has its own room for samples.
             totals = loop.empty_totals() | totals
+            room = sums.room(totals) or chunk.stop
             while start < chunk.stop:
                 steps = program.placement.hosts.least(loop.steps_per_call)
-                stop = min(chunk.stop, start + steps)
+                first, place = start, start % room
+                stop = min(chunk.stop, start + steps, start - place + room)
                 _, totals, start, healthy = loop(weights, totals, chunk, start, stop)
                 if not healthy:
                     # Op by op, the condition that failed raises its own error.
                     batch = loops.batch(weights, chunk, start - 1)
                     program.measure(*program.placement.release((weights, *batch)))
                     raise DataError(f"batch {start - 1} is not valid for this model.")
-            collected.add(totals.pop("samples", {}))
+                collected.add(totals.get("samples", {}), place, place + stop - first)
+            totals.pop("samples", None)
     statistics = collected.joined(sums.read(totals))
     return final_logs(program, statistics, set() if told is None else told)

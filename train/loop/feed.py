@@ -17,6 +17,7 @@ from axonal.errors import DataError
 from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
+from axonal.train.loop import capacity
 from axonal.train.loop.entry import Entry
 from axonal.train.loop.resident_data import ResidentData
 from axonal.train.loop.stack import Stack
@@ -57,6 +58,9 @@ class Feed:
 
     If it would take too much of the device, it is streamed, in the same batches.
     Across hosts every dataset is a stream, of which each host reads and checks its share.
+
+    Attributes:
+        arrays: What is on the device, unless the dataset is streamed.
     """
 
     def __init__(
@@ -72,44 +76,44 @@ class Feed:
         self.dataset, self._program, self._trains = dataset, program, trains
         self._pads = program.pads("training" if trains else "inference")
         self._passes = 0
-        self._arrays: Batch | None = None
+        self.arrays: Batch | None = None
         self._orders: dict[int, Future[HostArray]] = {}
-        self._augmentations = dataset.augmentations if trains else ()
-        self._entry, self._first_rows = Entry(program, self._augmentations), ""
+        self.augmentations = dataset.augmentations if trains else ()
+        self._entry, self._first_rows = Entry(program, self.augmentations), ""
         program.check_meaning(dataset, trains=trains)
-        self._resident, self._share = dataset.resident(), program.placement.hosts.share
+        self.resident, self._share = dataset.resident(), program.placement.hosts.share
         if self._share:
             host_batches.require_same(
                 program.placement.hosts, {"batches": dataset.steps, **dataset.signature()}
             )
-        if self._resident and self._share:
+        if self.resident and self._share:
             host_batches.warn_unless_same(program.placement.hosts, dataset.checksum())
-            ids = self._resident.ids[portion(len(self._resident.ids), self._share)]
-            for batch, where in self._blocks(dataclasses.replace(self._resident, ids=ids)):
+            ids = self.resident.ids[portion(len(self.resident.ids), self._share)]
+            for batch, where in self._blocks(dataclasses.replace(self.resident, ids=ids)):
                 self._entry.check(batch, where)
-            self._resident = None
-        elif self._resident:
+            self.resident = None
+        elif self.resident:
             placed = placed or ResidentData(program.placement)
-            self._arrays = placed.place(self._resident.arrays, self._check_all(self._resident))
+            self.arrays = placed.place(self.resident.arrays, self._check_all(self.resident))
 
     def check_first(self) -> None:
         """Check a stream's first batch, so that a mistake in it does not wait for an epoch."""
-        if not self._resident:
+        if not self.resident:
             with closing(self._checked(0, 0)) as batches:
                 next(batches)
 
     def host_batches(self) -> Iterator[Batch]:
         """Each of this host's examples once, in NumPy, for fitting statistics."""
-        if not self._resident:
+        if not self.resident:
             batches = (batch for batch in self._checked(0, 0, narrow=False) if count(batch))
         else:
-            batches = (batch for batch, _ in self._blocks(self._resident))
+            batches = (batch for batch, _ in self._blocks(self.resident))
         return map(self._entry.as_seen, batches)
 
     def epoch(self, epoch: int, start: int) -> AbstractContextManager[Iterator[Chunk]]:
         """The chunks of an epoch, from batch `start` on."""
-        if self._resident and self._arrays:
-            return self._ordered(self._resident, epoch, start)
+        if self.resident and self.arrays:
+            return self._ordered(self.resident, epoch, start)
         if self._share:
             return self._joined(epoch, start)
         return prefetch(self._stacked(epoch, start), 1)
@@ -167,24 +171,34 @@ class Feed:
         return checked
 
     def _gathered(self, resident: Resident, order: HostArray, start: int) -> Iterator[Chunk]:
-        assert self._arrays
-        size = min(self.dataset.batch_size or 1, len(order))
-        full, rest = divmod(len(order), size)
-        parts: list[tuple[Any, Any]] = [(order[: full * size].reshape(full, size), None)]
-        if rest and self._pads:
-            # Padding repeats real rows, since a row of zeros can make a gradient NaN.
-            ids = np.concatenate([parts[0][0], np.resize(order[-rest:], (1, size))])
-            parts = [(ids, np.append(np.full(full, size), rest).astype(np.int32))]
-        elif rest:
-            parts.append((order[None, -rest:], None))
-        for ids, rows in parts:
-            if start < len(ids):
-                placed = self._program.placement.place((ids, rows))
-                gather, stop = resident.gather, len(ids)
-                yield Chunk(
-                    self._arrays, gather, *placed, start, stop, self._augmentations, ids.nbytes
-                )
+        assert self.arrays
+        for ids, rows in self.batched(order):
+            room = capacity.chunk_steps(ids.shape[1])
+            for first in range(start - start % room, len(ids), room) if start < len(ids) else ():
+                part = [x if x is None else capacity.padded(x[first:][:room], room) for x in (ids, rows)]
+                placed: Any = self._program.placement.place(part)
+                span = max(0, start - first), min(room, len(ids) - first)
+                size = room * ids[0].nbytes
+                yield Chunk(self.arrays, resident.gather, *placed, *span, self.augmentations, size)
             start = max(0, start - len(ids))
+
+    def batched(self, order: HostArray) -> list[tuple[HostArray, HostArray | None]]:
+        """An epoch's ids as `(batches, rows)`, with the real rows of each if some may be padded.
+
+        A short last batch that cannot be padded is a second part.
+        """
+        size = self.dataset.batch_size or 1
+        if self._pads and self.dataset.signature()["remainder"] == "keep":
+            size = capacity.batch_rows(size, len(order))
+            full, rest = divmod(len(order), size)
+            # Padding repeats real rows, since a row of zeros can make a gradient NaN.
+            last = np.resize(order[full * size :], size if rest else 0)
+            ids = np.concatenate([order[: full * size], last]).reshape(-1, size)
+            rows = np.minimum(size, len(order) - size * np.arange(len(ids), dtype=np.int32))
+            return [(ids, rows)]
+        whole = len(order) - len(order) % size
+        parts = order[:whole].reshape(-1, size), order[None, whole:]
+        return [(ids, None) for ids in parts if ids.size]
 
     def _checked(self, epoch: int, start: int, *, narrow: bool = True) -> Batches:
         row, step = 0, None
@@ -248,7 +262,7 @@ class Feed:
         ids: Any = np.arange(count(arrays), dtype=np.int32)
         placed: tuple[Any, Any] = self._program.placement.place((ids, rows))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
-        return Chunk(arrays, gather, *placed, 0, steps, self._augmentations, size)
+        return Chunk(arrays, gather, *placed, 0, steps, self.augmentations, size)
 
 
 def _take(arrays: Batch, index: Any) -> Batch:

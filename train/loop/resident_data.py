@@ -8,7 +8,9 @@ import jax
 from axonal import memory
 from axonal.data import Batch
 from axonal.nn import host_arrays
+from axonal.nn.host_arrays import HostArray
 from axonal.train.devices.placement import Placement
+from axonal.train.loop import capacity
 
 _MOST = 1 / 3  # Of a device's memory. The state and the step need the rest.
 
@@ -19,12 +21,12 @@ class ResidentData:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         # Holding the host's array keeps its id from being used again.
-        self._placed: dict[tuple[int, Any], tuple[object, Any]] = {}
+        self._placed: dict[tuple[int, Any], tuple[HostArray, Any]] = {}
 
     @property
     def nbytes(self) -> int:
-        """What they take on each device."""
-        return sum(array.nbytes for _, array in self._placed.values())
+        """What they take on each device, less their spare rows."""
+        return sum(array.size * placed.itemsize for array, placed in self._placed.values())
 
     def place(self, arrays: Batch, checked: Batch) -> Batch | None:
         """The arrays in the dtypes of a checked batch, or None if they would take too much room."""
@@ -35,8 +37,11 @@ class ResidentData:
         size = self.nbytes + sum(array.size * dtype.itemsize for (_, dtype), array in new.items())
         if (room := memory.capacity(self._placement.devices[0])) and size > _MOST * room:
             return None
+        # Spare rows can double an array, so they are kept only where there is room for that.
+        spare = not room or 2 * size <= _MOST * room
         for key, array in new.items():
-            self._placed[key] = array, self._placement.place(host_arrays.narrow(array, key[1]))
+            rows = capacity.data_rows(array, key[1]) if spare else len(array)
+            self._placed[key] = array, self._placement.place(capacity.padded(array, rows, key[1]))
         placed: Batch = jax.tree.unflatten(structure, [self._placed[key][1] for key in keys])
         return placed
 

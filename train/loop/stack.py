@@ -1,15 +1,14 @@
 """Gathering a stream's batches, so that one call to the device runs many steps."""
 
 import time
-from typing import Any
 
 import jax
 import numpy as np
 
 from axonal.data import Batch
 from axonal.data.batch import count, row_bytes
-from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
+from axonal.train.loop.capacity import zeros
 
 
 class Stack:
@@ -20,9 +19,7 @@ class Stack:
         self._form = self._form_of(first)
         rows = max(count(first), self._size)
         capacity = host_batches.capacity(row_bytes(first) * rows)
-        self.arrays = jax.tree.map(
-            lambda x: _aligned((capacity, rows, *x.shape[1:]), x.dtype), first
-        )
+        self.arrays = jax.tree.map(lambda x: zeros((capacity, rows, *x.shape[1:]), x.dtype), first)
         self.rows, self.steps = np.zeros(capacity, np.int32), 0
         self._deadline = time.monotonic() + host_batches.CHUNK_SECONDS
 
@@ -42,11 +39,3 @@ class Stack:
 
     def is_due(self) -> bool:
         return self.steps == len(self.rows) or time.monotonic() > self._deadline
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    """An empty array on a 64-byte boundary, which a CPU device takes over without a copy."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    offset = -raw.ctypes.data % 64
-    return raw[offset : offset + size].view(dtype).reshape(shape)

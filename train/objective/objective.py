@@ -96,6 +96,11 @@ class Objective:
         if len(set(keys)) < len(keys):
             raise ConfigError(f"two logs share a name among {listing(keys)}. Pass name= to one.")
 
+    def options(self) -> list[object]:
+        """All that decides what this objective computes."""
+        heads = [(head.name, head.loss, head.metrics, head.class_weight) for head in self.heads]
+        return [self.model.graph, self.model.precision, heads, self.factors, self._penalties]
+
     def mixes_rows(self, mode: Mode) -> bool:
         """Whether a layer, a loss or a metric lets one row affect another."""
         scores = (score for head in self.heads for score in head.scores)

@@ -27,7 +27,7 @@ _LARGE_STATE = (
 def advice(program: Supervised, needs: Needs, batch: Batch | None, data_bytes: int) -> str:
     """Each figure is the compiler's, so this compiles a few steps."""
     placement = program.placement
-    state = placement.template(program.abstract_state())
+    state = placement.template(program.abstract_state)
     kept, weights = _bytes(state), _bytes(state.weights)
     sizes = (
         f"The weights take {amount(weights)}, the optimizer's state {amount(kept - weights)}, and "

@@ -8,12 +8,14 @@ from jax import Array
 
 from axonal.data import Batch, Dataset
 from axonal.nn import Precision
+from axonal.nn.execution.sharing import Key
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.layer import Layer
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where
 from axonal.train.run import Trained
 from axonal.train.state import AnyWeights, TrainState
+from axonal.train.step.lifting import Numbers
 from axonal.train.step.update import is_sound
 from axonal.train.totals import Logs, Statistics
 
@@ -85,6 +87,19 @@ class Program(ABC):
         A value is a literal, a dataclass such as a `Plan`, or a list of `LayerUse`s.
         """
 
+    def key(self, *, trains: bool) -> Key | None:
+        """Equal for programs whose traces would be, given their `numbers`; None if not known."""
+        return None
+
+    @property
+    def numbers(self) -> Numbers:
+        """The optimizer's settings on the devices, which a compiled loop takes as an argument."""
+        return ()
+
+    def with_numbers(self, numbers: Numbers) -> "Program":
+        """Within a trace: this program with these numbers in place of its own."""
+        return self
+
     def purpose(self) -> dict[str, object]:
         """What is minimised, in the form of `describe`. A resumed run is told if it changes."""
         return {}
@@ -108,6 +123,10 @@ class Program(ABC):
     def is_sound(self, state: TrainState) -> Array:
         """Whether the values of a traced state let training go on."""
         return is_sound(state)
+
+    def flush(self, state: TrainState) -> TrainState:
+        """Within a trace: what `end_epoch` does, without its check."""
+        return state
 
     def end_epoch(self, state: TrainState) -> TrainState:
         """The state once an epoch's last batch is done."""

@@ -1,8 +1,9 @@
 """The program of a `Trainer`: a model, an objective and an optimizer."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from axonal.data import Batch, Dataset
 from axonal.errors import ConfigError
 from axonal.nn import Weights
-from axonal.nn.execution import fit_scalers
+from axonal.nn.execution import fit_scalers, sharing
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import Lowering, check_plan, lower
 from axonal.nn.execution.xla import repeating
@@ -28,9 +29,10 @@ from axonal.train.objective import answers, meaning
 from axonal.train.objective.batch_check import BatchCheck, Where
 from axonal.train.objective.objective import Objective
 from axonal.train.run import Trained
-from axonal.train.state import TrainState, start
+from axonal.train.state import Accumulator, TrainState, start
 from axonal.train.step import divergence, dtype_proof
 from axonal.train.step.eager import EagerStep
+from axonal.train.step.lifting import Lifted, Numbers, shared_jit
 from axonal.train.step.program import LayerUse, Program
 from axonal.train.step.step import SKIPPED, Step
 from axonal.train.step.update import Update, first_scale
@@ -56,11 +58,6 @@ class Supervised(Program):
         self.batch_check = BatchCheck(objective)
         self._plan = plan
         self._eager = EagerStep(self.definition)
-        options = repeating(placement.platform) if placement.deterministic else None
-        self._flush = jax.jit(self._guarded_flush, donate_argnums=0, compiler_options=options)
-        self._first = jax.jit(
-            lambda w: placement.keep((update.init(w), self.definition.empty_accumulator(w)))
-        )
         self._validate = functools.lru_cache(8)(self._validate_form)
         self._lower = functools.lru_cache(64)(self._lower_shapes)
         if plan is not None:
@@ -93,6 +90,40 @@ class Supervised(Program):
         mesh, deterministic = self.placement.mesh, self.placement.deterministic
         return lower(graph, plan, platform, mode, mesh=mesh, deterministic=deterministic)
 
+    def key(self, *, trains: bool) -> sharing.Key | None:
+        return self._training_key if trains else self._measuring_key
+
+    @functools.cached_property
+    def _measuring_key(self) -> sharing.Key | None:
+        key = sharing.by_value(*self.objective.options(), self._plan)
+        return sharing.joined([key], self.placement.key)
+
+    @functools.cached_property
+    def _training_key(self) -> sharing.Key | None:
+        if not (self._measuring_key and self._lifted):
+            return None
+        with self.precision.scope():
+            keys = self._measuring_key, self._lifted[0].key
+        return sharing.joined(keys, self.definition.accumulate, self.definition.update.frozen)
+
+    @functools.cached_property
+    def _lifted(self) -> tuple[Lifted, Numbers] | None:
+        with self.precision.scope():
+            return self.definition.update.lifted(self.abstract_state)
+
+    @functools.cached_property
+    def numbers(self) -> Numbers:
+        with self.precision.scope():
+            return self.placement.place(self._lifted[1]) if self._lifted else ()
+
+    def with_numbers(self, numbers: Numbers) -> "Supervised":
+        if not self._lifted:
+            return self
+        program, update = copy.copy(self), self.definition.update.through(self._lifted[0], numbers)
+        program.definition = dataclasses.replace(self.definition, update=update)
+        return program
+
+    @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The shapes and dtypes of this program's state."""
         weights, full = self.model.weight_specs, self.precision.full
@@ -108,7 +139,7 @@ class Supervised(Program):
         """A validated first state. Fresh weights go straight to the devices that will hold them."""
         if weights is not None:
             self.model.check(weights)
-        self.validate(self.abstract_state())
+        self.validate(self.abstract_state)
         with self.precision.scope():
             if weights is None:
                 place = self.placement.place_leaf
@@ -118,6 +149,15 @@ class Supervised(Program):
             scale, full = first_scale(self.precision), self.precision.full
             state = start(weights, opt_state, seed, full, loss_scale=scale, accumulator=sums)
             return self.placement.place_state(state)
+
+    @functools.cached_property
+    def _first(self) -> Callable[[Weights], tuple[object, Accumulator | None]]:
+        step, placement = self.definition, self.placement
+        return shared_jit(
+            lambda w: placement.keep((step.update.init(w), step.empty_accumulator(w))),
+            self.model.weight_specs,
+            where=placement.key,
+        )
 
     def validate(self, state: TrainState) -> None:
         if not isinstance(state, TrainState):
@@ -133,7 +173,7 @@ class Supervised(Program):
         dtype_proof.check_optimizer(self.definition.update, state)
         fix = "Make the state with trainer.init, and keep each leaf's dtype when you replace it."
         problem = "the state does not fit this trainer"
-        dtype_proof.check_same(self.abstract_state(), state, problem, ("trainer", "found"), fix)
+        dtype_proof.check_same(self.abstract_state, state, problem, ("trainer", "found"), fix)
         dtype_proof.check_update(self.definition, state)
 
     def check(self, batch: Batch, where: Where) -> Batch:
@@ -170,32 +210,48 @@ class Supervised(Program):
     ) -> tuple[str | None, str]:
         return divergence.diagnose(self.definition, state, batch, real)
 
+    def flush(self, state: TrainState) -> TrainState:
+        return self.definition.flush(state) if state.accumulator else state
+
     def end_epoch(self, state: TrainState) -> TrainState:
         # Apply the accumulated gradients, even if fewer than `accumulate` batches are in them.
         if not state.accumulator:
             return state
-        state, sound = self._flush(state)
+        state, sound = self._flush(self.numbers, state)
         if not sound:
             raise divergence.bad_last_update(state)
         return state
 
-    def _guarded_flush(self, state: TrainState) -> tuple[TrainState, Array]:
-        sound = self.is_sound(new := self.definition.flush(state))
-        kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
-        return self.placement.keep(kept), self.placement.whole(sound)
+    @functools.cached_property
+    def _flush(self) -> Callable[[Numbers, TrainState], tuple[TrainState, Array]]:
+        placement = self.placement
+
+        def guarded(numbers: Numbers, state: TrainState) -> tuple[TrainState, Array]:
+            sound = self.is_sound(new := self.with_numbers(numbers).flush(state))
+            kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
+            return placement.keep(kept), placement.whole(sound)
+
+        specs = dtype_proof.abstract(self.numbers), self.abstract_state
+        options = repeating(placement.platform) if placement.deterministic else None
+        return shared_jit(
+            guarded, *specs, where=placement.key, donate_argnums=2, compiler_options=options
+        )
 
     def purpose(self) -> dict[str, object]:
         return self.objective.purpose()
 
     def hyperparameters(self, state: TrainState) -> dict[str, Any]:
-        if not provenance.injected(state):
-            return {}
+        return dict(self._injected(state.weights)) if provenance.injected(state) else {}
+
+    @functools.cached_property
+    def _injected(self) -> Callable[[Weights], dict[str, Any]]:
         # Under jit, the rest of the optimizer's state is never made.
-        init = self.definition.update.init
-        first = jax.jit(
-            lambda state: provenance.injected(state.replace(opt_state=init(state.weights)))
+        state, init = self.abstract_state, self.definition.update.init
+        return shared_jit(
+            lambda weights: provenance.injected(state.replace(opt_state=init(weights))),
+            state.weights,
+            where=self.placement.key,
         )
-        return dict(first(state))
 
     def check_meaning(self, dataset: Dataset, *, trains: bool) -> None:
         if encoding := dataset.plain_encoding():

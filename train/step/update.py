@@ -1,8 +1,9 @@
 """From gradients to new parameters, under a precision policy."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,15 @@ from axonal.nn.precision import DType, cast_floats
 from axonal.nn.weights import Tree
 from axonal.train.state import ROUNDING, LossScale, TrainState
 from axonal.train.step import optimizers
+from axonal.train.step.lifting import Lifted, Numbers, lift
 
 INITIAL_SCALE, GROWTH_INTERVAL = 2.0**15, 2000
 MIN_SCALE, MAX_SCALE = 2.0**-14, 2.0**60
 _SMALL_LEAF = 1 << 14
+
+
+class _EvaluatesLoss(Exception):
+    """The optimizer has called the loss, as a line search does."""
 
 
 class Update:
@@ -38,6 +44,7 @@ class Update:
         self.optimizer, self.precision, self.frozen = optimizer, precision, frozen
         # Half-precision arithmetic would lose the update itself, whatever the state's dtype.
         self.dtype: DType = jnp.promote_types(precision.optimizer, jnp.float32)
+        self._lifted: Callable[..., tuple[Tree, object]] | None = None
 
     def trained(self, weights: Weights, dtype: DType) -> Tree:
         """The parameters that are not frozen, in `dtype`."""
@@ -49,6 +56,28 @@ class Update:
         """The optimizer's first state."""
         return strong(self.optimizer.init(self.trained(weights, self.dtype)))
 
+    def lifted(self, state: TrainState) -> tuple[Lifted, Numbers] | None:
+        """The optimizer's update apart from its numbers, unless it evaluates the loss itself."""
+
+        def no_loss(params: Tree) -> NoReturn:
+            raise _EvaluatesLoss
+
+        def update(state: TrainState, grads: Tree, value: Array) -> tuple[Tree, object]:
+            return self.propose(state, grads, value, no_loss)
+
+        grads = jax.eval_shape(lambda weights: self.trained(weights, self.dtype), state.weights)
+        try:
+            with self.precision.products():
+                return lift(update, state, grads, jax.ShapeDtypeStruct((), self.dtype))
+        except _EvaluatesLoss:
+            return None
+
+    def through(self, lifted: Lifted, numbers: Numbers) -> "Update":
+        """The same, with `lifted` in place of the optimizer's own code."""
+        update = copy.copy(self)
+        update._lifted = functools.partial(lifted, numbers)
+        return update
+
     def point(self, state: TrainState, dtype: DType) -> Tree:
         """The trained parameters at which the optimizer wants the gradient, in `dtype`."""
         params = self.trained(state.weights, dtype)
@@ -58,6 +87,8 @@ class Update:
         self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
     ) -> tuple[Tree, object]:
         """The optimizer's updates and next state, with the extra arguments that some need."""
+        if self._lifted:
+            return self._lifted(state, cast_floats(grads, self.dtype), value.astype(self.dtype))
 
         @jax.named_scope("objective")  # Tells the audit that this is not the optimizer's work.
         def loss(params: Tree) -> Array:

@@ -207,8 +207,10 @@ class _Bench:
         dataset = data.from_arrays(*self.batch).batch(len(jax.tree.leaves(self.batch)[0]))
         with Feed(dataset, program, trains=True).epoch(0, 0) as chunks:
             chunk = next(chunks)
-        ids: Any = np.repeat(np.asarray(chunk.ids), _STEPS, axis=0)
-        chunk = dataclasses.replace(chunk, ids=program.placement.place(ids))
+        ids, rows = program.placement.place(
+            jax.tree.map(lambda x: np.repeat(np.asarray(x)[:1], _STEPS, 0), (chunk.ids, chunk.rows))
+        )
+        chunk = chunk.holding(chunk.arrays, ids, rows)
         loop, steps, paces = trainer.runner.training.compiled(self._state, chunk), 1, []
         for _ in range(_CALLS + 2):
             state, began = program.placement.copy_state(self._state), time.perf_counter()

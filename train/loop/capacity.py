@@ -1,0 +1,50 @@
+"""Arrays with room to spare, so that data of another length fits the same compiled program."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from axonal.nn.host_arrays import HostArray
+
+_LEAST_BYTES, _DOUBLING_BYTES = 8 << 20, 256 << 20
+_LEAST_IDS, _MOST_IDS, _LEAST_STEPS = 1 << 16, 1 << 20, 64
+
+
+def rounded(count: int, doubling: int) -> int:
+    """The next power of two or, for a count beyond `doubling`, the next eighth of one."""
+    power = 1 << max(count - 1, 0).bit_length()
+    step = power if count <= doubling else max(1, power // 16)
+    return -(-count // step) * step
+
+
+def data_rows(array: HostArray, dtype: np.dtype[Any]) -> int:
+    """The rows to keep for a dataset's array. No batch reads the spare ones."""
+    row = max(1, math.prod(array.shape[1:]) * dtype.itemsize)
+    return max(_LEAST_BYTES // row, rounded(len(array), _DOUBLING_BYTES // row))
+
+
+def batch_rows(size: int, examples: int) -> int:
+    """The rows of a padded batch. They are fewer than its `size` only for fewer examples."""
+    return min(size, rounded(examples, 128))
+
+
+def chunk_steps(size: int) -> int:
+    """The batches for which a chunk has room: enough that its fixed cost does not count."""
+    return max(1, min(max(_LEAST_IDS // size, _LEAST_STEPS), _MOST_IDS // size))
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    """An array that a CPU takes over without a copy, so that unwritten rows take no memory."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    offset = -raw.ctypes.data % 64
+    return raw[offset : offset + size].view(dtype).reshape(shape)
+
+
+def padded(array: HostArray, rows: int, dtype: np.dtype[Any] | None = None) -> HostArray:
+    """A copy of an array, followed by rows of zeros."""
+    result = zeros((rows, *array.shape[1:]), dtype or array.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result[: len(array)] = array
+    return result
