@@ -1,7 +1,7 @@
 """The dataset: a source of examples, and the batching by which it is read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -51,6 +51,17 @@ class Cut:
         if self.fraction is None:
             return whole("split(at=...), a row here,", self.at, 0)
         return round(self.fraction * examples)
+
+
+@dataclass(frozen=True)
+class Folding:
+    """The arguments of `Dataset.folds`."""
+
+    count: int
+    stratify: Any
+    group: Any
+    seed: int | None
+    gap: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +138,10 @@ class Source(ABC):
     @abstractmethod
     def split(self, cut: Cut) -> tuple["Source", "Source"]:
         """The first part and the rest."""
+
+    def folds(self, folding: Folding) -> Sequence[tuple["Source", "Source"]]:
+        """The training and the validation part of each fold."""
+        raise ConfigError("cannot fold a generator or loader. Make a pair of them for each fold.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -236,6 +251,39 @@ class Dataset:
         first, rest = self._source.split(Cut(fraction, at, stratify, self._batching.seed))
         return replace(self, _source=first)._not_empty(), replace(self, _source=rest)._not_empty()
 
+    @guidance.guided
+    def folds(
+        self,
+        k: int = 5,
+        *,
+        stratify: Any = False,
+        group: Any = None,
+        seed: int | None = 0,
+        gap: int = 0,
+    ) -> list[tuple["Dataset", "Dataset"]]:
+        """`k` pairs `(training, validation)` for cross-validation, neither shuffled nor batched.
+
+        A table's vocabularies and fill values are fitted on each fold's training rows. Windows are
+        cut into `k + 1` stretches of time: each but the first is validated after training on all
+        that came before it.
+
+        Args:
+            k: The number of folds.
+            stratify: True to give each fold its share of every class of the target, or an array
+                with one class per example.
+            group: A table's column, or an array with one value per example. A group stays whole.
+            seed: Decides which examples go together. With `None`, consecutive ones do.
+            gap: For windows, the steps of time to leave out between training and validation.
+        """
+        seed = None if seed is None else whole("seed", seed, 0)
+        stratify = None if stratify is False else stratify
+        folding = Folding(whole("k, the folds,", k, 2), stratify, group, seed, whole("gap", gap, 0))
+        plain = replace(self, _batching=Batching())
+        return [
+            (replace(plain, _source=training), replace(plain, _source=validation))
+            for training, validation in self._source.folds(folding)
+        ]
+
     def map(self, fn: Callable[[Batch], Any]) -> "Dataset":
         """Apply `fn: Batch -> Batch` to every batch, in NumPy on the host."""
         if not callable(fn):
@@ -284,6 +332,10 @@ class Dataset:
     def checksum(self) -> str | None:
         """Tells these examples from others; None for generators and outside loaders."""
         return self._source.checksum()
+
+    def functions(self) -> tuple[Callable[..., Any], ...]:
+        """Those of `map` and of `augment`, which the checksum does not cover."""
+        return *self._maps, *self.augmentations
 
     def plain_encoding(self) -> Encoding | None:
         """The encoding, unless `map` may have changed what the arrays mean."""

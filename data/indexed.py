@@ -10,7 +10,8 @@ import numpy as np
 
 from axonal.data import mapped
 from axonal.data.batch import Array, Batch, checksum, count, leaves, place, portion, row_bytes, take
-from axonal.data.dataset import Batches, Batching, Cut, Resident, Share, Source
+from axonal.data.dataset import Batches, Batching, Cut, Folding, Resident, Share, Source
+from axonal.data.folding import Pairs, deal
 from axonal.data.splits import Ids, divide, expand, need_both, row_keys
 from axonal.encoding import Encoding
 from axonal.errors import warn
@@ -30,6 +31,9 @@ class Origin(Protocol):
     def fitted(self, rows: Ids) -> "Origin":
         """The same table with its encoding fitted on `rows`, unless that is settled."""
 
+    def refitted(self, rows: Ids) -> "Origin":
+        """The same for a fold: only an encoding that the user gave stays, and the labels do."""
+
     def unseen(self, rows: Ids) -> dict[str, Counter[str]]:
         """For each text feature, how many of `rows` hold each value outside its vocabulary."""
 
@@ -46,6 +50,7 @@ class Indexed(Source):
 
     Attributes:
         names: The encoding of arrays that were dataframes of numbers, and so have no `origin`.
+        column: Reads any column of the table, with a value for each row of `arrays`.
     """
 
     arrays: Batch
@@ -54,6 +59,7 @@ class Indexed(Source):
     origin: Origin | None = None
     counts: tuple[tuple[str, int], ...] = ()
     names: Encoding | None = None
+    column: Callable[[str], Array] | None = None
 
     @property
     def examples(self) -> int:
@@ -129,15 +135,34 @@ class Indexed(Source):
     def split(self, cut: Cut) -> tuple[Self, Self]:
         first, rest = self.divide(cut)
         need_both(len(first), len(rest), cut)
-        source = self
-        if self.origin:
-            origin = self.origin.fitted(self.rows(first))
-            if origin.encoding != self.origin.encoding:
-                source = replace(source, arrays=origin.arrays())
-            source = replace(source, origin=origin)
-            if origin is not self.origin and (doubts := origin.doubts(self.rows(rest))):
-                warn("\n".join(["In the second part of the split:", *doubts]))
+        source = self._read_by(self.origin and self.origin.fitted(self.rows(first)))
+        if doubts := self._doubts(source, rest):
+            warn("\n".join(["In the second part of the split:", *doubts]))
         return replace(source, ids=first), replace(source, ids=rest)
+
+    def folds(self, folding: Folding) -> list[tuple[Self, Self]]:
+        pairs, told = [], False
+        for number, (training, validation) in enumerate(self.deal(folding)):
+            source = self._read_by(self.origin and self.origin.refitted(self.rows(training)))
+            if not told and (doubts := self._doubts(source, validation)):
+                warn("\n".join([f"In the validation part of fold {number}:", *doubts]))
+                told = True
+            pairs.append((replace(source, ids=training), replace(source, ids=validation)))
+        return pairs
+
+    def deal(self, folding: Folding) -> Pairs:
+        """The ids of each fold's two parts."""
+        return deal(expand(self.ids), self.arrays.y, folding, self.column)
+
+    def _read_by(self, origin: Origin | None) -> Self:
+        """These examples under the encoding of another origin."""
+        if origin is None or origin.encoding == self.encoding:
+            return replace(self, origin=origin)
+        return replace(self, origin=origin, arrays=origin.arrays())
+
+    def _doubts(self, fitted: Self, ids: Ids) -> list[str]:
+        origin = fitted.origin
+        return origin.doubts(self.rows(ids)) if origin and origin is not self.origin else []
 
     def divide(self, cut: Cut) -> tuple[Ids, Ids]:
         """The ids of the two parts of a split."""

@@ -18,7 +18,8 @@ from axonal.data.batch import (
     take,
     whole,
 )
-from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
+from axonal.data.dataset import Batches, Batching, Cut, Dataset, Folding, Share, Source
+from axonal.data.folding import deal
 from axonal.data.splits import divide, expand, need_both, row_keys
 from axonal.errors import ConfigError, DataError
 
@@ -137,6 +138,10 @@ class Sequences(Source):
         first, rest = divide(self.ids, self.rows.y, cut)
         need_both(len(first), len(rest), cut)
         return replace(self, ids=expand(first)), replace(self, ids=expand(rest))
+
+    def folds(self, folding: Folding) -> list[tuple["Sequences", "Sequences"]]:
+        pairs = deal(self.ids, self.rows.y, folding)
+        return [(replace(self, ids=first), replace(self, ids=rest)) for first, rest in pairs]
 
     def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
         order = self.ids

@@ -36,7 +36,7 @@ def divide(ids: Ids, targets: Any, cut: Cut) -> tuple[Ids, Ids]:
     if cut.stratify is None:
         chosen[order[:size]] = True
     else:
-        classes = _classes(ids, targets, cut.stratify)
+        classes = classes_of(ids, targets, cut.stratify)
         order = order[np.argsort(classes[order], kind="stable")]
         counts = np.bincount(classes)
         rank = np.arange(len(ids)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -63,7 +63,7 @@ def _quotas(counts: Array, fraction: float, total: int) -> Array:
     return quotas
 
 
-def _classes(ids: Array, targets: Any, stratify: Any) -> Array:
+def classes_of(ids: Array, targets: Any, stratify: Any) -> Array:
     """Number the class of each example from 0."""
     if stratify is not True:
         labels = np.asarray(stratify)
@@ -79,7 +79,7 @@ def _classes(ids: Array, targets: Any, stratify: Any) -> Array:
     if labels.dtype.kind == "f" and not np.array_equal(labels, np.round(labels)):
         raise DataError(
             "a stratified split needs classes, but found values that are not whole numbers.\n"
-            "Bin them, and pass the bins: split(0.8, stratify=np.digitize(y, edges))."
+            "Bin them, and pass the bins: stratify=np.digitize(y, edges)."
         )
     labels = labels.astype(str) if labels.dtype == object else labels
     classes = np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)[1]

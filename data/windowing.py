@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from axonal.data.batch import Array, Batch, each, place, whole
-from axonal.data.dataset import Batching, Cut
+from axonal.data.batch import Array, Batch, count, each, place, whole
+from axonal.data.dataset import Batching, Cut, Folding
+from axonal.data.folding import Pairs, walk_forward
 from axonal.data.frequency import Frequency
 from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids, expand
@@ -161,6 +162,10 @@ class Windows(Indexed):
 
     def rows(self, ids: Ids) -> Ids:
         return covered(expand(ids), self.gather.span)
+
+    def deal(self, folding: Folding) -> Pairs:
+        times = np.arange(count(self.arrays)) if self.times is None else self.times
+        return walk_forward(expand(self.ids), times, self.gather.ahead, folding)
 
     def divide(self, cut: Cut) -> tuple[Ids, Ids]:
         if cut.stratify is not None:

@@ -30,7 +30,7 @@ ORDER = {
         handlers continuing
         fit
         trainer custom_trainer
-        tuning
+        tuning studies
     """,
 }
 # `>>` and `+` build a graph, so the classes that define them must reach up to it.

@@ -31,6 +31,8 @@ from axonal.train.reports.audit import Audit
 from axonal.train.run import History, Run, interrupted_run
 from axonal.train.scores import Loss, Metric
 from axonal.train.state import TrainState
+from axonal.train.studies.search import interrupted_study, search
+from axonal.train.studies.study import Study
 from axonal.train.totals import Moments
 from axonal.train.trainer import Trainer
 from axonal.train.tuning.plan_tuner import tune
@@ -85,6 +87,7 @@ __all__ = [
     "Run",
     "SoftMargin",
     "Specificity",
+    "Study",
     "TensorBoard",
     "TimeLimit",
     "TopKAccuracy",
@@ -95,8 +98,10 @@ __all__ = [
     "checkpoint_weights",
     "find_learning_rate",
     "interrupted_run",
+    "interrupted_study",
     "on",
     "row_wise",
+    "search",
     "tune",
 ]
 

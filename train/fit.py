@@ -68,7 +68,7 @@ def fit(
         feed = Feed(examples, program, trains=True, placed=placed)
         state = first_state(feed)
         held_out = (
-            None if validation is None else _validation_feed(validation, program, examples, placed)
+            None if validation is None else validation_feed(validation, program, examples, placed)
         )
         shown = progress and hosts.is_main
         setup = _setup(program, named, epochs, held_out is not None, shown)
@@ -141,7 +141,7 @@ def _first_progress(state: TrainState, epochs: int) -> Progress:
     return Progress(secrets.token_hex(8), int(state.step), done, int(state.batch))
 
 
-def _validation_feed(
+def validation_feed(
     dataset: object, program: Program, training: Dataset, placed: ResidentData
 ) -> Feed:
     """A feed for evaluation, checked now, with errors that say which data is at fault."""

@@ -23,12 +23,14 @@ class Provenance:
         purpose: The data's checksums, the loss and its weights, as text.
         hyperparameters: The values that `optax.inject_hyperparams` was given; None if unknown.
         replaced_by: The handler that replaced the last weights with others, if one did.
+        of_study: Whether the run is a member of a study, which keeps no optimizer's state.
     """
 
     encoding: Encoding | None = None
     purpose: Mapping[str, str] = dataclasses.field(default_factory=dict)
     hyperparameters: Hyperparameters | None = None
     replaced_by: str | None = None
+    of_study: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """The keys that a checkpoint's manifest has for it."""

@@ -5,6 +5,7 @@ therefore a pair `high + low` that holds whole numbers exactly up to 2^48, and v
 about a pivot near the mean.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -156,6 +157,13 @@ def read(totals: Totals) -> Statistics:
             gap = first / np.where(weight > 0, weight, 1)
             sums[name][key] = Moments(weight, pivot + gap, np.maximum(second - first * gap, 0))
     return sums
+
+
+def read_each(stacked: Totals, count: int) -> Iterator[Statistics]:
+    """`read` for the first few of many totals, which are stacked along a first axis."""
+    sums = read(jax.tree.map(lambda leaf: np.moveaxis(leaf[:count], 0, -1), stacked))
+    leaves, structure = jax.tree.flatten(sums)
+    return (structure.unflatten([leaf[..., i] for leaf in leaves]) for i in range(count))
 
 
 class Collected:

@@ -187,45 +187,19 @@ class Trainer:
             raise ConfigError(
                 "pass weights= to start a new run or state= to continue one, not both."
             )
-        if isinstance(dataset, Dataset):
-            class_weights.check_digits(self._program.objective, dataset)
-        if self._awaits_data:
-            return self._settled(as_dataset(dataset)).fit(
-                dataset,
-                epochs,
-                validation=validation,
-                handlers=handlers,
-                seed=seed,
-                weights=weights,
-                state=state,
-                resume=resume,
-                progress=progress,
-                mode=mode,
-            )
+        trainer = self._for_data(dataset)
 
         def first_state(feed: Feed) -> TrainState:
-            first = self.init(seed, weights) if state is None else state
-            self.validate(first)
+            first = trainer.init(seed, weights) if state is None else state
+            trainer.validate(first)
             # Training on may well be meant to give ids a new meaning, so this only warns.
             trained = getattr(weights if state is None else state.weights, "encoding", None)
             given = feed.dataset.plain_encoding()
             agreement.check(trained, given, "this data", agreement.FOR_WEIGHTS, refuse=False)
-            if pending := fit_scalers.unfitted(self.model.graph, first.weights):
-                placement = self._program.placement
-                own = placement.release(first.weights)
-                fitted = fit_scalers.adapt(
-                    self.model.graph,
-                    self.model.precision,
-                    own,
-                    feed.host_batches,
-                    pending,
-                    placement.hosts.gather,
-                )
-                first = first.replace(weights=fitted)
-            return first
+            return trainer._program.with_scalers(first, feed.host_batches)
 
         return fit(
-            self.runner,
+            trainer.runner,
             first_state,
             dataset,
             epochs,
@@ -234,7 +208,7 @@ class Trainer:
             resume=resume,
             progress=progress,
             mode=mode,
-            advice=self._advice,
+            advice=trainer._advice,
         )
 
     @guidance.guided
@@ -311,9 +285,13 @@ class Trainer:
     def _awaits_data(self) -> bool:
         return any(head.awaits_data for head in self._program.objective.heads)
 
-    def _settled(self, dataset: Dataset) -> "Trainer":
+    def _for_data(self, dataset: object) -> "Trainer":
         """This trainer with its class weights as numbers. The latest is kept, with its programs."""
-        by_output = class_weights.settled(self._program.objective, dataset)
+        if isinstance(dataset, Dataset):
+            class_weights.check_digits(self._program.objective, dataset)
+        if not self._awaits_data:
+            return self
+        by_output = class_weights.settled(self._program.objective, as_dataset(dataset))
         numbers: Mapping[Any, Any] = by_output.get(None, by_output)
         latest: Trainer | None = vars(self).get("_latest")
         if latest is None or latest.class_weight != numbers:

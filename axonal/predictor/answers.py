@@ -49,6 +49,8 @@ class Answer:
     def columns(self, y: Any, xp: ModuleType = np) -> Iterator[Column]:
         """The columns for a batch of outputs. Axes beyond those of the targets stay."""
         kind = self.output.kind
+        # An ensemble's members pass as rows, until `_pooled` joins their answers.
+        y = y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) if self.output.members else y
         y = y[:, -1] if self.last_step else y
         y = y if self.output.has_own_axis else y[..., None]
         if self.targets[0].place is not None and y.shape[-2] == 1:
@@ -62,8 +64,21 @@ class Answer:
             elif kind == "quantiles":
                 yield from self._quantiles(target.name, own, xp)
             else:
-                own = own[..., 0]
-                yield Column(target.name, xp.exp(own) if self.output.form == "log" else own)
+                own = xp.exp(own[..., 0]) if self.output.form == "log" else own[..., 0]
+                yield from self._numbers(target.name, own, xp)
+
+    def _by_member(self, y: Any) -> Any:
+        members = self.output.members
+        return y.reshape(y.shape[0] // members, members, *y.shape[1:])
+
+    def _pooled(self, y: Any) -> Any:
+        return self._by_member(y).mean(1) if self.output.members else y
+
+    def _numbers(self, name: str, y: Any, xp: ModuleType) -> Iterator[Column]:
+        yield Column(name, mean := self._pooled(y))
+        if self.output.spread:
+            gaps = self._by_member(y) - mean[:, None]
+            yield Column(f"{name}_spread", xp.sqrt((gaps * gaps).sum(1) / (gaps.shape[1] - 1)))
 
     def _classes(self, target: _Target, y: Any, xp: ModuleType) -> Iterator[Column]:
         form, labels = self.output.form, target.labels
@@ -72,21 +87,24 @@ class Answer:
             no = {"logits": xp.zeros_like(y), "margins": -y}.get(form, 1 - y)
             y, form = xp.concatenate([no, y], -1), "plain" if form == "log" else form
         y = y[..., : len(labels)]  # Units beyond the vocabulary stand for nothing.
-        yield Column(target.name, y.argmax(-1), labels)
+        scores = y
         if form in ("logits", "log"):
             y = xp.exp(y - y.max(-1, keepdims=True))
         y = y if form == "margins" else y / y.sum(-1, keepdims=True)
+        scores = self._pooled(y) if self.output.members else scores
+        yield Column(target.name, scores.argmax(-1), labels)
         for i, label in enumerate(labels):
             word = str(label).lower() if isinstance(label, bool) else label
-            yield Column(f"{target.name}_{word}{'_score' * (form == 'margins')}", y[..., i])
+            name = f"{target.name}_{word}{'_score' * (form == 'margins')}"
+            yield from self._numbers(name, y[..., i], xp)
 
     def _quantiles(self, name: str, y: Any, xp: ModuleType) -> Iterator[Column]:
         # Sorting keeps quantiles from crossing, and never makes their loss worse.
         levels, y = sorted(np.atleast_1d(self.output.levels).tolist()), xp.sort(y, axis=-1)
         if 0.5 in levels:
-            yield Column(name, y[..., levels.index(0.5)])
+            yield from self._numbers(name, y[..., levels.index(0.5)], xp)
         for i, level in enumerate(levels):
-            yield Column(quantile_name(name, level), y[..., i])
+            yield from self._numbers(quantile_name(name, level), y[..., i], xp)
 
 
 def quantile_name(target: str, level: float) -> str:
@@ -120,6 +138,11 @@ def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding
     facts: Mapping[str, Any] = encoding or {}
     form, text = facts.get("windows") or {}, facts.get("vocabularies", {})
     default, kind, axes = output.name or "prediction", output.kind, list(shape[1:])
+    if output.members and (found := axes.pop(0) if axes else None) != output.members:
+        raise ConfigError(
+            f"{default!r} is meant for an ensemble of {output.members}, but the model's axis of "
+            f"members has the size {found}.\nTake the model and the outputs from one predictor."
+        )
     classes = axes.pop() if output.has_own_axis else 2
     last_step = bool(form.get("per_step")) and len(axes) > 0 and kind != "raw"
     horizons = len(form["horizon"]) if isinstance(form.get("horizon"), list) else None

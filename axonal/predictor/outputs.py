@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from axonal.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2  # Written only for an ensemble.
 Kind = Literal["values", "quantiles", "classes", "binary", "signs", "unknown", "raw"]
 DECISIONS = ("classes", "binary", "signs")
 Form = Literal["plain", "log", "logits", "margins"]
@@ -23,12 +23,16 @@ class Output:
         form: "plain" for values or probabilities, "log" for their logarithms, or else "logits",
             or "margins" that give no probability.
         levels: The quantiles, in the order of the output's last axis if they are a tuple.
+        members: For an ensemble, how many such outputs lie along the axis after the batch.
+        spread: Whether an ensemble's answers come with their members' standard deviation.
     """
 
     name: str | None
     kind: Kind
     form: Form = "plain"
     levels: float | tuple[float, ...] = ()
+    members: int = 0
+    spread: bool = False
 
     @property
     def has_own_axis(self) -> bool:
@@ -39,14 +43,19 @@ class Output:
 
 
 def to_json(outputs: Sequence[Output]) -> dict[str, Any]:
-    return {"version": VERSION, "outputs": list(map(dataclasses.asdict, outputs))}
+    entries = list(map(dataclasses.asdict, outputs))
+    if any(output.members for output in outputs):
+        return {"version": 2, "outputs": entries}
+    for entry in entries:
+        del entry["members"], entry["spread"]
+    return {"version": 1, "outputs": entries}
 
 
 def from_json(value: Mapping[str, Any]) -> tuple[Output, ...]:
-    if value["version"] != VERSION:
+    if value["version"] not in (1, VERSION):
         raise CheckpointError(
-            f"its predictor has version {value['version']!r:.20}, and this Axonal reads {VERSION}."
-            "\nUpgrade Axonal."
+            f"its predictor has version {value['version']!r:.20}, and this Axonal reads up to "
+            f"{VERSION}.\nUpgrade Axonal."
         )
     outputs = []
     for entry in value["outputs"]:
@@ -54,5 +63,6 @@ def from_json(value: Mapping[str, Any]) -> tuple[Output, ...]:
         levels = tuple(map(float, levels)) if isinstance(levels, list) else float(levels)
         if entry["kind"] not in get_args(Kind) or entry["form"] not in get_args(Form):
             raise CheckpointError("it has an output of an unknown kind.")
-        outputs.append(Output(entry["name"], entry["kind"], entry["form"], levels))
+        ensemble = int(entry.get("members", 0)), bool(entry.get("spread"))
+        outputs.append(Output(entry["name"], entry["kind"], entry["form"], levels, *ensemble))
     return tuple(outputs)

@@ -1,16 +1,17 @@
 """A source as an Arrow table, or as one example for each row."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from axonal.data.batch import Batch, count
+from axonal.data.batch import Array, Batch, count
 from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids
 from axonal.data.table.convert import Converter
-from axonal.data.table.fragments import TEXT
+from axonal.data.table.fragments import TEXT, fold
 from axonal.data.table.inputs import Inputs, like_ids
 from axonal.data.table.load import listed, marked, named, selection
 from axonal.data.table.report import Report
@@ -58,4 +59,17 @@ def rows(source: Source, request: Request, stream: bool | None, *, chosen: bool)
     report.lines += [] if chosen else like_ids(loader, raw)
     report.add_values(encoder, request.filled)
     report.add("dropped_rows", count(raw) - len(ids), "rows that lack a value in", lost)
-    return Indexed(arrays, ids, origin=encoder, counts=report.told())
+    column = partial(_column, source.snapshot(), count(raw))
+    return Indexed(arrays, ids, origin=encoder, counts=report.told(), column=column)
+
+
+def _column(source: Source, rows: int, name: str) -> Array:
+    """One more column of a table that has been read."""
+    types = {key: kind for key, kind in source.options.types.items() if fold(key) == fold(name)}
+    values = table(replace(source, options=replace(source.options, types=types)), [name]).column(0)
+    if len(values) != rows:
+        raise DataError(
+            f"{source.name} now has {len(values):,} rows, but had {rows:,} when it was read.\n"
+            "Make the dataset again."
+        )
+    return np.array(values.to_pylist(), object)

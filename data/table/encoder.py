@@ -106,28 +106,41 @@ class Encoder:
 
     Attributes:
         fills: The user's own fill values; None if nothing is to be filled.
-        settled: Whether the encoding was given, or is already shared with another dataset.
+        given: Whether the user gave the encoding.
         used: The rows that examples read.
         order: The loaded row behind each row of `raw`, if they were sorted.
         tell_unseen: Whether to warn where many values are outside the vocabulary.
         derived: Further inputs, which are not read from a column.
+        shared: Whether the encoding is already that of both parts of a split.
     """
 
     loader: Loader
     raw: Batch
     encoding: Encoding
     fills: dict[str, float] | None
-    settled: bool
+    given: bool
     used: Ids
     order: Array | None
     tell_unseen: bool
     derived: Mapping[str, Array] = field(default_factory=dict)
+    shared: bool = False
 
     def fitted(self, rows: Ids) -> "Encoder":
-        if self.settled:
+        if self.given or self.shared:
             return self
         encoding = fit(self.loader, self.raw, rows, self.fills, self.encoding)
-        return replace(self, encoding=encoding, settled=True)
+        return replace(self, encoding=encoding, shared=True)
+
+    def refitted(self, rows: Ids) -> "Encoder":
+        if self.given:
+            return self
+        own = fit(self.loader, self.raw, rows, self.fills, self.encoding)
+        # A class has one id in every fold, also in one whose training rows lack it.
+        labels = {
+            key: own[key] | {name: self.encoding[key][name] for name in own["labels"]}
+            for key in ("vocabularies", "sizes")
+        }
+        return replace(self, encoding=Encoding(own | labels), shared=True)
 
     def arrays(self) -> Batch:
         encoded = each(self._encode, self.loader.spec, self.raw)

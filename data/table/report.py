@@ -38,7 +38,7 @@ class Report:
             alike = sorted(
                 (word for word in words if forms[loose[word]] > 1), key=loose.__getitem__
             )
-            if alike and not encoder.settled:
+            if alike and not encoder.given:
                 shown = listing(f"{word!r:.30}" for word in alike)
                 self.lines.append(f"Column {name!r} has separate ids for similar values: {shown}.")
         self.lines += encoder.doubts(encoder.used)

@@ -123,8 +123,8 @@ class Request:
             encoding = _as_used(self.encoding, loader, windows)
         else:
             encoding = fit(loader, raw, used, self.fills, reading)
-        settled = bool(self.encoding)
-        return Encoder(loader, raw, encoding, self.fills, settled, used, order, self.tell_unseen)
+        given = bool(self.encoding)
+        return Encoder(loader, raw, encoding, self.fills, given, used, order, self.tell_unseen)
 
     def _kinds(self) -> dict[str, str]:
         if not self.encoding:

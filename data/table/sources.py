@@ -35,6 +35,10 @@ class Files:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    def snapshot(self) -> "Files":
+        """The source to keep for reading later."""
+        return self
+
     def fragments(self, wanted: Wanted, *, preview: bool = False) -> Iterator[Fragment]:
         """The wanted columns, by default all."""
         names: dict[str, str] = {}
@@ -97,6 +101,11 @@ class Frame:
     options: Options
     name: str = "the table"
     size: int = 0
+
+    def snapshot(self) -> "Frame":
+        """The source to keep for reading later, by when the user may have sorted their frame."""
+        table = self.table
+        return self if isinstance(table, pa.Table) else replace(self, table=table.copy(deep=False))
 
     def fragments(self, wanted: Wanted, *, preview: bool = False) -> Iterator[Fragment]:
         """The wanted columns, by default all."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -67,3 +68,9 @@ def kernels_in(jaxpr: Jaxpr) -> tuple[Mark, ...]:
 def describe(kernels: Iterable[Mark]) -> list[str]:
     """A line for each kernel with its layers."""
     return [f"kernel {m.kernel}: {', '.join(map(repr, m.layers)) or 'the loss'}" for m in kernels]
+
+
+def values_made(jaxpr: Jaxpr) -> int:
+    """The sizes of all the arrays that a program computes, added up: about its work."""
+    made = (getattr(v.aval, "shape", ()) for e in equations(jaxpr) for v in e.outvars)
+    return sum(map(math.prod, made))

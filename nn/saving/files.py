@@ -73,7 +73,7 @@ def read_model(file: Any, document: Mapping[str, Any]) -> tuple[Model, Weights]:
         )
     tensors = container.read_tensors(file, document)
     precision = _check_pins(Precision(**document["precision"]))
-    model, weights = Model(decode(document["graph"], tensors), precision), _nest(tensors)
+    model, weights = Model(decode(document["graph"], tensors), precision), nest(tensors)
     model.check(weights)
     encoding = as_encoding(document.get("encoding"))
     return model, _weights.on_device(weights, precision).with_encoding(encoding)
@@ -90,7 +90,7 @@ def load_weights(path: FilePath) -> Weights:
     """The weights in a file written by `save` or `save_weights`, in their stored dtypes."""
     with container.reading(path) as file:
         document = container.read_document(file)
-        weights = _nest(container.read_tensors(file, document))
+        weights = nest(container.read_tensors(file, document))
         encoding = as_encoding(document.get("encoding"))
     return _weights.on_device(weights, Precision.of("float64")).with_encoding(encoding)
 
@@ -126,7 +126,8 @@ def _check_pins(precision: Precision) -> Precision:
     return precision
 
 
-def _nest(tensors: Tensors) -> Weights:
+def nest(tensors: Tensors) -> Weights:
+    """The weights among a file's tensors."""
     parts: dict[str, Any] = {"params": {}, "state": {}}
     for key, array in tensors.items():
         part, _, rest = key.partition("/")

@@ -58,13 +58,14 @@ def differences(saved: Mapping[str, str], ours: Description) -> list[tuple[str, 
 def functions(fact: object) -> str:
     """The functions among a fact's options, each with the names and the numbers that it uses."""
     options = [getattr(value, f.name) for value, _ in _objects(fact) for f in _fields(value)]
-    return "; ".join(map(_function, filter(callable, options)))
+    return "; ".join(map(function_text, filter(callable, options)))
 
 
-def _function(function: object) -> str:
+def function_text(function: object) -> str:
+    """A function with the names and the numbers that it uses."""
     if isinstance(function, functools.partial):
         given = _settings([*function.args, *function.keywords.values()])
-        return f"{_function(function.func)} with {given}"
+        return f"{function_text(function.func)} with {given}"
     if not inspect.isfunction(plain := inspect.unwrap(function)):  # type: ignore[arg-type]
         return f"{_show(function)}{_settings(getattr(function, '__dict__', {}).values())}"
     seen, code = inspect.getclosurevars(plain), plain.__code__

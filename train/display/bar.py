@@ -6,7 +6,7 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from axonal.figures import in_notebook
@@ -24,8 +24,8 @@ class Display:
     def __init__(self, enabled: bool, device: str, epochs: int, steps: int | None) -> None:
         self._enabled, self._device, self._epochs, self._steps = enabled, device, epochs, steps
         self._bar: Any = None
-        self._live = enabled and (in_notebook() or bool(sys.stdout and sys.stdout.isatty()))
-        self._widget = self._live and in_notebook() and importlib.util.find_spec("ipywidgets")
+        self._live = enabled and _is_watched()
+        self._widget = self._live and _has_widgets()
         self._drawn, self._timed_from = 0.0, 0.0
         self._seconds, self._counted = 0.0, 0
 
@@ -64,7 +64,7 @@ class Display:
         while facts and len("  ".join(facts)) > room:
             facts.pop()
         if self._bar is None:
-            self._bar = self._open(done)
+            self._bar = _open(self._steps and self._steps * self._epochs, done)
         self._bar.n, self._bar.desc, self._bar.unit = done, title, "  ".join(facts)
         self._bar.refresh()
 
@@ -96,10 +96,7 @@ class Display:
 
     def close(self) -> None:
         """Take the bar away."""
-        if self._bar is not None:
-            if self._widget:
-                self._bar.n = self._bar.total or 0  # An unfinished widget stays on show, in red.
-            self._bar.close()
+        _close(self._bar)
         self._bar = None
 
     def _width(self) -> float:
@@ -114,20 +111,70 @@ class Display:
         rate = self._counted / max(self._seconds, 1e-9)
         return f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s"
 
-    def _open(self, done: int) -> Any:
-        tqdm = importlib.import_module("tqdm.notebook" if self._widget else "tqdm.std").tqdm
-        bar = "{bar}" if self._widget else f"|{{bar:{_BAR}}}|"
-        # The facts go in `unit`, as tqdm puts a comma before a postfix.
-        known = f"{{desc}}  {{percentage:3.0f}}% {bar} {{remaining}} left  {{unit}}"
-        return tqdm(
-            total=self._steps and self._steps * self._epochs,
-            initial=done,
-            unit="",
-            file=sys.stdout,
-            leave=False,
-            dynamic_ncols=not in_notebook(),
-            bar_format=known if self._steps else "{desc}  step {n}  {unit}",
-        )
+
+class StudyBar:
+    """One bar for all the members of a study or, where nobody watches, a line for each tenth."""
+
+    def __init__(self, enabled: bool, device: str, members: int, resumed: int) -> None:
+        self._enabled, self._device, self._members = enabled, device, members
+        self._shares: dict[Hashable, float] = {}
+        self._failed: set[Hashable] = set()
+        self._sum, self._over, self._drawn, self._tenths = 0.0, 0, 0.0, 10 * resumed // members
+        if enabled and resumed:
+            print(f"Resumed with {resumed} of {members} members.", flush=True)
+        self._bar = _open(members, resumed) if enabled and _is_watched() else None
+
+    def advance(self, member: Hashable, share: float, failed: bool) -> None:
+        """Note what share of its training a member has behind it."""
+        before, self._shares[member] = self._shares.get(member, 0), share
+        self._sum, self._over = self._sum + share - before, self._over + (before < 1 <= share)
+        self._failed.update([member] * failed)
+        title = f"{self._device} members {self._over:>{len(str(self._members))}}/{self._members}"
+        facts = f"{len(self._failed)} diverged" * bool(self._failed)
+        if self._bar is not None and time.monotonic() - self._drawn >= _REFRESH_SECONDS:
+            self._drawn = time.monotonic()
+            self._bar.n, self._bar.desc = min(self._sum, self._members), title
+            self._bar.unit = facts
+            self._bar.refresh()
+        elif self._bar is None and (tenths := 10 * self._over // self._members) > self._tenths:
+            self._tenths = tenths
+            if self._enabled:
+                print(f"{title}  {facts}".rstrip(), flush=True)
+
+    def close(self) -> None:
+        """Take the bar away."""
+        _close(self._bar)
+
+
+def _is_watched() -> bool:
+    return in_notebook() or bool(sys.stdout and sys.stdout.isatty())
+
+
+def _has_widgets() -> bool:
+    return in_notebook() and importlib.util.find_spec("ipywidgets") is not None
+
+
+def _open(total: int | None, done: int) -> Any:
+    tqdm = importlib.import_module("tqdm.notebook" if _has_widgets() else "tqdm.std").tqdm
+    bar = "{bar}" if _has_widgets() else f"|{{bar:{_BAR}}}|"
+    # The facts go in `unit`, as tqdm puts a comma before a postfix.
+    known = f"{{desc}}  {{percentage:3.0f}}% {bar} {{remaining}} left  {{unit}}"
+    return tqdm(
+        total=total,
+        initial=done,
+        unit="",
+        file=sys.stdout,
+        leave=False,
+        dynamic_ncols=not in_notebook(),
+        bar_format=known if total else "{desc}  step {n}  {unit}",
+    )
+
+
+def _close(bar: Any) -> None:
+    if bar is not None:
+        if _has_widgets():
+            bar.n = bar.total or 0  # An unfinished widget stays on show, in red.
+        bar.close()
 
 
 def _show(logs: Logs) -> list[str]:

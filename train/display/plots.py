@@ -1,4 +1,4 @@
-"""The figure of a run's history."""
+"""The figures of a run's history and of a study."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,8 @@ from axonal.figures import BLUE, ORANGE, style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SETTINGS_SHOWN, _CURVES_SHOWN = 20, 6
 
 
 def draw_history(
@@ -55,3 +57,26 @@ def draw_history(
             # A fall by orders of magnitude would flatten the part that matters.
             if min(drawn) > 0 and max(drawn) > 50 * min(drawn):
                 axes.set_yscale("log")
+
+
+def draw_study(
+    figure: "Figure", name: str, settings: Sequence[tuple[str, list[float], list[list[float]]]]
+) -> None:
+    """Draw the first settings, each given as its label, its members' scores and their curves."""
+    shown = settings[:_SETTINGS_SHOWN]
+    figure.set_size_inches(11, max(3.3, 1.2 + 0.28 * len(shown)))
+    scores, curves = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
+    for place, (_, values, histories) in enumerate(shown):
+        color = f"C{place}" if place < _CURVES_SHOWN else "0.5"
+        scores.plot(values, [place] * len(values), "o", color=color, ms=4, alpha=0.4)
+        scores.plot(np.mean(values), place, "|", color=color, ms=14, mew=2.5)
+        if place < _CURVES_SHOWN:
+            # The mean ends with the first member to stop, or it would be one of the others alone.
+            mean = np.mean([h[: min(map(len, histories))] for h in histories], 0)
+            curves.plot(range(1, len(mean) + 1), mean, color=color, marker="." * (len(mean) < 30))
+    scores.set_yticks(range(len(shown)), [label for label, _, _ in shown], parse_math=False)
+    scores.set_ylim(len(shown) - 0.5, -0.5)
+    style(scores, f"{name} of each member, and the mean", "")
+    style(curves, f"mean {name}", "epoch")
+    ticker = require("matplotlib.ticker", "plot")
+    curves.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))

@@ -94,7 +94,7 @@ class Checkpoint(Handler):
     def _judge(self, event: Event, comparable: bool) -> bool:
         if not (self.monitor and comparable and self.monitor in event.logs):
             return False
-        if best := Monitor(self.monitor, self.mode).improved(event):
+        if best := Monitor(self.monitor, self.mode).improved(event.logs, event.memory):
             event.memory["folder"] = event.scratch["writer"].next_name(event.step)
         return best
 

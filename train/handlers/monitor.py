@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import re
+from collections.abc import Mapping
 from typing import Literal
 
 from axonal.errors import ConfigError, lookup, unknown
 from axonal.train.events import Event
 from axonal.train.handlers.validate import Validate
 from axonal.train.options import number
+from axonal.train.progress import Memory
 
 Mode = Literal["min", "max"] | None
 
@@ -51,13 +53,16 @@ class Monitor:
                 f"Add train.Validate(every_steps={every_steps}) to the handlers."
             )
         # If a resumed run monitors another log, forget the best value of the old one.
-        watched = [self.name, self._sign()]
-        if event.memory.get("monitor") != watched:
-            event.memory.update(monitor=watched, best=None, waited=0)
+        if event.memory.get("monitor") != (first := self.first_memory())["monitor"]:
+            event.memory.update(first)
 
-    def improved(self, event: Event) -> bool:
-        """Whether this event's value is the best yet. `memory["waited"]` counts the others."""
-        value, memory = event.logs.get(self.name), event.memory
+    def first_memory(self) -> Memory:
+        """What is remembered before any value has been seen."""
+        return {"monitor": [self.name, self.sign()], "best": None, "waited": 0}
+
+    def improved(self, logs: Mapping[str, object], memory: Memory) -> bool:
+        """Whether the value in these logs is the best yet. `memory["waited"]` counts the others."""
+        value = logs.get(self.name)
         if not isinstance(value, float):
             found = "absent at this step" if value is None else "not a single number"
             raise ConfigError(f"cannot monitor {self.name!r}, which is {found}.")
@@ -66,7 +71,8 @@ class Monitor:
         memory.update(best=value if better else best, waited=0 if better else memory["waited"] + 1)
         return better
 
-    def _sign(self) -> int:
+    def sign(self) -> int:
+        """1 if lower is better, and -1 if higher is."""
         if self.mode:
             return 1 if self.mode == "min" else -1
         # The last word decides, as in `val_price_mae` or `accuracy_loss`.

@@ -84,7 +84,7 @@ class EarlyStopping(_Periodic):
 
     def _act(self, event: Event) -> None:
         memory = event.memory
-        if Monitor(self.monitor, self.mode, self.min_delta).improved(event):
+        if Monitor(self.monitor, self.mode, self.min_delta).improved(event.logs, event.memory):
             memory["weights"] = event.weights if self.restore_best else None
             memory.update(epoch=event.epoch + event.in_epoch, step=event.step)
         elif memory["waited"] >= self.patience:
@@ -160,7 +160,9 @@ class ReduceOnPlateau(_Periodic):
     def _act(self, event: Event) -> None:
         scale = event.lr_scale
         event.log(lr_scale=scale)
-        improved = Monitor(self.monitor, self.mode, self.min_delta).improved(event)
+        improved = Monitor(self.monitor, self.mode, self.min_delta).improved(
+            event.logs, event.memory
+        )
         if not improved and event.memory["waited"] >= self.patience and scale > self.min_scale:
             event.memory["waited"] = -self.cooldown
             state = event.state

@@ -7,7 +7,7 @@ import numpy as np
 
 from axonal.nn.host_arrays import HostArray
 
-_LEAST_BYTES, _DOUBLING_BYTES = 8 << 20, 256 << 20
+_LEAST_ROWS, _LEAST_BYTES, _DOUBLING_BYTES = 1 << 17, 8 << 20, 256 << 20
 _LEAST_IDS, _MOST_IDS, _LEAST_STEPS = 1 << 16, 1 << 20, 64
 
 
@@ -21,7 +21,7 @@ def rounded(count: int, doubling: int) -> int:
 def data_rows(array: HostArray, dtype: np.dtype[Any]) -> int:
     """The rows to keep for a dataset's array. No batch reads the spare ones."""
     row = max(1, math.prod(array.shape[1:]) * dtype.itemsize)
-    return max(_LEAST_BYTES // row, rounded(len(array), _DOUBLING_BYTES // row))
+    return max(min(_LEAST_ROWS, _LEAST_BYTES // row), rounded(len(array), _DOUBLING_BYTES // row))
 
 
 def batch_rows(size: int, examples: int) -> int:

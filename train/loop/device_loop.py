@@ -1,10 +1,9 @@
 """The device loop: many steps in one call, with batches gathered and metrics summed in place."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +132,9 @@ class DeviceLoops:
     def _build(self, state: Carried, chunk: Chunk, eager: bool) -> CompiledLoop:
         once, statistics, jaxpr = self.body(state, chunk, eager=eager)
         placement = self._program.placement
-        empty_totals = partial(placement.place, sums.zeros(statistics, self._program.precision.full))
+        empty_totals = partial(
+            placement.place, sums.zeros(statistics, self._program.precision.full)
+        )
         if eager:
             return CompiledLoop(jax.disable_jit()(partial(self.run, once, None)), empty_totals)
 
@@ -146,8 +147,7 @@ class DeviceLoops:
         if not placement.runs_ahead:
             loops = not slow_in_loops(jaxpr)
             return CompiledLoop(of_length(None if loops else 1), empty_totals, loops, watches=True)
-        made = (getattr(v.aval, "shape", ()) for e in marks.equations(jaxpr) for v in e.outvars)
-        small = len(chunk.ids) >= BLOCK_STEPS and sum(map(math.prod, made)) < _SMALL_STEP
+        small = len(chunk.ids) >= BLOCK_STEPS and marks.values_made(jaxpr) < _SMALL_STEP
         # Two programs may round differently, and timing decides which of them runs a step.
         block = of_length(BLOCK_STEPS) if small and not placement.deterministic else None
         return CompiledLoop(of_length(1), empty_totals, False, block)
@@ -171,7 +171,9 @@ class DeviceLoops:
 
         def body(carry: _Carry) -> _Carry:
             index, sound, current, totals = carry
-            new, statistics, healthy = once(numbers, current if self._trains else state, data, index)
+            new, statistics, healthy = once(
+                numbers, current if self._trains else state, data, index
+            )
             totals = sums.add(totals, statistics, index)
             return index + sound, sound & healthy, placement.keep(new), totals
 
@@ -193,9 +195,14 @@ class DeviceLoops:
 
 
 class Runner(Generic[P]):
-    """A program with the loops that have been compiled for it, which outlast a call of `fit`."""
+    """A program with the loops that have been compiled for it, which outlast a call of `fit`.
+
+    Attributes:
+        kept: The loops of studies, which live as long as their trainer too.
+    """
 
     def __init__(self, program: P) -> None:
         self.program = program
         self.training = DeviceLoops(program, trains=True)
         self.evaluation = DeviceLoops(program, trains=False)
+        self.kept: dict[Hashable, Any] = {}

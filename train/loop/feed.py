@@ -175,7 +175,9 @@ class Feed:
         for ids, rows in self.batched(order):
             room = capacity.chunk_steps(ids.shape[1])
             for first in range(start - start % room, len(ids), room) if start < len(ids) else ():
-                part = [x if x is None else capacity.padded(x[first:][:room], room) for x in (ids, rows)]
+                part = [
+                    x if x is None else capacity.padded(x[first:][:room], room) for x in (ids, rows)
+                ]
                 placed: Any = self._program.placement.place(part)
                 span = max(0, start - first), min(room, len(ids) - first)
                 size = room * ids[0].nbytes

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -159,10 +159,24 @@ class Supervised(Program):
             where=placement.key,
         )
 
+    def with_scalers(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
+        """The state with its scalers fitted to this host's batches, unless they already are."""
+        graph, placement = self.model.graph, self.placement
+        if not (pending := fit_scalers.unfitted(graph, state.weights)):
+            return state
+        own, gather = placement.release(state.weights), placement.hosts.gather
+        fitted = fit_scalers.adapt(graph, self.precision, own, batches, pending, gather)
+        return state.replace(weights=fitted)
+
     def validate(self, state: TrainState) -> None:
         if not isinstance(state, TrainState):
             hint = " Pass weights as weights=." if isinstance(state, Weights) else ""
             raise ConfigError(f"expected a TrainState, but got {type(state).__name__}.{hint}")
+        if state.provenance and state.provenance.of_study:
+            raise ConfigError(
+                "a study keeps its members' weights, and not their optimizers' states.\n"
+                "Pass weights=member.run.weights to train on from them."
+            )
         self.model.check(state.weights)
         with self.precision.scope():
             specs, structure = jax.tree.flatten(dtype_proof.abstract(state))

@@ -1,0 +1,199 @@
+"""scikit-learn estimators. They need the `sklearn` extra.
+
+Each trains a few networks with `train.search`, every one stopped early on a fold of its own, and
+answers with their ensemble.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import optax
+from numpy.typing import NDArray
+
+from axonal import data, nn, train
+from axonal.data.batch import whole
+from axonal.devices import DeviceSpec
+from axonal.errors import ConfigError
+from axonal.extras import require
+from axonal.wiring import features
+
+base = require("sklearn.base", "sklearn")
+checks = require("sklearn.utils.validation", "sklearn")
+multiclass = require("sklearn.utils.multiclass", "sklearn")
+pa = require("pyarrow", "sklearn")
+
+__all__ = ["Classifier", "Regressor"]
+
+_LEAST_FOLDS = 5
+# Every column is a feature, gaps are filled, and new categories are to be expected.
+_READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True}
+
+
+class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
+    """What the two estimators share."""
+
+    def __init__(
+        self,
+        hidden: Sequence[int] | Callable[[nn.Node], nn.Node] = (128, 128),
+        *,
+        dropout: float = 0.1,
+        learning_rate: float = 3e-3,
+        weight_decay: float = 1e-2,
+        batch_size: int | None = None,
+        epochs: int = 200,
+        patience: int = 20,
+        members: int = 5,
+        precision: str | nn.Precision = "float32",
+        device: DeviceSpec = None,
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.hidden, self.dropout = hidden, dropout
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
+        self.members, self.precision, self.device = members, precision, device
+        self.random_state, self.verbose = random_state, verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _table(self, X: Any, *, reset: bool) -> Any:
+        """The features as a table with named columns, which keeps a dataframe's types."""
+        if not hasattr(X, "columns"):
+            X = checks.check_array(X, ensure_all_finite="allow-nan", estimator=self)
+        checks.validate_data(self, X, reset=reset, skip_check_array=True)
+        if hasattr(X, "iloc"):  # Its index is no feature.
+            return X.set_axis(self._names(), axis=1).reset_index(drop=True)
+        columns = list(X.T) if isinstance(X, np.ndarray) else pa.table(X).columns
+        return pa.table(columns, self._names())
+
+    def _names(self) -> list[str]:
+        numbered = (f"x{i}" for i in range(self.n_features_in_))
+        return list(getattr(self, "feature_names_in_", numbered))
+
+    def _train(self, table: Any, y: NDArray[Any], head: Sequence[nn.Layer], loss: str) -> None:
+        """Fit `predictor_` to class numbers `(rows,)` or to values `(rows, targets)`."""
+        checks.check_consistent_length(np.empty(len(table)), y)
+        if len(y) < 2:
+            raise ValueError("1 sample is too few: one must train, and another validate.")
+        stem, taken = "target", list(map(str.casefold, self._names()))
+        while any(stem in name for name in taken):
+            stem += "_"
+        targets = {stem: y} if y.ndim == 1 else {f"{stem}{i}": v for i, v in enumerate(y.T)}
+        if hasattr(table, "iloc"):
+            table = table.assign(**targets)
+        else:
+            table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | targets)
+        target = stem if y.ndim == 1 else list(targets)
+        rows = data.from_table(table, target=target, missing="fill", **_READING)
+
+        members = whole("members", self.members)
+        seed = int(checks.check_random_state(self.random_state).randint(2**31))
+        folds = rows.folds(min(max(members, _LEAST_FOLDS), len(y)), stratify=y.ndim == 1, seed=seed)
+        model = nn.Model(self._body(features(rows)) >> nn.Block(*head), self.precision)
+        optimizer = optax.adamw(self.learning_rate, weight_decay=self.weight_decay)
+        trainer = train.Trainer(model, loss, optimizer, device=self.device)
+        # About a hundred steps an epoch, within the sizes that suit a table.
+        size = int(np.clip(1 << (len(y) // 128).bit_length(), 32, 256))
+        study = train.search(
+            lambda: trainer,
+            {},
+            folds[:members],
+            epochs=self.epochs,
+            batch_size=size if self.batch_size is None else self.batch_size,
+            seeds=[seed],
+            patience=self.patience,
+            progress=bool(self.verbose),
+        )
+        for member in study.members:
+            if member.error:
+                raise member.error
+        self.predictor_ = study.predictor()
+        self.n_iter_ = max(len(m.run.history.epochs) for m in study.members if m.run)
+
+    def _body(self, node: nn.Node) -> nn.Node:
+        if callable(self.hidden):
+            return self.hidden(node)
+        if not isinstance(self.hidden, Iterable):
+            raise ConfigError(f"hidden lists the layers' widths, as in ({self.hidden!r:.20},).")
+        for units in self.hidden:
+            node = node >> nn.Dense(units) >> nn.ReLU()
+            node = node >> nn.Dropout(self.dropout) if self.dropout else node
+        return node
+
+    def _answers(self, X: Any) -> list[NDArray[Any]]:
+        checks.check_is_fitted(self, "predictor_")
+        table = self.predictor_.predict(self._table(X, reset=False), **_READING)
+        names = getattr(table, "column_names", None) or table.columns
+        return [np.array(table[name]) for name in names]
+
+
+class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defined]
+    """A neural classifier for arrays, and for dataframes with text and missing values.
+
+    Args:
+        hidden: The widths of the hidden layers, or a function from the node of the scaled and
+            embedded features to the last hidden one.
+        dropout: The rate after each of those widths.
+        learning_rate: That of AdamW.
+        weight_decay: That of AdamW.
+        batch_size: By default from 32 to 256, by the number of rows.
+        epochs: The most that a network trains.
+        patience: A network stops after this many epochs in which it got no better.
+        members: The networks in the ensemble. Each leaves out another fold, of at least five.
+        precision: The policy, as for `nn.Model`.
+        device: As for `train.Trainer`.
+        random_state: Decides the folds and the training.
+        verbose: Whether to show the progress.
+
+    Attributes:
+        predictor_: The ensemble, as an `axonal.Predictor`. Its classes are positions in `classes_`.
+        n_iter_: The epochs of the network that trained longest.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on features `(rows, columns)` and labels `(rows,)`."""
+        y = checks.validate_data(self, y=y)
+        multiclass.check_classification_targets(y)
+        table = self._table(X, reset=True)
+        classes, numbers = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"y has 1 class, {classes[0]!r:.60}, and a classifier needs two.")
+        self._train(table, numbers, [nn.Dense(len(classes))], "cross_entropy")
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        """The probabilities `(rows, classes)`, in the order of `classes_`."""
+        return np.stack(self._answers(X)[1:], 1)
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The likeliest label of each row."""
+        numbers = self._answers(X)[0]
+        return np.asarray(self.classes_[numbers])
+
+
+class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-defined]
+    """A neural regressor for one target or several, in any units. See `Classifier` for the rest."""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on features `(rows, columns)` and values `(rows,)` or `(rows, targets)`."""
+        y = checks.validate_data(self, y=y, multi_output=True, y_numeric=True)
+        values = checks.check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+        values, table = values.reshape(len(values), -1), self._table(X, reset=True)
+        self._train(table, values, [nn.Dense(values.shape[1]), nn.Unstandardize()], "mse")
+        self._target_shape = y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The values, in the shape and the units of the training's."""
+        values = np.stack(self._answers(X), 1)
+        return values.reshape(len(values), *self._target_shape)

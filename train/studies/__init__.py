@@ -1,0 +1,1 @@
+"""Many models at once: `search`, and the study that it gives."""

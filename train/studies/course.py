@@ -1,0 +1,169 @@
+"""A program on one fold: its checked data on the device, and each member's way through it."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from axonal.data import Batch
+from axonal.nn.execution import sharing
+from axonal.nn.host_arrays import HostArray
+from axonal.train import totals as sums
+from axonal.train.fit import validation_feed
+from axonal.train.loop import capacity
+from axonal.train.loop.device_loop import form_of
+from axonal.train.loop.evaluation import final_logs
+from axonal.train.loop.feed import Chunk, Feed
+from axonal.train.loop.resident_data import ResidentData
+from axonal.train.studies.epochs import Done, EpochLoop, Part, Work
+from axonal.train.studies.trial import Trial
+from axonal.train.totals import Logs, Statistics
+
+T = TypeVar("T")
+
+# Beyond these, an epoch is too long for one call, and the host's part of it no longer counts.
+_MOST_IDS = {False: 1 << 16, True: 1 << 20}
+_MOST_VALUES = {False: 1 << 30, True: 1 << 35}
+
+
+class Course:
+    """Serves the members whose trainers share a program, on one fold."""
+
+    def __init__(self, trial: Trial, placed: ResidentData) -> None:
+        self._runner = trial.trainer.runner
+        self.program = program = self._runner.program
+        self._keeps_weights = trial.rules.patience is not None
+        self._training = Feed(trial.training, program, trains=True, placed=placed)
+        self._validation = validation_feed(trial.validation, program, trial.training, placed)
+        self._ordered: tuple[Hashable, list[Part]] = None, []
+
+    @cached_property
+    def is_fused(self) -> bool:
+        """Whether its epochs run in the study's own loop. Otherwise a member goes through `fit`."""
+        placement, feeds = self.program.placement, (self._training, self._validation)
+        if placement.mesh or placement.hosts.count > 1 or not all(feed.arrays for feed in feeds):
+            return False
+        steps, ids = self._steps, self._chunks[0][0].ids
+        return (
+            steps <= len(ids)
+            and steps * self.loop.step_values <= _MOST_VALUES[placement.runs_ahead]
+        )
+
+    @property
+    def arrays(self) -> tuple[Batch, Batch]:
+        """The training and the validation data on the device."""
+        return self._chunks[0][0].arrays, self._chunks[1][0].arrays
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Equal for courses of one program that the same compiled loop serves."""
+        chunks = [chunk for own in self._chunks for chunk in own]
+        reading = tuple((chunk.gather, chunk.augmentations) for chunk in chunks)
+        data = [[(chunk.arrays, chunk.ids, chunk.rows) for chunk in own] for own in self._chunks]
+        return form_of(data), reading, self._keeps_weights
+
+    @cached_property
+    def key(self) -> sharing.Key | None:
+        """Equal for courses of any program and study that the same compiled loop serves."""
+        loops = self._runner.training, self._runner.evaluation
+        keys = [each.key(own[0]) for each, own in zip(loops, self._chunks, strict=True)]
+        return sharing.joined(keys, EpochLoop, self.form)
+
+    @cached_property
+    def loop(self) -> EpochLoop:
+        """The traced loop."""
+        state = self.program.abstract_state
+        return self._shared(
+            EpochLoop, lambda: EpochLoop.of(self._runner, state, self._chunks, self._keeps_weights)
+        )
+
+    def compiled(self, work: Work, width: int) -> jax.stages.Compiled:
+        """The loop for a group of so many members."""
+        return self._shared(width, lambda: self.loop.compile(self.arrays, work, width))
+
+    def _shared(self, what: Hashable, make: Callable[[], T]) -> T:
+        own = self._runner.kept
+        if (self.form, what) not in own:
+            own[self.form, what] = sharing.shared(sharing.joined([self.key], what), make)
+        found: T = own[self.form, what]
+        return found
+
+    @property
+    def room(self) -> int:
+        """The most epochs in a call."""
+        return min(self.loop.room, len(self._chunks[0][0].ids) // self._steps)
+
+    def begin(self, trial: Trial) -> None:
+        """Give a member its first state, as `fit` would."""
+        if trial.state is None:
+            state = trial.trainer.init(trial.seed)
+            state = self.program.with_scalers(state, self._training.host_batches)
+            trial.state = self.program.placement.snapshot(state)
+
+    def work(self, trial: Trial, epochs: int) -> Work:
+        """A member's next epochs."""
+        assert trial.state
+        span = trial.seed, trial.epoch, epochs
+        if self._ordered[0] != span:  # The settings take turns with one order.
+            self._ordered = span, self._orders(trial, max(epochs, 1))
+        validation = [Part(c.ids, c.rows, np.int32(c.stop)) for c in self._chunks[1]]
+        numbers = trial.trainer.runner.program.numbers
+        return Work(numbers, trial.state, self._ordered[1], validation, np.int32(epochs))
+
+    def logs(self, done: Done, epochs: int, told: set[str]) -> Iterator[Logs]:
+        """The logs of each epoch of a call."""
+        records = done.records
+        both = (sums.read_each(totals, epochs) for totals in (records.training, records.validation))
+        for epoch, (trained, measured) in enumerate(zip(*both, strict=True)):
+            scores = final_logs(self.program, self._with_samples(measured, done, epoch), told)
+            validation = {f"val_{name}": value for name, value in scores.items()}
+            yield final_logs(self.program, trained, told) | validation
+
+    def _with_samples(self, measured: Statistics, done: Done, epoch: int) -> Statistics:
+        collected = sums.Collected()
+        for samples, chunk in zip(done.records.samples, self._chunks[1], strict=True):
+            if samples:
+                collected.add(jax.tree.map(lambda x: x[epoch], samples), 0, chunk.stop)
+        return collected.joined(measured)
+
+    def _orders(self, trial: Trial, epochs: int) -> list[Part]:
+        resident = trial.training.resident()
+        assert resident
+        numbers = range(trial.epoch, trial.epoch + epochs)
+        batched = [self._training.batched(resident.order(epoch)) for epoch in numbers]
+        parts = []
+        for chunk, own in zip(self._chunks[0], zip(*batched, strict=True), strict=True):
+            ids, rows = (_joined(arrays, len(chunk.ids)) for arrays in zip(*own, strict=True))
+            parts.append(Part(ids, rows, np.int32(chunk.stop)))
+        return parts
+
+    @property
+    def _steps(self) -> int:
+        return self._chunks[0][0].stop
+
+    @cached_property
+    def _chunks(self) -> tuple[list[Chunk], list[Chunk]]:
+        """One epoch of each dataset, on the host, in arrays with the room that a call has."""
+        most = _MOST_IDS[self.program.placement.runs_ahead]
+        return _as_chunks(self._training, most), _as_chunks(self._validation, None)
+
+
+def _joined(arrays: tuple[HostArray | None, ...], room: int) -> HostArray | None:
+    return None if arrays[0] is None else capacity.padded(np.concatenate(arrays)[:room], room)  # type: ignore[arg-type]
+
+
+def _as_chunks(feed: Feed, most_ids: int | None) -> list[Chunk]:
+    assert feed.resident
+    assert feed.arrays
+    parts, chunks = feed.batched(feed.resident.order(0)), []
+    for ids, rows in parts:
+        if most_ids:
+            room = max(1, most_ids // parts[0][0].shape[1])
+        else:
+            room = capacity.rounded(max(len(ids), 16), 1 << 30)
+        held: Any = [_joined((array,), room) for array in (ids, rows)]
+        gather = feed.resident.gather
+        chunks.append(Chunk(feed.arrays, gather, *held, 0, len(ids), feed.augmentations, 0))
+    return chunks

@@ -1,0 +1,107 @@
+"""Members that train in the same calls: one on a CPU, and on an accelerator as many as fit."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from axonal import memory
+from axonal.mesh import is_key
+from axonal.train.loop.compiled_loop import CALL_SECONDS
+from axonal.train.studies.course import Course
+from axonal.train.studies.epochs import Done
+from axonal.train.studies.trial import Trial
+
+Entry = tuple[Trial, Course]
+
+# A group's arguments cross to the device and back in each call, which must stay a small part of it.
+_MOST_MEMBERS, _MOST_CARRIED_BYTES, _MOST_OF_DEVICE = 256, 256 << 20, 1 / 2
+
+
+def width_for(entries: Sequence[Entry]) -> int:
+    """How many of these members, which one loop serves, are to be in a group."""
+    trial, course = entries[0]
+    placement = course.program.placement
+    # With `deterministic`, a member's bits must not depend on which others are left to train.
+    if not placement.runs_ahead or placement.deterministic or len(entries) == 1:
+        return 1
+    course.begin(trial)
+    work = course.work(trial, 1)
+    carried = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(work))
+    most = min(_MOST_MEMBERS, _MOST_CARRIED_BYTES // carried)
+    if room := memory.capacity(placement.devices[0]):
+        data = sum({id(x): x.nbytes for x in jax.tree.leaves(course.arrays)}.values())
+        each = max(memory.needed(course.compiled(work, 1)) - data, carried)
+        most = min(most, int((_MOST_OF_DEVICE * room - data) // each))
+    groups = -(-len(entries) // max(most, 1))
+    return -(-len(entries) // groups)
+
+
+class Group:
+    """Trains its members up to an epoch, a call at a time."""
+
+    def __init__(self, entries: Sequence[Entry], width: int, until: int, pace: list[int]) -> None:
+        """`pace` holds the epochs that make a call long enough. A loop's groups share it."""
+        self._entries, self._width, self._until, self._pace = list(entries), width, until, pace
+        self._epochs: list[int] = []
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether a member has epochs left."""
+        return any(trial.epochs_ahead(self._until) > 0 for trial, _ in self._entries)
+
+    def call(self) -> Callable[[], Done]:
+        """The next call, for any thread to make."""
+        entries = [entry for entry in self._entries if entry[0].epochs_ahead(self._until) > 0]
+        self._entries, works, self._epochs = entries, [], []
+        for trial, course in entries:
+            course.begin(trial)
+            self._epochs.append(min(trial.epochs_ahead(self._until), course.room, self._pace[0]))
+            works.append(course.work(trial, self._epochs[-1]))
+        course, work = entries[0][1], works[0]
+        compiled, arrays = course.compiled(work, self._width), course.arrays
+        if self._width > 1:
+            idle = [work._replace(epochs=np.int32(0))] * (self._width - len(works))
+            work = jax.tree.map(_stacked, *works, *idle)
+
+        def run() -> Done:
+            began = time.perf_counter()
+            with course.program.precision.scope():  # 64-bit mode is per thread.
+                done: Done = jax.tree.map(_on_host, compiled(arrays, work))
+            seconds = (time.perf_counter() - began) / max(self._epochs)
+            self._pace[0] = max(1, int(CALL_SECONDS / seconds))
+            return done
+
+        return run
+
+    def receive(self, result: Done, told: set[str]) -> tuple[list[Trial], list[Trial]]:
+        """Record a call. Gives the members that it advanced, and those that it failed."""
+        advanced, failed = [], []
+        for place, ((trial, course), epochs) in enumerate(
+            zip(self._entries, self._epochs, strict=True)
+        ):
+            done = _item(result, place) if self._width > 1 else result
+            if not done.healthy:
+                failed.append(trial)
+                continue
+            for epoch, logs in enumerate(course.logs(done, epochs, told)):
+                trial.record(logs, lambda: _item(done.records.weights, epoch))  # noqa: B023
+            trial.pause(done.state)
+            advanced.append(trial)
+        self._entries = [entry for entry in self._entries if entry[0] not in failed]
+        return advanced, failed
+
+
+def _item(tree: Any, index: int) -> Any:
+    return jax.tree.map(lambda x: x[index] if is_key(x) else np.array(x[index]), tree)
+
+
+def _stacked(*leaves: Any) -> Any:
+    return jnp.stack(leaves) if is_key(leaves[0]) else np.stack(leaves)
+
+
+def _on_host(leaf: Any) -> Any:
+    return leaf if is_key(leaf) else np.asarray(leaf)

@@ -1,0 +1,119 @@
+"""Training a study's members up to an epoch: which go together, and on which thread.
+
+All Python runs in the caller's thread. The others only wait for the device, so a CPU's cores train
+some members while the next ones are made ready.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import jax
+
+from axonal import memory
+from axonal.errors import DivergenceError
+from axonal.train.events import Event
+from axonal.train.loop.resident_data import ResidentData
+from axonal.train.studies.course import Course
+from axonal.train.studies.epochs import Done
+from axonal.train.studies.groups import Entry, Group, width_for
+from axonal.train.studies.trial import Trial
+
+
+class Schedule:
+    """Trains members. `advanced` hears of each after every call that it was part of."""
+
+    def __init__(self, advanced: Callable[[Trial], None]) -> None:
+        self._advanced = advanced
+        self._placed: dict[Hashable, ResidentData] = {}
+        self._told: set[str] = set()
+
+    def train(self, trials: Sequence[Trial], until: int) -> None:
+        """Go on until each has completed so many epochs, has stopped early or has diverged."""
+        programs: dict[Hashable, list[Trial]] = {}
+        for trial in trials:
+            if trial.epochs_ahead(until) > 0:
+                program = trial.trainer.runner.program
+                programs.setdefault(program.key(trains=True) or id(program), []).append(trial)
+        for alike in programs.values():
+            program = alike[0].trainer.runner.program
+            with program.precision.scope():
+                self._of_one_program(sorted(alike, key=lambda t: (t.fold, t.seed)), until)
+
+    def _of_one_program(self, trials: Sequence[Trial], until: int) -> None:
+        placement = trials[0].trainer.runner.program.placement
+        placed = self._placed.setdefault(placement.key, ResidentData(placement))
+        courses: dict[int, Course] = {}
+        loops: dict[Hashable, list[Entry]] = {}
+        alone = []
+        for trial in trials:
+            course = courses[trial.fold] = courses.get(trial.fold) or Course(trial, placed)
+            if course.is_fused:
+                # Under `vmap`, the members of a group read the same arrays.
+                arrays = map(id, jax.tree.leaves(course.arrays)) if placement.runs_ahead else ()
+                loops.setdefault((course.form, *arrays), []).append((trial, course))
+            else:
+                alone.append(trial)
+        threads = 1 if placement.runs_ahead else _cores()
+        advice = "Use a smaller batch_size, or see what fit says of one member."
+        with memory.explaining(placement.devices[0], lambda: advice):
+            groups = (group for entries in loops.values() for group in _groups(entries, until))
+            failed = self._in_parallel(groups, threads)
+        # `fit` goes through a call that failed again, and finds the step and the layer.
+        for trial in [*failed, *alone]:
+            self._by_fit(trial, until)
+
+    def _in_parallel(self, groups: Iterator[Group], threads: int) -> list[Trial]:
+        running: dict[Future[Done], Group] = {}
+        pool, failed = ThreadPoolExecutor(threads, "axonal-search"), []
+        try:
+            while True:
+                while len(running) <= threads and (group := next(groups, None)):
+                    running[pool.submit(group.call())] = group
+                if not running:
+                    return failed
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    group = running.pop(future)
+                    advanced, unhealthy = group.receive(future.result(), self._told)
+                    failed += unhealthy
+                    if group.goes_on:
+                        running[pool.submit(group.call())] = group
+                    for trial in advanced:
+                        self._advanced(trial)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _by_fit(self, trial: Trial, until: int) -> None:
+        def record(event: Event) -> None:
+            trial.record(dict(event.logs), lambda: event.weights)
+            if trial.epochs_ahead(trial.rules.epochs) <= 0:
+                event.stop_run()
+            self._advanced(trial)
+
+        trainer, state = trial.trainer, trial.state
+        trial.state = None  # Until the run is over, no state goes with the history.
+        try:
+            run = trainer.fit(
+                trial.training,
+                until,
+                validation=trial.validation,
+                handlers=[record],
+                seed=trial.seed,
+                state=state,
+                progress=False,
+            )
+            trial.pause(trainer.runner.program.placement.snapshot(run.state))
+        except DivergenceError as error:
+            trial.fail(error)
+        self._advanced(trial)
+
+
+def _groups(entries: list[Entry], until: int) -> Iterator[Group]:
+    width, pace = width_for(entries), [1]
+    for first in range(0, len(entries), width):
+        yield Group(entries[first : first + width], width, until, pace)
+
+
+def _cores() -> int:
+    usable = getattr(os, "sched_getaffinity", None)
+    return len(usable(0)) if usable else os.cpu_count() or 1

@@ -1,0 +1,263 @@
+"""`search`: every setting on every fold with every seed."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from axonal import guidance
+from axonal.data import Dataset
+from axonal.data.batch import whole
+from axonal.errors import CheckpointError, ConfigError, brief, unknown
+from axonal.nn.weights import check_seed
+from axonal.train.checkpoints import lock, store
+from axonal.train.display.bar import StudyBar
+from axonal.train.handlers.monitor import Mode, Monitor
+from axonal.train.studies.saved import Saved
+from axonal.train.studies.schedule import Schedule
+from axonal.train.studies.study import Member, Params, Setting, Study
+from axonal.train.studies.trial import Rules, Trial
+from axonal.train.trainer import Trainer
+
+Pair = tuple[Dataset, Dataset]
+
+_interrupted: Study | None = None
+
+
+@guidance.guided
+def search(
+    make: Callable[..., Trainer],
+    settings: Mapping[str, Iterable[Any]] | Iterable[Params],
+    folds: Sequence[Pair] | Pair,
+    *,
+    epochs: int,
+    batch_size: int = 32,
+    seeds: int | Sequence[int] = 1,
+    monitor: str = "val_loss",
+    mode: Mode = None,
+    patience: int | None = None,
+    halving: int | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Study:
+    """Train every setting on every fold with every seed, and rank the settings.
+
+    Within rounding, a member's run is that of `make(**params).fit(training.shuffle(seed)
+    .batch(batch_size), epochs, validation=validation.batch(batch_size), seed=seed)`.
+
+    Args:
+        make: Gives a `Trainer` for a setting, which it gets as keywords.
+        settings: A dict of lists, for all of their combinations, or a list of dicts. With `{}`,
+            one model is cross-validated.
+        folds: Pairs `(training, validation)`, as from `dataset.folds`, or the one of a `split`.
+        epochs: How long a member trains at most.
+        batch_size: The rows of a batch.
+        seeds: How many, from 0, or a list of them.
+        monitor: The log that ranks the settings.
+        mode: Whether its best is the `"min"` or the `"max"`. By default, the name decides.
+        patience: Stop a member after this many epochs without a new best, and keep its best
+            weights, as `EarlyStopping` does.
+        halving: Train in rounds, after each of which one setting in this many goes on, for this
+            many times as long.
+        resume: A directory in which each finished member is kept, and from which it is taken.
+        progress: Whether to show the bar.
+    """
+    global _interrupted
+    _interrupted = None
+    patience = None if patience is None else whole("patience", patience)
+    rules = Rules(
+        whole("batch_size", batch_size), whole("epochs", epochs), Monitor(monitor, mode), patience
+    )
+    pairs, listed = _pairs(folds), _settings(settings)
+    factor = None if halving is None else whole("halving", halving, 2)
+    by_setting = [
+        _trials(make, rules, *setting, pairs, _seeds(seeds)) for setting in enumerate(listed)
+    ]
+    rungs, dropped = _rungs(rules.epochs, len(listed), factor), dict[int, int]()
+
+    def study() -> Study:
+        results = [
+            Setting(params, list(map(_member, trials)), dropped.get(number))
+            for number, (params, trials) in enumerate(zip(listed, by_setting, strict=True))
+        ]
+        return Study(results, [pair[1] for pair in pairs], rules.monitor)
+
+    try:
+        _train(by_setting, rungs, factor or 1, dropped, resume, progress)
+    except BaseException:
+        _interrupted = study()
+        raise
+    return study()
+
+
+def interrupted_study() -> Study:
+    """The study so far of the latest `search`, if Ctrl-C or an error kept it from returning."""
+    if _interrupted is None:
+        raise ConfigError("the latest search left no study behind: it returned, or never began.")
+    return _interrupted
+
+
+def _train(
+    by_setting: Sequence[Sequence[Trial]],
+    rungs: Sequence[int],
+    factor: int,
+    dropped: dict[int, int],
+    resume: str | os.PathLike[str] | None,
+    progress: bool,
+) -> None:
+    """Train rung by rung. `dropped` gets the last epoch of each setting that halving ends."""
+    trials = [trial for own in by_setting for trial in own]
+    placement = trials[0].trainer.runner.program.placement
+    with contextlib.ExitStack() as closing:
+        saved, resumed = None, 0
+        if resume is not None:
+            if placement.hosts.count > 1:
+                raise ConfigError("a study across hosts cannot resume. Give each host its own.")
+            closing.enter_context(lock.locked(directory := _made(resume)))
+            saved = Saved(directory, trials, rungs)
+            resumed = saved.read_all()
+            closing.callback(saved.write_finished)
+        bar = StudyBar(progress and placement.hosts.is_main, placement.name, len(trials), resumed)
+        closing.callback(bar.close)
+        going, until = list(by_setting), 0
+
+        def advanced(trial: Trial) -> None:
+            if saved and (trial.member or (trial.state and trial.epoch == until)):
+                saved.write(trial)
+            show(trial)
+
+        def show(trial: Trial) -> None:
+            failed = bool(trial.member and trial.member.error)
+            bar.advance(trial, 1 if trial.member else trial.epoch / trial.rules.epochs, failed)
+
+        for trial in trials:
+            show(trial)
+        schedule = Schedule(advanced)
+        for until in rungs:
+            schedule.train([trial for own in going for trial in own], until)
+            if until == rungs[-1]:
+                break
+            going.sort(key=lambda own: _standing(own, until))
+            kept = math.ceil(len(going) / factor)
+            for trial in itertools.chain(*going[kept:]):
+                dropped[trial.setting] = until
+                if not trial.member:
+                    trial.finish()
+                    advanced(trial)
+            del going[kept:]
+
+
+def _standing(trials: Sequence[Trial], until: int) -> float:
+    """Lower for a setting that was better after so many epochs."""
+    if any(trial.epoch < until and trial.member and trial.member.error for trial in trials):
+        return math.inf
+    mean = trials[0].rules.monitor.sign() * float(np.mean([t.score(until) for t in trials]))
+    return math.inf if math.isnan(mean) else mean
+
+
+def _rungs(epochs: int, settings: int, factor: int | None) -> list[int]:
+    """The epochs after which settings are compared. At most `factor` of them reach the last."""
+    rungs = [epochs]
+    while factor and settings > factor and rungs[0] >= factor:
+        settings = math.ceil(settings / factor)
+        rungs.insert(0, rungs[0] // factor)
+    return rungs
+
+
+def _trials(
+    make: Callable[..., Trainer],
+    rules: Rules,
+    setting: int,
+    params: Params,
+    pairs: Sequence[Pair],
+    seeds: Sequence[int],
+) -> list[Trial]:
+    if not callable(make):
+        raise ConfigError(
+            f"make is a function that gives a Trainer, not a {type(make).__name__}.\n"
+            "For one trainer, pass lambda: trainer, with the settings {}."
+        )
+    try:
+        trainer = make(**params)
+    except Exception as error:
+        error.add_note(f"That was in make, for the setting {dict(params)!r:.300}.")
+        raise
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"make must return a train.Trainer, but gave {trainer!r:.80}.")
+    program = trainer.runner.program
+    trainer.validate(program.abstract_state)
+    names = [*program.log_names, *(f"val_{name}" for name in program.measure_names)]
+    if rules.monitor.name not in names:
+        raise ConfigError(f"monitor: {unknown('log', rules.monitor.name, names)}")
+    trials = []
+    for fold, pair in enumerate(pairs):
+        own = trainer._for_data(pair[0].batch(rules.batch_size))
+        trials += [Trial(rules, setting, params, fold, seed, own, pair) for seed in seeds]
+    return trials
+
+
+def _member(trial: Trial) -> Member:
+    return trial.member or Member(dict(trial.params), trial.fold, trial.seed)
+
+
+def _settings(given: object) -> list[Params]:
+    if isinstance(given, Mapping):
+        for name, values in given.items():
+            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+                raise ConfigError(
+                    f"a grid has a list of values for each name, but {name!r} has {values!r:.60}.\n"
+                    f"Write {{{name!r}: [{values!r:.60}]}}."
+                )
+        lists = [v.tolist() if isinstance(v, np.ndarray) else list(v) for v in given.values()]
+        given = [dict(zip(given, values, strict=True)) for values in itertools.product(*lists)]
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed:
+        raise ConfigError("there are no settings. To cross-validate one model, pass {}.")
+    if not all(isinstance(p, Mapping) and all(isinstance(k, str) for k in p) for p in listed):
+        raise ConfigError(
+            "settings is a grid, as in {'rate': [0.001, 0.01]}, or a list such as [{'rate': 0.01}]."
+        )
+    return listed
+
+
+def _pairs(folds: object) -> list[Pair]:
+    def is_pair(value: Any) -> bool:
+        listed = isinstance(value, tuple | list) and len(value) == 2
+        return listed and all(isinstance(part, Dataset) for part in value)
+
+    several = isinstance(folds, Iterable) and not (isinstance(folds, Dataset) or is_pair(folds))
+    pairs: list[Any] = list(folds) if several else [folds]  # type: ignore[call-overload]
+    if not pairs or not all(map(is_pair, pairs)):
+        raise ConfigError(
+            "folds is a list of (training, validation) datasets.\n"
+            "Pass dataset.folds(5), or dataset.shuffle(0).split(0.8) for one."
+        )
+    if any(part.examples is None for pair in pairs for part in pair):
+        raise ConfigError(
+            "search shuffles and batches the data itself, which it cannot do to a generator or "
+            "loader.\nCall fit in a loop, which compiles only once too."
+        )
+    return [(training, validation) for training, validation in pairs]
+
+
+def _seeds(seeds: int | Sequence[int]) -> list[int]:
+    if not isinstance(seeds, Iterable):
+        return list(range(whole("seeds", seeds)))
+    listed = list(map(check_seed, seeds))
+    if not listed or len(set(listed)) < len(listed):
+        raise ConfigError(f"seeds is a count or a list of different numbers, not {seeds!r:.80}.")
+    return listed
+
+
+def _made(resume: str | os.PathLike[str]) -> Path:
+    directory = store.as_directory("resume", resume)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"cannot keep the study in {directory}: {brief(error)}") from None
+    return directory
