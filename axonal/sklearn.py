@@ -16,6 +16,7 @@ from axonal.data.batch import whole
 from axonal.devices import DeviceSpec
 from axonal.errors import ConfigError
 from axonal.extras import require
+from axonal.predictor.predictor import Predictor
 from axonal.wiring import features
 
 base = require("sklearn.base", "sklearn")
@@ -111,7 +112,10 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         for member in study.members:
             if member.error:
                 raise member.error
-        self.predictor_ = study.predictor()
+        self.predictor_ = ensemble = study.predictor()
+        # scikit-learn expects float64, and a row's answer to depend on no other in any digit.
+        wide = ensemble.model.with_precision("float64")
+        self._exact = Predictor(wide, wide.cast(ensemble.weights), ensemble.outputs)
         self.n_iter_ = max(len(m.run.history.epochs) for m in study.members if m.run)
 
     def _body(self, node: nn.Node) -> nn.Node:
@@ -126,7 +130,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
 
     def _answers(self, X: Any) -> list[NDArray[Any]]:
         checks.check_is_fitted(self, "predictor_")
-        table = self.predictor_.predict(self._table(X, reset=False), **_READING)
+        table = self._exact.predict(self._table(X, reset=False), **_READING)
         names = getattr(table, "column_names", None) or table.columns
         return [np.array(table[name]) for name in names]
 

@@ -14,6 +14,7 @@ import numpy as np
 from workloads import WORKLOADS
 
 from axonal import data, nn, train
+from axonal.nn.execution import sharing
 from axonal.train.loop.rewind import Rewind
 from axonal.train.step.supervised import Supervised
 
@@ -46,6 +47,7 @@ def main():
     trainers = {setting: train.Trainer(model, "mse") for setting in (ExitStack, unchecked)}
 
     def seconds(setting):
+        sharing.forget()  # The patches would not keep the two trainers' programs apart.
         with setting():
             began = time.perf_counter()
             trainers[setting].fit(dataset, epochs, progress=False)

@@ -7,7 +7,7 @@ import pytest
 EXPORTS = {
     "axonal": """
         AxonalError AxonalWarning CheckpointError ConfigError DataError DeviceError DivergenceError
-        PrecisionError Predictor ShapeError features
+        PrecisionError Predictor ShapeError compilation_cache features
     """,
     "axonal.nn": """
         AdaptiveAveragePool AdaptiveLpPool AdaptiveMaxPool Add AlphaDropout ArgMax Attention
@@ -30,7 +30,10 @@ EXPORTS = {
         Metric Moments Penalty Perplexity Poisson PrAuc Precision Quantile R2 RMSE RateSweep Recall
         ReduceOnPlateau RocAuc Run SoftMargin Specificity TensorBoard TimeLimit TopKAccuracy
         TrainState Trainer Validate checkpoint_weights find_learning_rate interrupted_run on
-        Coverage Width row_wise tune
+        Coverage Width row_wise tune Study interrupted_study search
+    """,
+    "axonal.sklearn": """
+        Classifier Regressor
     """,
     "axonal.data": """
         Batch Dataset Encoding from_arrays from_generator from_sequences from_table random_crop

@@ -196,7 +196,7 @@ class Trainer:
             trained = getattr(weights if state is None else state.weights, "encoding", None)
             given = feed.dataset.plain_encoding()
             agreement.check(trained, given, "this data", agreement.FOR_WEIGHTS, refuse=False)
-            return trainer._program.with_scalers(first, feed.host_batches)
+            return trainer._program.with_scalers(first, feed.host_batches, given)
 
         return fit(
             trainer.runner,

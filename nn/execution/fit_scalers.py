@@ -42,17 +42,27 @@ def check_groups(
     graph: Graph, encoding: Encoding | None, unseen: Callable[[str], list[str]]
 ) -> None:
     """Warn of the groups of a dataset that have no statistics of their own."""
+    by_column = {column: name for name, column in _group_columns(graph, encoding).items()}
+    for column, name in by_column.items():
+        if groups := unseen(column):
+            warn(
+                f"{name!r} has no statistics for the {column!r} "
+                f"{listing(f'{group!r:.30}' for group in groups)}, which the training rows "
+                "lack. It uses those of all groups together, which may be far off.\n"
+                'Train on these groups too, or leave them out, or read with unseen="keep".'
+            )
+
+
+def _group_columns(graph: Graph, encoding: Encoding | None) -> dict[str, str]:
+    """The column of text that gives each scaler its groups, where one does."""
     features = arrays(encoding["features"]) if encoding else {}
-    grouped = {graph.source(call.inputs[1]): call for call in scalers(graph) if call.inputs[1:]}
-    for name, call in grouped.items():
-        for column in features.get(name, ()):
-            if groups := unseen(column):
-                warn(
-                    f"{graph.name(call)!r} has no statistics for the {column!r} "
-                    f"{listing(f'{group!r:.30}' for group in groups)}, which the training rows "
-                    "lack. It uses those of all groups together, which may be far off.\n"
-                    'Train on these groups too, or leave them out, or read with unseen="keep".'
-                )
+    return {
+        graph.name(call): column
+        for call in scalers(graph)
+        for node in call.inputs[1:]
+        for column in features.get(graph.source(node), ())
+        if encoding and column in encoding["sizes"]
+    }
 
 
 def adapt(
@@ -62,12 +72,15 @@ def adapt(
     batches: Callable[[], Iterable[Iterable[object]]],
     calls: list[Call],
     gather: Callable[[Any], list[Any]] = lambda own: [own],
+    encoding: Encoding | None = None,
 ) -> Weights:
     """Fit these scalers, with one pass over `batches()` for each that feeds another.
 
     If hosts share the data, `gather` turns this host's sums into a list of every host's.
     """
     boundary, pending = Boundary(graph, precision), list(calls)
+    # A model that is built for a whole table has room for groups that a fold's ids never name.
+    named = {k: encoding.size(c) for k, c in _group_columns(graph, encoding).items() if encoding}
     while pending:
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
         moments = {graph.name(call): _Moments() for call in ready}
@@ -91,7 +104,7 @@ def adapt(
             pooled = _Moments()
             for part in gather(dataclasses.astuple(seen)):
                 pooled.merge(*map(np.asarray, part))
-            state[name] = pooled.finish(name, state[name])
+            state[name] = pooled.finish(name, state[name], named.get(name))
         weights = on_device(Weights(weights.params, state), precision)
         pending = [call for call in pending if call not in ready]
     return weights
@@ -200,7 +213,7 @@ class _Moments:
         self.mean += gap * share
         self.count += count
 
-    def finish(self, name: str, state: Mapping[str, jax.Array]) -> dict[str, Any]:
+    def finish(self, name: str, state: Mapping[str, jax.Array], ids: int | None) -> dict[str, Any]:
         if not np.all(np.sum(self.count, 0)):
             raise DataError(f"{name!r} cannot be fitted: the dataset has no rows that count.")
         count = self.count.sum(0)
@@ -208,9 +221,9 @@ class _Moments:
         spread = (self.squares + self.count * (self.mean - pooled) ** 2).sum(0) / count
         unseen = self.count == 0
         # Group 0 is a table's id for unseen text, so it is normally empty in training.
-        if unseen[1:].any():
+        if unseen[1:ids].any():
             warn(
-                f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen.any(1)))}, and "
+                f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen[:ids].any(1)))}, and "
                 "scales those by the statistics of all groups.",
             )
         mean = np.where(unseen, pooled, self.mean)

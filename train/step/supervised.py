@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from axonal.data import Batch, Dataset
+from axonal.encoding import Encoding
 from axonal.errors import ConfigError
 from axonal.nn import Weights
 from axonal.nn.execution import fit_scalers, sharing
@@ -159,13 +160,15 @@ class Supervised(Program):
             where=placement.key,
         )
 
-    def with_scalers(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
+    def with_scalers(
+        self, state: TrainState, batches: Callable[[], Iterable[Batch]], encoding: Encoding | None
+    ) -> TrainState:
         """The state with its scalers fitted to this host's batches, unless they already are."""
         graph, placement = self.model.graph, self.placement
         if not (pending := fit_scalers.unfitted(graph, state.weights)):
             return state
         own, gather = placement.release(state.weights), placement.hosts.gather
-        fitted = fit_scalers.adapt(graph, self.precision, own, batches, pending, gather)
+        fitted = fit_scalers.adapt(graph, self.precision, own, batches, pending, gather, encoding)
         return state.replace(weights=fitted)
 
     def validate(self, state: TrainState) -> None:

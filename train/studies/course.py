@@ -99,7 +99,10 @@ class Course:
         """Give a member its first state, as `fit` would."""
         if trial.state is None:
             state = trial.trainer.init(trial.seed)
-            state = self.program.with_scalers(state, self._training.host_batches)
+            feed = self._training
+            state = self.program.with_scalers(
+                state, feed.host_batches, feed.dataset.plain_encoding()
+            )
             trial.state = self.program.placement.snapshot(state)
 
     def work(self, trial: Trial, epochs: int) -> Work:

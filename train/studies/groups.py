@@ -34,7 +34,8 @@ def width_for(entries: Sequence[Entry]) -> int:
     most = min(_MOST_MEMBERS, _MOST_CARRIED_BYTES // carried)
     if room := memory.capacity(placement.devices[0]):
         data = sum({id(x): x.nbytes for x in jax.tree.leaves(course.arrays)}.values())
-        each = max(memory.needed(course.compiled(work, 1)) - data, carried)
+        # The arguments, the results and a copy; and at most every value that a step makes.
+        each = 3 * carried + course.loop.step_values * course.program.precision.full.itemsize
         most = min(most, int((_MOST_OF_DEVICE * room - data) // each))
     groups = -(-len(entries) // max(most, 1))
     return -(-len(entries) // groups)

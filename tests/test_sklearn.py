@@ -1,0 +1,72 @@
+"""The estimators behave as scikit-learn's own do."""
+
+import joblib
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn.decomposition import PCA
+from sklearn.inspection import permutation_importance
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+import axonal
+from axonal import nn
+from axonal.sklearn import Classifier, Regressor
+
+RANDOM = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "price": RANDOM.normal(1e6, 2e5, 300),
+        "town": RANDOM.choice(["north", "south", None], 300),
+        "Target": np.where(RANDOM.random(300) < 0.2, np.nan, RANDOM.normal(size=300)),
+    },
+    index=pd.Index(RANDOM.permutation(300), name="id"),
+)
+SCORE = (FRAME["price"] - 1e6) / 2e5 + np.where(FRAME["town"] == "north", 1, -1)
+LABELS = np.where(SCORE > 0, "dear", "NA")
+SMALL = {"hidden": (16,), "members": 2, "epochs": 60, "learning_rate": 0.02}
+
+
+def test_a_dataframe_with_text_and_gaps_goes_in_as_it_is(tmp_path):
+    before = FRAME.copy()
+    estimator = Classifier(**SMALL).fit(FRAME[:200], LABELS[:200])
+    pd.testing.assert_frame_equal(FRAME, before)
+    assert (list(estimator.classes_), estimator.n_features_in_) == (["NA", "dear"], 3)
+    assert estimator.score(FRAME[200:], LABELS[200:]) > 0.9
+    chances = estimator.predict_proba(FRAME)
+    np.testing.assert_array_equal(estimator.predict_proba(pl.from_pandas(FRAME)), chances)
+    assert estimator.predict(FRAME[:1].assign(town="new", price=2e6)) == ["dear"]
+    drops = permutation_importance(estimator, FRAME, LABELS, n_repeats=2, random_state=0)
+    assert min(drops.importances_mean[:2]) > 0.1 > drops.importances_mean[2]
+    joblib.dump(estimator, tmp_path / "estimator")
+    np.testing.assert_array_equal(joblib.load(tmp_path / "estimator").predict_proba(FRAME), chances)
+    with pytest.raises(ValueError, match="same order"):
+        estimator.predict(FRAME.iloc[:, ::-1])
+
+
+def test_a_regressor_answers_in_the_targets_units_with_a_network_of_ones_own():
+    targets = np.c_[SCORE * 1e4 + 5e5, SCORE * -1e-3]
+    options = SMALL | {"hidden": lambda node: node >> nn.Dense(8) >> nn.Tanh()}
+    estimator = Regressor(**options).fit(FRAME[:200], targets[:200])
+    assert estimator.score(FRAME[200:], targets[200:]) > 0.95
+    with pytest.raises(axonal.DivergenceError, match="diverged"):
+        estimator.set_params(learning_rate=1e30).fit(FRAME[:200], targets[:200])
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_searched_in_two_processes():
+    x = RANDOM.normal(size=(200, 4))
+    pipeline = make_pipeline(PCA(), Classifier(**SMALL))
+    grid = {"classifier__learning_rate": [1e-7, 0.02]}
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(x, x[:, 0] > 0)
+    assert search.best_params_ == {"classifier__learning_rate": 0.02}
+    assert search.best_score_ > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_scikit_learns_checks_pass_at_the_defaults(kind):
+    results = check_estimator(kind(), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
