@@ -63,6 +63,7 @@ nav:
       - losses-and-metrics.md
       - handlers.md
       - checkpoints.md
+      - search.md
       - custom-steps.md
       - debugging.md
   - Hardware:
@@ -75,5 +76,6 @@ nav:
       - api/nn.md
       - api/train.md
       - api/data.md
+      - api/sklearn.md
       - api/errors.md
       - architecture.md

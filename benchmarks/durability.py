@@ -3,7 +3,7 @@
     python benchmarks/durability.py [--quick] [--only checkpoints|epochs|models]
 
 It prints the share of a run's time that a checkpoint every 10 seconds takes, and how resident
-memory grows over 1,000 epochs and over 50 models. Each part runs in a process of its own.
+memory grows over 1,000 epochs and over 100 models. Each part runs in a process of its own.
 `--quick` only checks that everything runs: its figures mean nothing.
 """
 
@@ -89,11 +89,12 @@ def epochs(quick):
 
 
 def models(quick):
-    count, sizes = 2 if quick else 50, []
+    count, sizes = 2 if quick else 100, []
     dataset = data.from_arrays(np.ones((8, 512)), np.ones((8, 512))).batch(4)
-    for _ in range(count):
+    for number in range(count):
         # One layer compiles quickly, and a megabyte of weights would show if it were kept.
-        model = nn.Model(nn.Input("x", (None, 512)) >> nn.Dense(512))
+        # Each has its own name, and so its own program.
+        model = nn.Model(nn.Input("x", (None, 512)) >> nn.Dense(512, name=f"dense{number}"))
         train.Trainer(model, "mse", "sgd").fit(dataset, progress=False)
         del model
         sizes.append(resident_megabytes())

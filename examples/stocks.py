@@ -2,6 +2,7 @@
 
 import argparse
 
+import numpy as np
 import vega_datasets
 
 from axonal import data, nn, train
@@ -29,7 +30,16 @@ last = prices >> nn.Slice(-1, None)  # The network sees and gives changes from t
 change = (prices / last - 1) * 10 >> nn.Dense(16) >> nn.ReLU() >> nn.Dense(15, kernel_init="zeros")
 model = nn.Model(last * (1 + change) >> nn.Reshape((5, 3)))
 trainer = train.Trainer(model, Relative([0.1, 0.5, 0.9]), metrics=["mae", "coverage"])
-run = trainer.fit(past.shuffle(0).batch(32), 1 if args.quick else 10, validation=future.batch(512))
+epochs = 1 if args.quick else 10
+run = trainer.fit(past.shuffle(0).batch(32), epochs, validation=future.batch(512))
+
+folds = windows.folds(3, gap=4)
+study = train.search(lambda: trainer, {}, folds, epochs=epochs)
+print(study)  # A backtest: each fold trains on the past, and forecasts the stretch that follows.
+backtest = study.predictions().to_pandas()
+backtest["true"] = np.concatenate([b.y for _, part in folds for b in part.batch(512)]).ravel()
+held = backtest["true"].between(backtest["price_q10"], backtest["price_q90"])
+print("Share of prices within the 80% intervals, by fold:", *held.groupby(backtest["fold"]).mean())
 
 predictor = run.predictor()
 predictor.save("out/stocks.safetensors")

@@ -55,7 +55,11 @@ def forecast(run, out):
 @checks
 def stocks(run, out):
     # Predicting no change has a mean error of 28.94.
-    assert numbers(run(), "val_mae")[0] == pytest.approx(28.94, rel=0.15)
+    output = run()
+    assert numbers(output, "val_mae")[0] == pytest.approx(28.94, rel=0.15)
+    shares = numbers(output, "intervals, by fold:")
+    assert len(shares) == 3
+    assert all(0.3 < share < 1 for share in shares)
 
 
 @checks
