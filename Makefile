@@ -59,9 +59,10 @@ $(BIN)/pip:
 		echo "Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
 	$(PYTHON) -m venv $(VENV)
 
+# dev includes test, which then need not compile the kernels again.
 $(VENV)/.extra-%: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
-	@touch $@
+	@touch $@ $(if $(filter dev,$*),$(VENV)/.extra-test)
 
 # PyTorch is only a reference for tests and benchmarks, so no extra asks for it.
 $(VENV)/.peers: $(VENV)/.extra-dev

@@ -36,7 +36,7 @@ run = trainer.fit(
 assert run.history["val_mae"][-1] < run.history["val_mae"][0]
 assert model.predict(run.weights, x[:5]).shape == (5, 1)
 nn.save("forecast.safetensors", model, run.weights)
-print(model.trace())
+print(model.trace(batch_size=32))
 print(*(module.__file__ for module in (axonal, data, nn, train)), sep="\\n")
 """
 
