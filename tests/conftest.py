@@ -1,6 +1,7 @@
 """Fixtures that tests of several packages share."""
 
 import contextlib
+import functools
 
 import jax
 import pytest
@@ -12,9 +13,10 @@ from axonal.nn.kernels.patterns import Chain
 
 
 @pytest.fixture(autouse=True)
-def nothing_shared():
-    """No test runs a program that another has compiled, perhaps with patched parts."""
-    sharing.forget()
+def traced_anew(request, monkeypatch):
+    """A test may patch built-in parts, so it shares with others only programs of the same text."""
+    by_value = functools.partial(sharing.by_value, request.node.nodeid)
+    monkeypatch.setattr(sharing, "by_value", by_value)
 
 
 @pytest.fixture
@@ -37,6 +39,7 @@ def without_native_kernels(monkeypatch):
 @pytest.fixture
 def compilations():
     """A context that gives the names of the programs that XLA compiles within it."""
+    sharing.forget()
 
     @contextlib.contextmanager
     def listening():

@@ -162,6 +162,7 @@ def test_what_is_kept_is_bounded_and_the_least_recently_used_goes(count, size):
     def get(name):
         return weakref.ref(sharing.shared(sharing.Key(name, size), Program))
 
+    sharing.forget()
     kept = [get(name) for name in range(count)]
     assert get(0)() is kept[0]()
     get("one more")

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from axonal.data import Batch
+from axonal.nn import Weights
 from axonal.nn.execution import sharing
 from axonal.nn.host_arrays import HostArray
 from axonal.train import totals as sums
@@ -37,6 +38,8 @@ class Course:
         self._keeps_weights = trial.rules.patience is not None
         self._training = Feed(trial.training, program, trains=True, placed=placed)
         self._validation = validation_feed(trial.validation, program, trial.training, placed)
+        # The settings take turns with one seed, and so with its first weights and its order.
+        self._drawn: tuple[int | None, Weights | None] = None, None
         self._ordered: tuple[Hashable, list[Part]] = None, []
 
     @cached_property
@@ -97,19 +100,19 @@ class Course:
 
     def begin(self, trial: Trial) -> None:
         """Give a member its first state, as `fit` would."""
-        if trial.state is None:
-            state = trial.trainer.init(trial.seed)
-            feed = self._training
-            state = self.program.with_scalers(
-                state, feed.host_batches, feed.dataset.plain_encoding()
-            )
-            trial.state = self.program.placement.snapshot(state)
+        if trial.state is not None:
+            return
+        feed, (seed, weights) = self._training, self._drawn
+        state = trial.trainer.init(trial.seed, weights if seed == trial.seed else None)
+        state = self.program.with_scalers(state, feed.host_batches, feed.dataset.plain_encoding())
+        trial.state = self.program.placement.snapshot(state)
+        self._drawn = trial.seed, trial.state.weights
 
     def work(self, trial: Trial, epochs: int) -> Work:
         """A member's next epochs."""
         assert trial.state
         span = trial.seed, trial.epoch, epochs
-        if self._ordered[0] != span:  # The settings take turns with one order.
+        if self._ordered[0] != span:
             self._ordered = span, self._orders(trial, max(epochs, 1))
         validation = [Part(c.ids, c.rows, np.int32(c.stop)) for c in self._chunks[1]]
         numbers = trial.trainer.runner.program.numbers
