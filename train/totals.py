@@ -163,7 +163,7 @@ def read_each(stacked: Totals, count: int) -> Iterator[Statistics]:
     """`read` for the first few of many totals, which are stacked along a first axis."""
     sums = read(jax.tree.map(lambda leaf: np.moveaxis(leaf[:count], 0, -1), stacked))
     leaves, structure = jax.tree.flatten(sums)
-    return (structure.unflatten([leaf[..., i] for leaf in leaves]) for i in range(count))
+    return (jax.tree.unflatten(structure, [x[..., i] for x in leaves]) for i in range(count))
 
 
 class Collected:

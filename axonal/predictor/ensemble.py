@@ -31,7 +31,7 @@ def join(members: Sequence[Predictor], spread: bool) -> Predictor:
             "Leave that output out of the model, or take one member's run.predictor()."
         )
     encoding = _common([member.weights.encoding for member in members])
-    weights, parts = nn.Weights({}, {}), []
+    weights, parts = nn.Weights({}, {}), list[Any]()
     for number, member in enumerate(members):
         name, inputs = f"member_{number}", dict[str, nn.Node](first.model.graph.inputs)
         weights |= member.weights.under(name)

@@ -223,8 +223,8 @@ class _Moments:
         # Group 0 is a table's id for unseen text, so it is normally empty in training.
         if unseen[1:ids].any():
             warn(
-                f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen[:ids].any(1)))}, and "
-                "scales those by the statistics of all groups.",
+                f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen[:ids].any(1)))}, "
+                "and scales those by the statistics of all groups.",
             )
         mean = np.where(unseen, pooled, self.mean)
         std = np.sqrt(np.where(unseen, spread, self.squares / np.maximum(self.count, 1)))

@@ -56,9 +56,10 @@ def shared(key: Key | None, make: Callable[[], T]) -> T:
     """What `make` gave for this key under the same JAX settings. `None` is shared with nothing."""
     if key is None or key.size > MOST_BYTES:
         return make()
-    name = key.value, repr(jax.config.values)  # type: ignore[attr-defined]
+    name = key.value, repr(jax.config.values)
     with _lock:
-        entry = _kept[name] = _kept.pop(name, None) or _Entry(key.size)
+        entry = _kept.setdefault(name, _Entry(key.size))
+        _kept.move_to_end(name)
         while len(_kept) > MOST_PROGRAMS or sum(e.size for e in _kept.values()) > MOST_BYTES:
             _kept.popitem(last=False)
     with entry.lock:  # A second thread waits for the first, and does not compile too.
@@ -101,7 +102,7 @@ def by_value(*parts: object) -> Key | None:
 
 
 def _value(part: Any) -> Hashable:
-    kind = type(part)
+    kind: Any = type(part)
     if part is None or kind in (bool, int, float, str) or isinstance(part, np.dtype):
         return repr(part)  # Unlike ==, this tells 1 from 1.0 and True, and 0.0 from -0.0.
     if kind in (tuple, list):

@@ -78,8 +78,8 @@ class Feed:
         self._passes = 0
         self.arrays: Batch | None = None
         self._orders: dict[int, Future[HostArray]] = {}
-        self.augmentations = dataset.augmentations if trains else ()
-        self._entry, self._first_rows = Entry(program, self.augmentations), ""
+        self._augmentations = dataset.augmentations if trains else ()
+        self._entry, self._first_rows = Entry(program, self._augmentations), ""
         program.check_meaning(dataset, trains=trains)
         self.resident, self._share = dataset.resident(), program.placement.hosts.share
         if self._share:
@@ -126,7 +126,7 @@ class Feed:
         with ThreadPoolExecutor(1, "axonal-shuffle") as pool:
             if self._trains and len(order) >= _LONG_SHUFFLE:
                 self._orders[epoch + 1] = pool.submit(resident.order, epoch + 1)
-            yield self._gathered(resident, order, start)
+            yield self._gathered(order, start)
 
     @contextmanager
     def _joined(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
@@ -170,19 +170,25 @@ class Feed:
             raise DataError("every weight is 0, so no row counts. Give some rows a weight above 0.")
         return checked
 
-    def _gathered(self, resident: Resident, order: HostArray, start: int) -> Iterator[Chunk]:
-        assert self.arrays
+    def _gathered(self, order: HostArray, start: int) -> Iterator[Chunk]:
         for ids, rows in self.batched(order):
             room = capacity.chunk_steps(ids.shape[1])
             for first in range(start - start % room, len(ids), room) if start < len(ids) else ():
-                part = [
-                    x if x is None else capacity.padded(x[first:][:room], room) for x in (ids, rows)
-                ]
-                placed: Any = self._program.placement.place(part)
-                span = max(0, start - first), min(room, len(ids) - first)
-                size = room * ids[0].nbytes
-                yield Chunk(self.arrays, resident.gather, *placed, *span, self.augmentations, size)
+                chunk = self.chunk(ids[first:], rows if rows is None else rows[first:], room)
+                placed = self._program.placement.place((chunk.ids, chunk.rows))
+                begin = max(0, start - first)
+                yield dataclasses.replace(chunk, ids=placed[0], rows=placed[1], start=begin)
             start = max(0, start - len(ids))
+
+    def chunk(self, ids: HostArray, rows: HostArray | None, room: int) -> Chunk:
+        """The first of these batches of data in memory, as a chunk whose ids are on the host."""
+        assert self.resident
+        assert self.arrays
+        held = jax.tree.map(lambda array: capacity.padded(array[:room], room), (ids, rows))
+        stop, gather = min(room, len(ids)), self.resident.gather
+        return Chunk(
+            self.arrays, gather, held[0], held[1], 0, stop, self._augmentations, held[0].nbytes
+        )
 
     def batched(self, order: HostArray) -> list[tuple[HostArray, HostArray | None]]:
         """An epoch's ids as `(batches, rows)`, with the real rows of each if some may be padded.
@@ -264,7 +270,7 @@ class Feed:
         ids: Any = np.arange(count(arrays), dtype=np.int32)
         placed: tuple[Any, Any] = self._program.placement.place((ids, rows))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
-        return Chunk(arrays, gather, *placed, 0, steps, self.augmentations, size)
+        return Chunk(arrays, gather, *placed, 0, steps, self._augmentations, size)
 
 
 def _take(arrays: Batch, index: Any) -> Batch:

@@ -53,7 +53,7 @@ def lift(function: Callable[..., Any], *specs: object) -> tuple[Lifted, Numbers]
         # One line's literal serves every parameter. Others that merely have its value stay apart.
         return found.setdefault((use, atom.aval, value.tobytes()), (Var(atom.aval), value))[0]
 
-    def lifted(equation: JaxprEqn) -> JaxprEqn:
+    def lifted(equation: JaxprEqn) -> Any:
         line = equation.primitive, equation.source_info.traceback
         return equation.replace(invars=[variable(atom, line) for atom in equation.invars])
 

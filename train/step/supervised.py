@@ -105,7 +105,8 @@ class Supervised(Program):
             return None
         with self.precision.scope():
             keys = self._measuring_key, self._lifted[0].key
-        return sharing.joined(keys, self.definition.accumulate, self.definition.update.frozen)
+        step = self.definition
+        return sharing.joined(keys, step.accumulate, frozenset(step.update.frozen))
 
     @functools.cached_property
     def _lifted(self) -> tuple[Lifted, Numbers] | None:

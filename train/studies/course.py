@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from axonal.nn.execution import sharing
 from axonal.nn.host_arrays import HostArray
 from axonal.train import totals as sums
 from axonal.train.fit import validation_feed
-from axonal.train.loop import capacity
 from axonal.train.loop.device_loop import form_of
 from axonal.train.loop.evaluation import final_logs
 from axonal.train.loop.feed import Chunk, Feed
@@ -48,11 +47,10 @@ class Course:
         placement, feeds = self.program.placement, (self._training, self._validation)
         if placement.mesh or placement.hosts.count > 1 or not all(feed.arrays for feed in feeds):
             return False
-        steps, ids = self._steps, self._chunks[0][0].ids
-        return (
-            steps <= len(ids)
-            and steps * self.loop.step_values <= _MOST_VALUES[placement.runs_ahead]
-        )
+        ids, _ = _one_epoch(self._training)[0]
+        if ids.size > _MOST_IDS[placement.runs_ahead]:
+            return False
+        return len(ids) * self.loop.step_values <= _MOST_VALUES[placement.runs_ahead]
 
     @property
     def arrays(self) -> tuple[Batch, Batch]:
@@ -96,7 +94,8 @@ class Course:
     @property
     def room(self) -> int:
         """The most epochs in a call."""
-        return min(self.loop.room, len(self._chunks[0][0].ids) // self._steps)
+        chunk = self._chunks[0][0]
+        return min(self.loop.room, len(chunk.ids) // chunk.stop)
 
     def begin(self, trial: Trial) -> None:
         """Give a member its first state, as `fit` would."""
@@ -141,35 +140,25 @@ class Course:
         batched = [self._training.batched(resident.order(epoch)) for epoch in numbers]
         parts = []
         for chunk, own in zip(self._chunks[0], zip(*batched, strict=True), strict=True):
-            ids, rows = (_joined(arrays, len(chunk.ids)) for arrays in zip(*own, strict=True))
-            parts.append(Part(ids, rows, np.int32(chunk.stop)))
+            ids, rows = jax.tree.map(lambda *each: np.concatenate(each), *own)
+            whole = self._training.chunk(ids, rows, len(chunk.ids))
+            parts.append(Part(whole.ids, whole.rows, np.int32(chunk.stop)))
         return parts
-
-    @property
-    def _steps(self) -> int:
-        return self._chunks[0][0].stop
 
     @cached_property
     def _chunks(self) -> tuple[list[Chunk], list[Chunk]]:
         """One epoch of each dataset, on the host, in arrays with the room that a call has."""
-        most = _MOST_IDS[self.program.placement.runs_ahead]
-        return _as_chunks(self._training, most), _as_chunks(self._validation, None)
+        training, validation = _one_epoch(self._training), _one_epoch(self._validation)
+        room = max(1, _MOST_IDS[self.program.placement.runs_ahead] // training[0][0].shape[1])
+        return (
+            [self._training.chunk(ids, rows, room) for ids, rows in training],
+            [
+                self._validation.chunk(ids, rows, 1 << max(len(ids) - 1, 15).bit_length())
+                for ids, rows in validation
+            ],
+        )
 
 
-def _joined(arrays: tuple[HostArray | None, ...], room: int) -> HostArray | None:
-    return None if arrays[0] is None else capacity.padded(np.concatenate(arrays)[:room], room)  # type: ignore[arg-type]
-
-
-def _as_chunks(feed: Feed, most_ids: int | None) -> list[Chunk]:
+def _one_epoch(feed: Feed) -> list[tuple[HostArray, HostArray | None]]:
     assert feed.resident
-    assert feed.arrays
-    parts, chunks = feed.batched(feed.resident.order(0)), []
-    for ids, rows in parts:
-        if most_ids:
-            room = max(1, most_ids // parts[0][0].shape[1])
-        else:
-            room = capacity.rounded(max(len(ids), 16), 1 << 30)
-        held: Any = [_joined((array,), room) for array in (ids, rows)]
-        gather = feed.resident.gather
-        chunks.append(Chunk(feed.arrays, gather, *held, 0, len(ids), feed.augmentations, 0))
-    return chunks
+    return feed.batched(feed.resident.order(0))

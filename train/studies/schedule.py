@@ -65,7 +65,7 @@ class Schedule:
 
     def _in_parallel(self, groups: Iterator[Group], threads: int) -> list[Trial]:
         running: dict[Future[Done], Group] = {}
-        pool, failed = ThreadPoolExecutor(threads, "axonal-search"), []
+        pool, failed = ThreadPoolExecutor(threads, "axonal-search"), list[Trial]()
         try:
             while True:
                 while len(running) <= threads and (group := next(groups, None)):

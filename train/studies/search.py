@@ -215,7 +215,7 @@ def _settings(given: object) -> list[Params]:
                 )
         lists = [v.tolist() if isinstance(v, np.ndarray) else list(v) for v in given.values()]
         given = [dict(zip(given, values, strict=True)) for values in itertools.product(*lists)]
-    listed = list(given) if isinstance(given, Iterable) else [given]
+    listed: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     if not listed:
         raise ConfigError("there are no settings. To cross-validate one model, pass {}.")
     if not all(isinstance(p, Mapping) and all(isinstance(k, str) for k in p) for p in listed):
