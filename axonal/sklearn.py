@@ -4,7 +4,8 @@ Each trains a few networks with `train.search`, every one stopped early on a fol
 answers with their ensemble.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,21 +15,47 @@ from numpy.typing import NDArray
 from axonal import data, nn, train
 from axonal.data.batch import whole
 from axonal.devices import DeviceSpec
-from axonal.errors import ConfigError
+from axonal.errors import ConfigError, DataError
 from axonal.extras import require
 from axonal.predictor.predictor import Predictor
+from axonal.train.options import number
 from axonal.wiring import features
 
 base = require("sklearn.base", "sklearn")
 checks = require("sklearn.utils.validation", "sklearn")
 multiclass = require("sklearn.utils.multiclass", "sklearn")
 pa = require("pyarrow", "sklearn")
+pc = require("pyarrow.compute", "sklearn")
 
 __all__ = ["Classifier", "Regressor"]
 
 _LEAST_FOLDS = 5
 # Every column is a feature, gaps are filled, and new categories are to be expected.
 _READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True}
+
+
+def _seconds(column: Any) -> Any:
+    """Dates and durations as numbers, and any other Arrow column as it is."""
+    if pa.types.is_duration(column.type):
+        column = column.cast(pa.duration("ms"), safe=False)
+    elif pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms", getattr(column.type, "tz", None)), safe=False)
+    else:
+        return column
+    return pc.divide(column.cast(pa.int64()).cast(pa.float64()), 1000)
+
+
+@contextlib.contextmanager
+def _advice_for_frames() -> Iterator[None]:
+    """The reader's advice names options that an estimator does not have."""
+    try:
+        yield
+    except DataError as error:
+        cause, _, advice = str(error).partition("\n")
+        if "=" not in advice:
+            raise
+        fix = "Make that column one of numbers or, if it holds codes, use .astype('category')."
+        raise DataError(f"{cause}\n{fix}") from None
 
 
 class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
@@ -64,12 +91,18 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     def _table(self, X: Any, *, reset: bool) -> Any:
         """The features as a table with named columns, which keeps a dataframe's types."""
         if not hasattr(X, "columns"):
-            X = checks.check_array(X, ensure_all_finite="allow-nan", estimator=self)
+            try:
+                X = checks.check_array(X, ensure_all_finite="allow-nan", estimator=self)
+            except ValueError as error:
+                error.add_note("An array holds numbers alone. For text, pass a dataframe.")
+                raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
         if hasattr(X, "iloc"):  # Its index is no feature.
-            return X.set_axis(self._names(), axis=1).reset_index(drop=True)
-        columns = list(X.T) if isinstance(X, np.ndarray) else pa.table(X).columns
-        return pa.table(columns, self._names())
+            frame = X.set_axis(self._names(), axis=1).reset_index(drop=True)
+            times = [name for name, dtype in frame.dtypes.items() if dtype.kind in "mM"]
+            return frame.assign(**{n: _seconds(pa.array(frame[n])).to_pandas() for n in times})
+        columns = map(pa.array, X.T) if isinstance(X, np.ndarray) else pa.table(X).columns
+        return pa.table(list(map(_seconds, columns)), self._names())
 
     def _names(self) -> list[str]:
         numbered = (f"x{i}" for i in range(self.n_features_in_))
@@ -85,16 +118,22 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
             stem += "_"
         targets = {stem: y} if y.ndim == 1 else {f"{stem}{i}": v for i, v in enumerate(y.T)}
         if hasattr(table, "iloc"):
-            table = table.assign(**targets)
+            empty, table = list(table.columns[table.isna().all()]), table.assign(**targets)
         else:
+            empty = [n for n in table.column_names if np.all(table[n].is_null(nan_is_null=True))]
             table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | targets)
         target = stem if y.ndim == 1 else list(targets)
-        rows = data.from_table(table, target=target, missing="fill", **_READING)
+        with _advice_for_frames():
+            rows = data.from_table(table, target=target, exclude=empty, missing="fill", **_READING)
+            # The folds only stop the training, so they may share one encoding.
+            rows = data.from_table(table, encoding=rows.encoding, **_READING)
 
         members = whole("members", self.members)
         seed = int(checks.check_random_state(self.random_state).randint(2**31))
         folds = rows.folds(min(max(members, _LEAST_FOLDS), len(y)), stratify=y.ndim == 1, seed=seed)
         model = nn.Model(self._body(features(rows)) >> nn.Block(*head), self.precision)
+        number("learning_rate", self.learning_rate, 0)
+        number("weight_decay", self.weight_decay, 0, on=True)
         optimizer = optax.adamw(self.learning_rate, weight_decay=self.weight_decay)
         trainer = train.Trainer(model, loss, optimizer, device=self.device)
         # About a hundred steps an epoch, within the sizes that suit a table.
@@ -130,7 +169,8 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
 
     def _answers(self, X: Any) -> list[NDArray[Any]]:
         checks.check_is_fitted(self, "predictor_")
-        table = self._exact.predict(self._table(X, reset=False), **_READING)
+        with _advice_for_frames():
+            table = self._exact.predict(self._table(X, reset=False), **_READING)
         names = getattr(table, "column_names", None) or table.columns
         return [np.array(table[name]) for name in names]
 
@@ -165,7 +205,9 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
         table = self._table(X, reset=True)
         classes, numbers = np.unique(y, return_inverse=True)
         if len(classes) < 2:
-            raise ValueError(f"y has 1 class, {classes[0]!r:.60}, and a classifier needs two.")
+            raise ValueError(
+                f"y has 1 class, {classes.tolist()[0]!r:.60}, and a classifier needs two."
+            )
         self._train(table, numbers, [nn.Dense(len(classes))], "cross_entropy")
         self.classes_ = classes
         return self

@@ -269,8 +269,8 @@ class Dataset:
 
         Args:
             k: The number of folds.
-            stratify: True to give each fold its share of every class of the target, or an array
-                with one class per example.
+            stratify: True to give each fold its share of every class of the target; or a table's
+                column, or an array with one class per example.
             group: A table's column, or an array with one value per example. A group stays whole.
             seed: Decides which examples go together. With `None`, consecutive ones do.
             gap: For windows, the steps of time to leave out between training and validation.
@@ -333,9 +333,10 @@ class Dataset:
         """Tells these examples from others; None for generators and outside loaders."""
         return self._source.checksum()
 
-    def functions(self) -> tuple[Callable[..., Any], ...]:
-        """Those of `map` and of `augment`, which the checksum does not cover."""
-        return *self._maps, *self.augmentations
+    @property
+    def maps(self) -> tuple[Callable[[Batch], Any], ...]:
+        """The functions that were given to `map`."""
+        return self._maps
 
     def plain_encoding(self) -> Encoding | None:
         """The encoding, unless `map` may have changed what the arrays mean."""

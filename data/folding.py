@@ -24,7 +24,9 @@ def deal(
         raise ConfigError("gap= is for windows, whose folds follow time. These examples have none.")
     classes = np.zeros(len(ids), int)
     if folding.stratify is not None:
-        classes = classes_of(ids, targets, folding.stratify)
+        by = folding.stratify
+        by = _read(by, "stratify", column)[ids] if isinstance(by, str) else by
+        classes = classes_of(ids, targets, by)
     groups = np.arange(len(ids)) if folding.group is None else _groups(ids, folding.group, column)
     if (known := int(groups.max()) + 1) < count:
         kind = "examples" if folding.group is None else "groups"
@@ -72,15 +74,19 @@ def walk_forward(ids: Array, times: Array, ahead: Array, folding: Folding) -> Pa
     return pairs
 
 
+def _read(name: str, option: str, column: Callable[[str], Array] | None) -> Array:
+    if column is None:
+        raise ConfigError(
+            f"{option}={name!r} names a column, but this dataset is not from data.from_table.\n"
+            "Pass an array with a value for each example."
+        )
+    return column(name)
+
+
 def _groups(ids: Array, group: Any, column: Callable[[str], Array] | None) -> Array:
     """Number the group of each example from 0."""
     if isinstance(group, str):
-        if column is None:
-            raise ConfigError(
-                f"group={group!r} names a column, but this dataset is not from data.from_table.\n"
-                "Pass an array with the group of each example."
-            )
-        values = column(group)[ids]
+        values = _read(group, "group", column)[ids]
     elif (values := np.asarray(group)).shape != ids.shape:
         raise ConfigError(
             f"group is a column's name, or holds one group for each of the {len(ids)} examples; "

@@ -187,7 +187,7 @@ class Trainer:
             raise ConfigError(
                 "pass weights= to start a new run or state= to continue one, not both."
             )
-        trainer = self._for_data(dataset)
+        trainer = for_data(self, dataset)
 
         def first_state(feed: Feed) -> TrainState:
             first = trainer.init(seed, weights) if state is None else state
@@ -285,19 +285,6 @@ class Trainer:
     def _awaits_data(self) -> bool:
         return any(head.awaits_data for head in self._program.objective.heads)
 
-    def _for_data(self, dataset: object) -> "Trainer":
-        """This trainer with its class weights as numbers. The latest is kept, with its programs."""
-        if isinstance(dataset, Dataset):
-            class_weights.check_digits(self._program.objective, dataset)
-        if not self._awaits_data:
-            return self
-        by_output = class_weights.settled(self._program.objective, as_dataset(dataset))
-        numbers: Mapping[Any, Any] = by_output.get(None, by_output)
-        latest: Trainer | None = vars(self).get("_latest")
-        if latest is None or latest.class_weight != numbers:
-            latest = vars(self)["_latest"] = dataclasses.replace(self, class_weight=numbers)
-        return latest
-
     def _advice(self, batch: Batch | None, data_bytes: int) -> str:
         def needs(batch: Batch, changes: Mapping[str, Any]) -> int:
             trainer = dataclasses.replace(self, **changes)
@@ -332,3 +319,18 @@ class Trainer:
             return program.placement.keep(new), program.placement.whole(program.logs(statistics))
 
         return Compiled(step, program.placement.platform, self.deterministic)
+
+
+def for_data(trainer: Trainer, dataset: object) -> Trainer:
+    """A trainer with its class weights as numbers. The latest is kept, with its programs."""
+    objective = trainer.runner.program.objective
+    if isinstance(dataset, Dataset):
+        class_weights.check_digits(objective, dataset)
+    if not trainer._awaits_data:
+        return trainer
+    by_output = class_weights.settled(objective, as_dataset(dataset))
+    numbers: Mapping[Any, Any] = by_output.get(None, by_output)
+    latest: Trainer | None = vars(trainer).get("_latest")
+    if latest is None or latest.class_weight != numbers:
+        latest = vars(trainer)["_latest"] = dataclasses.replace(trainer, class_weight=numbers)
+    return latest

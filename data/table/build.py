@@ -1,5 +1,6 @@
 """A source as an Arrow table, or as one example for each row."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -59,17 +60,13 @@ def rows(source: Source, request: Request, stream: bool | None, *, chosen: bool)
     report.lines += [] if chosen else like_ids(loader, raw)
     report.add_values(encoder, request.filled)
     report.add("dropped_rows", count(raw) - len(ids), "rows that lack a value in", lost)
-    column = partial(_column, source.snapshot(), count(raw))
+    column = partial(_column, source.for_later())
     return Indexed(arrays, ids, origin=encoder, counts=report.told(), column=column)
 
 
-def _column(source: Source, rows: int, name: str) -> Array:
+def _column(again: Callable[[], Source], name: str) -> Array:
     """One more column of a table that has been read."""
+    source = again()
     types = {key: kind for key, kind in source.options.types.items() if fold(key) == fold(name)}
     values = table(replace(source, options=replace(source.options, types=types)), [name]).column(0)
-    if len(values) != rows:
-        raise DataError(
-            f"{source.name} now has {len(values):,} rows, but had {rows:,} when it was read.\n"
-            "Make the dataset again."
-        )
     return np.array(values.to_pylist(), object)

@@ -42,6 +42,13 @@ class File:
             return self.location.stat().st_size
         return self.location.root.getinfo(self.location.at).file_size
 
+    @property
+    def version(self) -> tuple[int, int]:
+        """What changes when the file is written again."""
+        if isinstance(self.location, Path):
+            return self.size, self.location.stat().st_mtime_ns
+        return self.size, self.location.root.getinfo(self.location.at).CRC
+
     def partitions(self, *, outer: bool) -> dict[str, str | None]:
         """The columns that folders such as `year=2024` give; `outer` adds those above `depth`."""
         folders = Path(str(self)).parts[:-1]

@@ -1,5 +1,6 @@
 """Files and dataframes as a series of fragments."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,9 +36,15 @@ class Files:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def snapshot(self) -> "Files":
-        """The source to keep for reading later."""
-        return self
+    def for_later(self) -> Callable[[], "Source"]:
+        """A function that gives this source again, or raises if it has changed."""
+        return partial(self._unless_changed, [file.version for file in self.files])
+
+    def _unless_changed(self, versions: list[tuple[int, int]]) -> "Files":
+        with contextlib.suppress(OSError):
+            if versions == [file.version for file in self.files]:
+                return self
+        raise DataError(f"{self.name} has changed since it was read. Make the dataset again.")
 
     def fragments(self, wanted: Wanted, *, preview: bool = False) -> Iterator[Fragment]:
         """The wanted columns, by default all."""
@@ -102,10 +109,10 @@ class Frame:
     name: str = "the table"
     size: int = 0
 
-    def snapshot(self) -> "Frame":
-        """The source to keep for reading later, by when the user may have sorted their frame."""
-        table = self.table
-        return self if isinstance(table, pa.Table) else replace(self, table=table.copy(deep=False))
+    def for_later(self) -> Callable[[], "Source"]:
+        """A function that gives this source again, even if the user has sorted their frame."""
+        table = self.table if isinstance(self.table, pa.Table) else self.table.copy(deep=False)
+        return partial(Frame, table, self.options)
 
     def fragments(self, wanted: Wanted, *, preview: bool = False) -> Iterator[Fragment]:
         """The wanted columns, by default all."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 
 from axonal.errors import ConfigError
 from axonal.nn.layer import Layer
+from axonal.nn.layers import ensemble  # noqa: F401  No export imports these layers.
 
 T = TypeVar("T")
 

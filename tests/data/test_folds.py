@@ -1,5 +1,7 @@
 """Folds validate every example once, and fit nothing on the rows that they validate."""
 
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -102,11 +104,17 @@ def test_the_group_may_be_a_column_that_is_no_feature(as_file, tmp_path):
     assert found == [[0], [1, 3], [4]]
 
 
+def test_a_column_may_give_the_classes():
+    folds = data.from_table(TABLE, unseen="keep", **READING).folds(2, stratify="owner")
+    assert [sorted(TABLE["owner"][rows(v)]) for _, v in folds] == [[7, 8, 9]] * 2
+
+
 def test_a_file_that_has_changed_gives_no_groups(tmp_path):
     TABLE.to_csv(path := tmp_path / "t.csv", index=False)
     table = data.from_table(path, **READING)
-    TABLE[1:].to_csv(path, index=False)
-    with pytest.raises(DataError, match="now has 5 rows, but had 6"):
+    TABLE[::-1].to_csv(path, index=False)
+    os.utime(path, (0, 0))
+    with pytest.raises(DataError, match="has changed since it was read"):
         table.folds(2, group="owner")
 
 

@@ -1,5 +1,7 @@
 """An ensemble's file and a study's member open whole. Run as a script, this wrote them, once."""
 
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 
 import axonal
 from axonal import data, nn, train
-from axonal.train.studies import saved
+from axonal.train.studies import identity
 
 ENSEMBLE = Path(__file__).parent / "predictor_2.safetensors"
 MEMBER = Path(__file__).parent / "member_1.safetensors"
@@ -29,8 +31,13 @@ def test_the_ensemble_answers():
     assert found == {"n": [15, 10], "n_spread": [pytest.approx(50**0.5), 0]}
 
 
+def test_the_ensemble_opens_in_a_process_that_never_trained():
+    code = "import sys; from axonal import nn; nn.load(sys.argv[1])"
+    subprocess.run([sys.executable, "-P", "-c", code, ENSEMBLE], check=True)
+
+
 def test_the_member_is_resumed(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved, "_digest", lambda facts: "kept")
+    monkeypatch.setattr(identity, "_digest", lambda facts: "kept")
     (tmp_path / "member-kept.safetensors").write_bytes(MEMBER.read_bytes())
     (member,) = search(0.1, 1, tmp_path).members
     assert dict(member.run.history) == {"loss": [18**2], "val_loss": [9**2]}

@@ -17,18 +17,29 @@ def copies_on_device(shape):
     return lambda _: found.append(sum(x.shape == shape for x in jax.live_arrays())), found
 
 
+def copies_of(rows):
+    """The same for arrays that begin with these rows, as data on a device has spare ones."""
+    found = []
+
+    def holds(x):
+        fits = x.shape[1:] == rows.shape[1:] and len(x) >= len(rows)
+        return fits and np.allclose(np.asarray(x)[: len(rows)], rows)
+
+    return lambda _: found.append(sum(map(holds, jax.live_arrays()))), found
+
+
 def test_both_parts_of_a_split_share_one_copy(trainer):
     x = np.random.default_rng(0).normal(size=(37, 3))
     first, rest = data.from_arrays(x, x[:, 0]).split(at=32)
-    handler, found = copies_on_device(x.shape)
+    handler, found = copies_of(x)
     trainer.fit(first.batch(4), validation=rest.batch(4), handlers=[handler], progress=False)
     assert found == [1]
 
 
 def test_data_that_is_too_large_is_streamed_with_the_same_result(fit, bits, monkeypatch):
-    x = np.random.default_rng(0).normal(size=(39, 3))
+    x = np.random.default_rng(1).normal(size=(39, 3))
     noisy = data.from_arrays(x, x[:, 0]).augment(lambda key, x, y: (x * jax.random.uniform(key), y))
-    dataset, (handler, found) = noisy.shuffle(1).batch(4), copies_on_device(x.shape)
+    dataset, (handler, found) = noisy.shuffle(1).batch(4), copies_of(x)
     expected = fit(2, handler, dataset=dataset)
     monkeypatch.setattr(memory, "capacity", lambda device: 500)
     streamed = fit(2, handler, dataset=dataset)

@@ -136,10 +136,10 @@ class DeviceLoops:
             placement.place, sums.zeros(statistics, self._program.precision.full)
         )
         if eager:
-            return CompiledLoop(jax.disable_jit()(partial(self.run, once, None)), empty_totals)
+            return CompiledLoop(jax.disable_jit()(partial(self.loop, once, None)), empty_totals)
 
         def of_length(steps: int | None) -> jax.stages.Compiled:
-            jitted = jax.jit(partial(self.run, once, steps), donate_argnums=(1,) * self._trains)
+            jitted = jax.jit(partial(self.loop, once, steps), donate_argnums=(1,) * self._trains)
             data, status = (chunk.arrays, chunk.ids, chunk.rows), np.zeros(3, np.int32)
             traced = jitted.trace(self.numbers, state, empty_totals(), data, status)
             return placement.compile(traced, jaxpr)
@@ -152,7 +152,7 @@ class DeviceLoops:
         block = of_length(BLOCK_STEPS) if small and not placement.deterministic else None
         return CompiledLoop(of_length(1), empty_totals, False, block)
 
-    def run(
+    def loop(
         self,
         once: _Step,
         steps: int | None,

@@ -144,7 +144,7 @@ class EpochLoop:
         trained, measured, samples = empty.training, empty.validation, []
         for body, (ids, rows, steps) in zip(self.training, work.training, strict=True):
             status = jnp.stack([number * steps, (number + 1) * steps, healthy])
-            new, trained, (_, _, healthy) = runner.training.run(
+            new, trained, (_, _, healthy) = runner.training.loop(
                 body.once, None, work.numbers, state, trained, (arrays[0], ids, rows), status
             )
             state = new or state
@@ -156,7 +156,7 @@ class EpochLoop:
         ):
             totals = measured | ({"samples": room} if room else {})
             status = jnp.stack([jnp.int32(0), steps, healthy])
-            _, measured, (_, _, healthy) = runner.evaluation.run(
+            _, measured, (_, _, healthy) = runner.evaluation.loop(
                 body.once, None, (), state.weights, totals, (arrays[1], ids, rows), status
             )
             samples.append(measured.pop("samples", {}))

@@ -37,6 +37,8 @@ class Schedule:
                 programs.setdefault(program.key(trains=True) or id(program), []).append(trial)
         for alike in programs.values():
             program = alike[0].trainer.runner.program
+            if not program.key(trains=True):
+                alike[0].remake()
             with program.precision.scope():
                 self._of_one_program(sorted(alike, key=lambda t: (t.fold, t.seed)), until)
 

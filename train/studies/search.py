@@ -1,6 +1,7 @@
 """`search`: every setting on every fold with every seed."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -13,16 +14,16 @@ import numpy as np
 from axonal import guidance
 from axonal.data import Dataset
 from axonal.data.batch import whole
-from axonal.errors import CheckpointError, ConfigError, brief, unknown
+from axonal.errors import CheckpointError, ConfigError, brief, listing, unknown, warn
 from axonal.nn.weights import check_seed
-from axonal.train.checkpoints import lock, store
+from axonal.train.checkpoints import description, lock, store
 from axonal.train.display.bar import StudyBar
 from axonal.train.handlers.monitor import Mode, Monitor
 from axonal.train.studies.saved import Saved
 from axonal.train.studies.schedule import Schedule
 from axonal.train.studies.study import Member, Params, Setting, Study
 from axonal.train.studies.trial import Rules, Trial
-from axonal.train.trainer import Trainer
+from axonal.train.trainer import Trainer, for_data
 
 Pair = tuple[Dataset, Dataset]
 
@@ -38,7 +39,7 @@ def search(
     epochs: int,
     batch_size: int = 32,
     seeds: int | Sequence[int] = 1,
-    monitor: str = "val_loss",
+    monitor: str | None = None,
     mode: Mode = None,
     patience: int | None = None,
     halving: int | None = None,
@@ -51,14 +52,15 @@ def search(
     .batch(batch_size), epochs, validation=validation.batch(batch_size), seed=seed)`.
 
     Args:
-        make: Gives a `Trainer` for a setting, which it gets as keywords.
+        make: Gives a `Trainer` for a setting, which it gets as keywords. It may be called
+            several times for one.
         settings: A dict of lists, for all of their combinations, or a list of dicts. With `{}`,
             one model is cross-validated.
         folds: Pairs `(training, validation)`, as from `dataset.folds`, or the one of a `split`.
         epochs: How long a member trains at most.
         batch_size: The rows of a batch.
         seeds: How many, from 0, or a list of them.
-        monitor: The log that ranks the settings.
+        monitor: The log that ranks the settings; by default `val_loss`.
         mode: Whether its best is the `"min"` or the `"max"`. By default, the name decides.
         patience: Stop a member after this many epochs without a new best, and keep its best
             weights, as `EarlyStopping` does.
@@ -70,14 +72,15 @@ def search(
     global _interrupted
     _interrupted = None
     patience = None if patience is None else whole("patience", patience)
-    rules = Rules(
-        whole("batch_size", batch_size), whole("epochs", epochs), Monitor(monitor, mode), patience
-    )
+    watched = Monitor("val_loss" if monitor is None else monitor, mode)
+    rules = Rules(whole("batch_size", batch_size), whole("epochs", epochs), watched, patience)
     pairs, listed = _pairs(folds), _settings(settings)
     factor = None if halving is None else whole("halving", halving, 2)
     by_setting = [
         _trials(make, rules, *setting, pairs, _seeds(seeds)) for setting in enumerate(listed)
     ]
+    if monitor is None:
+        _warn_of_other_losses([trials[0].trainer for trials in by_setting])
     rungs, dropped = _rungs(rules.epochs, len(listed), factor), dict[int, int]()
 
     def study() -> Study:
@@ -182,8 +185,9 @@ def _trials(
             f"make is a function that gives a Trainer, not a {type(make).__name__}.\n"
             "For one trainer, pass lambda: trainer, with the settings {}."
         )
+    remake = functools.partial(make, **params)
     try:
-        trainer = make(**params)
+        trainer = remake()
     except Exception as error:
         error.add_note(f"That was in make, for the setting {dict(params)!r:.300}.")
         raise
@@ -196,9 +200,21 @@ def _trials(
         raise ConfigError(f"monitor: {unknown('log', rules.monitor.name, names)}")
     trials = []
     for fold, pair in enumerate(pairs):
-        own = trainer._for_data(pair[0].batch(rules.batch_size))
-        trials += [Trial(rules, setting, params, fold, seed, own, pair) for seed in seeds]
+        own = for_data(trainer, pair[0].batch(rules.batch_size))
+        own.runner.program.key(trains=True)  # Traces the optimizer, before the next `make`.
+        trials += [Trial(rules, setting, params, fold, seed, own, remake, pair) for seed in seeds]
     return trials
+
+
+def _warn_of_other_losses(trainers: Sequence[Trainer]) -> None:
+    texts = [description.to_text(trainer.runner.program.purpose()) for trainer in trainers]
+    # Class weights act on the training loss alone.
+    names = {n for text in texts for n in text if not n.startswith("class_weight")}
+    if other := sorted(name for name in names if len({text.get(name) for text in texts}) > 1):
+        warn(
+            f"The settings differ in their {listing(other)}, so val_loss does not measure them "
+            "alike.\nRank them by a metric, as in monitor='val_mae', or confirm monitor='val_loss'."
+        )
 
 
 def _member(trial: Trial) -> Member:

@@ -36,6 +36,7 @@ class Trial:
 
     Attributes:
         trainer: The setting's. It is let go at the end, and with it what it has compiled.
+        remake: Calls `make` again, before a user's code is traced: it may read what `make` set.
         state: None before the first epoch, and after the last.
         best: The weights of the best epoch so far, under early stopping.
         member: What the study gets, once the trial is over.
@@ -47,6 +48,7 @@ class Trial:
     fold: int
     seed: int
     trainer: Trainer
+    remake: Callable[[], object]
     data: tuple[Dataset, Dataset]
     state: TrainState | None = None
     history: Columns = dataclasses.field(default_factory=dict)

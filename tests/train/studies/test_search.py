@@ -215,22 +215,55 @@ def test_halving_resumes_from_any_round(limit, trained, tmp_path):
     same_members(resumed, search())
 
 
+def guarded(factor):
+    """An optimizer whose rate is hidden in a branch."""
+    return lambda rate: optax.apply_if_finite(optax.sgd(rate * factor), 3)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
-        {"make": lambda rate: linear(rate * 2)},
-        {"make": lambda rate: linear(rate, optax.adam)},
+        {"make": lambda rate: linear(rate, guarded(2))},
         {"folds": FOLDS[1]},
         {"epochs": 2},
     ],
 )
 def test_a_member_of_another_study_is_not_taken_and_not_lost(change, trained, tmp_path):
-    options = {"make": linear, "settings": {"rate": [0.1]}, "folds": FOLDS[0], "epochs": 1}
+    options = {"settings": {"rate": [0.1]}, "folds": FOLDS[0], "epochs": 1}
+    options["make"] = lambda rate: linear(rate, guarded(1))
     train.search(**options, resume=tmp_path, **QUIET)
     with pytest.warns(AxonalWarning, match="another study"):
         train.search(**options | change, resume=tmp_path, **QUIET)
     train.search(**options, resume=tmp_path, **QUIET)
     assert len(trained) == 2
+
+
+def test_a_loss_sees_what_make_has_set_for_its_own_setting(tmp_path):
+    shared = {"offset": 0.0}
+
+    def make(scale):
+        def loss(prediction, target):
+            return (prediction - shared["scale"] * target + shared["offset"]) ** 2
+
+        shared["scale"] = scale
+        return train.Trainer(linear(0).model, loss, optax.sgd(0.1))
+
+    def search():
+        return train.search(make, {"scale": [1, 5]}, FOLDS[0], epochs=1, resume=tmp_path, **QUIET)
+
+    assert_as_fit(search(), make, FOLDS, 1)
+    shared["offset"] = 1.0
+    with pytest.warns(AxonalWarning, match="another study"):
+        assert_as_fit(search(), make, FOLDS, 1)
+
+
+def test_other_losses_are_not_ranked_by_their_values_unasked():
+    def make(l2):
+        return train.Trainer(linear(0).model, "mse", penalties=[train.Penalty(l2=l2)])
+
+    with pytest.raises(AxonalWarning, match="differ in their penalties"):
+        train.search(make, {"l2": [0.1, 1]}, FOLDS, epochs=1)
 
 
 def test_a_damaged_member_is_trained_again_and_a_newer_one_is_refused(tmp_path):
