@@ -10,7 +10,7 @@ NATIVE := $(wildcard native/*.cc native/*.h native/kernels/*.h)
 help:
 	@echo "make demo       train a weather forecast on real data"
 	@echo "make test       the quick tests"
-	@echo "make test-slow  the tests that need peers, notebooks or several processes"
+	@echo "make test-slow  the tests that take long, or need peers, notebooks or several processes"
 	@echo "make test-all   both"
 	@echo "make test-gpu   the layers, the kernels and resuming, on a GPU"
 	@echo "make lint       ruff, mypy, clang-format and clang-tidy"

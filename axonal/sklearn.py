@@ -5,6 +5,7 @@ answers with their ensemble.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -124,9 +125,9 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
             table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | targets)
         target = stem if y.ndim == 1 else list(targets)
         with _advice_for_frames():
-            rows = data.from_table(table, target=target, exclude=empty, missing="fill", **_READING)
+            read = functools.partial(data.from_table, table, None, target, missing="fill")
             # The folds only stop the training, so they may share one encoding.
-            rows = data.from_table(table, encoding=rows.encoding, **_READING)
+            rows = read(encoding=read(exclude=empty, **_READING).encoding, **_READING)
 
         members = whole("members", self.members)
         seed = int(checks.check_random_state(self.random_state).randint(2**31))

@@ -46,6 +46,7 @@ def test_a_dataframe_with_text_and_gaps_goes_in_as_it_is(tmp_path):
         estimator.predict(FRAME.iloc[:, ::-1])
 
 
+@pytest.mark.slow
 def test_dates_are_numbers_and_empty_columns_are_no_obstacle():
     days = pd.Timestamp("2024-01-01", tz="UTC") + pd.to_timedelta(RANDOM.normal(0, 99, 80), "D")
     frame = pd.DataFrame({"day": days, "age": days - days[0], "none": np.nan, "once": np.nan})
@@ -61,6 +62,7 @@ def test_dates_are_numbers_and_empty_columns_are_no_obstacle():
         Classifier(learning_rate=-1).fit(frame, late)
 
 
+@pytest.mark.slow
 def test_a_regressor_answers_in_the_targets_units_with_a_network_of_ones_own():
     targets = np.c_[SCORE * 1e4 + 5e5, SCORE * -1e-3]
     options = SMALL | {"hidden": lambda node: node >> nn.Dense(8) >> nn.Tanh()}

@@ -10,6 +10,7 @@ import axonal
 EXAMPLE = Path(__file__).parents[2] / "examples" / "stocks.py"
 
 
+@pytest.mark.slow
 def test_the_example_leaves_out_repeated_rows_and_zero_prices(tmp_path, monkeypatch):
     (days := tmp_path / "days").mkdir()
     for i, day in enumerate(np.busday_offset("2024-01-01", np.arange(60))):

@@ -31,6 +31,7 @@ def test_the_ensemble_answers():
     assert found == {"n": [15, 10], "n_spread": [pytest.approx(50**0.5), 0]}
 
 
+@pytest.mark.slow
 def test_the_ensemble_opens_in_a_process_that_never_trained():
     code = "import sys; from axonal import nn; nn.load(sys.argv[1])"
     subprocess.run([sys.executable, "-P", "-c", code, ENSEMBLE], check=True)

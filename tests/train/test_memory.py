@@ -106,6 +106,7 @@ def failure(trainer):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_error_gives_the_sizes_and_changes_that_fit(full_device):
     trainer = train.Trainer(deep(), "mse", plan=nn.Plan())
     room = int(0.95 * trainer.summary(32).working_bytes)

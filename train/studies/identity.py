@@ -56,7 +56,7 @@ def _data(batches: Dataset) -> list[object]:
 
 
 def _setting(trial: Trial) -> list[object]:
-    """The step by its text, with the layers' plain definitions, and the state that it starts from."""
+    """The text of the step, with the layers' plain definitions, and the first state."""
     trial.remake()
     trainer = dataclasses.replace(trial.trainer, plan=Plan())
     program, data = trainer.runner.program, trial.training.shuffle(None)

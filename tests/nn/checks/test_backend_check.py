@@ -84,6 +84,7 @@ def test_a_layer_that_mixes_rows_against_its_word_is_caught_by_the_tiles(trainin
     assert wrong == [("fast plan", "suspect", "outputs", 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 def test_kernels_of_several_layers_are_checked_and_listed(training):
     shift = nn.Parameter((1, 3, 4))  # It has no batch axis, so its gradient adds up over tiles.

@@ -10,6 +10,7 @@ from problem import X, model, trainer
 from axonal import ConfigError, DeviceError
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     done = subprocess.run(

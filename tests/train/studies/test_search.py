@@ -239,6 +239,7 @@ def test_a_member_of_another_study_is_not_taken_and_not_lost(change, trained, tm
     assert len(trained) == 2
 
 
+@pytest.mark.slow
 def test_a_loss_sees_what_make_has_set_for_its_own_setting(tmp_path):
     shared = {"offset": 0.0}
 
