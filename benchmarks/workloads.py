@@ -161,10 +161,8 @@ WORKLOADS = {
         "mobilenet", "classes", (128, 128, 3), 32, 4, 64**2 * 27 * 16, _separable_products(64)
     ),
 }
-TORCH_ONLY = (
-    "resnet18",
-    "mobilenet",
-)  # Keras is far behind on convolutions, so it has no such model.
+# Keras is far behind on convolutions, so it has no such model.
+TORCH_ONLY = ("resnet18", "mobilenet")
 # For a GPU. A quick run takes the tiny ones in their place.
 LARGE = {
     "gpt2": gpt2(16, 1024, 50_257, 768, 12, 12),

@@ -38,8 +38,9 @@ study = train.search(lambda: trainer, {}, folds, epochs=epochs)
 print(study)  # A backtest: each fold trains on the past, and forecasts the stretch that follows.
 backtest = study.predictions().to_pandas()
 backtest["true"] = np.concatenate([b.y for _, part in folds for b in part.batch(512)]).ravel()
-held = backtest["true"].between(backtest["price_q10"], backtest["price_q90"])
-print("Share of prices within the 80% intervals, by fold:", *held.groupby(backtest["fold"]).mean())
+backtest["held"] = backtest["true"].between(backtest["price_q10"], backtest["price_q90"])
+shares = backtest.groupby("fold")["held"].mean().round(3)
+print("Share of prices within the 80% intervals, by fold:", *shares)
 
 predictor = run.predictor()
 predictor.save("out/stocks.safetensors")

@@ -59,7 +59,9 @@ def stocks(run, out):
     assert numbers(output, "val_mae")[0] == pytest.approx(28.94, rel=0.15)
     shares = numbers(output, "intervals, by fold:")
     assert len(shares) == 3
-    assert all(0.3 < share < 1 for share in shares)
+    # The backtest's rows, joined to the true prices, give what the members' own metric logged.
+    row = output.split("Study of")[1].splitlines()[4].split()
+    assert np.mean(shares) == pytest.approx(float(row[3]), abs=2e-3)
 
 
 @checks
