@@ -107,7 +107,7 @@ def fit(model, workload, x, y, epochs, epoch_end):
     loss, metric = (
         ("mse", "mae") if workload.task == "regression" else ("cross_entropy", "accuracy")
     )
-    optimizer = optax.adam(w.LEARNING_RATE, eps=w.ADAM_EPSILON)
+    optimizer = optax.adam(workload.rate, eps=w.ADAM_EPSILON)
     trainer = train.Trainer(model, loss=loss, optimizer=optimizer, metrics=[metric])
     dataset = data.from_arrays(x, y).shuffle(seed=0).batch(workload.batch)
     trainer.fit(dataset, epochs, handlers=[lambda event: epoch_end(event.logs["loss"])])

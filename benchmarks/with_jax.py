@@ -114,7 +114,7 @@ def count_parameters(model):
 def fit(model, workload, x, y, epochs, epoch_end, *, scan):
     """Keep the data on the device, donate the state, and make one call per epoch or per step."""
     network, params = model
-    optimizer = optax.adam(w.LEARNING_RATE, eps=w.ADAM_EPSILON)
+    optimizer = optax.adam(workload.rate, eps=w.ADAM_EPSILON)
 
     def loss(params, inputs, target):
         unused = iter(params)

@@ -82,7 +82,7 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False):
     # A divisor of the epoch, since Keras runs a remainder step by step.
     fused = max(n for n in range(1, 201) if workload.steps % n == 0)
     model.compile(
-        keras.optimizers.Adam(w.LEARNING_RATE, epsilon=w.ADAM_EPSILON),
+        keras.optimizers.Adam(workload.rate, epsilon=w.ADAM_EPSILON),
         loss,
         metrics=None if best else [metric],
         steps_per_execution=fused if best and not workload.convolutional else 1,

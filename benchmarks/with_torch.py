@@ -188,7 +188,7 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False)
         model = model.to(memory_format=layout)
     torch.set_flush_denormal(best)  # XLA always does.
     trainable = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.Adam(trainable, w.LEARNING_RATE, eps=w.ADAM_EPSILON, fused=best or None)
+    optimizer = torch.optim.Adam(trainable, workload.rate, eps=w.ADAM_EPSILON, fused=best or None)
     loader = DataLoader(TensorDataset(x, y), workload.batch, shuffle=True)
 
     def slices():

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-LEARNING_RATE, ADAM_EPSILON = 1e-3, 1e-8
+ADAM_EPSILON = 1e-8
 VOCABULARY, TOKENS, WIDTH, HEADS, HIDDEN = 256, 64, 128, 4, 512
 PREDICT_ROWS = 256
 EMBEDDING_LIMIT = 0.05  # Tables start uniform within this, by default in Axonal and Keras.
@@ -43,6 +43,7 @@ class Workload:
         first: Multiply-adds per example in the layer that reads the data.
         rest: Multiply-adds per example in all other matrix products and convolutions.
         sizes: For a large model, the options of that function.
+        rate: Adam's learning rate.
     """
 
     model: str
@@ -53,6 +54,7 @@ class Workload:
     first: int
     rest: int
     sizes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
+    rate: float = 1e-3
 
     @property
     def flops(self) -> int:
@@ -156,7 +158,10 @@ WORKLOADS = {
     "lstm": Workload("lstm", "regression", (30, 3), 32, 200, 30 * 3 * 256, 30 * 64 * 256 + 64),
     "resnet": Workload("resnet", "classes", (32, 32, 3), 64, 6, 32**2 * 27 * 16, _RESNET),
     "transformer": Workload("transformer", "tokens", (TOKENS,), 32, 6, 0, _TRANSFORMER),
-    "resnet18": Workload("resnet18", "classes", (224, 224, 3), 16, 2, 112**2 * 147 * 64, _RESNET18),
+    # At the usual rate its loss jumps about in the few steps that there is time for.
+    "resnet18": Workload(
+        "resnet18", "classes", (224, 224, 3), 16, 2, 112**2 * 147 * 64, _RESNET18, rate=3e-5
+    ),
     "mobilenet": Workload(
         "mobilenet", "classes", (128, 128, 3), 32, 4, 64**2 * 27 * 16, _separable_products(64)
     ),
