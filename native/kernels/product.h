@@ -34,15 +34,22 @@ template <int Rows, int Vectors>
   for (int i = 0; i < Rows; ++i) {
     for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector{};
   }
-  for (Index k = 0; k < count; ++k, strip += Vectors * kLanes) {
-    __builtin_prefetch(wanted + k * kLanes, 0, 2);
+  const auto add = [&](Index k) __attribute__((always_inline)) {
     const Index at = depth[k];
-    const Vector right[] = {load(strip), load(strip + (Vectors - 1) * kLanes)};
+    const float* line = strip + k * Vectors * kLanes;
+    const Vector right[] = {load(line), load(line + (Vectors - 1) * kLanes)};
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
       for (int j = 0; j < Vectors; ++j) sums[i][j] += rows[i][at] * right[j];
     }
+  };
+  Index k = 0;
+  for (; k + 4 <= count; k += 4) {
+    for (Index i = 0; i < 4 * kLanes; i += kLine) __builtin_prefetch(wanted + k * kLanes + i, 0, 2);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) add(k + i);
   }
+  for (; k < count; ++k) add(k);
   const auto finish = [&](auto last_lanes, auto adds) __attribute__((always_inline)) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
@@ -59,12 +66,14 @@ template <int Rows, int Vectors>
   write == Write::kAdd ? finish(kLanes, true) : finish(kLanes, false);
 }
 
-// Rows in tiles of `Rows`, and then the rest in one lower tile.
+// Rows in tiles of `Rows`, and then the rest in lower tiles. One of under 4 rows has too few sums
+// to keep the core busy, so the tile before it gives up some of its rows.
 template <int Rows>
 [[gnu::noinline]] void multiply_rows(Left left, Index count, const Panel& right, Result result,
                                      Write write) {
   Ahead& ahead = Ahead::own();
-  for (; count >= Rows; count -= Rows, left.rows += Rows, result.rows += Rows) {
+  const auto fits = [&] { return count == Rows || count >= Rows + (Rows > 4 ? 4 : 0); };
+  for (; fits(); count -= Rows, left.rows += Rows, result.rows += Rows) {
     const float* rows[Rows];
     for (int i = 0; i < Rows; ++i) rows[i] = left.data + left.rows[i];
     for (Index column = 0; column < right.columns(); column += kStrip) {

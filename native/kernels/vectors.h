@@ -9,6 +9,7 @@ using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
 static_assert(alignof(Unaligned) == 4);
 
+constexpr Index kLine = 16;  // Floats in a line of the cache.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 inline Vector splat(float value) { return value - Vector{}; }
