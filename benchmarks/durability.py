@@ -3,7 +3,7 @@
     python benchmarks/durability.py [--quick] [--only checkpoints|epochs|models]
 
 It prints the share of a run's time that a checkpoint every 10 seconds takes, and how resident
-memory grows over 1,000 epochs and over 100 models. Each part runs in a process of its own.
+memory grows over 1,000 epochs and over 400 models. Each part runs in a process of its own.
 `--quick` only checks that everything runs: its figures mean nothing.
 """
 
@@ -89,7 +89,8 @@ def epochs(quick):
 
 
 def models(quick):
-    count, sizes = 2 if quick else 100, []
+    # The first fifth of them fills the store of shared programs.
+    count, sizes = 2 if quick else 400, []
     dataset = data.from_arrays(np.ones((8, 512)), np.ones((8, 512))).batch(4)
     for number in range(count):
         # One layer compiles quickly, and a megabyte of weights would show if it were kept.

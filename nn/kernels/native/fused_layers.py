@@ -25,7 +25,7 @@ _ACTIVATIONS = {ReLU: "relu", ReLU6: "relu6", GELU: "gelu", SiLU: "silu"}
 _FOLLOWERS: tuple[Kinds, ...] = BatchNorm, Add, tuple(_ACTIVATIONS), MaxPool
 _MOST_POOLED = 256  # The place of a window's maximum is kept in a byte.
 # Dense layers beyond these bounds are left to XLA.
-_WEIGHTS_PER_ROW, _MOST_WEIGHTS = 1 << 15, 1 << 20
+_WEIGHTS_PER_ROW, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 15, 10, 1 << 20
 _FEWEST_TRAINED_ROWS, _MOST_TRAINED = 64, 1 << 18
 
 _First = Site[Dense | Conv | DepthwiseConv]
@@ -76,6 +76,8 @@ def _is_pointwise(geometry: Geometry) -> bool:
 def _repays(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
     """A call has a fixed cost and lays the weights out anew. XLA wins at large products too."""
     training = first.scope.training
+    if not training and kernel.size == math.prod(kernel.shape[-2:]) < _FEWEST_WEIGHTS:
+        return False  # Its vectors would be nearly empty.
     if pixels > 1 and (not isinstance(first.layer, Dense) or (normalises and training)):
         return True
     if not training:
