@@ -143,6 +143,7 @@ def lstm2(batch: int, steps: int, features: int, units: int) -> Workload:
 # Attention counts in full, although the causal mask discards half of it.
 _BLOCK = 4 * WIDTH**2 + 2 * WIDTH * HIDDEN + 2 * TOKENS * WIDTH
 _TRANSFORMER = TOKENS * (2 * _BLOCK + WIDTH * VOCABULARY)
+_MOBILENET = _separable_products(64)
 _CNN = 11**2 * 9 * 32 * 64 + 5**2 * 64 * 10
 _RESNET, _RESNET18 = (
     _residual_products(RESIDUAL_BLOCKS, 32),
@@ -158,12 +159,12 @@ WORKLOADS = {
     "lstm": Workload("lstm", "regression", (30, 3), 32, 200, 30 * 3 * 256, 30 * 64 * 256 + 64),
     "resnet": Workload("resnet", "classes", (32, 32, 3), 64, 6, 32**2 * 27 * 16, _RESNET),
     "transformer": Workload("transformer", "tokens", (TOKENS,), 32, 6, 0, _TRANSFORMER),
-    # At the usual rate its loss jumps about in the few steps that there is time for.
+    # At the usual rate, the losses of these two vary with the seed in the few steps that are run.
     "resnet18": Workload(
         "resnet18", "classes", (224, 224, 3), 16, 2, 112**2 * 147 * 64, _RESNET18, rate=3e-5
     ),
     "mobilenet": Workload(
-        "mobilenet", "classes", (128, 128, 3), 32, 4, 64**2 * 27 * 16, _separable_products(64)
+        "mobilenet", "classes", (128, 128, 3), 32, 4, 64**2 * 27 * 16, _MOBILENET, rate=2e-4
     ),
 }
 # Keras is far behind on convolutions, so it has no such model.
