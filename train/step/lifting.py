@@ -76,5 +76,7 @@ def shared_jit(
         options: Those of `jax.jit`, for which the numbers are argument 0.
     """
     lifted, numbers = lift(function, *specs)
+    if not lifted.jaxpr.outvars:  # As for SGD's state. JAX would keep such a program for good.
+        return partial(lifted, numbers)
     key = sharing.joined([lifted.key], where, repr(options))
     return partial(sharing.shared(key, lambda: jax.jit(lifted.__call__, **options)), numbers)
