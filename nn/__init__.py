@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from axonal import guidance as _guidance
 from axonal.nn.checks.backend_check import check_backends
 from axonal.nn.checks.precision_check import compare_precision
+from axonal.nn.generation.generate import generate
 from axonal.nn.graph.composite import Block, Composite
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.layers.activations import (
@@ -32,17 +33,24 @@ from axonal.nn.layers.activations import (
     Tanh,
 )
 from axonal.nn.layers.arithmetic import Add, Divide, Multiply, Subtract
-from axonal.nn.layers.attention import Attention, LearnedPositions, RotaryPositions
+from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.combining import (
     Concatenate,
     Constant,
     GaussianSample,
     Lambda,
     Parameter,
+    StopGradient,
     Where,
 )
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv, SeparableConv
-from axonal.nn.layers.dropout import AlphaDropout, Dropout, FeatureAlphaDropout, SpatialDropout
+from axonal.nn.layers.dropout import (
+    AlphaDropout,
+    Dropout,
+    FeatureAlphaDropout,
+    SpatialDropout,
+    StochasticDepth,
+)
 from axonal.nn.layers.flax import FlaxLayer
 from axonal.nn.layers.indexing import Gather, Scatter
 from axonal.nn.layers.linear import Bias, Bilinear, Dense, Embedding, TiedProjection
@@ -59,16 +67,19 @@ from axonal.nn.layers.pooling import (
     LpPool,
     MaxPool,
 )
+from axonal.nn.layers.positions import LearnedPositions, RotaryPositions
 from axonal.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM, SimpleRNN
 from axonal.nn.layers.reductions import ArgMax, Max, Mean, Min, Product, Sum, Variance
 from axonal.nn.layers.residual import Residual
 from axonal.nn.layers.scaling import Standardize, Unstandardize
 from axonal.nn.layers.shape import Flatten, Pad, Reshape, Resize, Select, Slice, Split, Transpose
 from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
+from axonal.nn.lora import add_lora, merge_lora
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
+from axonal.nn.published.loading import pretrained
 from axonal.nn.quantization import quantize
 from axonal.nn.reports.summary import Summary
 from axonal.nn.saving.export import export
@@ -171,6 +182,8 @@ __all__ = [
     "SpatialDropout",
     "Split",
     "Standardize",
+    "StochasticDepth",
+    "StopGradient",
     "Subtract",
     "Sum",
     "Summary",
@@ -182,12 +195,16 @@ __all__ = [
     "Variance",
     "Weights",
     "Where",
+    "add_lora",
     "check_backends",
     "compare_precision",
     "export",
+    "generate",
     "import_weights",
     "load",
     "load_weights",
+    "merge_lora",
+    "pretrained",
     "quantize",
     "read_metadata",
     "register",

@@ -61,6 +61,7 @@ class Layer(_Options):
         floats_only: Whether an integer or bool first input is a mistake.
         keeps_values: Whether the outputs only rearrange the inputs' values, as a reshape does.
             Index ranges and logits are followed through such layers.
+        gives_mask: Whether the last input is the outputs' new mask on the axis that it has.
     """
 
     name: str | None = dataclasses.field(default=None, kw_only=True)
@@ -68,6 +69,7 @@ class Layer(_Options):
     computes_in: ClassVar[Literal["compute", "full", "input"]] = "compute"
     floats_only: ClassVar[bool] = False
     keeps_values: ClassVar[bool] = False
+    gives_mask: ClassVar[bool] = False
 
     if TYPE_CHECKING:
         # Each layer has its own number of inputs, which one signature cannot express.

@@ -49,7 +49,7 @@ class Model:
         graph = outputs if isinstance(outputs, Graph) else Graph(outputs)
         object.__setattr__(self, "graph", graph)
         object.__setattr__(self, "precision", Precision.of(precision))
-        graph.select(self.precision.pinned)
+        graph.select(self.precision.pinned + self.precision.widened)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name} {node.shape}" for name, node in self.graph.inputs.items())

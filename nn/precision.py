@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ _FLOATS: dict[str, DType] = {
     name: jnp.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")
 }
 _ROLES = ("params", "compute", "output", "optimizer")
-_OPTIONS = ("pinned", "tensorfloat32")
+_OPTIONS = ("pinned", "tensorfloat32", "widened")
 _PRESETS = {
     "float32": ("float32", "float32", "float32", "float32"),
     "tensorfloat32": ("float32", "float32", "float32", "float32"),
@@ -58,6 +58,8 @@ class Precision:
         pinned: Names or glob patterns of layers and blocks that compute in the `full` dtype.
         tensorfloat32: Whether layers' float32 products may round their operands to 10 bits on a
             GPU, which is much faster. Otherwise they are float32 on every device.
+        widened: Names or glob patterns of layers and blocks whose parameters are stored in the
+            `full` dtype, such as those that train beside a frozen base in bfloat16.
     """
 
     params: DType
@@ -66,6 +68,7 @@ class Precision:
     optimizer: DType
     pinned: tuple[str, ...]
     tensorfloat32: bool
+    widened: tuple[str, ...]
 
     def __init__(
         self,
@@ -76,10 +79,12 @@ class Precision:
         *,
         pinned: str | Iterable[str] = (),
         tensorfloat32: bool = False,
+        widened: str | Iterable[str] = (),
     ) -> None:
         for role, value in zip(_ROLES, (params, compute, output, optimizer), strict=True):
             object.__setattr__(self, role, _float(role, value))
-        object.__setattr__(self, "pinned", (pinned,) if isinstance(pinned, str) else tuple(pinned))
+        for option, layers in ("pinned", pinned), ("widened", widened):
+            object.__setattr__(self, option, (layers,) if isinstance(layers, str) else (*layers,))
         object.__setattr__(self, "tensorfloat32", bool(tensorfloat32))
         if tensorfloat32 and self.compute != np.float32:
             raise ConfigError(f"tensorfloat32 needs compute='float32', not {self.compute.name!r}.")
@@ -100,6 +105,10 @@ class Precision:
     def pin(self, *layers: str) -> "Precision":
         """The same policy with these layers or blocks computing in the `full` dtype."""
         return dataclasses.replace(self, pinned=self.pinned + layers)
+
+    def widen(self, *layers: str) -> "Precision":
+        """The same policy with these layers' or blocks' parameters stored in the `full` dtype."""
+        return dataclasses.replace(self, widened=self.widened + layers)
 
     @cached_property
     def name(self) -> str:
@@ -140,6 +149,12 @@ class Precision:
         given = {role: getattr(self, role).name for role in _ROLES}
         given |= {name: value for name in _OPTIONS if (value := getattr(self, name))}
         return f"Precision({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+
+def with_layers(policy: Precision, change: Callable[[tuple[str, ...]], Iterable[str]]) -> Precision:
+    """A policy with `change` made to its pinned layers, and to its widened ones."""
+    pinned, widened = tuple(change(policy.pinned)), tuple(change(policy.widened))
+    return dataclasses.replace(policy, pinned=pinned, widened=widened)
 
 
 def _x64() -> bool:

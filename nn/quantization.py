@@ -46,6 +46,11 @@ class _Int8Scope(Scope):
         return (steps.astype(self.full) * jnp.broadcast_to(scale, steps.shape)).astype(self.dtype)
 
 
+def int8_scope(scope: Scope) -> Scope:
+    """The scope for the layer inside an `Int8`. It shares the lists and facts of the given one."""
+    return _Int8Scope(*(getattr(scope, field.name) for field in dataclasses.fields(scope)))
+
+
 class Int8(Layer):
     """A layer whose kernel or table is stored as int8.
 
@@ -87,9 +92,7 @@ class Int8(Layer):
         return self.layer.options()
 
     def forward(self, scope: Scope, x: Array) -> Any:
-        # It shares the scope's lists and facts, so all that the layer declares is kept.
-        own = _Int8Scope(*(getattr(scope, field.name) for field in dataclasses.fields(scope)))
-        return self.layer.forward(own, x)
+        return self.layer.forward(int8_scope(scope), x)
 
 
 class Rounding(NamedTuple):

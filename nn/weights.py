@@ -13,6 +13,7 @@ from axonal.encoding import Encoding, as_encoding
 from axonal.errors import ConfigError, PrecisionError, ShapeError, columns, listing
 from axonal.nn import initializers
 from axonal.nn.graph.graph import Graph, Variables
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.precision import DType, Precision, is_float, is_traced
 from axonal.pickling import KeepsDtypes
 
@@ -60,7 +61,9 @@ class Weights(KeepsDtypes, struct.PyTreeNode):
 def abstract(graph: Graph, precision: Precision) -> Weights:
     """The shapes and dtypes of a graph's weights, as `jax.ShapeDtypeStruct` leaves."""
 
-    def specs(table: Variables, floating: DType) -> Any:
+    widened = graph.select(precision.widened)
+
+    def specs(table: Variables, usual: DType) -> Any:
         return {
             layer: {
                 name: jax.ShapeDtypeStruct(
@@ -69,6 +72,7 @@ def abstract(graph: Graph, precision: Precision) -> Weights:
                 for name, variable in variables.items()
             }
             for layer, variables in table.items()
+            for floating in [precision.full if layer in widened else usual]
         }
 
     with precision.scope():
@@ -105,8 +109,36 @@ def initialize(
 
     `place` puts each new array on its devices as soon as it is drawn.
     """
-    seed = check_seed(seed)
     old = Weights({}, {}) if reuse is None else check_type(reuse)
+    weights = _fill(graph, precision, check_seed(seed), old, place)
+    if reuse is not None:
+        check(weights, abstract(graph, precision), precision)
+        ours, theirs = {*graph.params, *graph.state}, {*old.params, *old.state}
+        # A warning is the lowest level that Python shows without any logging set up.
+        _log.warning(
+            "Layers reused: %d. Initialised: %s. Not used: %s.",
+            len(ours & theirs),
+            *(
+                f"{len(part)} ({listing(sorted(part))})" if part else "none"
+                for part in (ours - theirs, theirs - ours)
+            ),
+        )
+    return weights if place else on_device(weights, precision)
+
+
+def completed(graph: Graph, precision: Precision, weights: Weights) -> Weights:
+    """Weights, with fresh ones for the layers that they lack."""
+    whole = on_device(_fill(graph, precision, 0, weights, None), precision)
+    return whole.with_encoding(weights.encoding)
+
+
+def _fill(
+    graph: Graph,
+    precision: Precision,
+    seed: int,
+    old: Weights,
+    place: Callable[[Any], jax.Array] | None,
+) -> Weights:
     specs = abstract(graph, precision)
 
     def fill(table: Variables, spec: Tree, given: Tree) -> Any:
@@ -125,22 +157,9 @@ def initialize(
             for layer, variables in table.items()
         }
 
-    weights = Weights(
+    return Weights(
         fill(graph.params, specs.params, old.params), fill(graph.state, specs.state, old.state)
     )
-    if reuse is not None:
-        check(weights, specs, precision)
-        ours, theirs = {*graph.params, *graph.state}, {*old.params, *old.state}
-        # A warning is the lowest level that Python shows without any logging set up.
-        _log.warning(
-            "Layers reused: %d. Initialised: %s. Not used: %s.",
-            len(ours & theirs),
-            *(
-                f"{len(part)} ({listing(sorted(part))})" if part else "none"
-                for part in (ours - theirs, theirs - ours)
-            ),
-        )
-    return weights if place else on_device(weights, precision)
 
 
 def on_device(weights: Weights, precision: Precision) -> Weights:
@@ -155,14 +174,22 @@ def cast(weights: Weights, specs: Weights, precision: Precision) -> Weights:
     check_shapes(weights, specs)
     if is_traced(weights):
         raise ConfigError("model.cast converts stored weights; call it outside jit, grad and vmap.")
-    # NumPy converts exactly, whatever JAX's 64-bit mode is.
+
+    def leaf(path: Any, array: Any, spec: Any) -> HostArray:
+        return converted(jax.tree_util.keystr(path, simple=True, separator="."), array, spec.dtype)
+
+    return on_device(jax.tree.map_with_path(leaf, weights, specs), precision)
+
+
+def converted(name: str, array: Any, dtype: DType) -> HostArray:
+    """A copy in this dtype. NumPy converts exactly, whatever JAX's 64-bit mode is."""
+    array = np.asarray(array)
     with np.errstate(over="ignore"):
-        result = jax.tree.map(lambda a, spec: np.asarray(a).astype(spec.dtype), weights, specs)
-    before = dict(leaves(weights))
-    for path, leaf in leaves(result):
-        if is_float(leaf.dtype) and (np.isinf(leaf) & np.isfinite(np.asarray(before[path]))).any():
-            raise PrecisionError(f"{path} holds values too large for {leaf.dtype}.")
-    return on_device(result, precision)
+        result: HostArray = array.astype(dtype, order="C")
+    may_overflow = is_float(dtype) and array.dtype != dtype
+    if may_overflow and np.isinf(result).any() and (np.isinf(result) & np.isfinite(array)).any():
+        raise PrecisionError(f"{name} holds values too large for {dtype}.")
+    return result
 
 
 def check(weights: Weights, specs: Weights, precision: Precision) -> None:

@@ -18,7 +18,8 @@ ORDER = {
         execution
         reports as_flax
         model
-        checks saving quantization
+        checks saving quantization lora
+        generation published
     """,
     "train": """
         state totals targets scores user_scores options progress provenance

@@ -11,6 +11,7 @@ from axonal.encoding import Encoding, arrays
 from axonal.errors import ConfigError, listing, warn
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode, StackMembers
+from axonal.nn.precision import with_layers
 from axonal.nn.weights import on_device
 from axonal.predictor.predictor import Predictor
 
@@ -42,9 +43,11 @@ def join(members: Sequence[Predictor], spread: bool) -> Predictor:
         part = member.model.as_layer(name, share=False)(inputs)  # type: ignore[arg-type]
         parts.append(part if isinstance(part, Mapping) else {None: part})
     stacked: Any = {name: StackMembers()(*(part[name] for part in parts)) for name in parts[0]}
-    precision = first.model.precision
-    pinned = [f"member_{n}/{pin}" for n in range(len(members)) for pin in precision.pinned]
-    model = nn.Model(stacked.get(None, stacked), dataclasses.replace(precision, pinned=pinned))  # type: ignore[arg-type]
+    precision = with_layers(
+        first.model.precision,
+        lambda own: (f"member_{n}/{pattern}" for n in range(len(members)) for pattern in own),
+    )
+    model = nn.Model(stacked.get(None, stacked), precision)
     outputs = [dataclasses.replace(o, members=len(members), spread=spread) for o in first.outputs]
     return Predictor(model, on_device(weights, precision).with_encoding(encoding), outputs)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import cast
 
@@ -72,7 +72,9 @@ def connect(layer: Layer, inputs: Sequence[Node]) -> Node:
     """Add a call of exactly this primitive layer. Several outputs come back as a tuple."""
     masks = _merge_masks(layer, inputs)
     inferred = infer(layer, inputs)
-    _check_masks(layer, inputs, inferred)
+    renewed = {str(inputs[-1].shape[1]): inputs[-1]} if layer.gives_mask else {}
+    _check_masks(layer, inputs, inferred, renewed)
+    masks |= renewed
     call = Call(layer, tuple(inputs), enclosing(), inferred.facts)
     call.outputs = tuple(
         Node(shape, dtype, {axis: masks[axis] for axis in masks if axis in shape}, call)
@@ -93,9 +95,11 @@ def _merge_masks(layer: Layer, inputs: Sequence[Node]) -> dict[str, Node]:
     return masks
 
 
-def _check_masks(layer: Layer, inputs: Sequence[Node], inferred: Inferred) -> None:
+def _check_masks(
+    layer: Layer, inputs: Sequence[Node], inferred: Inferred, renewed: Collection[str]
+) -> None:
     for node in inputs:
-        for axis in node.masks:
+        for axis in (axis for axis in node.masks if axis not in renewed):
             context = f"{layer!r} on {node.shape}: axis {axis!r} has a mask"
             if axis in inferred.resized:
                 raise ShapeError(

@@ -1,6 +1,5 @@
 """New graphs from old ones. Surviving layers keep their names, and so their weights."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.graph import Graph, Outputs
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.node import Call, Input, Node
-from axonal.nn.precision import Precision
+from axonal.nn.precision import Precision, with_layers
 
 Replacement = Layer | Callable[..., Any]
 """A layer, a model, or a function from input nodes to output nodes."""
@@ -128,5 +127,5 @@ def up_to(graph: Graph, name: str, use: int | None) -> Graph:
 
 
 def surviving_pins(precision: Precision, graph: Graph) -> Precision:
-    """The policy without the pins that no longer match any layer."""
-    return dataclasses.replace(precision, pinned=tuple(filter(graph.matching, precision.pinned)))
+    """The policy without the patterns that no longer match any layer."""
+    return with_layers(precision, lambda patterns: filter(graph.matching, patterns))

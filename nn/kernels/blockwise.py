@@ -14,6 +14,7 @@ from jax import Array
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.attention_pairs import Pairs, kind_of
 from axonal.nn.scope import Scope, coins
 
 BLOCK = 256
@@ -21,8 +22,9 @@ _STAIRS = 4  # Causal blocks read only the keys up to the end of their stair.
 
 
 def _accepts(site: Site[Attention]) -> bool:
-    """Queries and keys that are both longer than two blocks."""
-    return min(x.shape[1] for x in site.inputs) > 2 * BLOCK
+    """Queries and keys that are both longer than two blocks, with no array over their pairs."""
+    linear = all(kind_of(x) == "segments" for x in site.inputs[3:])
+    return linear and min(x.shape[1] for x in site.inputs) > 2 * BLOCK
 
 
 def _run(site: Site[Attention]) -> Array:
@@ -33,20 +35,28 @@ KERNEL = Kernel("blockwise_attention", Chain(Attention), _run, _accepts)
 
 
 def _attend(
-    layer: Attention, scope: Scope, query: Array, key: Array, value: Array, real: Array | None
+    layer: Attention,
+    scope: Scope,
+    query: Array,
+    key: Array,
+    value: Array,
+    real: Array | None,
+    pairs: Pairs[Array],
 ) -> Array:
     (batch, queries, *heads, size), keys = query.shape, key.shape[1]
     toss = coins(scope, 1 - layer.dropout) if scope.training and layer.dropout else None
 
     def block(seen: int, own: tuple[Array, Array]) -> Array:
         query, rows = own
-        allowed = layer.allowed(None if real is None else real[:, :seen], rows, seen)
+        allowed = layer.allowed(
+            None if real is None else real[:, :seen], rows, seen, pairs.segments
+        )
         # Dropout goes by a weight's place among all of a row's, as in the plain definition.
         head = jnp.arange(math.prod(heads), dtype=jnp.uint32).reshape(*heads, 1, 1)
         lines = head * np.uint32(queries) + rows.astype(jnp.uint32).reshape(1, 1, -1, 1)
         places = lines * np.uint32(keys) + jnp.arange(seen, dtype=jnp.uint32).reshape(1, 1, 1, -1)
         kept = toss(places) if toss else None
-        return layer.mix(scope, query, key[:, :seen], value[:, :seen], allowed, kept)
+        return layer.mix(scope, query, key[:, :seen], value[:, :seen], allowed, kept, pairs)
 
     count = math.ceil(queries / BLOCK)
     padded = jnp.pad(query, [(0, 0), (0, count * BLOCK - queries), (0, 0), (0, 0), (0, 0)])

@@ -1,4 +1,4 @@
-"""Attention and positions, on sequences of shape `(batch, time, features)`."""
+"""Attention, on sequences of shape `(batch, time, features)`."""
 
 import functools
 import math
@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from axonal.errors import ShapeError
-from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer
+from axonal.nn.layers.attention_pairs import Pairs, TakesPairs, check_sizes, pairs_among
 from axonal.nn.precision import DType
 from axonal.nn.scope import Scope
 
 _SCORES = "bqghd,bkgd->bghqk"
+_NO_PAIRS = Pairs[Array]()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -35,7 +35,13 @@ def _logits_jvp(
     return _logits(query, key, full, precision), change.astype(full)
 
 
-class _OnSequences(Layer):
+def _both(first: Array | None, second: Array | None) -> Array | None:
+    return second if first is None else first if second is None else first & second
+
+
+class OnSequences(Layer):
+    """A layer on `(batch, time, features)`."""
+
     floats_only = True
     mixes_rows = False
 
@@ -48,21 +54,17 @@ class _OnSequences(Layer):
             raise ShapeError("only axis 1, the sequence, may have a mask.")
         return None if mask is None else mask[:, :, 0]
 
-    def positions(self, scope: Scope, x: Array) -> Array:
-        """Each step's place among the real ones, so that padding on the left shifts nothing."""
-        real = self.real_steps(scope, x)
-        if real is None:
-            return jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-        return jnp.cumsum(real, 1, jnp.int32) - real.astype(jnp.int32)
 
-
-class Attention(_OnSequences):
+class Attention(OnSequences, TakesPairs):
     """Scaled dot-product attention with no parameters: `Attention(heads)(query, key, value)`.
 
     The query is `(batch, queries, heads * size)` and the key `(batch, keys, groups * size)`. With
     fewer groups than heads, neighbouring heads share a key and a value. The result is
     `(batch, queries, heads * value_size)`. Masked keys get no weight, and a query with no key to
     look at gives zeros. The softmax is computed in full precision.
+
+    A call may add `bias=` to the scores, and restrict them by a pairwise `mask=`, or by the
+    `segments=` of sequences that are packed in one row.
 
     Attributes:
         causal: Whether a position sees only itself and earlier ones.
@@ -77,13 +79,15 @@ class Attention(_OnSequences):
         self.require_positive("heads")
         self.require("dropout", 0 <= self.dropout < 1, "at least 0 and below 1")
 
-    def forward(self, scope: Scope, query: Array, key: Array, value: Array) -> Array:
-        return self.run(scope, query, key, value, attend=self.attend)
+    def forward(self, scope: Scope, query: Array, key: Array, value: Array, *pairs: Array) -> Array:
+        return self.run(scope, query, key, value, *pairs, attend=self.attend)
 
     def run(self, scope: Scope, *inputs: Array, attend: Callable[..., Array]) -> Array:
         """`forward`, with `attend` or a faster equivalent for the products."""
-        query, key, value, real = self.by_head(scope, *inputs)
-        y = attend(scope, query / math.sqrt(query.shape[-1]), key, value, real)
+        query, key, value, real = self.by_head(scope, *inputs[:3])
+        pairs = pairs_among(inputs[3:])
+        check_sizes(pairs, query.shape[0], self.heads, query.shape[1], key.shape[1])
+        y = attend(scope, query / math.sqrt(query.shape[-1]), key, value, real, pairs)
         y = y.reshape(*query.shape[:2], -1)
         if real is None:
             return y
@@ -108,21 +112,31 @@ class Attention(_OnSequences):
         return query.reshape(batch, queries, groups, -1, size), key, value, real
 
     def attend(
-        self, scope: Scope, query: Array, key: Array, value: Array, real: Array | None
+        self,
+        scope: Scope,
+        query: Array,
+        key: Array,
+        value: Array,
+        real: Array | None,
+        pairs: Pairs[Array],
     ) -> Array:
         """Mix values for scaled queries, `(batch, queries, groups, heads / groups, size)`."""
         (batch, queries, *heads, _), keys = query.shape, key.shape[1]
         drops = scope.training and self.dropout
         kept = scope.bernoulli(1 - self.dropout, (batch, *heads, queries, keys)) if drops else None
-        allowed = self.allowed(real, jnp.arange(queries), keys)
-        return self.mix(scope, query, key, value, allowed, kept)
+        allowed = self.allowed(real, jnp.arange(queries), keys, pairs.segments)
+        return self.mix(scope, query, key, value, allowed, kept, pairs)
 
-    def allowed(self, real: Array | None, queries: Array, keys: int) -> Array | None:
+    def allowed(
+        self, real: Array | None, queries: Array, keys: int, segments: Array | None = None
+    ) -> Array | None:
         """Which keys the queries at these positions see, as `(batch, queries, keys)`, or all."""
         earlier = queries[None, :, None] >= jnp.arange(keys)[None, None] if self.causal else None
-        if real is None:
-            return earlier
-        return real[:, None] if earlier is None else earlier & real[:, None]
+        allowed = _both(earlier, None if real is None else real[:, None])
+        if segments is None:
+            return allowed
+        own = segments.take(queries, 1, mode="clip")
+        return _both(allowed, own[:, :, None] == segments[:, None, :keys])
 
     def mix(
         self,
@@ -131,13 +145,22 @@ class Attention(_OnSequences):
         key: Array,
         value: Array,
         allowed: Array | None,
-        kept: Array | None,
+        kept: Array | None = None,
+        pairs: Pairs[Array] = _NO_PAIRS,
     ) -> Array:
         """`attend`, given which weights are allowed, and which of them dropout has kept."""
         logits = _logits(query, key, scope.full, jax.default_matmul_precision.value)
+        allowed = _both(allowed, pairs.mask)
+        allowed = None if allowed is None else allowed[:, None, None]
+        if (bias := pairs.bias) is not None:
+            heads = (1, 1) if bias.shape[1] == 1 else query.shape[2:4]
+            bias = bias.reshape(bias.shape[0], *heads, *bias.shape[2:]).astype(scope.full)
+            logits, allowed = logits + bias, _both(allowed, bias != -jnp.inf)
         if allowed is not None:
-            logits = jnp.where(allowed[:, None, None], logits, jnp.finfo(scope.full).min / 4)
+            logits = jnp.where(allowed, logits, jnp.finfo(scope.full).min / 4)
         weights = jax.nn.softmax(logits).astype(scope.dtype)
+        if pairs.given and allowed is not None:  # Any query may be left without a key.
+            weights = jnp.where(allowed, weights, 0)
         if kept is not None:
             weights = jnp.where(kept, weights / (1 - self.dropout), 0)
         return jnp.einsum("bghqk,bkgd->bqghd", weights, value)
@@ -157,63 +180,3 @@ class Attention(_OnSequences):
                 f"{self.heads}, and the value's width a multiple of that divisor."
             )
         return size, groups
-
-
-class LearnedPositions(_OnSequences):
-    """Adds a learned vector for each position, counting real positions only."""
-
-    max_length: int
-    embedding_init: Init = "uniform"
-
-    computes_in = "full"
-
-    def check(self) -> None:
-        self.require_positive("max_length")
-
-    def forward(self, scope: Scope, x: Array) -> Array:
-        positions, length = self.positions(scope, x), x.shape[1]
-        if not isinstance(length, int):  # An exported model learns the length when it runs.
-            positions = scope.index(positions, self.max_length)
-        elif length > self.max_length:
-            raise ShapeError(
-                f"the sequence has {length} positions, but max_length is {self.max_length}. "
-                "Shorten the sequences, or raise max_length."
-            )
-        table = scope.param("embedding", (self.max_length, x.shape[2]), self.embedding_init)
-        return x + table.at[positions].get(mode="promise_in_bounds")
-
-
-class RotaryPositions(_OnSequences):
-    """Turns pairs of features by angles that grow with the position, counting real ones only.
-
-    Applied to queries and keys, it makes their products depend on the distance between them.
-
-    Attributes:
-        heads: The number of heads that share the last axis. Each is turned alike.
-        base: Pair `i` of a head of size `n` turns by `base ** (-2 * i / n)` per position.
-        interleaved: Whether neighbours form the pairs, in place of a head's two halves.
-    """
-
-    heads: int = 1
-    base: float = 10000.0
-    interleaved: bool = False
-
-    computes_in = "input"
-
-    def check(self) -> None:
-        self.require_positive("heads")
-        self.require("base", 0 < self.base < math.inf, "above 0")
-
-    def forward(self, scope: Scope, x: Array) -> Array:
-        positions = self.positions(scope, x).astype(scope.full)
-        pairs, left = divmod(x.shape[2], 2 * self.heads)
-        if left:
-            raise ShapeError(f"the width must split into {self.heads} head(s) of an even size.")
-        speeds = (self.base ** -(np.arange(pairs) / pairs)).astype(scope.full)
-        angles = positions[..., None, None] * speeds[None, None, None]
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        axis, head = (-1, (pairs, 2)) if self.interleaved else (-2, (2, pairs))
-        split = x.astype(scope.full).reshape(*x.shape[:2], self.heads, *head)
-        a, b = jnp.unstack(split, axis=axis)
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis)
-        return turned.reshape(x.shape).astype(scope.dtype)

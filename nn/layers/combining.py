@@ -15,7 +15,7 @@ from axonal.errors import ConfigError, PrecisionError, ShapeError, brief
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Axis, Layer, Pointwise
 from axonal.nn.layers.arithmetic import check_broadcast
-from axonal.nn.layers.shape import Rearrange, as_tuple
+from axonal.nn.layers.shape import Pad, Rearrange, as_tuple
 from axonal.nn.node import Node
 from axonal.nn.precision import is_float
 from axonal.nn.scope import Scope
@@ -35,7 +35,8 @@ class Concatenate(Rearrange):
     """Joins nodes of equal rank along an axis.
 
     A constant or parameter is repeated along its other axes of size 1, so that
-    `Parameter((1, 1, width))` puts one learned token before every sequence.
+    `Parameter((1, 1, width))` puts one learned token before every sequence. On an axis with a
+    mask, positions of a fixed number that are added at either end count as real.
     """
 
     axis: Axis = -1
@@ -43,6 +44,12 @@ class Concatenate(Rearrange):
     @property
     def mixed_axes(self) -> Sequence[Axis]:
         return (self.axis,)
+
+    def __call__(self, *inputs: Node) -> Node:
+        masked = [node for node in inputs if isinstance(node, Node) and node.masks]
+        if type(self) is Concatenate and (mask := _longer_mask(inputs, masked, self.axis)):
+            return ConcatenateMasked(self.axis, name=self.name)(*inputs, mask)
+        return super().__call__(*inputs)
 
     def forward(self, scope: Scope, first: Array, second: Array, *rest: Array) -> Array:
         inputs = in_one_dtype(scope, first, second, *rest)
@@ -58,6 +65,40 @@ class Concatenate(Rearrange):
                 raise ShapeError(f"the sizes must be equal on every axis but {self.axis!r}.")
             parts.append(jnp.broadcast_to(x, shape))
         return jnp.concatenate(parts, axis)
+
+
+class ConcatenateMasked(Concatenate):
+    """`Concatenate` along an axis with a mask. Its last input is the mask of the result."""
+
+    gives_mask = True
+
+    def forward(self, scope: Scope, first: Array, second: Array, *rest: Array) -> Array:
+        return super().forward(scope, first, second, *rest[:-1])
+
+
+def _longer_mask(inputs: Sequence[Node], masked: Sequence[Node], axis: Axis) -> Node | None:
+    """The mask of one masked node that is joined to others of fixed sizes, or else None."""
+    ranks = {len(node.shape) if isinstance(node, Node) else None for node in inputs}
+    if len(masked) != 1 or len(ranks) > 1 or len(inputs) < 2:
+        return None
+    (node,), shape = masked, masked[0].shape
+    for position, name in enumerate(shape):
+        if name in node.masks and axis in (name, position, position - len(shape)):
+            sizes: list[Any] = [other.shape[position] for other in inputs]
+            before, after = sizes[: inputs.index(node)], sizes[inputs.index(node) + 1 :]
+            if all(isinstance(size, int) for size in before + after):
+                return node.masks[name] >> Pad((sum(before), sum(after)), axis=1, value=1)
+    return None
+
+
+class StopGradient(Pointwise):
+    """Passes values on, and no gradient back."""
+
+    computes_in = "input"
+    keeps_values = True
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
 
 
 class Where(Pointwise):

@@ -15,7 +15,7 @@ _SELU_FLOOR = -1.7580993408473766
 class _Dropout(Pointwise):
     rate: float = 0.5
 
-    whole_channels: ClassVar[bool] = False
+    shared_axes: ClassVar[slice] = slice(0)  # Those along which one draw serves.
     computes_in = "input"
     floats_only = True
 
@@ -29,8 +29,7 @@ class _Dropout(Pointwise):
         if not scope.training or self.rate == 0:
             return x
         shape = list(x.shape)
-        if self.whole_channels:
-            shape[1:-1] = [1] * (x.ndim - 2)
+        shape[self.shared_axes] = [1] * len(shape[self.shared_axes])
         return self.drop(x, scope.bernoulli(1 - self.rate, shape))
 
 
@@ -41,7 +40,13 @@ class Dropout(_Dropout):
 class SpatialDropout(_Dropout):
     """Dropout of whole channels (the last axis): one draw serves all positions of an example."""
 
-    whole_channels = True
+    shared_axes = slice(1, -1)
+
+
+class StochasticDepth(_Dropout):
+    """Dropout of whole examples. At the end of a residual branch, it leaves the branch out."""
+
+    shared_axes = slice(1, None)
 
 
 class AlphaDropout(_Dropout):
@@ -55,4 +60,4 @@ class AlphaDropout(_Dropout):
 class FeatureAlphaDropout(AlphaDropout):
     """`AlphaDropout` of whole channels (the last axis)."""
 
-    whole_channels = True
+    shared_axes = slice(1, -1)

@@ -1,6 +1,7 @@
-"""Scaling by statistics of the data, which are kept in the weights."""
+"""Scaling by statistics of the data: fitted and kept in the weights, or published with a model."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from axonal.errors import ConfigError, ShapeError
@@ -11,6 +12,7 @@ UNFITTED = (
     "it has no statistics yet. Fit them with model.adapt(weights, dataset), or use the weights "
     "that fit returns."
 )
+_SCALED = 3  # Fractions below this are no photograph's pixels, but normalised ones are.
 
 
 class Scaling(Pointwise):
@@ -70,3 +72,30 @@ class Unstandardize(Scaling):
     def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
         mean, std = self.statistics(scope, x, group)
         return x * std + mean
+
+
+class ScalePixels(Pointwise):
+    """`(x - mean) / std` by channel, for pixels from 0 to 255. It refuses scaled ones."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    computes_in = "full"
+    floats_only = True
+
+    def check(self) -> None:
+        self.require("std", all(std > 0 for std in self.std), "above 0")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        if not len(self.mean) == len(self.std) == x.shape[-1]:
+            raise ShapeError("it needs a mean and a std for each channel, on the last axis.")
+        # Augmentation can make one dark image look scaled, so training refuses only a whole batch.
+        within = tuple(range(1, x.ndim))
+        small = (x.max(within) < _SCALED) & (x != jnp.round(x)).any(within)
+        scope.require(
+            ~small.all() if scope.training else ~small,
+            "it takes pixels from 0 to 255 and normalises them itself, but these look scaled "
+            "already. Pass them as they are in the file.",
+        )
+        mean, std = (np.array(v, scope.full, ndmin=x.ndim) for v in (self.mean, self.std))
+        return (x - mean) / std

@@ -2,32 +2,52 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Literal
 
 from axonal.errors import ShapeError, lookup
 from axonal.nn.graph.composite import Composite
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
-from axonal.nn.layers.arithmetic import Add
-from axonal.nn.layers.attention import Attention, RotaryPositions
-from axonal.nn.layers.dropout import Dropout
+from axonal.nn.layers.arithmetic import Add, Multiply
+from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.attention_pairs import TakesPairs, kind_of, pairs_among
+from axonal.nn.layers.dropout import Dropout, StochasticDepth
 from axonal.nn.layers.linear import Dense
-from axonal.nn.layers.normalization import LayerNorm
+from axonal.nn.layers.normalization import LayerNorm, RMSNorm
+from axonal.nn.layers.positions import RotaryPositions
 from axonal.nn.node import Node
 
 _ACTIVATIONS: dict[str, type[Layer]] = {"gelu": GELU, "relu": ReLU, "silu": SiLU}
 
 
-class _Attending(Composite):
+class _Attending(Composite, TakesPairs):
     """What the two layers below check alike."""
 
     heads: int
     kv_heads: int | None = dataclasses.field(default=None, kw_only=True)
-    rotary: bool = dataclasses.field(default=False, kw_only=True)
+    rotary: bool | RotaryPositions = dataclasses.field(default=False, kw_only=True)
 
     def check_attention(self, dropout: float) -> None:
         self.require_positive("heads", "kv_heads")
         self.require("kv_heads", self.heads % (self.kv_heads or 1) == 0, "a divisor of heads")
         self.require("dropout", 0 <= dropout < 1, "at least 0 and below 1")
+        valid = isinstance(self.rotary, bool | RotaryPositions)
+        self.require("rotary", valid, "True, False or an nn.RotaryPositions")
+
+    def __call__(self, *inputs: Node, **pairs: Node | None) -> Node:
+        """Add this layer to the graph. It takes the `bias`, `mask` and `segments` of `Attention`."""
+        for node in inputs:
+            if isinstance(node, Node) and node is not inputs[0] and kind_of(node):
+                raise ShapeError(
+                    f"{self!r} cannot attend to {node!r}.\nPass bias=, mask= and segments= by "
+                    "name. A mask of padding goes on the input, as nn.Input(..., mask=mask)."
+                )
+        return super().__call__(*inputs, **pairs)
+
+    def sort(self, *others: Node | None) -> tuple[list[Node], dict[str, Node]]:
+        """The sequences among the inputs after the first, and the others by name."""
+        given = list(filter(None, others))
+        return [n for n in given if not kind_of(n)], pairs_among(filter(kind_of, given)).given
 
     def width(self, x: Node, parts: int = 1) -> int:
         """The number of features of a sequence, which must split into `parts`."""
@@ -49,7 +69,8 @@ class MultiHeadAttention(_Attending):
     """Self-attention, `layer(x)`, or cross-attention, `layer(x, context)` or `layer(x, k, v)`.
 
     Inputs are `(batch, time, features)`, and masked keys get no weight. Inside are the `Dense`
-    layers `query`, `key`, `value` and `output`, around an `Attention` named `attend`.
+    layers `query`, `key`, `value` and `output`, around an `Attention` named `attend`. A call takes
+    its `bias=`, `mask=` and `segments=`.
 
     Attributes:
         head_size: The size of a head; by default the width of `x` divided by `heads`.
@@ -57,7 +78,8 @@ class MultiHeadAttention(_Attending):
         dropout: The share of attention weights that training drops.
         units: The width of the result; by default that of `x`.
         kv_heads: Fewer heads for keys and values, which groups of query heads then share.
-        rotary: Whether queries and keys pass through `RotaryPositions`.
+        rotary: Whether queries and keys pass through `RotaryPositions`, or one to take the options
+            from, as in `rotary=nn.RotaryPositions(base=500_000)`.
     """
 
     head_size: int | None = None
@@ -70,9 +92,13 @@ class MultiHeadAttention(_Attending):
         self.check_attention(self.dropout)
         self.require_positive("head_size", "units")
 
-    def build(self, x: Node, key: Node | None = None, value: Node | None = None) -> Node:
-        key = key or x
-        value = value or key
+    def build(
+        self, x: Node, key: Node | None = None, value: Node | None = None, *more: Node
+    ) -> Node:
+        sequences, pairs = self.sort(key, value, *more)
+        if len(sequences) > 2:
+            raise ShapeError(f"{self!r} takes at most three sequences: a query, a key and a value.")
+        key, value = (sequences or [x])[0], (sequences or [x])[-1]
         for node in (key, value):
             self.width(node)
         size = self.head_size or self.width(x, self.heads) // self.heads
@@ -81,19 +107,21 @@ class MultiHeadAttention(_Attending):
         key = key >> Dense(groups * size, self.use_bias, name="key")
         value = value >> Dense(groups * size, self.use_bias, name="value")
         if self.rotary:
-            query = query >> RotaryPositions(self.heads, name="query_rotary")
-            key = key >> RotaryPositions(groups, name="key_rotary")
-        y = Attention(self.heads, self.causal, self.dropout, name="attend")(query, key, value)
-        return y >> Dense(units, self.use_bias, name="output")
+            turn = RotaryPositions() if self.rotary is True else self.rotary
+            query = query >> dataclasses.replace(turn, heads=self.heads, name="query_rotary")
+            key = key >> dataclasses.replace(turn, heads=groups, name="key_rotary")
+        attend = Attention(self.heads, self.causal, self.dropout, name="attend")
+        return attend(query, key, value, **pairs) >> Dense(units, self.use_bias, name="output")
 
 
 class TransformerBlock(_Attending):
-    """Self-attention and then a two-layer perceptron, each with a residual and a `LayerNorm`.
+    """Self-attention and then a two-layer perceptron, each with a residual and a norm.
 
     The shape `(batch, time, features)` is kept. `block(x, context)` is a decoder block, which
     attends to `context` in between. The layers with weights are `attention/query`, `.../key`,
     `.../value`, `.../output`, `attention_norm`, `mlp_in`, `mlp_out` and `mlp_norm`, and in a
-    decoder also `cross_attention/...` and `cross_attention_norm`.
+    decoder also `cross_attention/...` and `cross_attention_norm`. A call's `bias=`, `mask=` and
+    `segments=` go to the self-attention.
 
     Attributes:
         hidden: The inner width of the perceptron.
@@ -102,7 +130,14 @@ class TransformerBlock(_Attending):
         dropout: The rate on the attention weights and on each branch's result.
         activation: `"gelu"`, `"relu"`, `"silu"` or a layer.
         epsilon: That of the norms.
+        norm: `LayerNorm` or, as in Llama, `RMSNorm`.
+        gated: Whether the perceptron multiplies `mlp_in` by the activation of a third layer,
+            `mlp_gate`. With `"silu"`, that is SwiGLU.
+        use_bias: Whether the dense layers and a `LayerNorm` have biases.
+        attention_dropout: The rate on the attention weights, where it differs from `dropout`.
+        stochastic_depth: The chance that training leaves a branch out for an example.
         causal, kv_heads, rotary: As in `MultiHeadAttention`, for the self-attention.
+        head_size: As in `MultiHeadAttention`.
     """
 
     hidden: int
@@ -111,24 +146,48 @@ class TransformerBlock(_Attending):
     dropout: float = 0.0
     activation: str | Layer = "gelu"
     epsilon: float = 1e-5
+    _: dataclasses.KW_ONLY
+    norm: Literal["layer", "rms"] = "layer"
+    gated: bool = False
+    use_bias: bool = True
+    head_size: int | None = None
+    attention_dropout: float | None = None
+    stochastic_depth: float = 0.0
 
     def check(self) -> None:
         self.check_attention(self.dropout)
-        self.require_positive("hidden")
+        self.require_positive("hidden", "head_size")
+        for option in "attention_dropout", "stochastic_depth":
+            rate = getattr(self, option)
+            valid = rate is None or (isinstance(rate, int | float) and 0 <= rate < 1)
+            self.require(option, valid, "at least 0 and below 1")
         self.require("epsilon", self.epsilon > 0, "above 0")
         self._activation()
 
-    def build(self, x: Node, context: Node | None = None) -> Node:
-        width = self.width(x, self.heads)
-        cross = MultiHeadAttention(self.heads, dropout=self.dropout, name="cross_attention")
+    def build(self, x: Node, context: Node | None = None, *more: Node) -> Node:
+        width = self.width(x, 1 if self.head_size else self.heads)
+        contexts, pairs = self.sort(context, *more)
+        if len(contexts) > 1:
+            raise ShapeError(f"{self!r} takes a sequence, and at most one more as its context.")
+        rate = self.dropout if self.attention_dropout is None else self.attention_dropout
+        cross = MultiHeadAttention(
+            self.heads, self.head_size, dropout=rate, use_bias=self.use_bias, name="cross_attention"
+        )
         own = dataclasses.replace(
             cross, causal=self.causal, kv_heads=self.kv_heads, rotary=self.rotary, name="attention"
         )
-        x = self._residual("attention", x, own)
-        if context is not None:
-            x = self._residual("cross_attention", x, lambda y: cross(y, context))
-        mlp = Dense(self.hidden, name="mlp_in") >> self._activation()
-        return self._residual("mlp", x, mlp >> Dense(width, name="mlp_out"))
+        x = self._residual("attention", x, lambda y: own(y, **pairs))
+        if contexts:
+            x = self._residual("cross_attention", x, lambda y: cross(y, *contexts))
+        out = Dense(width, self.use_bias, name="mlp_out")
+        return self._residual("mlp", x, lambda y: self._hidden(y) >> out)
+
+    def _hidden(self, x: Node) -> Node:
+        y = x >> Dense(self.hidden, self.use_bias, name="mlp_in")
+        if not self.gated:
+            return y >> self._activation()
+        gate = x >> Dense(self.hidden, self.use_bias, name="mlp_gate") >> self._activation()
+        return Multiply(name="mlp_product")(gate, y)
 
     def _activation(self) -> Layer:
         if isinstance(self.activation, str):
@@ -136,9 +195,12 @@ class TransformerBlock(_Attending):
         return as_layer(self.activation)
 
     def _residual(self, name: str, x: Node, branch: Callable[[Node], Node]) -> Node:
-        norm = LayerNorm(epsilon=self.epsilon, name=f"{name}_norm")
+        kind, shifts = (RMSNorm, False) if self.norm == "rms" else (LayerNorm, self.use_bias)
+        norm = kind(epsilon=self.epsilon, use_bias=shifts, name=f"{name}_norm")
         y = branch(norm(x) if self.norm_first else x)
         if self.dropout:
             y = y >> Dropout(self.dropout, name=f"{name}_dropout")
+        if self.stochastic_depth:
+            y = y >> StochasticDepth(self.stochastic_depth, name=f"{name}_depth")
         y = Add(name=f"{name}_residual")(x, y)
         return y if self.norm_first else norm(y)

@@ -76,7 +76,7 @@ def reading(path: FilePath) -> Iterator[Any]:
         if not resolved.is_file():
             raise CheckpointError("it is not a file." if resolved.exists() else "no such file.")
         try:
-            handle = safe_open(resolved, "np")
+            handle = safe_open(resolved, "np", backend="pread")  # A map would double the memory.
         except (SafetensorError, OSError) as error:
             raise CheckpointError(_diagnose(resolved, error)) from None
         with handle as file:

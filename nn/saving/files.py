@@ -42,8 +42,9 @@ def write_model(
     """As `save`, with `more` entries in the file's document."""
     container.check_path(path)
     check_model(model).check(weights)
-    policy = {role: getattr(model.precision, role).name for role in _ROLES}
+    policy: dict[str, Any] = {role: getattr(model.precision, role).name for role in _ROLES}
     policy |= {"tensorfloat32": True} if model.precision.tensorfloat32 else {}
+    policy |= {"widened": model.precision.widened} if model.precision.widened else {}
     tensors = flatten(weights)
     try:
         _check_pins(model.precision)
@@ -120,8 +121,9 @@ def flatten(weights: Weights) -> dict[str, Any]:
 
 
 def _check_pins(precision: Precision) -> Precision:
-    limits.check(len(precision.pinned), "pinned patterns")
-    for pattern in precision.pinned:
+    patterns = precision.pinned + precision.widened
+    limits.check(len(patterns), "pinned patterns")
+    for pattern in patterns:
         limits.check_name(pattern)
     return precision
 

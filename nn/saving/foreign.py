@@ -2,9 +2,11 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
+import jax
 import numpy as np
 
 from axonal.errors import ConfigError, DataError, ShapeError, columns, listing
@@ -12,13 +14,14 @@ from axonal.nn.host_arrays import HostArray, as_numbers
 from axonal.nn.layer import Layer
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from axonal.nn.model import Model
-from axonal.nn.saving import container
+from axonal.nn.saving import container, shards
 from axonal.nn.saving.files import check_model
 from axonal.nn.saving.layouts import Layouts
-from axonal.nn.weights import Weights
+from axonal.nn.weights import Weights, converted, on_device
 from axonal.report import Report, Table
 
-Rename = Mapping[str, str] | Callable[[str], str | None]
+Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str] | None]
+_Convert = Mapping[str, Callable[[HostArray], Any]]
 
 # What PyTorch and Keras call Axonal's variables.
 _ALIASES = {
@@ -30,6 +33,19 @@ _ALIASES = {
     "var": ("running_var", "moving_variance"),
 }
 _COLLECTIONS = ("params", "state", "batch_stats")
+
+
+class _Variable(NamedTuple):
+    part: str
+    layer: str
+    name: str
+    spec: Any
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.name}"
+
+
+_Takers = dict[_Variable, str]
 
 
 class Match(NamedTuple):
@@ -71,17 +87,18 @@ def import_weights(
     convert: Mapping[str, Callable[[HostArray], Any]] = {},
     weights: Weights | None = None,
 ) -> tuple[Weights, ImportReport]:
-    """Take weights by name from any safetensors file, or from a flat dict of arrays.
+    """Take weights by name from any safetensors files, or from a flat dict of arrays.
 
     The tensor `a.b.kernel`, with dots or slashes, fills `kernel` of the layer `a/b`. PyTorch's and
     Keras's names for variables are understood, and a kernel called `weight` is taken to have
     PyTorch's layout and is transposed. Values are cast to the model's policy.
 
     Args:
-        source: A path, or arrays by name.
+        source: A file, the index of its shards, a folder with either, or arrays by name.
         model: The model to fill.
         rename: `{old: new}` replacements, made in order within each tensor's name; or a function
-            that gives a tensor's new name, or `None` to skip it.
+            that gives a tensor's new name, or `None` to skip it. Several new names split a fused
+            tensor among those variables, as in `{"qkv": ("query", "key", "value")}`.
         convert: For a glob pattern of original names, a function such as `np.transpose` that
             gives the tensor in Axonal's layout. It takes the place of the automatic transposition.
         weights: The values of variables that are not found. Without it, all must be found.
@@ -89,43 +106,31 @@ def import_weights(
     Returns:
         The weights, and a report of what matched.
     """
-    base = check_model(model).init() if weights is None else weights
-    model.check(base)
+    specs = check_model(model).weight_specs
+    if weights is not None:
+        model.check(weights)
     tensors, ours = (source, False) if isinstance(source, Mapping) else _read(source)
     for pattern in convert:
         if not any(fnmatch.fnmatchcase(key, pattern) for key in tensors):
             raise ConfigError(f"convert: {pattern!r} matches none of {listing(tensors)}.")
-    keys = _renamed(tensors, rename or {})
-    layers = {name: layer for layer, name in model.graph.names.items()}
-    parts: list[dict[str, dict[str, Any]]] = [
-        {layer: dict(tree[layer]) for layer in tree} for tree in (base.params, base.state)
+    names, keys = list(tensors), _renamed(tensors, rename or {})
+    variables = [
+        _Variable(part, layer, name, spec)
+        for part in ("params", "state")
+        for layer, own in getattr(specs, part).items()
+        for name, spec in own.items()
     ]
-    matched, missing, wrong = {}, [], []
-    layouts = Layouts(model.graph)
-    for layer, arrays in (item for part in parts for item in part.items()):
-        for name, old in arrays.items():
-            variable = f"{layer}.{name}"
-            spellings = [_dotted(f"{layer}.{each}") for each in (name, *_ALIASES.get(name, ()))]
-            if (found := next((each for each in spellings if each in keys), None)) is None:
-                missing.append(variable)
-                continue
-            key = keys[found]
-            array, changes = as_numbers(tensors[key], f"tensor {key!r}"), []
-            if own := [convert[p] for p in convert if fnmatch.fnmatchcase(key, p)]:
-                given, array, changes = array, np.asarray(own[0](array)), ["converted"]
-                if name == "kernel" and found.endswith(".weight"):
-                    layouts.note_converted(given, array)
-            elif name == "kernel" and found.endswith(".weight"):
-                array, changes = _from_torch(array, layers[layer], key), ["transposed"]
-                layouts.note_transposed(layer, key, array)
-            elif not ours:
-                layouts.note_unchanged(layer, name, key)
-            if array.shape != old.shape:
-                wrong.append((variable, old.shape, key, " ".join([*changes, str(array.shape)])))
-            if not np.isfinite(array).all():
-                raise DataError(f"tensor {key!r} holds NaN or inf, so it cannot be {variable}.")
-            changes += [f"cast from {array.dtype}"] * (array.dtype != old.dtype)
-            arrays[name], matched[variable] = array, Match(key, tuple(changes))
+    takers = _takers(variables, keys)
+    taken = {variable for own in takers.values() for variable in own}
+    missing = [str(variable) for variable in variables if variable not in taken]
+    unused = tuple(key for key in names if key not in takers)
+
+    reader = _Reader(model, tensors, ours, convert)
+    # Reading a tensor takes room for a copy, so the largest go first, while little else is held.
+    for key in sorted(takers, key=lambda key: -sum(v.spec.size for v in takers[key])):
+        reader.read(key, takers[key])
+    wrong = [reader.wrong[variable] for variable in variables if variable in reader.wrong]
+    matched = {str(v): reader.matched[v] for v in variables if v in reader.matched}
     if wrong:
         raise ShapeError(
             "some tensors do not fit the variables of their name\n\n"
@@ -137,24 +142,29 @@ def import_weights(
             f"no tensor matches a variable.\nTensors: {listing(map(repr, keys))}.\n"
             f"Variables: {listing(missing)}.\nPass rename={{old: new}}, or name the layers alike."
         )
-    used = {match.tensor for match in matched.values()}
-    unused = tuple(key for key in tensors if key not in used)
     if missing and weights is None:
         raise ConfigError(
             f"some variables have no tensor: {listing(missing)}.\n"
             f"Unused tensors: {listing(map(repr, unused)) or 'none'}.\n"
             "Match them with rename={old: new}, or pass weights=model.init() to start them afresh."
         )
-    layouts.tell()
-    return model.cast(Weights(*parts)), ImportReport(matched, tuple(missing), unused)
+    reader.layouts.tell()
+    parts: dict[str, Any] = {"params": {}, "state": {}}
+    for v in variables:
+        array = reader.arrays[v] if v in taken else getattr(weights, v.part)[v.layer][v.name]
+        parts[v.part].setdefault(v.layer, {})[v.name] = array
+    placed = on_device(Weights(**parts), model.precision)
+    return placed, ImportReport(matched, tuple(missing), unused)
 
 
-def _read(path: container.FilePath) -> tuple[container.Tensors, bool]:
-    """A file's tensors, and whether Axonal wrote them."""
-    with container.reading(path) as file:
-        if container.is_ours(file):
-            return container.read_tensors(file, container.read_document(file)), True
-        return {name: file.get_tensor(name) for name in list(file.keys())}, False
+def _read(path: container.FilePath) -> tuple[Mapping[str, HostArray], bool]:
+    """The tensors at a path, and whether Axonal wrote them."""
+    entry = shards.find(container.check_path(path))
+    if entry.suffix != ".json":
+        with container.reading(entry) as file:
+            if container.is_ours(file):
+                return container.read_tensors(file, container.read_document(file)), True
+    return shards.Shards(entry), False
 
 
 def _dotted(name: str) -> str:
@@ -163,17 +173,95 @@ def _dotted(name: str) -> str:
 
 
 def _renamed(tensors: Mapping[str, Any], rename: Rename) -> dict[str, str]:
-    """Each tensor's original name, by its new one."""
+    """Each tensor's original name, by its new ones."""
     keys: dict[str, str] = {}
     for key in tensors:
-        new = rename(key) if callable(rename) else key
-        if new is None:
-            continue
-        for old, replacement in () if callable(rename) else rename.items():
-            new = new.replace(old, replacement)
-        if (first := keys.setdefault(_dotted(new), key)) != key:
-            raise ConfigError(f"the tensors {first!r} and {key!r} both get the name {new!r}.")
+        names = _several(rename(key) if callable(rename) else key)
+        for old, new in () if callable(rename) else rename.items():
+            changed = (name.replace(old, each) for name in names for each in _several(new))
+            names = list(dict.fromkeys(changed))
+        for name in names:
+            if (first := keys.setdefault(_dotted(name), key)) != key:
+                raise ConfigError(f"the tensors {first!r} and {key!r} both get the name {name!r}.")
     return keys
+
+
+def _several(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _takers(variables: Sequence[_Variable], keys: Mapping[str, str]) -> dict[str, _Takers]:
+    """For each tensor that is used, its variables in order, each with the name that matched."""
+    found = {}
+    for variable in variables:
+        aliases = variable.name, *_ALIASES.get(variable.name, ())
+        spellings = (_dotted(f"{variable.layer}.{each}") for each in aliases)
+        if spelling := next((each for each in spellings if each in keys), None):
+            found[spelling] = variable
+    takers: dict[str, _Takers] = {}
+    for name, key in keys.items():
+        if name in found:
+            takers.setdefault(key, {})[found[name]] = name
+    for name, key in keys.items():
+        if key in takers and name not in found:
+            raise ConfigError(f"the tensor {key!r} is to be split, but {name!r} is no variable.")
+    return takers
+
+
+class _Reader:
+    """Reads tensors one at a time, and puts each on the device before the next."""
+
+    def __init__(
+        self, model: Model, tensors: Mapping[str, Any], ours: bool, convert: _Convert
+    ) -> None:
+        self._precision, self._convert, self._ours = model.precision, convert, ours
+        self._take = cast(dict[str, Any], tensors).pop if ours else tensors.__getitem__
+        self._layers = {name: layer for layer, name in model.graph.names.items()}
+        self.layouts = Layouts(model.graph)
+        self.arrays: dict[_Variable, jax.Array] = {}
+        self.matched: dict[_Variable, Match] = {}
+        self.wrong: dict[_Variable, tuple[object, ...]] = {}
+
+    def read(self, key: str, takers: _Takers) -> None:
+        for variable, array in self._parts(key, takers).items():
+            with self._precision.scope():
+                self.arrays[variable] = jax.device_put(array).block_until_ready()
+
+    def _parts(self, key: str, takers: _Takers) -> dict[_Variable, HostArray]:
+        """The variables' values in their dtypes. A fused tensor is cut along its last axis."""
+        array, changes = self._in_our_layout(key, *next(iter(takers.items())))
+        parts = [array]
+        if len(takers) > 1:
+            ends = list(itertools.accumulate((1, *v.spec.shape)[-1] for v in takers))
+            parts, changes = np.split(np.atleast_1d(array), ends[:-1], -1), [*changes, "split"]
+        found = {}
+        for variable, part in zip(takers, parts, strict=True):
+            shape, dtype = variable.spec.shape, variable.spec.dtype
+            if part.shape != shape:
+                self.wrong[variable] = variable, shape, key, " ".join([*changes, str(part.shape)])
+                continue
+            if not np.isfinite(part).all():
+                raise DataError(f"tensor {key!r} holds NaN or inf, so it cannot be {variable}.")
+            found[variable] = converted(f"{variable.part}.{variable}", part, dtype)
+            recast = [f"cast from {part.dtype}"] * (part.dtype != dtype)
+            self.matched[variable] = Match(key, (*changes, *recast))
+        return found
+
+    def _in_our_layout(self, key: str, taker: _Variable, name: str) -> tuple[HostArray, list[str]]:
+        array = as_numbers(self._take(key), f"tensor {key!r}")
+        from_torch = taker.name == "kernel" and name.endswith(".weight")
+        if own := [f for pattern, f in self._convert.items() if fnmatch.fnmatchcase(key, pattern)]:
+            given, array = array, np.asarray(own[0](array))
+            if from_torch:
+                self.layouts.note_converted(given, array)
+            return array, ["converted"]
+        if from_torch:
+            array = _from_torch(array, self._layers[taker.layer], key)
+            self.layouts.note_transposed(taker.layer, key, array)
+            return array, ["transposed"]
+        if not self._ours:
+            self.layouts.note_unchanged(taker.layer, taker.name, key)
+        return array, []
 
 
 def _from_torch(array: HostArray, layer: Layer, key: str) -> HostArray:

@@ -53,7 +53,8 @@ def _flops(given: Named) -> int:
 
 
 def _accepts(site: Site[Attention]) -> bool:
-    return in_float32(site) and not (site.scope.training and site.layer.dropout)
+    plain = len(site.inputs) == 3 and in_float32(site)
+    return plain and not (site.scope.training and site.layer.dropout)
 
 
 def _run(site: Site[Attention]) -> Array:

@@ -1,0 +1,1 @@
+"""Continuing sequences of ids, with a cache that is derived from the graph."""

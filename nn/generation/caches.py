@@ -1,0 +1,115 @@
+"""The layers that look back in time, each as a step that keeps what it will need again.
+
+A step gets a chunk of each row's positions. The real ones come first, so no real position sees
+padding, and what padding writes to a cache is overwritten before it can be read.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.nn.kernels.kernel import Arrays, Site
+from axonal.nn.layer import Layer
+from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.convolution import Conv, DepthwiseConv, convolve
+from axonal.nn.layers.positions import LearnedPositions, Positions, RotaryPositions
+from axonal.nn.layers.recurrent import Carry, Recurrent
+from axonal.nn.quantization import Int8, int8_scope
+from axonal.nn.scope import Scope
+
+Cache = tuple[Array, ...]
+"""Arrays that start with the batch axis. Given an empty one, a step makes its first, of zeros."""
+
+
+class Chunk(NamedTuple):
+    """Where each row's positions start, how many are real, and how many a cache has room for."""
+
+    starts: Array
+    counts: Array
+    capacity: int
+
+    def positions(self, length: int) -> Array:
+        return self.starts[:, None] + jnp.arange(length, dtype=jnp.int32)[None]
+
+
+Step = Callable[[Site[Any], Cache, Chunk], tuple[Arrays, Cache]]
+
+
+def _attention(site: Site[Attention], cache: Cache, chunk: Chunk) -> tuple[Array, Cache]:
+    query, *new, _ = site.layer.by_head(site.scope, *site.inputs)
+    (batch, length), positions = query.shape[:2], chunk.positions(query.shape[1])
+    # With the heads before the positions, the products read the cache as it lies.
+    cache = cache or tuple(
+        jnp.zeros((batch, x.shape[2], chunk.capacity, x.shape[3]), x.dtype) for x in new
+    )
+    rows = jnp.arange(batch, dtype=jnp.int32)[:, None]
+    cache = tuple(
+        old.at[rows, :, positions].set(x, mode="drop", unique_indices=True)
+        for old, x in zip(cache, new, strict=True)
+    )
+    allowed = positions[..., None] >= jnp.arange(chunk.capacity, dtype=jnp.int32)[None, None]
+    key, value = (x.swapaxes(1, 2) for x in cache)
+    y = site.layer.mix(site.scope, query / math.sqrt(query.shape[-1]), key, value, allowed)
+    return y.reshape(batch, length, -1), cache
+
+
+def _positions(site: Site[Positions], cache: Cache, chunk: Chunk) -> tuple[Array, Cache]:
+    (x,) = site.inputs
+    last = jnp.maximum(chunk.starts + chunk.counts - 1, 0)[:, None]
+    return site.layer.at(site.scope, x, jnp.minimum(chunk.positions(x.shape[1]), last)), ()
+
+
+def _recurrence(site: Site[Recurrent], cache: Cache, chunk: Chunk) -> tuple[Arrays, Cache]:
+    kept: list[Carry] = []
+
+    def recur(scope: Scope, x: Array, first: Carry, _: object) -> tuple[Carry, Array]:
+        rest = tuple(range(1, x.ndim - 1))
+        begun = jnp.expand_dims(chunk.starts > 0, rest)
+        carry = tuple(jnp.where(begun, a, b) for a, b in zip(cache or first, first, strict=True))
+        real = jnp.arange(len(x), dtype=jnp.int32)[:, None] < chunk.counts[None]
+        carry, outputs = site.layer.recur(scope, x, carry, real.reshape(len(x), *begun.shape))
+        kept.append(carry)
+        return carry, outputs
+
+    return site.layer.run(site.scope, site.inputs[0], site.inputs[1:], recur), kept[0]
+
+
+def _convolution(
+    site: Site[Conv | DepthwiseConv], cache: Cache, chunk: Chunk
+) -> tuple[Array, Cache]:
+    (x,), geometry = site.inputs, site.layer.geometry(site.inputs[0].shape)
+    reach = geometry.spans[0] - 1
+    (earlier,) = cache or (jnp.zeros((len(x), reach, *x.shape[2:]), x.dtype),)
+    joined = jnp.concatenate([earlier, x], 1)
+    kernel, bias = site.layer.variables(site.scope, x)
+    y = convolve(joined, kernel, geometry._replace(padding=((0, 0), *geometry.padding[1:])))
+    latest = jax.vmap(lambda row, n: jax.lax.dynamic_slice_in_dim(row, n, reach))
+    return y if bias is None else y + bias, (latest(joined, chunk.counts),)
+
+
+# By `forward`, since a subclass with its own may compute something else.
+_STEPS: dict[object, Step] = {
+    Attention.forward: _attention,
+    LearnedPositions.forward: _positions,
+    RotaryPositions.forward: _positions,
+    Recurrent.forward: _recurrence,
+    Conv.forward: _convolution,
+    DepthwiseConv.forward: _convolution,
+}
+
+
+def unwrapped(layer: Layer) -> Layer:
+    """The layer that says what is computed, however its weights are stored."""
+    return layer.layer if isinstance(layer, Int8) else layer
+
+
+def step_of(layer: Layer) -> Step | None:
+    """How a layer of this kind goes on from its cache, if it has one."""
+    step = _STEPS.get(type(unwrapped(layer)).forward)
+    if step is None or not isinstance(layer, Int8):
+        return step
+    return lambda site, *rest: step(Site(layer.layer, int8_scope(site.scope), site.inputs), *rest)

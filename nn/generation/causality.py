@@ -1,0 +1,209 @@
+"""Which calls of a graph look back in time, and the proof that none looks ahead."""
+
+import dataclasses
+import math
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from axonal.errors import AxonalError, ConfigError, listing
+from axonal.nn.execution import compiler
+from axonal.nn.execution.lowering import Group
+from axonal.nn.generation.caches import step_of, unwrapped
+from axonal.nn.graph import building, surgery
+from axonal.nn.graph.graph import Graph, walk
+from axonal.nn.graph.shape_inference import concrete
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.layer import Layer
+from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.combining import Lambda
+from axonal.nn.layers.convolution import Conv, DepthwiseConv
+from axonal.nn.layers.recurrent import Recurrent
+from axonal.nn.layers.shape import Select
+from axonal.nn.node import Call, Input, Node
+from axonal.nn.precision import Precision
+from axonal.nn.weights import Weights
+
+_TRIAL_LENGTH = 6
+_MIXES = (
+    "its result at a position depends on other positions, or on the position's number.\n"
+    "Only causal attention, recurrent layers, causal convolutions and the built-in layers of "
+    "positions can go on from a cache."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class CausalGraph:
+    """A graph from ids to scores for the next id.
+
+    Attributes:
+        time: The name of the ids' axis.
+        cached: The calls that need more than their own position.
+        tail: The calls that no cached one depends on, which only the last position needs.
+        doubtful: The calls that do not say whether they keep positions apart, or may be mistaken.
+    """
+
+    graph: Graph
+    ids: Input
+    time: str
+    cached: tuple[Call, ...]
+    tail: frozenset[Call]
+    doubtful: tuple[Call, ...]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "CausalGraph":
+        """The analysis of a graph, or an error that names the layer which is not causal."""
+        if len(graph.outputs) > 1:
+            raise ConfigError(
+                f"generate needs one output, but this model has {listing(graph.outputs)}.\n"
+                "Take the one with the scores, as with model.up_to(name)."
+            )
+        graph = _of_any_length(graph)
+        ids, (output,) = _ids(graph), graph.outputs.values()
+        time, cached, doubtful = str(ids.shape[1]), [], []
+        summaries: set[Node] = set()  # They stand for all positions so far.
+        for call in graph.calls:
+            along = [node for node in call.inputs if time in node.shape]
+            if summaries.intersection(call.inputs):
+                if along:
+                    _refuse(graph, call, "it gives each position a summary of all of them.")
+                summaries.update(call.outputs)
+            elif along:
+                summaries.update(node for node in call.outputs if time not in node.shape)
+                if _looks_back(graph, call, time):
+                    cached.append(call)
+                elif _is_doubtful(graph, call, time):
+                    doubtful.append(call)
+        if output.dtype is not None or output.shape[1:-1] not in ((), (time,)):
+            raise ConfigError(
+                "generate needs scores for the next id, of shape (batch, time, ids) or (batch, "
+                f"ids), but this model gives {output.shape} {output.dtype or 'float'}."
+            )
+        body = walk(node for call in cached for node in call.outputs)[1]
+        tail = frozenset(graph.calls).difference(body)
+        return cls(graph, ids, time, tuple(cached), tail, tuple(doubtful))
+
+    @property
+    def masks(self) -> list[Input]:
+        """The inputs that are masks."""
+        inputs = self.graph.inputs.values()
+        return [mask for mask in inputs if any(mask in node.masks.values() for node in inputs)]
+
+    def try_doubtful(self, precision: Precision, weights: Weights) -> None:
+        """Run each doubtful call on a sequence, and on its positions one by one."""
+        for call in self.doubtful:
+            try:
+                apart = self._keeps_apart(call, precision, weights)
+            except AxonalError:
+                apart = False
+            if not apart:
+                _refuse(self.graph, call, _MIXES)
+
+    def _keeps_apart(self, call: Call, precision: Precision, weights: Weights) -> bool:
+        rng, sizes = np.random.default_rng(0), {None: 2, self.time: _TRIAL_LENGTH}
+        values: dict[Node, HostArray] = {}
+        for node in call.inputs:
+            drawn = rng.uniform(0.25, 2, concrete(node.shape, sizes))
+            drawn = drawn if node.dtype is None else drawn > 1
+            values[node] = drawn.astype(compiler.entry_dtype(node, precision))
+            values |= dict.fromkeys(node.masks.values(), np.ones((2, _TRIAL_LENGTH), bool))
+
+        def run(given: dict[Node, HostArray]) -> list[HostArray]:
+            placed, group = jax.device_put(list(given.values())), Group((call,))
+            own = dict(zip(given, placed, strict=True))
+            found = compiler.run_group(self.graph, precision, weights, group, own)
+            return [np.asarray(y, np.float64) for y in found]
+
+        def one(node: Node, x: HostArray, position: int) -> HostArray:
+            wanted: dict[Any, slice] = {None: slice(1), self.time: slice(position, position + 1)}
+            return x[tuple(wanted.get(axis, slice(None)) for axis in node.shape)]
+
+        whole, tolerance = run(values), math.sqrt(jnp.finfo(precision.compute).eps)
+        for position in range(_TRIAL_LENGTH):
+            parts = run({node: one(node, x, position) for node, x in values.items()})
+            for node, y, part in zip(call.outputs, whole, parts, strict=True):
+                y, scale = one(node, y, position), np.abs(np.nan_to_num(y)).max()
+                if y.shape != part.shape or not np.allclose(y, part, 0, tolerance * scale, True):
+                    return False
+        return True
+
+
+def _refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
+    error = ConfigError(
+        f"generate needs a causal model, and layer {graph.name(call)!r} is not: {problem}"
+    )
+    error.layer = graph.name(call)
+    raise error from None
+
+
+def _ids(graph: Graph) -> Input:
+    masks = {mask for node in graph.inputs.values() for mask in node.masks.values()}
+    data = [node for node in graph.inputs.values() if node not in masks]
+    match [node for node in data if node.default is None] or data:
+        case [ids] if len(ids.shape) == 2 and ids.dtype is not None and ids.dtype.kind in "iu":
+            if not any(mask.call for mask in masks):
+                return ids
+    raise ConfigError(
+        "generate needs a model on ids, as nn.Input('ids', (None, 'time'), 'int32'), with a plain "
+        f"mask or none.\nThis one takes {listing(map(repr, graph.inputs.values()))}."
+    )
+
+
+def _of_any_length(graph: Graph) -> Graph:
+    """The same layers on ids of any length, so that each node shows where its time axis is."""
+    ids = _ids(graph)
+    if isinstance(ids.shape[1], str):
+        return graph
+
+    def connect(call: Call, inputs: tuple[Node, ...]) -> Node:
+        try:
+            return building.connect(call.layer, inputs)
+        except AxonalError:
+            _refuse(graph, call, f"it works on exactly {ids.shape[1]} positions, all at once.")
+
+    outputs = surgery.rebuild(graph, {ids: Input(ids.name, (None, "time"), ids.dtype)}, connect)
+    return Graph(outputs, graph.names)
+
+
+def _looks_back(graph: Graph, call: Call, time: str) -> bool:
+    """Whether a call needs a cache. One of such a kind that also looks ahead is refused."""
+    layer, first = unwrapped(call.layer), call.inputs[0]
+    along = [time in node.shape for node in call.inputs]
+    if not step_of(call.layer) or first.shape[1] != time:
+        return False
+    if isinstance(layer, Attention):
+        if not any(along[1:]):
+            return False
+        if not layer.causal:
+            _refuse(graph, call, "it attends to later positions too. It needs causal=True.")
+    elif isinstance(layer, Recurrent) and layer.reverse:
+        _refuse(graph, call, "it reads the sequence from its end.")
+    elif isinstance(layer, Conv | DepthwiseConv):
+        geometry = layer.geometry(concrete(first.shape, {None: 1, time: 1 << 16}))
+        if geometry.strides[0] > 1 or geometry.padding[0] != (geometry.spans[0] - 1, 0):
+            _refuse(graph, call, "it needs padding='causal' and a stride of 1.")
+    if sum(along) != (3 if isinstance(layer, Attention) else 1) or along[3:]:
+        _refuse(graph, call, "its bias, mask or segments cannot be continued.")
+    return True
+
+
+def _is_doubtful(graph: Graph, call: Call, time: str) -> bool:
+    """Whether only a trial can show that a call keeps positions apart. One that cannot is refused."""
+    layer = unwrapped(call.layer)
+    if type(layer) is Select and layer.index == -1:
+        return False
+    if any(node.shape.count(time) != 1 for node in call.outputs):
+        _refuse(graph, call, _MIXES)
+    declared = layer.mixed_axes
+    if declared is None:
+        return True
+    for node in (node for node in call.inputs if time in node.shape):
+        if {time, node.axis(time), node.axis(time) - len(node.shape)}.intersection(declared):
+            _refuse(graph, call, _MIXES)
+    return not _is_built_in(layer)
+
+
+def _is_built_in(layer: Layer) -> bool:
+    return type(layer).__module__.startswith("axonal.") and not isinstance(layer, Lambda)

@@ -1,0 +1,161 @@
+"""A causal graph as one compiled step: a chunk of ids in, and the scores for the next id out."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from axonal.nn.execution import compiler
+from axonal.nn.execution.boundary import Boundary
+from axonal.nn.execution.graph_pass import Taps
+from axonal.nn.execution.lowering import Group, lower
+from axonal.nn.execution.xla import compiler_options
+from axonal.nn.generation.caches import Cache, Chunk, step_of
+from axonal.nn.generation.causality import CausalGraph
+from axonal.nn.graph.graph import Graph
+from axonal.nn.graph.shape_inference import concrete
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.kernels.kernel import Arrays, Kernel, Site
+from axonal.nn.kernels.patterns import Chain
+from axonal.nn.layer import Layer
+from axonal.nn.layers.attention import Attention
+from axonal.nn.node import Call, Node
+from axonal.nn.plan import Plan
+from axonal.nn.precision import Precision
+from axonal.nn.weights import Weights, abstract
+
+# Prompts go in by chunks of this length, so their own lengths compile nothing.
+CHUNK = 64
+
+_Caches = list[Cache]
+
+
+class Decoder:
+    """A graph's step, compiled for each number of rows, length of chunk and size of cache."""
+
+    def __init__(self, graph: Graph, precision: Precision, platform: str) -> None:
+        self.causal, self._precision = CausalGraph.of(graph), precision
+        self.boundary = Boundary(self.causal.graph, precision)
+        self._lowering = lower(self.causal.graph, Plan(fast="*"), platform, "inference")
+        self._attends = any(isinstance(call.layer, Attention) for call in self.causal.cached)
+        self._empty = functools.cache(self._cache_specs)
+        self._program = functools.cache(self._compile)
+
+    def start(self, weights: Weights, rows: int, length: int) -> "Decoding":
+        """Empty caches for so many sequences, of up to this length."""
+        capacity = max(CHUNK, 1 << (length - 1).bit_length()) * self._attends
+        caches = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._empty(rows, capacity))
+        program = functools.partial(self._program, capacity, rows)
+        return Decoding(program, weights, caches, np.zeros(rows, np.int32))
+
+    def _arguments(self, caches: object, rows: int, length: int) -> tuple[object, ...]:
+        weights = abstract(self.causal.graph, self._precision)
+        ids = jax.ShapeDtypeStruct((rows, length), np.int32)
+        return weights, caches, ids, jax.ShapeDtypeStruct((2, rows), np.int32)
+
+    def _cache_specs(self, rows: int, capacity: int) -> _Caches:
+        arguments = self._arguments([()] * len(self.causal.cached), rows, 1)
+        caches: _Caches = jax.eval_shape(functools.partial(self._step, capacity), *arguments)[1]
+        return caches
+
+    def _compile(self, capacity: int, rows: int, length: int) -> "_Program":
+        step = jax.jit(functools.partial(self._step, capacity), inline=True)
+        jaxpr = step.trace(*self._arguments(self._empty(rows, capacity), rows, length)).jaxpr.jaxpr
+        options = compiler_options(jaxpr, self._lowering.platform)
+        return jax.jit(step, donate_argnums=1, compiler_options=options)
+
+    def _step(
+        self, capacity: int, weights: Weights, caches: _Caches, ids: Array, places: Array
+    ) -> tuple[Array, _Caches]:
+        """`places` holds where each row's chunk starts, and how many of its ids are real."""
+        causal, chunk = self.causal, Chunk(places[0], places[1], capacity)
+        kept = dict(zip(causal.cached, caches, strict=True))
+
+        def from_cache(call: Call, site: Site[Layer]) -> Arrays:
+            step = step_of(call.layer)
+            assert step
+            outputs, kept[call] = step(site, kept[call], chunk)
+            return outputs
+
+        def regroup(group: Group) -> Iterator[Group]:
+            if not kept.keys() & group.calls:
+                yield group
+            elif group.calls[1:]:
+                yield from (inner for part in group.otherwise for inner in regroup(part))
+            else:
+                run = functools.partial(from_cache, *group.calls)
+                yield Group(group.calls, Kernel("cached", Chain(Layer), run))
+
+        def last(node: Node, x: Array) -> Array:
+            if causal.time not in node.shape or x.shape[axis := node.axis(causal.time)] == 1:
+                return x
+            at = jnp.expand_dims(jnp.maximum(chunk.counts - 1, 0), range(1, x.ndim))
+            return jnp.take_along_axis(x, at, axis)
+
+        groups = tuple(inner for group in self._lowering.groups for inner in regroup(group))
+        result = compiler.run(
+            causal.graph,
+            self._precision,
+            weights,
+            self._inputs(ids),
+            lowering=dataclasses.replace(self._lowering, groups=groups),
+            taps=Taps(inputs=lambda c, i, x: last(c.inputs[i], x) if c in causal.tail else x),
+        )
+        ((output,), (scores,)) = (
+            causal.graph.outputs.values(),
+            jax.tree.leaves(result.outputs(causal.graph, self._precision)),
+        )
+        scores = last(output, scores).reshape(len(ids), -1).astype(self._precision.full)
+        return scores, list(kept.values())
+
+    def _inputs(self, ids: Array) -> dict[str, Array]:
+        """The ids, masks of one position that fit a chunk and its tail alike, and the defaults."""
+        causal, inputs = self.causal, {}
+        sizes = collections.defaultdict(lambda: 1, {None: len(ids), causal.time: ids.shape[1]})
+        for name, node in causal.graph.inputs.items():
+            if node in causal.masks:
+                inputs[name] = jnp.ones((len(ids), 1), bool)
+            elif node is not causal.ids:
+                dtype = self.boundary.dtypes[name]
+                inputs[name] = jnp.full(concrete(node.shape, sizes), node.default or 0, dtype)
+        return inputs | {causal.ids.name: ids}
+
+
+_Program = Callable[[Weights, _Caches, HostArray, HostArray], tuple[Array, _Caches]]
+
+
+@dataclasses.dataclass
+class Decoding:
+    """Some sequences under way."""
+
+    _program: Callable[[int], _Program]
+    _weights: Weights
+    _caches: _Caches
+    _lengths: HostArray
+
+    def read(self, prompts: list[HostArray]) -> HostArray:
+        """Take in a prompt for each row, and give the scores for the id after it."""
+        lengths, scores = np.array([len(prompt) for prompt in prompts], np.int32), None
+        total = -(-lengths.max() // CHUNK) * CHUNK
+        ids = np.stack([np.pad(prompt, (0, total - len(prompt)), "edge") for prompt in prompts])
+        for start in range(0, total, CHUNK):
+            counts = np.clip(lengths - start, 0, CHUNK)
+            found = self._advance(ids[:, start : start + CHUNK], counts)
+            scores = found if scores is None else np.where(counts[:, None] > 0, found, scores)
+        assert scores is not None
+        return scores
+
+    def append(self, ids: HostArray) -> HostArray:
+        """Take in one more id for each row, and give the scores for the next."""
+        return self._advance(ids[:, None], np.ones_like(self._lengths))
+
+    def _advance(self, ids: HostArray, counts: HostArray) -> HostArray:
+        places, program = np.stack([self._lengths, counts]), self._program(ids.shape[1])
+        scores, self._caches = program(self._weights, self._caches, ids.astype(np.int32), places)
+        self._lengths = self._lengths + counts
+        return np.asarray(scores)

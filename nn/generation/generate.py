@@ -1,0 +1,168 @@
+"""`generate`: checking the prompts, and the loop from one id to the next."""
+
+import numbers
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from axonal import memory
+from axonal.errors import ConfigError, DataError, ShapeError
+from axonal.guidance import guided
+from axonal.nn import host_arrays
+from axonal.nn.execution import fit_scalers, sharing
+from axonal.nn.generation.decoder import Decoder
+from axonal.nn.generation.sampling import Sampling
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.layers.activations import Softmax
+from axonal.nn.layers.positions import LearnedPositions
+from axonal.nn.model import Model
+from axonal.nn.weights import Weights, check_seed, on_device
+
+_MOST_ROWS = 32  # More prompts take turns, which bounds the caches' memory.
+_decoders: weakref.WeakKeyDictionary[Model, dict[str, Decoder]] = weakref.WeakKeyDictionary()
+
+
+@guided
+def generate(
+    model: Model,
+    weights: Weights,
+    ids: Iterable[Any],
+    steps: int,
+    *,
+    temperature: float = 0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop: int | Iterable[int] | None = None,
+    seed: int = 0,
+) -> list[HostArray]:
+    """Continue prompts with a causal model, and give the new ids of each.
+
+    Each position is computed once: attention keeps its keys and values, a recurrent layer its
+    state, and a causal convolution its latest inputs. A model that is not causal is refused.
+
+    Args:
+        model: From `(batch, time)` ids to logits or a `Softmax`, for each position or the last.
+        weights: The model's weights.
+        ids: A list of prompts of any lengths, without padding.
+        steps: The most ids to add to each.
+        temperature: 0 takes the likeliest id. Above it, ids are drawn from
+            `softmax(logits / temperature)`.
+        top_k: Draw only from so many of the likeliest ids.
+        top_p: Draw only from the fewest likeliest ids whose probabilities reach this sum.
+        stop: An id, or several, that end a sequence. It is the last of that sequence's ids.
+        seed: With a prompt's place in the list, it decides the draws.
+    """
+    if not isinstance(model, Model):
+        raise ConfigError(f"generate takes an nn.Model first, but got {type(model).__name__}.")
+    model.check(weights)
+    fit_scalers.require_fitted(model.graph, weights)
+    if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 1:
+        raise ConfigError(f"steps must be a whole number above 0, but is {steps!r}.")
+    sampling, seed = Sampling(temperature, top_k, top_p), check_seed(seed)
+    weights = on_device(weights, model.precision)
+    leaves = jax.tree.leaves(weights) or [jax.numpy.zeros(())]
+    platform = next(iter(leaves[0].devices())).platform
+    with model.precision.scope(), memory.explaining(platform, lambda: "Pass fewer prompts."):
+        decoder = _decoder(model, platform)
+        decoder.causal.try_doubtful(model.precision, weights)
+        prompts, stops = _prompts(decoder, ids, steps), _stops(model, stop)
+        written: list[HostArray] = []
+        for first in range(0, len(prompts), _MOST_ROWS):
+            some = prompts[first : first + _MOST_ROWS]
+            rngs = [np.random.default_rng([seed, first + row]) for row in range(len(some))]
+            written += _continue(decoder, weights, some, int(steps), stops, sampling, rngs)
+    return written
+
+
+def _decoder(model: Model, platform: str) -> Decoder:
+    own, graph, precision = _decoders.setdefault(model, {}), model.graph, model.precision
+    if platform not in own:
+        key = sharing.joined([sharing.by_value(graph, precision)], Decoder, platform)
+        own[platform] = sharing.shared(key, lambda: Decoder(graph, precision, platform))
+    return own[platform]
+
+
+def _prompts(decoder: Decoder, ids: Any, steps: int) -> list[HostArray]:
+    """The prompts as arrays of valid ids, which leave room for so many more."""
+    causal, usage = decoder.causal, "ids is a list of prompts, each a list of ids"
+    if isinstance(ids, str | dict) or hasattr(ids, "keys") or not isinstance(ids, Iterable):
+        raise DataError(f"{usage}, but is {type(ids).__name__}. From a tokenizer, pass its ids.")
+    prompts = []
+    for number, given in enumerate(ids):
+        if isinstance(given, str):
+            raise DataError(f"{usage}, but prompt {number} is text. Pass it through a tokenizer.")
+        prompt = host_arrays.as_numbers(given, f"prompt {number}")
+        if prompt.ndim != 1:
+            fix = " For one prompt, pass [ids]." * (prompt.ndim == 0)
+            raise ShapeError(f"{usage}, but prompt {number} has shape {prompt.shape}.{fix}")
+        if not prompt.size:
+            raise DataError(f"prompt {number} is empty. Start it with at least one id.")
+        column = {causal.ids.name: prompt[:, None]}
+        column |= {mask.name: np.ones((len(prompt), 1), bool) for mask in causal.masks}
+        checked = decoder.boundary.on_host(
+            column, lambda _, n=number: lambda at: f"position {at[0]} of prompt {n}"
+        )
+        prompts.append(checked[causal.ids.name].ravel())
+    longest = max(map(len, prompts), default=0)
+    for call in causal.cached:
+        # The last new id is never read, and so needs no position.
+        if isinstance(call.layer, LearnedPositions) and longest + steps - 1 > call.layer.max_length:
+            raise ShapeError(
+                f"layer {causal.graph.name(call)!r} has {call.layer.max_length} positions, too few "
+                f"for {steps} steps after a prompt of {longest}.\nShorten one or the other."
+            )
+    return prompts
+
+
+def _stops(model: Model, stop: Any) -> set[int]:
+    (output,) = model.graph.outputs.values()
+    stops = [] if stop is None else np.ravel([*stop] if isinstance(stop, set) else stop).tolist()
+    if not all(type(each) is int and each in range(int(output.shape[-1] or 0)) for each in stops):
+        raise ConfigError(
+            f"stop is an id below {output.shape[-1]}, or a list of them, but is {stop!r}."
+        )
+    return set(stops)
+
+
+def _continue(
+    decoder: Decoder,
+    weights: Weights,
+    prompts: list[HostArray],
+    steps: int,
+    stops: set[int],
+    sampling: Sampling,
+    rngs: Sequence[np.random.Generator],
+) -> list[HostArray]:
+    rows = 1 << (len(prompts) - 1).bit_length()  # So that few sizes compile.
+    decoding = decoder.start(weights, rows, max(map(len, prompts)) + steps - 1)
+    scores = decoding.read(prompts + [prompts[0][:1]] * (rows - len(prompts)))
+    latest = np.full(rows, prompts[0][0], np.int32)
+    written: list[list[int]] = [[] for _ in prompts]
+    going = list(range(len(prompts)))
+    for step in range(steps):
+        for row in going:
+            latest[row] = sampling.choose(_logits(decoder, scores[row], written[row]), rngs[row])
+            written[row].append(int(latest[row]))
+        going = [row for row in going if written[row][-1] not in stops]
+        if not going or step + 1 == steps:
+            break
+        # A finished row goes on with a valid id, which the one that it stopped at need not be.
+        scores = decoding.append(np.where(np.isin(range(rows), going), latest, prompts[0][0]))
+    return [np.array(own, np.int32) for own in written]
+
+
+def _logits(decoder: Decoder, scores: HostArray, written: list[int]) -> HostArray:
+    if not np.isfinite(scores.max()):
+        raise DataError(
+            f"the model's scores are not finite after the new ids {written[-8:]}.\n"
+            "Pass the prompt with all its new ids to model.predict, which names an id that the "
+            "model cannot take, or to model.activations."
+        )
+    (output,) = decoder.causal.graph.outputs.values()
+    if output.call and isinstance(output.call.layer, Softmax):
+        with np.errstate(divide="ignore"):
+            return np.log(scores)
+    return scores

@@ -1,0 +1,48 @@
+"""From scores to the next id. It is NumPy, so that no setting compiles anything."""
+
+import dataclasses
+import math
+import numbers
+
+import numpy as np
+
+from axonal.errors import ConfigError, warn
+from axonal.nn.host_arrays import HostArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """The options of `generate` of the same names, applied in this order."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+
+    def __post_init__(self) -> None:
+        temperature, k, p = self.temperature, self.top_k, self.top_p
+        if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
+            raise ConfigError(f"temperature must be a number from 0 up, but is {temperature!r}.")
+        if k is not None and not (isinstance(k, numbers.Integral) and int(k) > 0):
+            raise ConfigError(f"top_k must be a whole number above 0, but is {k!r}.")
+        if p is not None and not (isinstance(p, numbers.Real) and 0 < float(p) <= 1):
+            raise ConfigError(f"top_p must be above 0 and at most 1, but is {p!r}.")
+        if not temperature and (k or 1, p or 1) != (1, 1):
+            warn(
+                "at temperature 0 the likeliest id is always taken, so top_k and top_p do nothing.\n"
+                "To sample, pass temperature=1 or the like."
+            )
+
+    def choose(self, logits: HostArray, rng: np.random.Generator) -> int:
+        """An id for one row of logits."""
+        if not self.temperature:
+            return int(logits.argmax())
+        with np.errstate(over="ignore"):
+            odds = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+        if self.top_k and self.top_k < len(odds):
+            odds[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
+        if self.top_p and self.top_p < 1:
+            ordered = np.sort(odds[odds > 0])[::-1]
+            sums = ordered.cumsum()
+            odds[odds < ordered[np.searchsorted(sums, self.top_p * sums[-1])]] = 0
+        sums = odds.cumsum()
+        return int(np.searchsorted(sums, rng.random() * sums[-1], "right"))

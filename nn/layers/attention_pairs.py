@@ -1,0 +1,98 @@
+"""What attention may be told about pairs of positions, besides which positions are real.
+
+These are further inputs of the layer. Their dtypes and ranks tell them apart, so a model file
+needs nothing more than the order of the inputs.
+"""
+
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from jax import Array
+
+from axonal.errors import ShapeError
+from axonal.nn.layer import Layer
+from axonal.nn.node import Node
+from axonal.nn.precision import is_float
+
+T = TypeVar("T", Array, Node)
+
+_FORMS = {
+    "bias": (4, "floating, of shape (batch or 1, heads or 1, queries, keys)"),
+    "mask": (3, "bool, of shape (batch or 1, queries, keys)"),
+    "segments": (2, "integers, of shape (batch, time)"),
+}
+_PADDING = "\nA mask of padding goes on the input, as nn.Input(..., mask=mask)."
+
+
+class Pairs(NamedTuple, Generic[T]):
+    """A term for each score, which pairs may attend, and the sequence of each position."""
+
+    bias: T | None = None
+    mask: T | None = None
+    segments: T | None = None
+
+    @property
+    def given(self) -> dict[str, T]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+def kind_of(value: Array | Node) -> str | None:
+    """The field of `Pairs` that an input fills, or None for a sequence of features."""
+    if value.dtype is None or is_float(value.dtype):
+        return "bias" if len(value.shape) == 4 else None
+    return "mask" if value.dtype == np.bool_ else "segments"
+
+
+def pairs_among(inputs: Iterable[T]) -> Pairs[T]:
+    """The inputs that follow the sequences, each in its place."""
+    found: dict[str, T] = {}
+    for value in inputs:
+        if (kind := kind_of(value)) is None or kind in found:
+            raise ShapeError("it has too many inputs. Pass bias=, mask= and segments= by name.")
+        found[kind] = require(kind, value)
+    return Pairs(**found)
+
+
+def require(kind: str, value: T) -> T:
+    """`value`, if it has the dtype and rank of this field of `Pairs`."""
+    rank, form = _FORMS[kind]
+    if not hasattr(value, "shape") or kind_of(value) != kind or len(value.shape) != rank:
+        found = repr(value) if isinstance(value, Node) else f"shape {np.shape(value)}"
+        raise ShapeError(f"{kind}= must be {form}, but is {found}.{_PADDING * (kind == 'mask')}")
+    return value
+
+
+def check_sizes(pairs: Pairs[Array], batch: int, heads: int, queries: int, keys: int) -> None:
+    """Raise unless all that is given covers these scores."""
+    wanted = {"bias": (batch, heads, queries, keys), "mask": (batch, queries, keys)}
+    for kind, value in pairs.given.items():
+        if kind == "segments":
+            fits = value.shape[1] == queries == keys
+        else:
+            *outer, last = zip(value.shape, wanted[kind], strict=True)
+            fits = last[0] == last[1] and all(own in (1, size) for own, size in outer)
+        if not fits:
+            raise ShapeError(f"{kind}= must be {_FORMS[kind][1]}, to fit the query and the key.")
+
+
+class TakesPairs(Layer):
+    """A layer that is applied as `layer(x, bias=..., mask=..., segments=...)`."""
+
+    def __call__(
+        self,
+        *inputs: Node,
+        bias: Node | None = None,
+        mask: Node | None = None,
+        segments: Node | None = None,
+    ) -> Node:
+        """Add this layer to the graph.
+
+        Args:
+            bias: Added to the scaled scores: `(batch or 1, heads or 1, queries, keys)`.
+            mask: True where a query may see a key: `(batch or 1, queries, keys)`.
+            segments: For sequences packed in one row, an integer for each position, `(batch,
+                time)`. A position sees only those with its own number.
+        """
+        named = Pairs[Node](bias, mask, segments).given
+        return super().__call__(*inputs, *(require(kind, node) for kind, node in named.items()))

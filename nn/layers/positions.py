@@ -1,0 +1,120 @@
+"""Layers that tell the positions of `(batch, time, features)` apart."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from axonal.errors import ShapeError
+from axonal.nn.initializers import Init
+from axonal.nn.layers import attention_pairs
+from axonal.nn.layers.attention import OnSequences
+from axonal.nn.node import Node
+from axonal.nn.scope import Scope
+
+
+class Positions(OnSequences):
+    """A function of each step's features and of its position."""
+
+    def positions(self, scope: Scope, x: Array) -> Array:
+        """Each step's place among the real ones, so that padding on the left shifts nothing."""
+        real = self.real_steps(scope, x)
+        if real is None:
+            return jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+        return jnp.cumsum(real, 1, jnp.int32) - real.astype(jnp.int32)
+
+    def at(self, scope: Scope, x: Array, positions: Array) -> Array:
+        """The result for steps at these positions, `(batch or 1, time)`."""
+        raise NotImplementedError
+
+
+class LearnedPositions(Positions):
+    """Adds a learned vector for each position, counting real positions only.
+
+    With `layer(x, segments=numbers)`, each of the sequences that are packed in a row starts at 0.
+    """
+
+    max_length: int
+    embedding_init: Init = "uniform"
+
+    computes_in = "full"
+
+    def check(self) -> None:
+        self.require_positive("max_length")
+
+    def __call__(self, *inputs: Node, segments: Node | None = None) -> Node:
+        """Add this layer to the graph. `segments` is as for `Attention`."""
+        return super().__call__(*inputs, *[segments] if segments else [])
+
+    def forward(self, scope: Scope, x: Array, segments: Array | None = None) -> Array:
+        positions, length = self.positions(scope, x), x.shape[1]
+        if segments is not None:
+            positions = scope.index(self._within(scope, x, segments), self.max_length)
+        elif not isinstance(length, int):  # An exported model learns the length when it runs.
+            positions = scope.index(positions, self.max_length)
+        elif length > self.max_length:
+            raise ShapeError(
+                f"the sequence has {length} positions, but max_length is {self.max_length}. "
+                "Shorten the sequences, or raise max_length."
+            )
+        return self.at(scope, x, positions)
+
+    def at(self, scope: Scope, x: Array, positions: Array) -> Array:
+        table = scope.param("embedding", (self.max_length, x.shape[2]), self.embedding_init)
+        return x + table.at[positions].get(mode="promise_in_bounds")
+
+    def _within(self, scope: Scope, x: Array, segments: Array) -> Array:
+        """The number of earlier real steps of each step's own sequence, and 0 for padding."""
+        if attention_pairs.require("segments", segments).shape != x.shape[:2]:
+            raise ShapeError("segments= needs a number for each position.")
+        steps, real = jnp.arange(x.shape[1]), self.real_steps(scope, x)
+        before = (segments[:, :, None] == segments[:, None]) & (steps[:, None] > steps[None])[None]
+        if real is not None:
+            before &= real[:, None] & real[:, :, None]
+        return before.sum(-1, dtype=jnp.int32)
+
+
+class RotaryPositions(Positions):
+    """Turns pairs of features by angles that grow with the position, counting real ones only.
+
+    Applied to queries and keys, it makes their products depend on the distance between them.
+
+    Attributes:
+        heads: The number of heads that share the last axis. Each is turned alike.
+        base: Pair `i` of a head of size `n` turns by `base ** (-2 * i / n)` per position.
+        interleaved: Whether neighbours form the pairs, in place of a head's two halves.
+        stretch: For a longer context, the factor by which all pairs, or each, turn more slowly.
+    """
+
+    heads: int = 1
+    base: float = 10000.0
+    interleaved: bool = False
+    stretch: float | tuple[float, ...] = 1.0
+
+    computes_in = "input"
+
+    def check(self) -> None:
+        self.require_positive("heads")
+        self.require("base", 0 < self.base < math.inf, "above 0")
+        factors = self.stretch if isinstance(self.stretch, tuple) else (self.stretch,)
+        valid = all(type(factor) in (int, float) and 0 < factor < math.inf for factor in factors)
+        self.require("stretch", valid, "a number above 0, or one for each pair")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return self.at(scope, x, self.positions(scope, x))
+
+    def at(self, scope: Scope, x: Array, positions: Array) -> Array:
+        pairs, left = divmod(x.shape[2], 2 * self.heads)
+        if left:
+            raise ShapeError(f"the width must split into {self.heads} head(s) of an even size.")
+        if np.shape(self.stretch) not in ((), (pairs,)):
+            raise ShapeError(f"a head has {pairs} pairs, so stretch needs that many factors.")
+        speeds = (self.base ** -(np.arange(pairs) / pairs) / self.stretch).astype(scope.full)
+        angles = positions.astype(scope.full)[..., None, None] * speeds[None, None, None]
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        axis, head = (-1, (pairs, 2)) if self.interleaved else (-2, (2, pairs))
+        split = x.astype(scope.full).reshape(*x.shape[:2], self.heads, *head)
+        a, b = jnp.unstack(split, axis=axis)
+        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis)
+        return turned.reshape(x.shape).astype(scope.dtype)

@@ -1,0 +1,101 @@
+"""What a family's file is given and gives, and the parts that several of them share."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from axonal.nn.layer import Layer
+from axonal.nn.layers.activations import GELU, ReLU, SiLU
+from axonal.nn.layers.dropout import Dropout
+from axonal.nn.layers.linear import Dense, Embedding, TiedProjection
+from axonal.nn.layers.shape import Select
+from axonal.nn.node import Input, Node
+from axonal.nn.published.config import Config
+from axonal.nn.published.pixels import Pixels
+
+T = TypeVar("T")
+
+Names = Mapping[str, str | tuple[str, ...]]
+"""For a regular expression that starts a tensor's name, what takes its place: a layer's or a
+variable's name, several of them for a fused tensor, or none for one that is not needed."""
+
+_TANH_GELU = functools.partial(GELU, approximate=True)
+_ACTIVATIONS: dict[str, Callable[..., Layer]] = {
+    "gelu": GELU,
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "relu": ReLU,
+    "silu": SiLU,
+    "swish": SiLU,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A published model, and what the user wants of it.
+
+    Attributes:
+        tensors: The names of the published tensors.
+        classes: The size of a new head, in place of the published one.
+        pixels: How an image model's input is prepared, if that is published.
+    """
+
+    config: Config
+    tensors: Collection[str]
+    classes: int | None
+    pixels: Pixels | None
+
+    def task(self, known: Mapping[str, T]) -> T:
+        """What the published class stands for. The first of those known is the default."""
+        by_list = {(name,): task for name, task in known.items()}
+        return self.config.choice("architectures", next(iter(by_list)), by_list)
+
+    def activation(self, key: str, default: str, name: str | None = "mlp_activation") -> Layer:
+        return self.config.choice(key, default, _ACTIVATIONS)(name=name)
+
+    def head(self, *, use_bias: bool = True) -> Layer:
+        """The classifier: a new one, or the published one."""
+        labels = len(self.config.get("id2label", {})) or self.config.get("num_labels", 2)
+        return Dense(self.classes or labels, use_bias, name="head")
+
+    def has(self, pattern: str) -> bool:
+        return any(re.search(pattern, name) for name in self.tensors)
+
+
+class Blueprint(NamedTuple):
+    """A graph, with where its weights come from. The first entry of `names` that fits counts."""
+
+    output: Node
+    names: Names
+    prefix: str = ""  # What may come before all of those.
+
+    def rename(self, tensor: str) -> Sequence[str]:
+        """The variables that a tensor fills. One that nothing expects keeps its name."""
+        bare = tensor.removeprefix(self.prefix)
+        for pattern, new in self.names.items():
+            if found := re.match(rf"(?:{pattern})(?=\.|$)", bare):
+                names = (new,) if isinstance(new, str) else new
+                return [found.expand(name) + bare[found.end() :] for name in names]
+        return [f"unexpected.{tensor}"]
+
+
+def ids_input() -> Input:
+    """The ids of a text model, with a mask that may be left out."""
+    mask = Input("mask", (None, "time"), bool, default=True)
+    return Input("ids", (None, "time"), "int32", mask=mask)
+
+
+def decoder_output(request: Request, task: str, x: Node, table: Embedding, *, tied: bool) -> Node:
+    """A causal model's hidden states, its class by the last real position, or its next ids."""
+    tied = request.config.get("tie_word_embeddings", tied)
+    if request.classes or task == "class":
+        return x >> Select(-1, "time", name="last") >> request.head(use_bias=False)
+    if task == "states":
+        return x
+    return x >> (TiedProjection(table) if tied else Dense(table.vocabulary, False, name="head"))
+
+
+def dropped(x: Node, rate: float, name: str) -> Node:
+    return x >> Dropout(rate, name=name) if rate else x

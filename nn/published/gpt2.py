@@ -1,0 +1,55 @@
+"""GPT-2."""
+
+from axonal.nn.layers.linear import Embedding
+from axonal.nn.layers.normalization import LayerNorm
+from axonal.nn.layers.positions import LearnedPositions
+from axonal.nn.layers.transformer import TransformerBlock
+from axonal.nn.published.family import Blueprint, Names, Request, decoder_output, dropped, ids_input
+
+_TASKS = {"GPT2LMHeadModel": "ids", "GPT2Model": "states", "GPT2ForSequenceClassification": "class"}
+_FUSED = "query", "key", "value"
+_DENSE = {"attn.c_proj": "attention.output", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
+
+# Its matrices are (in, out) already, and a tensor called `kernel` is not transposed.
+_NAMES: Names = {
+    "wte": "embedding",
+    "wpe": "positions",
+    r"h.(\d+).ln_1": r"h\1.attention_norm",
+    r"h.(\d+).ln_2": r"h\1.mlp_norm",
+    r"h.(\d+).attn.c_attn.weight": tuple(rf"h\1.attention.{part}.kernel" for part in _FUSED),
+    r"h.(\d+).attn.c_attn": tuple(rf"h\1.attention.{part}" for part in _FUSED),
+    **{rf"h.(\d+).{old}.weight": rf"h\1.{new}.kernel" for old, new in _DENSE.items()},
+    **{rf"h.(\d+).{old}": rf"h\1.{new}" for old, new in _DENSE.items()},
+    r"h.\d+.attn.(masked_)?bias": (),  # The causal mask.
+    "ln_f": "norm",
+    "lm_head|score": "head",
+}
+
+
+def build(request: Request) -> Blueprint:
+    config, task = request.config, request.task(_TASKS)
+    config.only(
+        scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False
+    )
+    # Scores are always summed in float32, and the summary is a head of a class that is refused.
+    config.harmless(
+        "n_ctx reorder_and_upcast_attn summary_type summary_use_proj summary_activation "
+        "summary_proj_to_labels summary_first_dropout"
+    )
+    width, epsilon = config.get("n_embd", 768), config.get("layer_norm_epsilon", 1e-5)
+    table = Embedding(config.get("vocab_size", 50257), width, name="embedding")
+    x = ids_input() >> table >> LearnedPositions(config.get("n_positions", 1024), name="positions")
+    x = dropped(x, config.get("embd_pdrop", 0.1), "dropout")
+    for number in range(config.get("n_layer", 12)):
+        x >>= TransformerBlock(
+            config.get("n_head", 12),
+            config.get("n_inner", 4 * width),
+            causal=True,
+            dropout=config.get("resid_pdrop", 0.1),
+            attention_dropout=config.get("attn_pdrop", 0.1),
+            activation=request.activation("activation_function", "gelu_new"),
+            epsilon=epsilon,
+            name=f"h{number}",
+        )
+    x >>= LayerNorm(epsilon=epsilon, name="norm")
+    return Blueprint(decoder_output(request, task, x, table, tied=True), _NAMES, "transformer.")

@@ -1,0 +1,84 @@
+"""Llama, and the models that are published under its name."""
+
+import numpy as np
+
+from axonal.nn.layers.linear import Embedding
+from axonal.nn.layers.normalization import RMSNorm
+from axonal.nn.layers.positions import RotaryPositions
+from axonal.nn.layers.transformer import TransformerBlock
+from axonal.nn.published.config import Config
+from axonal.nn.published.family import Blueprint, Names, Request, decoder_output, ids_input
+
+_TASKS = {
+    "LlamaForCausalLM": "ids",
+    "LlamaModel": "states",
+    "LlamaForSequenceClassification": "class",
+}
+_BLOCK = {
+    "input_layernorm": "attention_norm",
+    "self_attn.q_proj": "attention.query",
+    "self_attn.k_proj": "attention.key",
+    "self_attn.v_proj": "attention.value",
+    "self_attn.o_proj": "attention.output",
+    "post_attention_layernorm": "mlp_norm",
+    "mlp.gate_proj": "mlp_gate",
+    "mlp.up_proj": "mlp_in",
+    "mlp.down_proj": "mlp_out",
+}
+_NAMES: Names = {
+    "embed_tokens": "embedding",
+    **{rf"layers.(\d+).{old}": rf"h\1.{new}" for old, new in _BLOCK.items()},
+    r".*rotary_emb.inv_freq": (),
+    "norm": "norm",
+    "lm_head|score": "head",
+}
+
+
+def build(request: Request) -> Blueprint:
+    config, task = request.config, request.task(_TASKS)
+    use_bias = config.get("attention_bias", False)
+    if config.get("mlp_bias", False) != use_bias:
+        config.refuse("mlp_bias", "It must equal attention_bias.")
+    config.only(rope_interleaved=False)
+    # Rotary positions have no end, and pretraining_tp only ordered the sums.
+    config.harmless("max_position_embeddings pretraining_tp is_llama_config")
+    width, heads = config.get("hidden_size", 4096), config.get("num_attention_heads", 32)
+    size, epsilon = config.get("head_dim", width // (heads or 1)), config.get("rms_norm_eps", 1e-6)
+    table = Embedding(config.get("vocab_size", 32000), width, name="embedding")
+    x, rotary = ids_input() >> table, _rotary(config, size)
+    for number in range(config.get("num_hidden_layers", 32)):
+        x >>= TransformerBlock(
+            heads,
+            config.get("intermediate_size", 11008),
+            causal=True,
+            activation=request.activation("hidden_act", "silu"),
+            epsilon=epsilon,
+            norm="rms",
+            gated=True,
+            use_bias=use_bias,
+            head_size=size,
+            kv_heads=config.get("num_key_value_heads", heads),
+            rotary=rotary,
+            attention_dropout=config.get("attention_dropout", 0.0),
+            name=f"h{number}",
+        )
+    x >>= RMSNorm(epsilon=epsilon, name="norm")
+    return Blueprint(decoder_output(request, task, x, table, tied=False), _NAMES, "model.")
+
+
+def _rotary(config: Config, size: int) -> RotaryPositions:
+    rope = config.within("rope_scaling" if config.raw("rope_scaling") else "rope_parameters")
+    base = rope.get("rope_theta", config.get("rope_theta", 10000.0))
+    kinds = {kind: kind for kind in ("default", "linear", "llama3")}
+    kind = rope.choice("rope_type", rope.choice("type", "default", kinds), kinds)
+    if kind == "default":
+        return RotaryPositions(base=base)
+    factor = rope.get("factor", 1.0)
+    if kind == "linear":
+        return RotaryPositions(base=base, stretch=factor)
+    # Pairs that turn often within the first context stay, slow ones stretch, and the rest blend.
+    context = rope.get("original_max_position_embeddings", 8192)
+    turns = context * base ** -(np.arange(0, size, 2) / size) / (2 * np.pi)
+    bounds = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
+    stretch = 1 / np.interp(turns, bounds, (1 / factor, 1))
+    return RotaryPositions(base=base, stretch=tuple(stretch.tolist()))
