@@ -53,6 +53,7 @@ nav:
       - layers.md
       - precision.md
       - saving.md
+      - pretrained.md
   - Data:
       - data.md
       - tables.md

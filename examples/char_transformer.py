@@ -52,8 +52,8 @@ pairs = next(iter(held_out.batch(len(held_out))))
 bigram = -np.log(counts / counts.sum(1, keepdims=True))[pairs.x, pairs.y].mean()
 print(f"Held-out loss in nats: {run.history['val_loss'][-1]:.3f}; a bigram model: {bigram:.3f}")
 
-rng, written = np.random.default_rng(0), list(ids[cut : cut + CONTEXT])
-for _ in range(400):
-    logits = model.predict(run.weights, [written[-CONTEXT:]])[0, -1]
-    written.append(np.argmax(logits / 0.7 + rng.gumbel(size=len(logits))))  # At temperature 0.7.
-print(f"\n{''.join(alphabet[written[:CONTEXT]])}|{''.join(alphabet[written[CONTEXT:]])}")
+# The model has seen only CONTEXT positions, so each prompt and its continuation stay within them.
+prompts = pairs.x[:6, :16]
+written = nn.generate(model, run.weights, prompts, CONTEXT - 16, temperature=0.7)
+for prompt, rest in zip(prompts, written, strict=True):
+    print(repr(f"{''.join(alphabet[prompt])}|{''.join(alphabet[rest])}"))

@@ -1,8 +1,9 @@
-from contract import SEQUENCE, Row
+from contract import SEQUENCE, Row, Typed
 
 from axonal import nn
 
 CONTEXT = (None, "keys", 2)
+SEGMENTS = Typed((None, "time"), "int32")
 
 ROWS = [
     Row(nn.Attention(2), [SEQUENCE, CONTEXT, CONTEXT], SEQUENCE),
@@ -10,4 +11,11 @@ ROWS = [
     Row(nn.RotaryPositions(), [SEQUENCE], SEQUENCE),
     Row(nn.MultiHeadAttention(2, causal=True), [SEQUENCE], SEQUENCE, 80),
     Row(nn.TransformerBlock(2, 4), [SEQUENCE], SEQUENCE, 136),
+    Row(
+        nn.Attention(2),
+        [SEQUENCE, (None, 2, "time", "time"), Typed((None, "time", "time"), "bool"), SEGMENTS],
+        SEQUENCE,
+        wire=lambda layer, x, *pairs: layer(x, x, x, *pairs),
+        ranges={"x3": (0, 2)},
+    ),
 ]

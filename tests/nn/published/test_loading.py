@@ -1,0 +1,126 @@
+"""`pretrained` on folders that are written here, with no peer and no network."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from axonal import nn
+from axonal.errors import CheckpointError, ConfigError, DataError
+
+LLAMA = {"model_type": "llama", "hidden_size": 4, "num_attention_heads": 2, "vocab_size": 5}
+LLAMA |= {"num_hidden_layers": 0, "tie_word_embeddings": True, "rms_norm_eps": 1e-9}
+TABLE = np.random.default_rng(0).standard_normal((5, 4), np.float32)
+TENSORS = {"model.embed_tokens.weight": TABLE, "model.norm.weight": np.full(4, 2, np.float32)}
+VIT = {"model_type": "vit", "hidden_size": 3, "num_hidden_layers": 0, "image_size": 2}
+VIT |= {"patch_size": 1}
+VIT_TENSORS = {
+    "embeddings.patch_embeddings.projection.weight": np.eye(3).reshape(3, 3, 1, 1),
+    "embeddings.patch_embeddings.projection.bias": np.zeros(3),
+    "embeddings.cls_token": np.zeros((1, 1, 3)),
+    "embeddings.position_embeddings": np.zeros((1, 5, 3)),
+    "layernorm.weight": np.ones(3),
+    "layernorm.bias": np.zeros(3),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(config=LLAMA, tensors=TENSORS, processor=None):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        save_file(tensors, tmp_path / "model.safetensors")
+        if processor:
+            (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+        return tmp_path
+
+    return write
+
+
+def test_a_folder_gives_ordinary_layers_that_save_and_load(write):
+    folder = write(tensors=TENSORS | {"lm_head.weight": TABLE})
+    nn.save(folder / "ours", *nn.pretrained(str(folder)))
+    model, weights = nn.load(folder / "ours")
+    normed = 2 * TABLE[[3, 1]] / np.sqrt(np.mean(TABLE[[3, 1]] ** 2, 1, keepdims=True))
+    np.testing.assert_allclose(model.predict(weights, [[3, 1]])[0], normed @ TABLE.T, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_folder_needs_no_peer_and_no_hub(write):
+    hidden = "sys.modules.update(dict.fromkeys(['torch', 'transformers', 'huggingface_hub']))"
+    script = f"import sys; {hidden}; from axonal import nn; nn.pretrained(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, write()], check=True)
+
+
+def test_a_new_head_reads_the_last_real_position_and_stays_in_float32(write):
+    folder = write(LLAMA | {"tie_word_embeddings": False}, TENSORS | {"lm_head.weight": TABLE})
+    model, weights = nn.pretrained(folder, "bfloat16", classes=3)
+    kinds = {
+        name: [(a.shape, a.dtype.name) for a in w.values()] for name, w in weights.params.items()
+    }
+    assert kinds["head"] == [((4, 3), "float32")]
+    assert kinds["embedding"] == [((5, 4), "bfloat16")]
+    found = model.predict(weights, {"ids": [[1, 2, 0], [1, 1, 2]], "mask": [[1, 1, 0], [1, 1, 1]]})
+    np.testing.assert_array_equal(*found)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "t5"}, "model_type='t5'.*\nSupported: 'bert', 'gpt2'"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling in .* has rope_type='yarn'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"sliding_window": 128}, "sliding_window=128"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config="),
+        ({"hidden_act": "mish", "num_hidden_layers": 1}, "hidden_act='mish'"),
+        ({"hidden_size": "4"}, "hidden_size='4'"),
+        ({"mlp_bias": True}, "mlp_bias=True"),
+        ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights=False"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
+        ({"architecture": "resnet50d"}, "architecture='resnet50d'"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(write, change, message):
+    with pytest.raises(ConfigError, match=message):
+        nn.pretrained(write(LLAMA | change))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (TENSORS | {"model.layers.0.mlp.up_proj.weight": TABLE}, "no layer takes 'model.layers.0"),
+        (TENSORS | {"lm_head.weight": 2 * TABLE}, "no layer takes 'lm_head.weight'"),
+        ({"model.embed_tokens.weight": TABLE}, "no tensor: norm.scale"),
+        (TENSORS | {"model.norm.weight": np.ones(3)}, r"norm.scale +\(4,\)"),
+    ],
+)
+def test_weights_that_do_not_fit_their_configuration_are_refused(write, tensors, message):
+    with pytest.raises(CheckpointError, match=message):
+        nn.pretrained(write(tensors=tensors))
+
+
+def test_a_pickle_a_file_and_a_missing_folder_are_refused(write):
+    folder = write()
+    with pytest.raises(CheckpointError, match="Pass the folder"):
+        nn.pretrained(folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="no such folder"):
+        nn.pretrained(str(folder / "absent"))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="is a pickle"):
+        nn.pretrained(folder)
+
+
+def test_an_image_model_normalises_pixels_itself_and_refuses_scaled_ones(write):
+    processor = {"size": 2, "image_mean": [0.2, 0.4, 0.6], "image_std": [0.5, 0.25, 1]}
+    model, weights = nn.pretrained(write(VIT, VIT_TENSORS, processor))
+    image = np.full((1, 2, 2, 3), 102, np.uint8)
+    found = model.activations(weights, image, "patches")["patches"]
+    np.testing.assert_allclose(found[0, 0, 0], [0.4, 0, -0.2], atol=1e-6)
+    assert model.predict(weights, 0 * image).shape == (1, 5, 3)
+    with pytest.raises(DataError, match="pixels from 0 to 255"):
+        model.predict(weights, image / 255)
+    with pytest.raises(ConfigError, match="do_center_crop=True"):
+        nn.pretrained(write(VIT, VIT_TENSORS, processor | {"do_center_crop": True}))

@@ -1,0 +1,176 @@
+"""Each family's outputs and gradients against those of transformers or timm."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from axonal import nn
+from axonal.errors import CheckpointError
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _peers():
+    for name in "torch", "transformers", "timm":
+        globals()[name] = pytest.importorskip(name)
+
+
+torch = transformers = timm = None
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = SIZES | {"intermediate_size": 24, "vocab_size": 30, "pad_token_id": 0}
+GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 4, "vocab_size": 30, "pad_token_id": 0}
+GPT2 |= {"bos_token_id": 1, "eos_token_id": 1}
+VIT = SIZES | {"intermediate_size": 24, "image_size": 12, "patch_size": 4}
+RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+TINY = [
+    ("GPT2LMHeadModel", GPT2),
+    ("GPT2ForSequenceClassification", GPT2 | {"n_inner": 9, "activation_function": "relu"}),
+    (
+        "LlamaForCausalLM",
+        TEXT | {"num_key_value_heads": 2, "head_dim": 8, "rope_parameters": LLAMA3},
+    ),
+    ("LlamaModel", TEXT | {"attention_bias": True, "mlp_bias": True}),
+    ("BertModel", TEXT),
+    ("BertForMaskedLM", TEXT),
+    ("BertForSequenceClassification", TEXT | {"num_labels": 3}),
+    ("BertForTokenClassification", TEXT),
+    ("ViTForImageClassification", VIT),
+    ("ViTModel", VIT | {"num_channels": 1}),
+    ("ResNetForImageClassification", RESNET | {"downsample_in_bottleneck": True}),
+    ("ResNetModel", RESNET | {"layer_type": "basic", "downsample_in_first_stage": True}),
+]
+
+
+def randomised(peer):
+    """Fresh biases are 0 and scales 1, which would hide a mistaken name."""
+    for name, tensor in peer.state_dict().items():
+        if tensor.is_floating_point() and tensor.ndim == 1:
+            tensor.uniform_(*(0.5, 1.0) if "var" in name or "weight" in name else (-0.3, 0.3))
+        elif tensor.is_floating_point() and tensor.ndim < 4:
+            tensor.normal_(0, 0.3)
+    return peer.eval()
+
+
+def text(peer, model):
+    """A padded batch for each side."""
+    rng = np.random.default_rng(0)
+    mask = np.arange(9) < np.array([[9], [4], [1]])
+    ours = {"ids": rng.integers(1, 30, mask.shape) * mask, "mask": mask}
+    ours |= {"types": rng.integers(2, size=mask.shape)} if "types" in model.graph.inputs else {}
+    names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
+    output = peer(**{names[name]: torch.tensor(x).long() for name, x in ours.items()})[0]
+    return ours, output, mask[..., None] if output.ndim == 3 else 1
+
+
+def images(peer, shape, mean=0.0, std=1.0):
+    x = np.random.default_rng(0).uniform(0, 1 if std == 1 else 255, (2, *shape))
+    output = peer(torch.tensor((x - mean) / std).float().permute(0, 3, 1, 2))
+    output = output if torch.is_tensor(output) else output[0]
+    return x, output.permute(0, 2, 3, 1) if output.ndim == 4 else output, 1
+
+
+def assert_alike(peer, model, weights, batch, reload, tolerance=2e-4):
+    """`reload` gives our weights for a peer's, and so puts its gradients in our layout."""
+    inputs, output, real = batch
+    expected = output.detach().numpy()
+    gap = np.abs(model.predict(weights, inputs) - expected) * real
+    assert gap.max() < tolerance * np.abs(expected).max()
+
+    direction = np.float32(np.random.default_rng(1).standard_normal(expected.shape) * real)
+    (output * torch.tensor(direction)).sum().backward()
+    for parameter in peer.parameters():
+        parameter.data = parameter.data * 0 if parameter.grad is None else parameter.grad
+    theirs = reload().params
+
+    def projected(params, inputs):
+        return (model.apply(weights.replace(params=params), inputs) * direction).sum()
+
+    ours = jax.jit(jax.grad(projected))(weights.params, inputs)
+    largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(theirs))
+    for layer, arrays in theirs.items():
+        for name, grad in arrays.items():
+            bound = 10 * tolerance * (np.abs(grad).max() + 1e-3 * largest)
+            assert np.abs(ours[layer][name] - grad).max() <= bound, (layer, name)
+
+
+def through_transformers(peer, folder):
+    peer.save_pretrained(folder, max_shard_size="4KB" if peer.num_parameters() < 1e5 else "200MB")
+    return nn.pretrained(folder)
+
+
+def through_timm(peer, folder):
+    settings = {
+        "architecture": peer.pretrained_cfg["architecture"],
+        "num_classes": peer.num_classes,
+    }
+    (folder / "config.json").write_text(json.dumps(settings))
+    tensors = {name: np.array(x.numpy(), order="C") for name, x in peer.state_dict().items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return nn.pretrained(folder)
+
+
+def downloaded(name):
+    try:
+        return nn.pretrained(name)
+    except CheckpointError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize(("kind", "settings"), TINY, ids=[kind for kind, _ in TINY])
+def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
+    torch.manual_seed(0)
+    peer = getattr(transformers, kind)
+    peer = randomised(peer(peer.config_class(**settings)))
+    model, weights = through_transformers(peer, tmp_path / "weights")
+    assert len(list(tmp_path.glob("weights/*.safetensors"))) > 1
+    if "ids" in model.graph.inputs:
+        batch = text(peer, model)
+    else:
+        batch = images(peer, (12, 12, peer.config.num_channels))
+    if kind in ("GPT2LMHeadModel", "LlamaForCausalLM"):
+        assert_generates_alike(peer, model, weights, [[5, 9, 2, 7, 7], [3]])
+    assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
+
+
+def test_a_grouped_bottleneck_matches_timm(tmp_path):
+    torch.manual_seed(0)
+    peer = randomised(timm.create_model("resnext50_32x4d", num_classes=3))
+    model, weights = through_timm(peer, tmp_path)
+    x, output, _ = images(peer, (33, 40, 3))
+    np.testing.assert_allclose(model.predict(weights, x), output.detach(), rtol=2e-4, atol=1e-4)
+
+
+def test_the_published_resnet_matches_timm(tmp_path):
+    model, weights = downloaded("timm/resnet18.a1_in1k")
+    peer = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    mean, std = (tuple(255 * x for x in peer.pretrained_cfg[key]) for key in ("mean", "std"))
+    batch = images(peer, (96, 64, 3), mean, std)
+    assert_alike(peer, model, weights, batch, lambda: through_timm(peer, tmp_path)[1])
+
+
+def assert_generates_alike(peer, model, weights, prompts):
+    for prompt, own in zip(prompts, nn.generate(model, weights, prompts, 12), strict=True):
+        ids = torch.tensor([prompt])
+        options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
+        theirs = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert own.tolist() == theirs[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_published_language_model_matches_transformers(name, tmp_path):
+    model, weights = downloaded(name)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = tokenizer(["The capital of France is", "Once"])["input_ids"]
+    assert_generates_alike(peer, model, weights, prompts)
+    batch = text(peer, model)
+    assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
