@@ -75,12 +75,19 @@ def assert_greedy(model, weights, prompts, written):
 
 
 @pytest.mark.parametrize("kind", CAUSAL)
-def test_greedy_ids_equal_those_of_recomputing_everything(kind):
+def test_greedy_ids_equal_those_of_recomputing_everything(kind, monkeypatch):
     model, weights = built(CAUSAL[kind]())
     written = nn.generate(model, weights, PROMPTS, 10)
     assert [own.shape for own in written] == [(10,)] * 3
-    assert len(set(np.concatenate(written))) > 3
     assert_greedy(model, weights, PROMPTS, written)
+
+    # A random model's greedy ids soon repeat, so the scores after varied ids are compared too.
+    seen = []
+    monkeypatch.setattr(Sampling, "choose", lambda _, x, rng: seen.append(x) or rng.integers(WORDS))
+    written = nn.generate(model, weights, PROMPTS, 10)
+    sequences = [np.concatenate(pair) for pair in zip(PROMPTS, written, strict=True)]
+    for row, scores in enumerate(scores_by_recomputing(model, weights, sequences)):
+        np.testing.assert_allclose(seen[row::3], scores[len(PROMPTS[row]) - 1 :][:10], atol=2e-4)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
-"""Each family's outputs and gradients against those of transformers or timm."""
+"""Each family's outputs and gradients against those of transformers and PyTorch."""
 
 import json
+from collections import OrderedDict
 
 import jax
 import numpy as np
@@ -11,15 +12,6 @@ from axonal import nn
 from axonal.errors import CheckpointError
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _peers():
-    for name in "torch", "transformers", "timm":
-        globals()[name] = pytest.importorskip(name)
-
-
-torch = transformers = timm = None
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = SIZES | {"intermediate_size": 24, "vocab_size": 30, "pad_token_id": 0}
@@ -60,9 +52,12 @@ def randomised(peer):
 
 def text(peer, model):
     """A padded batch for each side."""
+    import torch
+
     rng = np.random.default_rng(0)
     mask = np.arange(9) < np.array([[9], [4], [1]])
-    ours = {"ids": rng.integers(1, 30, mask.shape) * mask, "mask": mask}
+    # transformers gives the padding id, at most 2 here, no gradient even where it is real.
+    ours = {"ids": rng.integers(3, 30, mask.shape) * mask, "mask": mask}
     ours |= {"types": rng.integers(2, size=mask.shape)} if "types" in model.graph.inputs else {}
     names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
     output = peer(**{names[name]: torch.tensor(x).long() for name, x in ours.items()})[0]
@@ -70,6 +65,8 @@ def text(peer, model):
 
 
 def images(peer, shape, mean=0.0, std=1.0):
+    import torch
+
     x = np.random.default_rng(0).uniform(0, 1 if std == 1 else 255, (2, *shape))
     output = peer(torch.tensor((x - mean) / std).float().permute(0, 3, 1, 2))
     output = output if torch.is_tensor(output) else output[0]
@@ -78,6 +75,8 @@ def images(peer, shape, mean=0.0, std=1.0):
 
 def assert_alike(peer, model, weights, batch, reload, tolerance=2e-4):
     """`reload` gives our weights for a peer's, and so puts its gradients in our layout."""
+    import torch
+
     inputs, output, real = batch
     expected = output.detach().numpy()
     gap = np.abs(model.predict(weights, inputs) - expected) * real
@@ -105,11 +104,42 @@ def through_transformers(peer, folder):
     return nn.pretrained(folder)
 
 
-def through_timm(peer, folder):
-    settings = {
-        "architecture": peer.pretrained_cfg["architecture"],
-        "num_classes": peer.num_classes,
-    }
+def timm_resnet(widths, depths, classes, inner=None, groups=1):
+    """timm's ResNet in PyTorch, under its names. timm itself needs a matching torchvision."""
+    import torch
+    from torch.nn import BatchNorm2d, Conv2d, Sequential, functional
+
+    class Unit(torch.nn.Module):
+        def __init__(self, before, width, stride):
+            super().__init__()
+            self.steps = [(before, width, 3, stride, 1), (width, width, 3, 1, 1)]
+            if inner:
+                middle = width // inner
+                self.steps = [(before, middle, 1, 1, 1), (middle, middle, 3, stride, groups)]
+                self.steps += [(middle, width, 1, 1, 1)]
+            for n, (a, b, size, step, parts) in enumerate(self.steps, 1):
+                self.add_module(f"conv{n}", Conv2d(a, b, size, step, size // 2, 1, parts, False))
+                self.add_module(f"bn{n}", BatchNorm2d(b))
+            changes = [Conv2d(before, width, 1, stride, bias=False), BatchNorm2d(width)]
+            self.downsample = Sequential(*changes * (stride > 1 or before != width))
+
+        def forward(self, x):
+            y = self.bn1(self.conv1(x))
+            for n in range(2, len(self.steps) + 1):
+                y = getattr(self, f"bn{n}")(getattr(self, f"conv{n}")(functional.relu(y)))
+            return functional.relu(y + self.downsample(x))
+
+    parts = {"conv1": Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": BatchNorm2d(64)}
+    parts |= {"act": torch.nn.ReLU(), "maxpool": torch.nn.MaxPool2d(3, 2, 1)}
+    for n, (before, width, depth) in enumerate(zip((64, *widths), widths, depths, strict=False), 1):
+        rest = (Unit(width, width, 1) for _ in range(depth - 1))
+        parts[f"layer{n}"] = Sequential(Unit(before, width, 1 + (n > 1)), *rest)
+    parts |= {"pool": torch.nn.AdaptiveAvgPool2d(1), "flat": torch.nn.Flatten()}
+    return Sequential(OrderedDict(parts, fc=torch.nn.Linear(widths[-1], classes))).eval()
+
+
+def as_timm(peer, architecture, folder):
+    settings = {"architecture": architecture, "num_classes": peer.fc.out_features}
     (folder / "config.json").write_text(json.dumps(settings))
     tensors = {name: np.array(x.numpy(), order="C") for name, x in peer.state_dict().items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
@@ -127,6 +157,9 @@ def downloaded(name):
 
 @pytest.mark.parametrize(("kind", "settings"), TINY, ids=[kind for kind, _ in TINY])
 def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
+    import torch
+    import transformers
+
     torch.manual_seed(0)
     peer = getattr(transformers, kind)
     peer = randomised(peer(peer.config_class(**settings)))
@@ -141,23 +174,30 @@ def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
 
 
-def test_a_grouped_bottleneck_matches_timm(tmp_path):
+def test_a_grouped_bottleneck_matches_pytorch(tmp_path):
+    import torch
+
     torch.manual_seed(0)
-    peer = randomised(timm.create_model("resnext50_32x4d", num_classes=3))
-    model, weights = through_timm(peer, tmp_path)
+    peer = randomised(timm_resnet((256, 512, 1024, 2048), (3, 4, 6, 3), 3, inner=2, groups=32))
+    model, weights = as_timm(peer, "resnext50_32x4d", tmp_path)
     x, output, _ = images(peer, (33, 40, 3))
     np.testing.assert_allclose(model.predict(weights, x), output.detach(), rtol=2e-4, atol=1e-4)
 
 
-def test_the_published_resnet_matches_timm(tmp_path):
-    model, weights = downloaded("timm/resnet18.a1_in1k")
-    peer = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
-    mean, std = (tuple(255 * x for x in peer.pretrained_cfg[key]) for key in ("mean", "std"))
-    batch = images(peer, (96, 64, 3), mean, std)
-    assert_alike(peer, model, weights, batch, lambda: through_timm(peer, tmp_path)[1])
+def test_the_published_resnet_matches_pytorch(tmp_path):
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    model, weights = downloaded(name := "timm/resnet18.a1_in1k")
+    peer = timm_resnet((64, 128, 256, 512), (2, 2, 2, 2), 1000)
+    peer.load_state_dict(load_file(hf_hub_download(name, "model.safetensors")))
+    batch = images(peer, (96, 64, 3), (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+    assert_alike(peer, model, weights, batch, lambda: as_timm(peer, "resnet18", tmp_path)[1])
 
 
 def assert_generates_alike(peer, model, weights, prompts):
+    import torch
+
     for prompt, own in zip(prompts, nn.generate(model, weights, prompts, 12), strict=True):
         ids = torch.tensor([prompt])
         options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
@@ -167,6 +207,9 @@ def assert_generates_alike(peer, model, weights, prompts):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_language_model_matches_transformers(name, tmp_path):
+    import torch
+    import transformers
+
     model, weights = downloaded(name)
     peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -17,6 +17,7 @@ ROWS = [
         opaque=True,
         saves=False,
     ),
+    Row(nn.StopGradient(), [SEQUENCE], SEQUENCE, wire=lambda layer, x: x + 0 * layer(x)),
     Row(nn.GaussianSample(), [SEQUENCE, SEQUENCE], SEQUENCE),
     Row(nn.Gather(), [IDS], SEQUENCE, 20, wire=lambda layer, i: layer(nn.Parameter((5, 4)), i)),
     Row(
