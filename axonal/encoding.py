@@ -1,6 +1,6 @@
-"""The encoding: how a table's columns become numbers, as a JSON value."""
+"""The encoding: how a table's columns or image files become numbers, as a JSON value."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from axonal.errors import ConfigError, DataError, lookup
 
-VERSION = 2
+VERSION = 3  # Written only for images.
+TABLE_VERSION = 2
 _FIRST_KEYS = {"version", "features", "target", "vocabularies", "sizes", "fills", "labels"}
-_KEYS = {
-    1: _FIRST_KEYS,
-    2: _FIRST_KEYS | {"columns", "dtypes", "missing_values", "files", "windows"},
-}
+_TABLE_KEYS = _FIRST_KEYS | {"columns", "dtypes", "missing_values", "files", "windows"}
+_KEYS = {1: _FIRST_KEYS, 2: _TABLE_KEYS, 3: _TABLE_KEYS | {"images"}}
+IMAGE, LABEL = "image", "label"
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -47,11 +47,11 @@ def _freeze(value: Any) -> Any:
 
 
 class Encoding(FrozenDict):
-    """How a table's columns become numbers: an immutable dict that `json` can write.
+    """How columns or image files become numbers: an immutable dict that `json` can write.
 
     A text feature has id 0 for any value outside its vocabulary, and ids from 1 for the rest.
-    Labels have ids from 0. `Encoding(value)` restores one from its JSON. The manual's page on
-    tables lists the keys.
+    Labels have ids from 0. `Encoding(value)` restores one from its JSON. The manual's pages on
+    tables and images list the keys.
     """
 
     def __init__(self, value: Mapping[str, Any]) -> None:
@@ -99,9 +99,39 @@ def as_encoding(value: Mapping[str, Any] | None) -> Encoding | None:
 
 def of_names(features: object, target: object) -> Encoding:
     """The encoding of columns that already held numbers."""
-    empty: dict[str, Any] = {key: {} for key in _KEYS[VERSION]}
+    empty: dict[str, Any] = {key: {} for key in _TABLE_KEYS}
     nothing: dict[str, Any] = {"labels": [], "missing_values": [], "windows": None}
-    return Encoding(empty | nothing | {"version": VERSION, "features": features, "target": target})
+    names = {"version": TABLE_VERSION, "features": features, "target": target}
+    return Encoding(empty | nothing | names)
+
+
+def of_images(
+    size: Sequence[int],
+    resize: int | Sequence[int],
+    resample: str,
+    labels: Sequence[str] | None,
+    *,
+    rounding: str = "even",
+) -> Encoding:
+    """The encoding of colour images that are resized, and whose middle is then cut out.
+
+    Args:
+        size: The height and the width of that middle.
+        resize: The length of the shorter side, or the height and the width.
+        resample: The name of one of Pillow's filters.
+        labels: The classes' names. One that is repeated gets its id, as in `crane (517)`.
+        rounding: Where a cut starts that would split a pixel: at the "even" one, as in timm and
+            torchvision, or rounded "down", as in transformers.
+    """
+    images = {"size": size, "resize": resize, "resample": resample, "rounding": rounding}
+    images |= {"channels": 3, "column": None}
+    plain = of_names(IMAGE, None) | {"version": VERSION, "images": images}
+    if labels is None:
+        return Encoding(plain)
+    first = {label: i for i, label in reversed(list(enumerate(labels)))}
+    words = [label if first[label] == i else f"{label} ({i})" for i, label in enumerate(labels)]
+    classes = {"vocabularies": {LABEL: words}, "sizes": {LABEL: len(words)}, "labels": [LABEL]}
+    return Encoding(plain | classes | {"target": LABEL, "columns": {LABEL: {"type": "text"}}})
 
 
 def arrays(selection: Any) -> dict[str | None, list[str]]:

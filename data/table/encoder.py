@@ -15,7 +15,7 @@ from axonal.data.mapped import memory_map
 from axonal.data.splits import Ids
 from axonal.data.table.load import Loader, Names, listed
 from axonal.data.table.spool import Spool, blocks
-from axonal.encoding import VERSION, Encoding
+from axonal.encoding import TABLE_VERSION, Encoding
 from axonal.errors import DataError, listing
 
 # Not 3.10 or 20E2, which are codes: no program writes a float so.
@@ -57,7 +57,7 @@ def fit(
     return Encoding(
         {
             **reading,
-            "version": VERSION,
+            "version": TABLE_VERSION,
             "features": loader.spec.x,
             "target": loader.spec.y,
             "vocabularies": {name: sorted(words) for name, words in seen.items()},

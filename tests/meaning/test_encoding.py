@@ -88,8 +88,8 @@ def test_an_encoding_survives_json_and_pickle_and_a_newer_one_is_refused():
     encoding = data.windows(pd.DataFrame({"v": [1.0, 2, 3]}), 1, [1, 2]).encoding
     assert data.Encoding(json.loads(json.dumps(encoding))) == encoding
     assert pickle.loads(pickle.dumps(encoding)) == encoding
-    with pytest.raises(ConfigError, match=r"version 3(?s:.*)Upgrade"):
-        data.Encoding({**encoding, "version": 3})
+    with pytest.raises(ConfigError, match=r"version 4(?s:.*)Upgrade"):
+        data.Encoding({**encoding, "version": 4})
 
 
 def test_a_pickle_of_version_1_finds_its_classes():
