@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "cross_entropy.h"
+#include "few_rows.h"
 #include "layer_norm.h"
 #include "linear.h"
 #include "linear_backward.h"
@@ -14,6 +15,8 @@ namespace axonal::INSTRUCTION_SET {
 void run(std::string_view routine, const Call& call, const Threads& threads) {
   if (routine == "linear") return linear(call, threads);
   if (routine == "linear_backward") return LinearBackward(call, threads).compute();
+  if (routine == "few_rows") return few_rows(call, threads);
+  if (routine == "few_rows_transposed") return few_rows_transposed(call, threads);
   if (routine == "lstm") return RecurrenceForward<Lstm>(call, threads).compute();
   if (routine == "lstm_backward") return RecurrenceBackward<Lstm>(call, threads).compute();
   if (routine == "gru") return RecurrenceForward<Gru>(call, threads).compute();

@@ -39,22 +39,34 @@ class Chunk(NamedTuple):
 Step = Callable[[Site[Any], Cache, Chunk], tuple[Arrays, Cache]]
 
 
+def _write(old: Array, new: Array, starts: Array, axis: int) -> Array:
+    """A cache with each row's chunk in its place on an axis."""
+
+    def one(row: Array, cache: Array) -> Array:
+        corner = [row, *(starts[row] if n == axis else zero for n in range(1, cache.ndim))]
+        return jax.lax.dynamic_update_slice(cache, jax.lax.dynamic_index_in_dim(new, row), corner)
+
+    zero = jnp.zeros((), jnp.int32)
+    written: Array = jax.lax.fori_loop(zero, len(old), one, old) if len(old) > 1 else one(zero, old)
+    return written
+
+
 def _attention(site: Site[Attention], cache: Cache, chunk: Chunk) -> tuple[Array, Cache]:
-    query, *new, _ = site.layer.by_head(site.scope, *site.inputs)
-    (batch, length), positions = query.shape[:2], chunk.positions(query.shape[1])
-    # With the heads before the positions, the products read the cache as it lies.
-    cache = cache or tuple(
-        jnp.zeros((batch, x.shape[2], chunk.capacity, x.shape[3]), x.dtype) for x in new
+    query, key, value, _ = site.layer.by_head(site.scope, *site.inputs)
+    (batch, length, groups, _), room = key.shape, chunk.capacity
+    # Keys have their positions before their features and values after, as the products read them.
+    keys, values = cache or (
+        jnp.zeros((batch, groups, room, key.shape[3]), key.dtype),
+        jnp.zeros((batch, groups, value.shape[3], room), value.dtype),
     )
-    rows = jnp.arange(batch, dtype=jnp.int32)[:, None]
-    cache = tuple(
-        old.at[rows, :, positions].set(x, mode="drop", unique_indices=True)
-        for old, x in zip(cache, new, strict=True)
-    )
-    allowed = positions[..., None] >= jnp.arange(chunk.capacity, dtype=jnp.int32)[None, None]
-    key, value = (x.swapaxes(1, 2) for x in cache)
+    keys = _write(keys, key.transpose(0, 2, 1, 3), chunk.starts, 2)
+    values = _write(values, value.transpose(0, 2, 3, 1), chunk.starts, 3)
+    # Without the barrier XLA repeats the update in each reader, and copies the cache for that.
+    keys, values = jax.lax.optimization_barrier((keys, values))
+    allowed = chunk.positions(length)[..., None] >= jnp.arange(room, dtype=jnp.int32)[None, None]
+    key, value = keys.transpose(0, 2, 1, 3), values.transpose(0, 3, 1, 2)
     y = site.layer.mix(site.scope, query / math.sqrt(query.shape[-1]), key, value, allowed)
-    return y.reshape(batch, length, -1), cache
+    return y.reshape(batch, length, -1), (keys, values)
 
 
 def _positions(site: Site[Positions], cache: Cache, chunk: Chunk) -> tuple[Array, Cache]:

@@ -190,7 +190,7 @@ def _looks_back(graph: Graph, call: Call, time: str) -> bool:
 
 
 def _is_doubtful(graph: Graph, call: Call, time: str) -> bool:
-    """Whether only a trial can show that a call keeps positions apart. One that cannot is refused."""
+    """Whether a call needs a trial. One that is known to mix positions is refused."""
     layer = unwrapped(call.layer)
     if type(layer) is Select and layer.index == -1:
         return False

@@ -145,17 +145,20 @@ class Decoding:
         ids = np.stack([np.pad(prompt, (0, total - len(prompt)), "edge") for prompt in prompts])
         for start in range(0, total, CHUNK):
             counts = np.clip(lengths - start, 0, CHUNK)
-            found = self._advance(ids[:, start : start + CHUNK], counts)
+            found = self._advance(
+                ids[:, start : start + CHUNK], np.full_like(counts, start), counts
+            )
             scores = found if scores is None else np.where(counts[:, None] > 0, found, scores)
         assert scores is not None
+        self._lengths = lengths
         return scores
 
     def append(self, ids: HostArray) -> HostArray:
         """Take in one more id for each row, and give the scores for the next."""
-        return self._advance(ids[:, None], np.ones_like(self._lengths))
+        starts, self._lengths = self._lengths, self._lengths + 1
+        return self._advance(ids[:, None], starts, np.ones_like(starts))
 
-    def _advance(self, ids: HostArray, counts: HostArray) -> HostArray:
-        places, program = np.stack([self._lengths, counts]), self._program(ids.shape[1])
+    def _advance(self, ids: HostArray, starts: HostArray, counts: HostArray) -> HostArray:
+        places, program = np.stack([starts, counts]), self._program(ids.shape[1])
         scores, self._caches = program(self._weights, self._caches, ids.astype(np.int32), places)
-        self._lengths = self._lengths + counts
         return np.asarray(scores)

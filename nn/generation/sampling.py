@@ -28,7 +28,7 @@ class Sampling:
             raise ConfigError(f"top_p must be above 0 and at most 1, but is {p!r}.")
         if not temperature and (k or 1, p or 1) != (1, 1):
             warn(
-                "at temperature 0 the likeliest id is always taken, so top_k and top_p do nothing.\n"
+                "temperature 0 always takes the likeliest id, so top_k and top_p do nothing.\n"
                 "To sample, pass temperature=1 or the like."
             )
 

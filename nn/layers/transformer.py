@@ -35,7 +35,7 @@ class _Attending(Composite, TakesPairs):
         self.require("rotary", valid, "True, False or an nn.RotaryPositions")
 
     def __call__(self, *inputs: Node, **pairs: Node | None) -> Node:
-        """Add this layer to the graph. It takes the `bias`, `mask` and `segments` of `Attention`."""
+        """Add this layer to the graph, with any `bias`, `mask` and `segments` for `Attention`."""
         for node in inputs:
             if isinstance(node, Node) and node is not inputs[0] and kind_of(node):
                 raise ShapeError(

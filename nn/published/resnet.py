@@ -17,7 +17,7 @@ from axonal.nn.published.pixels import image_input
 
 
 class _Shape(NamedTuple):
-    """A network's blocks. A bottleneck's inner width is `inner` times a quarter of its outer one."""
+    """A network's blocks. A bottleneck's inner width is `inner` quarters of its outer one."""
 
     depths: Sequence[int]
     bottleneck: bool = True

@@ -18,8 +18,8 @@ _WIDEST_HEAD = 128
 def _accepts(site: Site[Attention]) -> bool:
     """Half precision, and heads of a size that cuDNN has.
 
-    Not with masks, which it takes only as a quadratic array, nor with a bias, nor with dropout, for which it
-    would draw other bits than the plain definition.
+    Not with masks, which it takes only as a quadratic array, nor with a bias, nor with dropout, for
+    which it would draw other bits than the plain definition.
     """
     layer, scope, (query, key, value, *pairs) = site.layer, site.scope, site.inputs
     size, masked = query.shape[-1] // layer.heads, any(scope.mask(n) is not None for n in (1, 2))

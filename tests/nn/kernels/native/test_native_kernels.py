@@ -5,11 +5,12 @@ import os
 import jax
 import numpy as np
 import pytest
-from kernel_cases import outputs_and_gradients
+from kernel_cases import noisy_weights, outputs_and_gradients
 from native_cases import CASES, FAST, Example, attention
 
 from axonal import nn
-from axonal.nn.execution import marks
+from axonal.nn.execution import compiler, marks
+from axonal.nn.execution.lowering import lower
 from axonal.nn.kernels import native
 from axonal.nn.kernels.native import fused_layers
 
@@ -39,7 +40,7 @@ def at_any_size(monkeypatch):
 
 
 def test_every_kernel_has_a_case():
-    assert set(CASES.values()) == {kernel.name for kernel in native.KERNELS}
+    assert {*CASES.values(), "native_few_rows"} == {kernel.name for kernel in native.KERNELS}
 
 
 @seeds(2, 16)
@@ -68,6 +69,30 @@ def test_a_kernel_matches_the_reference_also_around_a_nan(case, seed, instructio
         assert_close(found[1], nan_outputs)  # It also compares where the NaNs are.
         if not mixes:  # The other rows' gradients are untouched.
             assert_close(*jax.tree.map(lambda x: x[:-1], (found[0][1], nan_gradients[1])))
+
+
+@seeds(1, 6)
+def test_few_rows_match_numpy(seed, instruction_sets, monkeypatch):
+    monkeypatch.setattr(fused_layers, "_repays", lambda *_: False)
+    rng = np.random.default_rng(seed)
+    rows, (depth, width, words) = rng.integers(1, 5), rng.integers(257, 700, 3).tolist()
+    projection = nn.TiedProjection(nn.Embedding(words, width, name="table"))
+    model = nn.Model(nn.Input("x", (None, 2, depth)) >> nn.Dense(width, name="d") >> projection)
+    weights, x = noisy_weights(model, rng, 0.1), rng.standard_normal((rows, 2, depth), "float32")
+    weights = jax.tree.map(np.float32, weights)
+    x[-1, 1, rng.integers(depth)] = np.nan
+    dense, table = (jax.tree.map(np.float64, weights.params[name]) for name in ("d", "table"))
+    expected = (x @ dense["kernel"] + dense["bias"]) @ table["embedding"].T
+    graph, lowering = model.graph, lower(model.graph, FAST, "cpu", "inference")
+
+    def ours(x):
+        result = compiler.run(graph, model.precision, weights, {"x": x}, lowering=lowering)
+        return result.outputs(graph, model.precision)
+
+    assert str(jax.make_jaxpr(ours)(x)).count("routine', 'few_rows") == 2
+    for _ in instruction_sets:
+        assert_close(np.asarray(ours(x)), expected)
+    assert_close(np.asarray(jax.vmap(ours)(np.stack([x, x])))[1], expected)
 
 
 @seeds(0, 2)

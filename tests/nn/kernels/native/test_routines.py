@@ -18,7 +18,7 @@ DIGESTS = """
 import hashlib, os, pathlib
 import jax
 from native_cases import CASES, Example, large_images
-from axonal.nn.kernels.native import fused_layers
+from axonal.nn.kernels.native import fused_layers, library
 
 fused_layers._repays = lambda *_: True
 for case in CASES:
@@ -28,6 +28,10 @@ for case in CASES:
         for _ in range(2):
             leaves = jax.tree.leaves(jax.device_get(run(example.weights, example.inputs)))
             print(case.__name__, hashlib.sha1(b"".join(x.tobytes() for x in leaves)).hexdigest())
+x, kernel = jax.random.normal(jax.random.key(0), (2, 900, 900))
+for routine in "few_rows", "few_rows", "few_rows_transposed", "few_rows_transposed":
+    y = library.call(routine, {"x": x[:3], "kernel": kernel}, {"y": (3, 900)}, 0)["y"]
+    print(routine, hashlib.sha1(y.tobytes()).hexdigest())
 print(sum("Eigen" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
 """
 
