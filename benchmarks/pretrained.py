@@ -2,9 +2,9 @@
 
     python benchmarks/pretrained.py [MODEL ...] [--quick]
 
-Each side greedily adds 100 ids to a prompt of 400, in float32. They take turns in one process, after
-a first call whose time is shown apart. The peak memory of loading is measured in a process of its
-own, above what the imports took. `--quick` runs a tiny random model: its figures mean nothing.
+Each side greedily adds 100 ids to a prompt of 400, in float32. They take turns in one process,
+after a first call whose time is shown apart. The peak memory of loading is measured in a process of
+its own, above what the imports took. `--quick` runs a tiny random model: its figures mean nothing.
 """
 
 import argparse

@@ -122,7 +122,7 @@ def _chosen(graph: Graph, patterns: list[str]) -> list[Dense]:
         for layer, name in graph.names.items()
         if type(layer) is Dense and "/lora/" not in name
     }
-    for pattern in patterns or [None]:
+    for pattern in patterns or [""]:
         if not (pattern and graph.select([pattern]) & dense.keys()):
             raise ConfigError(
                 f"adapters go on dense layers, and layers={pattern or []!r} names none.\n"

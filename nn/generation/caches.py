@@ -4,6 +4,7 @@ A step gets a chunk of each row's positions. The real ones come first, so no rea
 padding, and what padding writes to a cache is overwritten before it can be read.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -99,7 +100,7 @@ def _convolution(
     joined = jnp.concatenate([earlier, x], 1)
     kernel, bias = site.layer.variables(site.scope, x)
     y = convolve(joined, kernel, geometry._replace(padding=((0, 0), *geometry.padding[1:])))
-    latest = jax.vmap(lambda row, n: jax.lax.dynamic_slice_in_dim(row, n, reach))
+    latest = jax.vmap(functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=reach))
     return y if bias is None else y + bias, (latest(joined, chunk.counts),)
 
 

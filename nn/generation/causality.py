@@ -105,7 +105,7 @@ class CausalGraph:
         rng, sizes = np.random.default_rng(0), {None: 2, self.time: _TRIAL_LENGTH}
         values: dict[Node, HostArray] = {}
         for node in call.inputs:
-            drawn = rng.uniform(0.25, 2, concrete(node.shape, sizes))
+            drawn: HostArray = rng.uniform(0.25, 2, concrete(node.shape, sizes))
             drawn = drawn if node.dtype is None else drawn > 1
             values[node] = drawn.astype(compiler.entry_dtype(node, precision))
             values |= dict.fromkeys(node.masks.values(), np.ones((2, _TRIAL_LENGTH), bool))

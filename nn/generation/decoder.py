@@ -88,7 +88,7 @@ class Decoder:
             elif group.calls[1:]:
                 yield from (inner for part in group.otherwise for inner in regroup(part))
             else:
-                run = functools.partial(from_cache, *group.calls)
+                run = functools.partial(from_cache, group.calls[0])
                 yield Group(group.calls, Kernel("cached", Chain(Layer), run))
 
         def last(node: Node, x: Array) -> Array:

@@ -1,5 +1,6 @@
 """`generate`: checking the prompts, and the loop from one id to the next."""
 
+import functools
 import numbers
 import weakref
 from collections.abc import Iterable, Sequence
@@ -102,9 +103,7 @@ def _prompts(decoder: Decoder, ids: Any, steps: int) -> list[HostArray]:
             raise DataError(f"prompt {number} is empty. Start it with at least one id.")
         column = {causal.ids.name: prompt[:, None]}
         column |= {mask.name: np.ones((len(prompt), 1), bool) for mask in causal.masks}
-        checked = decoder.boundary.on_host(
-            column, lambda _, n=number: lambda at: f"position {at[0]} of prompt {n}"
-        )
+        checked = decoder.boundary.on_host(column, functools.partial(_within_prompt, number))
         prompts.append(checked[causal.ids.name].ravel())
     longest = max(map(len, prompts), default=0)
     for call in causal.cached:
@@ -115,6 +114,10 @@ def _prompts(decoder: Decoder, ids: Any, steps: int) -> list[HostArray]:
                 f"for {steps} steps after a prompt of {longest}.\nShorten one or the other."
             )
     return prompts
+
+
+def _within_prompt(number: int, name: str) -> host_arrays.Locate:
+    return lambda index: f"position {index[0]} of prompt {number}"
 
 
 def _stops(model: Model, stop: Any) -> set[int]:

@@ -87,7 +87,7 @@ def _longer_mask(inputs: Sequence[Node], masked: Sequence[Node], axis: Axis) -> 
             sizes: list[Any] = [other.shape[position] for other in inputs]
             before, after = sizes[: inputs.index(node)], sizes[inputs.index(node) + 1 :]
             if all(isinstance(size, int) for size in before + after):
-                return node.masks[name] >> Pad((sum(before), sum(after)), axis=1, value=1)
+                return node.masks[str(name)] >> Pad((sum(before), sum(after)), axis=1, value=1)
     return None
 
 

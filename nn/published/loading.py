@@ -81,7 +81,7 @@ def pretrained(
 
 def _settings(source: hub.Source, name: str) -> Config | None:
     path = source.file(name)
-    return path and Config(shards.read_json(path), f"the {name} of {source.name}")
+    return Config(shards.read_json(path), f"the {name} of {source.name}") if path else None
 
 
 def _family(
@@ -98,8 +98,10 @@ def _family(
 
 
 def _labels(config: Config) -> list[str] | None:
-    named = config.get("id2label", {})
-    labels = [named.get(str(number)) for number in range(len(named))] or config.raw("label_names")
+    named = config.get("id2label", dict[str, object]())
+    labels: Any = [named.get(str(number)) for number in range(len(named))] or config.raw(
+        "label_names"
+    )
     return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 

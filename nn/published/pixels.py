@@ -10,7 +10,7 @@ from axonal.nn.published.config import Config
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _CLASSES = {"feature_extractor_type": "FeatureExtractor", "image_processor_type": "ImageProcessor"}
-_HALVES = 0.5, 0.5, 0.5
+_HALVES: tuple[float, ...] = 0.5, 0.5, 0.5
 _LARGEST_CROPPED = 383  # Above this size, ConvNeXt's processor stretches an image.
 
 

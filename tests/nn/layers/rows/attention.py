@@ -3,7 +3,6 @@ from contract import SEQUENCE, Row, Typed
 from axonal import nn
 
 CONTEXT = (None, "keys", 2)
-SEGMENTS = Typed((None, "time"), "int32")
 
 ROWS = [
     Row(nn.Attention(2), [SEQUENCE, CONTEXT, CONTEXT], SEQUENCE),
@@ -13,8 +12,8 @@ ROWS = [
     Row(nn.TransformerBlock(2, 4), [SEQUENCE], SEQUENCE, 136),
     Row(
         nn.Attention(2),
-        [SEQUENCE, (None, 2, "time", "time"), Typed((None, "time", "time"), "bool"), SEGMENTS],
-        SEQUENCE,
+        [(None, 3, 4), (None, 2, 3, 3), Typed((None, 3, 3), "bool"), Typed((None, 3), "int32")],
+        (None, 3, 4),
         wire=lambda layer, x, *pairs: layer(x, x, x, *pairs),
         ranges={"x3": (0, 2)},
     ),
