@@ -1,4 +1,4 @@
-from contract import SEQUENCE, Row
+from contract import SEQUENCE, Row, Typed
 
 from axonal import nn
 
@@ -10,4 +10,11 @@ ROWS = [
     Row(nn.RotaryPositions(), [SEQUENCE], SEQUENCE),
     Row(nn.MultiHeadAttention(2, causal=True), [SEQUENCE], SEQUENCE, 80),
     Row(nn.TransformerBlock(2, 4), [SEQUENCE], SEQUENCE, 136),
+    Row(
+        nn.Attention(2),
+        [(None, 3, 4), (None, 2, 3, 3), Typed((None, 3, 3), "bool"), Typed((None, 3), "int32")],
+        (None, 3, 4),
+        wire=lambda layer, x, *pairs: layer(x, x, x, *pairs),
+        ranges={"x3": (0, 2)},
+    ),
 ]
