@@ -36,7 +36,11 @@ def check(
     forms = [(False, text) for text in _windows(trained, given, targets)]
     if forms and not found:
         fix = "Leave out length= and horizon=, and give windows the training's encoding."
-    if found := found + forms:
+    if images := [(False, text) for text in _images(trained, given)]:
+        fix = (
+            "Give from_images the encoding= of the model's weights, and no other size or resizing."
+        )
+    if found := found + forms + images:
         found.sort(key=lambda each: not each[0])
         lines = "".join(f"  {text}\n" for _, text in found[:5])
         message = f"{what} was not read as the training data was:\n{lines}{fix}"
@@ -101,3 +105,10 @@ def _windows(trained: Encoding, given: Encoding, targets: bool) -> Iterator[str]
         yield f"its rows have the frequency {steps[1]!r}, but had {steps[0]!r}"
     if old["time"] and new["time"] is None:
         yield f"its rows are not ordered by time, but were by {old['time']!r}"
+
+
+def _images(trained: Encoding, given: Encoding) -> Iterator[str]:
+    old, new = trained.get("images", {}), given.get("images", {})
+    for option in ("size", "resize", "resample", "channels") if old and new else ():
+        if new[option] != old[option]:
+            yield f"its images have {option}={new[option]!r}, but had {old[option]!r}"

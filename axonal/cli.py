@@ -18,7 +18,7 @@ _READING = dict.fromkeys(("charset", "date_format", "decimal", "delimiter", "she
     "skip_footer": int,
 }
 _LISTS = ("names", "missing_values")
-_PASSED = ("missing", "unseen", "quiet", "duplicates", "gaps", *_READING, *_LISTS)
+_PASSED = ("missing", "unseen", "quiet", "duplicates", "gaps", "column", "root", *_READING, *_LISTS)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     predict = commands.add_parser(
         "predict",
-        help="write a saved predictor's answers for a table",
+        help="write a saved predictor's answers for a table or for images",
         description="Write a row of answers for each row or, for a model of windows, its forecast.",
     )
     predict.add_argument("model", help="a file written by Predictor.save")
@@ -62,6 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     predict.add_argument("--quiet", action="store_true", help="do not tell of filled values")
     predict.add_argument("--duplicates", help="for a repeated time: first or last")
     predict.add_argument("--gaps", help="for missing rows: raise, warn, keep, drop or fill")
+    predict.add_argument("--column", help="for a table of images, the column of their paths")
+    predict.add_argument("--root", metavar="FOLDER", help="where those paths start")
     reading = predict.add_argument_group("reading", "as the options of data.read_table")
     for name, kind in _READING.items():
         reading.add_argument(f"--{name.replace('_', '-')}", type=kind)

@@ -124,14 +124,25 @@ def of_images(
             torchvision, or rounded "down", as in transformers.
     """
     images = {"size": size, "resize": resize, "resample": resample, "rounding": rounding}
-    images |= {"channels": 3, "column": None}
-    plain = of_names(IMAGE, None) | {"version": VERSION, "images": images}
+    usual = {"channels": 3, "column": None}
+    plain = of_names(IMAGE, None) | {"version": VERSION, "images": images | usual}
     if labels is None:
         return Encoding(plain)
     first = {label: i for i, label in reversed(list(enumerate(labels)))}
     words = [label if first[label] == i else f"{label} ({i})" for i, label in enumerate(labels)]
     classes = {"vocabularies": {LABEL: words}, "sizes": {LABEL: len(words)}, "labels": [LABEL]}
     return Encoding(plain | classes | {"target": LABEL, "columns": {LABEL: {"type": "text"}}})
+
+
+def at_size(encoding: Encoding, size: Sequence[int], *, crop: bool = False) -> Encoding:
+    """An encoding of images for another size, resized in proportion or, if it can, only cut."""
+    old, resize = encoding["images"]["size"], encoding["images"]["resize"]
+    if not (crop and size[0] <= old[0] and size[1] <= old[1]):
+        if isinstance(resize, int):
+            resize = round(resize * max(size) / max(old))
+        else:
+            resize = [round(r * new / o) for r, new, o in zip(resize, size, old, strict=True)]
+    return Encoding(encoding | {"images": encoding["images"] | {"size": size, "resize": resize}})
 
 
 def arrays(selection: Any) -> dict[str | None, list[str]]:

@@ -1,12 +1,15 @@
-"""Datasets: arrays, tables, time series and streams, as NumPy batches on the host."""
+"""Datasets: arrays, tables, images, time series and streams, as NumPy batches on the host."""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from axonal import guidance as _guidance
 from axonal.data.arrayfiles import read_array
 from axonal.data.augment import random_crop, random_flip
+from axonal.data.augment_images import color_jitter, random_erasing, random_resized_crop
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
+from axonal.data.images import from_images
+from axonal.data.mixing import cutmix, mixup
 from axonal.data.sequences import from_sequences
 from axonal.data.series import windows
 from axonal.data.sources import from_arrays, from_generator
@@ -17,12 +20,18 @@ __all__ = [
     "Batch",
     "Dataset",
     "Encoding",
+    "color_jitter",
+    "cutmix",
     "from_arrays",
     "from_generator",
+    "from_images",
     "from_sequences",
     "from_table",
+    "mixup",
     "random_crop",
+    "random_erasing",
     "random_flip",
+    "random_resized_crop",
     "read_array",
     "read_table",
     "windows",

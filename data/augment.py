@@ -1,11 +1,12 @@
-"""Built-in augmentations. Each is `(key, x, y) -> (x, y)` for one example, traced by JAX."""
+"""The two kinds of augmentation, of an example and of a batch, and flips and crops."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from axonal.data.batch import whole
+from axonal.data.batch import Batch, whole
+from axonal.encoding import Encoding, at_size
 from axonal.errors import ConfigError, ShapeError, lookup
 
 Augmentation = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -22,9 +23,7 @@ def random_flip(
         input: The input to change, where there are several.
         target: Whether to flip the target alike, as for a segmentation mask.
     """
-    if not (isinstance(probability, Real) and 0 <= float(probability) <= 1):
-        raise ConfigError(f"probability must lie between 0 and 1, got {probability!r}.")
-    return _Flip(input, target, whole("axis", axis, 0), float(probability))
+    return _Flip(input, target, whole("axis", axis, 0), chance(probability))
 
 
 def random_crop(
@@ -50,8 +49,42 @@ def random_crop(
     return _Crop(input, target, extent, whole("padding", padding, 0))
 
 
+def chance(probability: float) -> float:
+    """A checked probability."""
+    if not (isinstance(probability, Real) and 0 <= float(probability) <= 1):
+        raise ConfigError(f"probability must lie between 0 and 1, got {probability!r}.")
+    return float(probability)
+
+
+def chosen_input(x: Any, name: str | None) -> str | None:
+    """The key of the input to change, or None if the inputs are one array."""
+    if not isinstance(x, Mapping):
+        return None
+    if name is None and len(x) > 1:
+        raise ConfigError(f"say which of the inputs {list(x)} to augment, with input=.")
+    lookup("input", name := name or next(iter(x)), x)
+    return name
+
+
+class OverBatch:
+    """An augmentation `(key, batch) -> batch`, which may mix rows."""
+
+    def __call__(self, key: Any, batch: Batch) -> Batch:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class _Spatial:
+class Batched(OverBatch):
+    """A user's function of a batch."""
+
+    function: Callable[[Any, Batch], Batch]
+
+    def __call__(self, key: Any, batch: Batch) -> Batch:
+        return self.function(key, batch)
+
+
+@dataclass(frozen=True)
+class Spatial:
     """Changes one input, and the target if asked, with the same random draw."""
 
     input: str | None
@@ -60,21 +93,25 @@ class _Spatial:
     def change(self, key: Any, array: Any, shape: tuple[int, ...]) -> Any:
         raise NotImplementedError
 
+    def change_target(self, key: Any, array: Any, shape: tuple[int, ...]) -> Any:
+        return self.change(key, array, shape)
+
+    def encoded(self, encoding: Encoding) -> Encoding:
+        """An encoding of images, for those of the size that this gives."""
+        return encoding
+
     def __call__(self, key: Any, x: Any, y: Any) -> tuple[Any, Any]:
-        if isinstance(x, Mapping):
-            if self.input is None and len(x) > 1:
-                raise ConfigError(f"say which of the inputs {list(x)} to augment, with input=.")
-            name = self.input or next(iter(x))
-            changed, y = self(key, lookup("input", name, x), y)
+        if (name := chosen_input(x, self.input)) is not None:
+            changed, y = self(key, x[name], y)
             return {**x, name: changed}, y
         if self.target and isinstance(y, Mapping):
-            y = {name: self.change(key, array, x.shape) for name, array in y.items()}
+            y = {name: self.change_target(key, array, x.shape) for name, array in y.items()}
         elif self.target and y is not None:
-            y = self.change(key, y, x.shape)
+            y = self.change_target(key, y, x.shape)
         return self.change(key, x, x.shape), y
 
 
-def _need_axes(what: str, axes: int, array: Any, shape: tuple[int, ...]) -> None:
+def need_axes(what: str, axes: int, array: Any, shape: tuple[int, ...]) -> None:
     if len(shape) < axes:
         raise ShapeError(f"{what} needs examples of at least {axes} axes, got shape {shape}.")
     if array.shape[:axes] != shape[:axes]:
@@ -85,7 +122,7 @@ def _need_axes(what: str, axes: int, array: Any, shape: tuple[int, ...]) -> None
 
 
 @dataclass(frozen=True)
-class _Flip(_Spatial):
+class _Flip(Spatial):
     axis: int
     probability: float
 
@@ -93,23 +130,29 @@ class _Flip(_Spatial):
         import jax
         import jax.numpy as jnp
 
-        _need_axes(f"random_flip(axis={self.axis})", self.axis + 1, array, shape)
+        need_axes(f"random_flip(axis={self.axis})", self.axis + 1, array, shape)
         # Explicit dtypes draw the same bits whether or not 64-bit mode is on.
         flip = jax.random.uniform(key, dtype=jnp.float32) < self.probability
         return jnp.where(flip, jnp.flip(array, self.axis), array)
 
 
 @dataclass(frozen=True)
-class _Crop(_Spatial):
+class _Crop(Spatial):
     size: tuple[int, ...] | None
     padding: int
+
+    def encoded(self, encoding: Encoding) -> Encoding:
+        if not self.size:
+            return encoding
+        size = (*self.size, encoding["images"]["size"][1])[:2]
+        return at_size(encoding, size, crop=True)
 
     def change(self, key: Any, array: Any, shape: tuple[int, ...]) -> Any:
         import jax
         import jax.numpy as jnp
 
         axes = 2 if self.size is None else len(self.size)
-        _need_axes("random_crop", axes, array, shape)
+        need_axes("random_crop", axes, array, shape)
         size = self.size or shape[:axes]
         room = [n + 2 * self.padding - s for n, s in zip(shape, size, strict=False)]
         if min(room) < 0:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axonal import guidance
+from axonal.data.augment import Batched, OverBatch, Spatial
 from axonal.data.batch import Array, Batch, count, from_item, portion, take, whole
 from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, lookup
@@ -148,8 +149,8 @@ class Source(ABC):
 class Dataset:
     """An immutable, re-iterable series of `Batch(x, y, weight)`.
 
-    Make one with `from_arrays`, `from_table`, `windows`, `from_sequences` or `from_generator`.
-    Its order depends only on the shuffle seed and the epoch.
+    Make one with `from_arrays`, `from_table`, `from_images`, `windows`, `from_sequences` or
+    `from_generator`. Its order depends only on the shuffle seed and the epoch.
     """
 
     _source: Source
@@ -189,8 +190,15 @@ class Dataset:
 
     @property
     def encoding(self) -> Encoding | None:
-        """How a table's columns became numbers; None where the columns had no names."""
-        return self._source.encoding
+        """How columns or image files became numbers; None where the columns had no names.
+
+        After a crop that changes the size of images, it has the size that training sees.
+        """
+        encoding = self._source.encoding
+        for fn in self.augmentations:
+            if encoding and "images" in encoding and isinstance(fn, Spatial):
+                encoding = fn.encoded(encoding)
+        return encoding
 
     @property
     def report(self) -> dict[str, int]:
@@ -200,8 +208,9 @@ class Dataset:
     def keys(self) -> Any:
         """An Arrow table that says which example each of `predict`'s rows belongs to.
 
-        It has the `row` in the source, from 0. For windows it has the group, the time of the
-        window's last row as `origin`, and the time of its target, or a list for several.
+        It has the `row` in the source, from 0, and an image's `path`. For windows it has the group,
+        the time of the window's last row as `origin`, and the time of its target, or a list for
+        several.
         """
         keys = self._source.keys()
         return keys[: len(self) * self._batching.size] if self._batching.drop else keys
@@ -290,10 +299,17 @@ class Dataset:
             raise ConfigError(f"map takes a function from Batch to Batch, got {fn!r:.60}.")
         return replace(self, _maps=(*self._maps, fn))
 
-    def augment(self, fn: Callable[..., Any]) -> "Dataset":
-        """Apply `fn: (key, x, y) -> (x, y)` to each example, on the device and in training only."""
+    def augment(self, fn: Callable[..., Any], *, batched: bool = False) -> "Dataset":
+        """Apply `fn: (key, x, y) -> (x, y)` to each example, on the device and in training only.
+
+        With `batched=True` it is `(key, batch) -> batch`, and sees no padding. `mixup` and `cutmix`
+        are of that kind without being told.
+        """
         if not callable(fn):
             raise ConfigError(f"augment takes a function (key, x, y) -> (x, y), got {fn!r:.60}.")
+        if batched and isinstance(fn, Spatial):
+            raise ConfigError("this augmentation is for one example. Leave out batched=True.")
+        fn = Batched(fn) if batched and not isinstance(fn, OverBatch) else fn
         return replace(self, augmentations=(*self.augmentations, fn))
 
     def batches(self, epoch: int = 0, start: int = 0, share: Share = None) -> Batches:

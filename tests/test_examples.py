@@ -9,7 +9,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from axonal import nn
+from axonal import Predictor, data, nn
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "examples").glob("*.py"))
@@ -62,6 +62,26 @@ def stocks(run, out):
     # The backtest's rows, joined to the true prices, give what the members' own metric logged.
     row = output.split("Study of")[1].splitlines()[4].split()
     assert np.mean(shares) == pytest.approx(float(row[3]), abs=2e-3)
+
+
+@checks
+def finetune_resnet(run, out):
+    import onnxruntime
+    from PIL import Image
+
+    for number in range(16):
+        name = ("across", "down")[number % 2]
+        stripes = np.tile(np.arange(80) // (4 + number // 2) % 2 * 255, (80, 1)).astype(np.uint8)
+        (folder := out / "photos" / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(stripes if name == "down" else stripes.T).save(folder / f"{number}.png")
+    assert numbers(run(out / "photos"), "Accuracy on") == [4, 100]
+    predictor = Predictor.load(out / "resnet.safetensors")
+    photos = data.from_images(out / "photos", encoding=predictor.encoding)
+    pixels = next(iter(photos.batch(16))).x.astype(np.float32)
+    session = onnxruntime.InferenceSession(out / "resnet.onnx")
+    labels, down = session.run(["label", "label_down"], {"image": pixels})
+    assert list(labels) == ["across"] * 8 + ["down"] * 8
+    np.testing.assert_allclose(down, predictor.predict(out / "photos")["label_down"], atol=1e-4)
 
 
 @checks

@@ -38,6 +38,7 @@ EXPORTS = {
     "axonal.data": """
         Batch Dataset Encoding from_arrays from_generator from_sequences from_table random_crop
         random_flip read_array read_table windows
+        color_jitter cutmix from_images mixup random_erasing random_resized_crop
     """,
 }
 

@@ -102,7 +102,7 @@ class Run:
 
     @property
     def encoding(self) -> Encoding | None:
-        """How the training table was read. Pass it as `encoding=` to read new rows alike."""
+        """How the training data was read. Pass it as `encoding=` to read new data alike."""
         return self.state.provenance.encoding if self.state.provenance else None
 
     @property

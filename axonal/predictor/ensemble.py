@@ -16,6 +16,7 @@ from axonal.nn.weights import on_device
 from axonal.predictor.predictor import Predictor
 
 _FITTED = ("vocabularies", "sizes", "fills")
+_SHARED = ("features", "target", "windows", "images")
 _SAME = "Make the pairs with dataset.folds."
 
 
@@ -62,7 +63,7 @@ def _common(encodings: Sequence[Encoding | None]) -> Encoding | None:
         raise ConfigError(f"only some of the folds come from a table.\n{_SAME}")
     labels = first["labels"]
     for other in known:
-        same = all(other.get(key) == first.get(key) for key in ("features", "target", "windows"))
+        same = all(other.get(key) == first.get(key) for key in _SHARED)
         if not same or any(set(other[key]) != set(first[key]) for key in _FITTED):
             raise ConfigError(f"the folds were read with different columns or options.\n{_SAME}")
         if any(other["vocabularies"][name] != first["vocabularies"][name] for name in labels):

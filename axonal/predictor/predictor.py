@@ -15,7 +15,7 @@ from axonal.extras import require
 from axonal.nn.execution import fit_scalers
 from axonal.nn.saving import container, files
 from axonal.nn.saving.container import FilePath
-from axonal.predictor import answers, outputs, plot, tables
+from axonal.predictor import answers, images, outputs, plot, tables
 from axonal.predictor.outputs import Output
 from axonal.predictor.records import Records
 
@@ -66,7 +66,8 @@ class Predictor:
 
         Args:
             rows: Any source of `from_table`, records, or one dict; a dataset; or the arrays of a
-                model that was trained on arrays.
+                model that was trained on arrays. A model of images takes their paths, folders or
+                globs, or a table of paths with the `column` and `root` of `from_images`.
             keep: Columns to copy into the result; for windows, numbers at the target's time.
             **options: `missing="drop"` gives nulls for a row that lacks a value. `unseen`, `quiet`
                 and the options of `read_table` are as in `from_table`.
@@ -128,6 +129,24 @@ class Predictor:
         files.write_model(path, self.model, self.weights, metadata, meaning)
 
     @classmethod
+    def pretrained(
+        cls,
+        name_or_folder: FilePath,
+        precision: str | nn.Precision = "float32",
+        *,
+        revision: str | None = None,
+    ) -> "Predictor":
+        """A published image classifier, ready for paths. The arguments are `nn.pretrained`'s."""
+        model, weights = nn.pretrained(name_or_folder, precision, revision=revision)
+        (name, node), *_ = model.graph.outputs.items()
+        if "images" not in (weights.encoding or ()) or len(node.shape) != 2:
+            raise ConfigError(
+                f"{name_or_folder} is not an image classifier that says how to resize its images.\n"
+                "Open it with nn.pretrained, and use model.predict or train a head."
+            )
+        return cls(model, weights, [Output(name, "classes", "logits")])
+
+    @classmethod
     def load(cls, path: FilePath) -> "Predictor":
         """Read a file written by `save`. No code in the file can run."""
         with container.reading(path) as file:
@@ -143,6 +162,8 @@ class Predictor:
     def export(self, path: FilePath, *, sizes: Mapping[str, Any] = {}) -> None:
         """Write ONNX with an input for each raw column and an output for each answer.
 
+        A model of images takes pixels that are already resized.
+
         Args:
             path: The file, whose name ends in `.onnx`.
             sizes: As for `nn.export`.
@@ -150,7 +171,8 @@ class Predictor:
         require("onnx", "onnx")
         from axonal.predictor import to_onnx
 
-        to_onnx.export(path, self.model, self.weights, self.encoding, self.answers, sizes)
+        columns = None if self.reads_images else self.encoding
+        to_onnx.export(path, self.model, self.weights, columns, self.answers, sizes)
 
     @cached_property
     def encoding(self) -> Encoding | None:
@@ -166,6 +188,11 @@ class Predictor:
         """Whether the model was trained on a table's windows."""
         return bool(self.encoding and self.encoding.get("windows"))
 
+    @property
+    def reads_images(self) -> bool:
+        """Whether the model takes image files."""
+        return "images" in (self.encoding or ())
+
     @cached_property
     def answers(self) -> tuple[answers.Answer, ...]:
         shapes = {name: node.shape for name, node in self.model.graph.outputs.items()}
@@ -173,6 +200,9 @@ class Predictor:
 
     def parts(self, rows: object, keep: Sequence[str], **options: Any) -> Iterator[tuple[Any, int]]:
         """The answers as Arrow tables, a part at a time, each with the number of all rows."""
+        if self.encoding and self.reads_images:
+            yield from images.parts(rows, keep, self.encoding, self._table, options)
+            return
         done, schema = 0, None
         for chunk in self._opened(rows, options).chunks(keep):
             # Even where no row is usable, the answers have their types.
@@ -188,7 +218,8 @@ class Predictor:
 
     @cached_property
     def _records(self) -> Records | None:
-        return Records(self.encoding) if self.encoding and not self.forecasts else None
+        plain = not (self.forecasts or self.reads_images)
+        return Records(self.encoding) if self.encoding and plain else None
 
     @cached_property
     def _tabulate(self) -> tables.Tabulator:
@@ -197,6 +228,8 @@ class Predictor:
     @cached_property
     def _batch_size(self) -> int:
         """More rows at once for a small model, whose calls would otherwise take the time."""
+        if self.reads_images:
+            return images.BATCH_SIZE
         shapes = [node.shape[1:] for call in self.model.graph.calls for node in call.outputs]
         widest = max(
             (np.prod([n if isinstance(n, int) else 512 for n in s]) for s in shapes), default=1
@@ -204,6 +237,8 @@ class Predictor:
         return int(np.clip(_BATCH_VALUES // widest, 256, 4096))
 
     def _are_arrays(self, rows: object) -> bool:
+        if self.reads_images:
+            return images.are_pixels(rows)
         if isinstance(rows, Mapping) and self.encoding:
             columns = {n for names in arrays(self.encoding["features"]).values() for n in names}
             return set(rows) == set(self.model.graph.inputs) and not columns <= set(rows)
@@ -220,7 +255,7 @@ class Predictor:
         if self.encoding is None:
             raise DataError(
                 "this model was trained on arrays, so it cannot read a table's rows.\nPass arrays, "
-                "or train it on data.from_table or data.windows of a table."
+                "or train it on data.from_table, data.from_images or data.windows of a table."
             )
         from axonal.data.table.trained import NewRows
 

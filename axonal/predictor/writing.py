@@ -34,7 +34,8 @@ def write(
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".parquet", ".pq"):
         raise ConfigError(f"the output's name must end in .csv or .parquet, got {path!r}.")
-    if local(path).exists() and any(local(path).samefile(p) for p in _files([*rows, future])):
+    inputs = (p for p in map(local, rows) if p.is_file()) if predictor.reads_images else None
+    if local(path).exists() and any(map(local(path).samefile, inputs or _files([*rows, future]))):
         raise ConfigError(f"{path} is also an input, and would be lost. Choose another name.")
     if keep if predictor.forecasts else future:
         raise ConfigError("--future is for a model of windows, and --keep for any other.")

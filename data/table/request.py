@@ -22,6 +22,13 @@ def with_encoding(options: Options, encoding: Encoding | None) -> Options:
     """The options, with what an encoding knows of its files."""
     if encoding is None:
         return options
+    if "images" in encoding:
+        raise ConfigError("this encoding is one of images. Pass it to data.from_images.")
+    return as_read(options, encoding)
+
+
+def as_read(options: Options, encoding: Encoding) -> Options:
+    """The same for any encoding, such as that of a table of images."""
     words = dict.fromkeys([*encoding.get("missing_values", ()), *options.missing_values])
     return replace(options, missing_values=list(words), trained=encoding.get("files", {}))
 

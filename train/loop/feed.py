@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from axonal.data import Batch, Dataset
+from axonal.data.augment import OverBatch
 from axonal.data.batch import checksum, count, portion, row_bytes, take
 from axonal.data.dataset import Batches, Resident
 from axonal.data.prefetch import prefetch
@@ -22,6 +23,7 @@ from axonal.train.loop.entry import Entry
 from axonal.train.loop.resident_data import ResidentData
 from axonal.train.loop.stack import Stack
 from axonal.train.objective.batch_check import Where, by_row
+from axonal.train.step import augmentation
 from axonal.train.step.program import Program
 
 # From this many rows on, the next epoch's order is drawn in the background.
@@ -74,12 +76,15 @@ class Feed:
         """`placed` has what other feeds keep on the device, such as the other part of a split."""
         dataset.batches().close()  # Refuses a dataset that is not batched.
         self.dataset, self._program, self._trains = dataset, program, trains
-        self._pads = program.pads("training" if trains else "inference")
+        self._augmentations = augmentation.settled(dataset, program) if trains else ()
+        # An augmentation of a batch would take padding for examples.
+        mixes_rows = any(isinstance(fn, OverBatch) for fn in self._augmentations)
+        self._pads = program.pads("training" if trains else "inference") and not mixes_rows
         self._passes = 0
         self.arrays: Batch | None = None
         self._orders: dict[int, Future[HostArray]] = {}
-        self._augmentations = dataset.augmentations if trains else ()
-        self._entry, self._first_rows = Entry(program, self._augmentations), ""
+        self._entry = Entry(program, augmentation.before_mixing(self._augmentations))
+        self._first_rows = ""
         program.check_meaning(dataset, trains=trains)
         self.resident, self._share = dataset.resident(), program.placement.hosts.share
         if self._share:
@@ -90,7 +95,7 @@ class Feed:
             host_batches.warn_unless_same(program.placement.hosts, dataset.checksum())
             ids = self.resident.ids[portion(len(self.resident.ids), self._share)]
             for batch, where in self._blocks(dataclasses.replace(self.resident, ids=ids)):
-                self._entry.check(batch, where)
+                self._check(batch, where)
             self.resident = None
         elif self.resident:
             placed = placed or ResidentData(program.placement)
@@ -158,10 +163,15 @@ class Feed:
             yield batch, where
             start, size = start + size, max(size, (1 << 20) // row_bytes(batch))
 
+    def _check(self, batch: Batch, where: Where) -> Batch:
+        checked = self._entry.check(batch, where)
+        augmentation.check_labels(checked, self._augmentations, where)
+        return checked
+
     def _check_all(self, resident: Resident) -> Batch:
         """Check every example, and give a batch in the dtypes in which they enter."""
         for batch, where in self._blocks(resident):
-            checked = self._entry.check(batch, where)
+            checked = self._check(batch, where)
 
         weight, y = resident.arrays.weight, resident.arrays.y
         # An output that a dict of weights leaves out has weight 1.
@@ -214,7 +224,7 @@ class Feed:
             for step, batch in enumerate(batches, start):
                 try:
                     # A short batch can leave a host without a row.
-                    checked = self._entry.check(batch, by_row(row)) if count(batch) else batch
+                    checked = self._check(batch, by_row(row)) if count(batch) else batch
                     yield checked if narrow else batch
                 except DataError as error:
                     how = (

@@ -1,0 +1,54 @@
+"""Answers for image files, a part at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from axonal.data import image_files, read_table
+from axonal.data.images import Rows, of_files, shown
+from axonal.encoding import Encoding
+from axonal.errors import ConfigError
+from axonal.extras import require
+from axonal.predictor import tables
+
+BATCH_SIZE = 32
+
+
+def are_pixels(rows: object) -> bool:
+    """Whether these are arrays of numbers, as opposed to paths or a table of them."""
+    first = next(iter(rows.values()), None) if isinstance(rows, Mapping) else rows
+    first = first[0] if isinstance(first, list | tuple) and first else first
+    return not image_files.is_table(first) and len(getattr(first, "shape", ())) > 1
+
+
+def parts(
+    rows: object,
+    keep: Sequence[str],
+    encoding: Encoding,
+    answer: Callable[[Any, int], Any],
+    options: Mapping[str, Any],
+) -> Iterator[tuple[Any, int]]:
+    """See `Predictor.parts`. `answer` gives the table for some pixels and their first row."""
+    reading = dict(options)
+    quiet, threads = reading.pop("quiet", False), reading.pop("threads", None)
+    kept = {}
+    if image_files.is_table(rows):
+        column, root = reading.pop("column", None), reading.pop("root", None)
+        files = image_files.in_table(rows, encoding, column, root, reading)
+        if keep:
+            text = {"types": dict.fromkeys(keep, "text")} if image_files.is_path(rows) else {}
+            table = read_table(rows, columns=keep, **{**text, **reading})
+            kept = dict(zip(keep, table.columns, strict=True))
+    elif keep or reading:
+        raise ConfigError(f"{[*reading, 'keep'][0]}= is not an option for images without a table.")
+    else:
+        files = image_files.find(rows, classes=False, quiet=quiet)
+    paths = require("pyarrow", "tables").array(np.array([*map(shown, files.paths)], object))
+    dataset = of_files(files, Rows(encoding), threads).batch(BATCH_SIZE)
+    with closing(dataset.batches()) as batches:
+        for first, batch in zip(range(0, len(paths), BATCH_SIZE), batches, strict=True):
+            own = slice(first, first + BATCH_SIZE)
+            table = tables.beside({"path": paths[own]}, answer(batch.x, first))
+            yield tables.beside({name: c[own] for name, c in kept.items()}, table), len(paths)

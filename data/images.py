@@ -1,0 +1,259 @@
+"""Datasets of image files, which are decoded on several threads as their batches are read."""
+
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from axonal.data import image_files
+from axonal.data.batch import Array, Batch, checksum, whole
+from axonal.data.dataset import Batches, Batching, Dataset, Share
+from axonal.data.decoding import Decoder, pair
+from axonal.data.indexed import Indexed
+from axonal.data.splits import expand
+from axonal.data.tables import Columns, from_table
+from axonal.encoding import (
+    IMAGE,
+    TABLE_VERSION,
+    VERSION,
+    Encoding,
+    as_encoding,
+    at_size,
+    of_images,
+)
+from axonal.errors import ConfigError, DataError, unknown
+
+_LONGEST_TASK = 8  # Images. Longer tasks cost less to hand out, and take longer to cancel.
+_OF_TARGETS = ("target", "vocabularies", "sizes", "labels", "columns")
+
+
+def from_images(
+    source: Any,
+    size: int | Sequence[int] | None = None,
+    *,
+    resize: int | Sequence[int] | None = None,
+    resample: str | None = None,
+    channels: int | None = None,
+    encoding: Mapping[str, Any] | None = None,
+    column: str | None = None,
+    target: Columns | None = None,
+    weight: str | None = None,
+    root: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Dataset:
+    """A dataset of image files, as uint8 `(batch, height, width, channels)` from 0 to 255.
+
+    Each is turned upright and resized, and its middle is cut out. This needs the `images` extra.
+
+    Args:
+        source: A folder with a folder for each class; a table with a column of paths; or, without
+            targets, a folder of images, a glob or a list of paths.
+        size: One number for a square, or `(height, width)`. With `encoding`, by default its own;
+            another size scales its resizing alike.
+        resize: The length of the shorter side before the cut, or `(height, width)` to stretch
+            to. By default `size`, as it was given.
+        resample: "bilinear", the default, "bicubic", "lanczos" or "nearest".
+        channels: 3 for colour, the default, or 1 for grey.
+        encoding: That of a pretrained model's weights, a run or another dataset, to resize as it
+            says and to number the classes as it does, if it has any.
+        column: A table's column of paths. By default the encoding's, or "path".
+        target: A table's targets, as for `from_table`.
+        weight: A table's column of sample weights.
+        root: Where a table's relative paths start. By default, in the folder of its file.
+        threads: How many decode at once. By default, one for each core.
+        quiet: Count the files that were left out in the dataset's `report`, with no warning.
+        **options: For a table, the options of `read_table`.
+    """
+    chosen = {"resize": resize, "resample": resample, "channels": channels}
+    given = _settled(as_encoding(encoding), size, chosen)
+    if image_files.is_table(source):
+        column = image_files.path_column(column, given)
+        files = image_files.in_table(source, given, column, root, options)
+        rows = _table_rows(source, column, Batch(None, target, weight), given, options)
+    else:
+        for_tables = {"column": column, "target": target, "weight": weight, "root": root} | options
+        if wrong := [name for name, value in for_tables.items() if value is not None]:
+            raise ConfigError(
+                f"{wrong[0]}= is not an option for a folder or a list of images.\n"
+                "Leave it out, or pass a table with a column of paths."
+            )
+        files = image_files.find(source, classes=True, quiet=quiet)
+        rows = _folder_rows(files.labels, given)
+    return of_files(files, rows, threads)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What is known of some images without opening them."""
+
+    encoding: Encoding
+    y: Any = None
+    weight: Any = None
+    column: Any = None
+
+
+def of_files(files: image_files.Files, rows: Rows, threads: int | None = None) -> Dataset:
+    """The dataset of files that have been found."""
+    decoder, number = Decoder.checked(rows.encoding["images"]), len(files.paths)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    source = Images(
+        Batch(np.arange(number), rows.y, rows.weight),
+        range(number),
+        counts=(("skipped_files", files.skipped),) if files.skipped else (),
+        names=rows.encoding,
+        column=rows.column,
+        paths=files.paths,
+        decoder=decoder,
+        threads=whole("threads", (cores or 1) if threads is None else threads),
+    )
+    return Dataset(source)
+
+
+def _settled(given: Encoding | None, size: Any, chosen: Mapping[str, Any]) -> Encoding:
+    """An encoding whose `images` hold the checked options."""
+    if given is None and size is None:
+        raise ConfigError("from_images needs a size, as in from_images(folder, 224), or encoding=.")
+    if given is None:
+        given = of_images(pair("size", size), size, "bilinear", None)
+    elif "images" not in given:
+        raise ConfigError(
+            "this encoding is a table's, and says nothing of images.\n"
+            "Pass that of an image model's weights, or a size in its place."
+        )
+    elif size is not None:
+        given = at_size(given, pair("size", size))
+    images = given["images"] | {name: v for name, v in chosen.items() if v is not None}
+    return Encoding(given | {"images": images | asdict(Decoder.checked(images))})
+
+
+def _folder_rows(labels: list[str] | None, given: Encoding) -> Rows:
+    if labels is None:
+        return Rows(given)
+    if given["target"] is None:
+        own = of_images((1, 1), 1, "", sorted(set(labels)))
+        given = Encoding(given | {key: own[key] for key in _OF_TARGETS})
+    if given["labels"] != [given["target"]]:
+        raise ConfigError(
+            f"the encoding's target is {given['target']!r:.100}, which class folders cannot give.\n"
+            "Pass a table of paths and targets, or a list of the paths alone."
+        )
+    ids = {word: i for i, word in enumerate(given["vocabularies"][given["target"]])}
+    if (strange := next((label for label in labels if label not in ids), None)) is not None:
+        raise DataError(
+            f"a folder is not named after one of the encoding's classes: "
+            f"{unknown('class', strange, ids)}\n"
+            "Rename it or, to learn new classes, load the model with nn.pretrained(..., classes=n)."
+        )
+    return Rows(given, np.array([ids[label] for label in labels], np.int32))
+
+
+def _table_rows(
+    source: Any, column: str, asked: Batch, given: Encoding, options: Mapping[str, Any]
+) -> Rows:
+    """The targets and weights, which `from_table` reads with the paths as its feature."""
+    images = given["images"] | {"column": column}
+    if asked.y is None and asked.weight is None:
+        return Rows(Encoding(given | {"images": images}))
+    options = {**options, "types": {**(options.get("types") or {}), column: "text"}}
+    trained = None if given["target"] is None else _as_table(given, column, asked.y)
+    table = from_table(
+        source,
+        column,
+        asked.y,
+        weight=asked.weight,
+        encoding=trained,
+        unseen="keep",
+        stream=False,
+        **options,
+    )
+    read, encoding = table._source, table.encoding
+    assert isinstance(read, Indexed)
+    assert encoding
+    rest = {
+        key: {name: value for name, value in encoding[key].items() if name != column}
+        for key in ("vocabularies", "sizes", "columns")
+    }
+    rest["dtypes"] = {name: dtype for name, dtype in encoding["dtypes"].items() if name != "x"}
+    own = {"version": VERSION, "features": IMAGE, "images": images}
+    return Rows(Encoding(encoding | rest | own), read.arrays.y, read.arrays.weight, read.column)
+
+
+def _as_table(encoding: Encoding, column: str, target: Any) -> dict[str, Any]:
+    """An encoding of images as that of their table. Its only label takes the name of `target`."""
+    table = {key: value for key, value in encoding.items() if key != "images"}
+    if isinstance(target, str) and encoding["labels"] == [old := encoding["target"]]:
+        table |= {key: {target: encoding[key][old]} for key in ("vocabularies", "sizes", "columns")}
+        table |= {"target": target, "labels": [target]}
+    table["vocabularies"] = table["vocabularies"] | {column: []}
+    table["sizes"] = table["sizes"] | {column: 1}
+    return table | {"version": TABLE_VERSION, "features": column}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Images(Indexed):
+    """Examples whose `arrays` hold, in place of each input, its position among `paths`."""
+
+    paths: Sequence[str] = field(repr=False)
+    decoder: Decoder
+    threads: int
+
+    def keys(self) -> Any:
+        return super().keys().append_column("path", [[shown(self.paths[i]) for i in self.ids]])
+
+    def checksum(self) -> str:
+        # Reading the files would take as long as an epoch. Their folder may move.
+        lengths = np.zeros(len(self.ids), np.int64)
+        for place, id in enumerate(expand(self.ids)):
+            with suppress(OSError):  # A missing file is reported when it is read.
+                lengths[place] = os.path.getsize(self.paths[id])
+        return checksum(lengths, np.frombuffer(super().checksum().encode(), np.uint8))
+
+    def signature(self, batching: Batching) -> dict[str, Any]:
+        return {"image_shape": [*self.decoder.size, self.decoder.channels]}
+
+    def resident(self, batching: Batching) -> None:
+        return None
+
+    def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
+        pool = ThreadPoolExecutor(self.threads, "axonal-images")
+        waiting: deque[tuple[Batch, list[Future[None]]]] = deque()
+        try:
+            for batch in super().batches(batching, epoch, start, share):
+                waiting.append(self._begun(pool, batch))
+                # Later batches keep the threads busy while the first is finished and used.
+                if (len(waiting) - 1) * batching.size >= max(2 * self.threads, batching.size):
+                    yield _finished(*waiting.popleft())
+            while waiting:
+                yield _finished(*waiting.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _begun(self, pool: ThreadPoolExecutor, batch: Batch) -> tuple[Batch, list[Future[None]]]:
+        """A batch of pixels, and the tasks that fill it."""
+        pixels = np.empty((len(batch.x), *self.decoder.size, self.decoder.channels), np.uint8)
+
+        def fill(into: Array, ids: Array) -> None:
+            for row, id in enumerate(ids):
+                into[row] = self.decoder(self.paths[id])
+
+        step = min(_LONGEST_TASK, max(1, len(pixels) // (2 * self.threads)))
+        runs = (slice(first, first + step) for first in range(0, len(pixels), step))
+        return batch._replace(x=pixels), [pool.submit(fill, pixels[r], batch.x[r]) for r in runs]
+
+
+def shown(path: str) -> str:
+    """A path as valid text, which a file's name need not be."""
+    return path.encode(errors="backslashreplace").decode()
+
+
+def _finished(batch: Batch, tasks: list[Future[None]]) -> Batch:
+    for task in tasks:
+        task.result()
+    return batch
