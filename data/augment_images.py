@@ -110,13 +110,15 @@ def random_box(key: Any, shape: tuple[int, ...], scale: Range, ratio: Range) -> 
     import jax
     import jax.numpy as jnp
 
-    keys, full = jax.random.split(key, 3), jnp.array(shape[:2], jnp.float32)
-    area = jax.random.uniform(keys[0], (_ATTEMPTS,), jnp.float32, *scale) * full.prod()
-    wide = jnp.exp(jax.random.uniform(keys[1], (_ATTEMPTS,), jnp.float32, *map(math.log, ratio)))
+    # One draw serves for all, since each takes long to compile.
+    areas, ratios, place = jax.random.uniform(key, (3, _ATTEMPTS), jnp.float32)
+    full = jnp.array(shape[:2], jnp.float32)
+    area = (scale[0] + (scale[1] - scale[0]) * areas) * full.prod()
+    wide = ratio[0] * jnp.exp(math.log(ratio[1] / ratio[0]) * ratios)
     extents = jnp.sqrt(jnp.stack([area / wide, area * wide], -1))
     extent = extents[(extents <= full[None]).all(-1).argmax()]
     extent = extent * jnp.minimum(1, (full / extent).min())
-    return jax.random.uniform(keys[2], (2,), jnp.float32) * (full - extent), extent
+    return place[:2] * (full - extent), extent
 
 
 def inside(shape: tuple[int, ...], corner: Any, extent: Any) -> Any:

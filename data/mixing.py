@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar
 
+import numpy as np
+
 from axonal.data.augment import OverBatch, chance, chosen_input
 from axonal.data.augment_images import as_floats, inside, restored
 from axonal.data.batch import Batch, whole
 from axonal.errors import ConfigError, DataError, ShapeError
 
 VALUES = 0  # In place of a number of classes: the target is mixed as it is.
+_SHARES = 1024  # The quantiles of the Beta distribution among which a share is drawn.
 
 
 def mixup(
@@ -77,20 +80,25 @@ class Mix(OverBatch):
 
     name: ClassVar[str]
 
-    def blend(self, key: Any, x: Any, share: Any) -> tuple[Any, Any]:
-        """The inputs, of which each row keeps about `share`, and the share that it did keep."""
+    def blend(self, x: Any, share: Any, places: Any) -> tuple[Any, Any]:
+        """The inputs, of which each row keeps about `share`, and the share that it did keep.
+
+        `places` has a random point of the unit square for each row.
+        """
         raise NotImplementedError
 
     def __call__(self, key: Any, batch: Batch) -> Batch:
         import jax
         import jax.numpy as jnp
+        from scipy.special import betaincinv
 
         name = chosen_input(batch.x, self.input)
         x = batch.x if name is None else batch.x[name]
-        keys, rows = jax.random.split(key, 3), (len(x),)
-        share = jax.random.beta(keys[0], self.alpha, self.alpha, rows, jnp.float32)
-        mixed = jax.random.uniform(keys[1], rows, jnp.float32) < self.probability
-        x, share = self.blend(keys[2], x, jnp.where(mixed, share, 1))
+        draws = jax.random.uniform(key, (len(x), 4), jnp.float32)
+        # JAX's own sampler has loops, which take seconds to compile and stall an accelerator.
+        quantiles = betaincinv(self.alpha, self.alpha, (np.arange(_SHARES) + 0.5) / _SHARES)
+        share = jnp.array(quantiles, jnp.float32)[(draws[:, 0] * _SHARES).astype(jnp.int32)]
+        x, share = self.blend(x, jnp.where(draws[:, 1] < self.probability, share, 1), draws[:, 2:])
 
         def target(key: str | None, y: Any) -> Any:
             weight = batch.weight.get(key) if isinstance(batch.weight, Mapping) else batch.weight
@@ -152,7 +160,7 @@ def _blended(array: Any, share: Any) -> Any:
 class _Mixup(Mix):
     name = "mixup"
 
-    def blend(self, key: Any, x: Any, share: Any) -> tuple[Any, Any]:
+    def blend(self, x: Any, share: Any, places: Any) -> tuple[Any, Any]:
         if x.dtype.kind in "biu" and x.dtype != "uint8":
             raise DataError(f"mixup cannot blend {x.dtype} ids. Choose another input, with input=.")
         return restored(_blended(as_floats(x), share), x), share
@@ -162,7 +170,7 @@ class _Mixup(Mix):
 class _CutMix(Mix):
     name = "cutmix"
 
-    def blend(self, key: Any, x: Any, share: Any) -> tuple[Any, Any]:
+    def blend(self, x: Any, share: Any, places: Any) -> tuple[Any, Any]:
         import jax
         import jax.numpy as jnp
 
@@ -170,7 +178,7 @@ class _CutMix(Mix):
             raise ShapeError(f"cutmix needs images (height, width, ...), got {x.shape[1:]}.")
         full = jnp.array([x.shape[1:3]], jnp.float32)
         extents = jnp.sqrt(1 - share)[:, None] * full
-        corners = jax.random.uniform(key, extents.shape, jnp.float32) * full - extents / 2
+        corners = places * full - extents / 2
         boxes = jax.vmap(lambda *box: inside(x.shape[1:], *box))(corners, extents)
         pasted = jnp.where(boxes.reshape(boxes.shape + (1,) * (x.ndim - 3)), jnp.roll(x, 1, 0), x)
         return pasted, 1 - boxes.mean((1, 2), jnp.float32)

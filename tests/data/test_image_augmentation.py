@@ -67,6 +67,13 @@ def test_a_target_has_the_shares_of_its_image_and_each_keeps_its_weight(mix):
     np.testing.assert_allclose(batch.y * batch.weight[:, None], shares * weight, atol=1e-5)
 
 
+def test_shares_have_the_moments_of_the_beta_distribution():
+    x = (np.arange(40_000) % 2).astype(np.float32)
+    shares = once(data.mixup(0.4, probability=0.5), data.Batch(x)).x[1::2]
+    assert shares.mean() == pytest.approx((1 + 0.5) / 2, abs=0.01)
+    assert (shares * (1 - shares)).mean() == pytest.approx(0.4 / (4 * 0.4 + 2) / 2, abs=0.002)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [

@@ -29,13 +29,13 @@ def folder(tmp_path):
 def test_class_folders_give_uint8_and_sorted_labels(folder):
     for junk in ("cat/._0.PNG", "cat/Thumbs.db", "README.md"):
         (folder / junk).write_text("x")
+    assert len(read(str(folder / "**/[0-5].PNG")).x) == 6
     (folder / "dog/deep/back").symlink_to(folder / "dog")
     batch = read(folder, 4)
     assert (batch.x.shape, batch.x.dtype) == ((10, 4, 4, 3), np.uint8)
     assert batch.x[:, 0, 0, 0].tolist() == list(range(10))
     assert batch.y.tolist() == [0] * 4 + [1] * 6
     assert read(folder / "cat").y is None
-    assert len(read(str(folder / "**/[0-5].PNG")).x) == 6
 
 
 def test_what_is_left_out_is_told(folder):
