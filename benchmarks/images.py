@@ -3,8 +3,9 @@
     python benchmarks/images.py [--quick]
 
 Both decode with Pillow, resize, cut out the middle and give uint8 batches, which are checked to be
-equal. The DataLoader's workers persist, and their start is not timed. Each figure is the best of
-three epochs. `--quick` only checks that everything runs: its ratios mean nothing.
+equal. The DataLoader's workers persist, and their start is not timed. Axonal keeps pixels that
+fit in 256 MB, so its first epoch and its later ones are shown apart. Each figure is the best of
+three. `--quick` only checks that everything runs: its ratios mean nothing.
 """
 
 import argparse
@@ -16,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torchvision import datasets, transforms
 
 from axonal import data
 
@@ -36,6 +36,25 @@ def write(folder, shape, count):
         Image.fromarray(pixels).save(path, quality=90)
 
 
+class Files(torch.utils.data.Dataset):
+    """The work of torchvision's `ImageFolder`, `Resize`, `CenterCrop` and `PILToTensor`."""
+
+    def __init__(self, folder, resize, size):
+        self.paths, self.resize, self.size = sorted(Path(folder).glob("*/*.jpg")), resize, size
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        with Image.open(path := self.paths[index]) as file:
+            image = file.convert("RGB")
+        sides = [self.resize * side // min(image.size) for side in image.size]
+        left, top = (round((side - self.size) / 2) for side in sides)
+        image = image.resize(sides, Image.Resampling.BILINEAR)
+        image = image.crop((left, top, left + self.size, top + self.size))
+        return torch.from_numpy(np.array(image)), int(path.parent.name)
+
+
 def rate(batches, count):
     start = time.perf_counter()
     for _ in batches:
@@ -44,18 +63,20 @@ def rate(batches, count):
 
 
 def compare(folder, resize, size, cores):
-    """Images a second, for Axonal and for PyTorch with the better number of workers."""
-    ours = data.from_images(folder, size, resize=resize, threads=cores).batch(BATCH)
-    steps = [transforms.Resize(resize), transforms.CenterCrop(size), transforms.PILToTensor()]
-    files = datasets.ImageFolder(folder, transforms.Compose(steps))
+    """Images a second: Axonal's first and second epoch, and PyTorch's with or without workers."""
+    files, rates = Files(folder, resize, size), []
     loaders = [
         torch.utils.data.DataLoader(files, BATCH, num_workers=n, persistent_workers=n > 0)
         for n in (0, cores)
     ]
-    for loader in loaders:
-        np.testing.assert_array_equal(next(iter(loader))[0].permute(0, 2, 3, 1), next(iter(ours)).x)
-    rates = np.array([[rate(each, len(files)) for each in (ours, *loaders)] for _ in range(3)])
-    return rates[:, 0].max(), rates[:, 1:].max()
+    firsts = [next(iter(loader))[0] for loader in loaders]
+    for _ in range(3):
+        ours = data.from_images(folder, size, resize=resize, threads=cores).batch(BATCH)
+        rates.append([rate(each, len(files)) for each in (ours, ours, *loaders)])
+    for first in firsts:
+        np.testing.assert_array_equal(first, next(iter(ours)).x)
+    best = np.max(rates, 0)
+    return best[0], best[1], best[2:].max()
 
 
 def main():
@@ -63,13 +84,14 @@ def main():
     parser.add_argument("--quick", action="store_true", help="only check that everything runs")
     quick = parser.parse_args().quick
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    print(f"{f'Images a second on {cores} cores':<30}{'Axonal':>8}{'PyTorch':>9}{'ratio':>7}")
+    print(f"{f'Images a second on {cores} cores':<40}{'Axonal':>8}{'PyTorch':>9}{'ratio':>7}")
     for name, (shape, resize, size, count) in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), shape, 16 if quick else count)
-            ours, theirs = compare(folder, resize, size, cores)
-        label = f"{name}, {shape[0]}x{shape[1]} to {size}"
-        print(f"{label:<30}{ours:8.0f}{theirs:9.0f}{ours / theirs:7.2f}", flush=True)
+            first, later, theirs = compare(folder, resize, size, cores)
+        for epoch, ours in ("first", first), ("later", later):
+            label = f"{name}, {shape[0]}x{shape[1]} to {size}, {epoch} epoch"
+            print(f"{label:<40}{ours:8.0f}{theirs:9.0f}{ours / theirs:7.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from axonal.encoding import (
 from axonal.errors import ConfigError, DataError, unknown
 
 _LONGEST_TASK = 8  # Images. Longer tasks cost less to hand out, and take longer to cancel.
+_KEPT_BYTES = 256 << 20
 _OF_TARGETS = ("target", "vocabularies", "sizes", "labels", "columns")
 
 
@@ -86,7 +87,7 @@ def from_images(
             )
         files = image_files.find(source, classes=True, quiet=quiet)
         rows = _folder_rows(files.labels, given)
-    return of_files(files, rows, threads)
+    return of_files(files, rows, threads, again=True)
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,11 @@ class Rows:
     column: Any = None
 
 
-def of_files(files: image_files.Files, rows: Rows, threads: int | None = None) -> Dataset:
-    """The dataset of files that have been found."""
+def of_files(files: image_files.Files, rows: Rows, threads: int | None, *, again: bool) -> Dataset:
+    """The dataset of files that have been found, and that may be read `again`."""
     decoder, number = Decoder.checked(rows.encoding["images"]), len(files.paths)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    fits = number * decoder.size[0] * decoder.size[1] * decoder.channels <= _KEPT_BYTES
     source = Images(
         Batch(np.arange(number), rows.y, rows.weight),
         range(number),
@@ -112,6 +114,7 @@ def of_files(files: image_files.Files, rows: Rows, threads: int | None = None) -
         paths=files.paths,
         decoder=decoder,
         threads=whole("threads", (cores or 1) if threads is None else threads),
+        kept={} if again and fits else None,
     )
     return Dataset(source)
 
@@ -198,11 +201,16 @@ def _as_table(encoding: Encoding, column: str, target: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Images(Indexed):
-    """Examples whose `arrays` hold, in place of each input, its position among `paths`."""
+    """Examples whose `arrays` hold, in place of each input, its position among `paths`.
+
+    Attributes:
+        kept: The pixels that have been decoded, by position, if all fit in memory.
+    """
 
     paths: Sequence[str] = field(repr=False)
     decoder: Decoder
     threads: int
+    kept: dict[int, Array] | None = field(repr=False)
 
     def keys(self) -> Any:
         return super().keys().append_column("path", [[shown(self.paths[i]) for i in self.ids]])
@@ -239,13 +247,22 @@ class Images(Indexed):
         """A batch of pixels, and the tasks that fill it."""
         pixels = np.empty((len(batch.x), *self.decoder.size, self.decoder.channels), np.uint8)
 
-        def fill(into: Array, ids: Array) -> None:
-            for row, id in enumerate(ids):
-                into[row] = self.decoder(self.paths[id])
+        ids, lacking = batch.x.tolist(), []
+        for row, id in enumerate(ids):
+            if self.kept and id in self.kept:
+                pixels[row] = self.kept[id]
+            else:
+                lacking.append(row)
 
-        step = min(_LONGEST_TASK, max(1, len(pixels) // (2 * self.threads)))
-        runs = (slice(first, first + step) for first in range(0, len(pixels), step))
-        return batch._replace(x=pixels), [pool.submit(fill, pixels[r], batch.x[r]) for r in runs]
+        def fill(rows: list[int]) -> None:
+            for row in rows:
+                pixels[row] = image = self.decoder(self.paths[ids[row]])
+                if self.kept is not None:
+                    self.kept[ids[row]] = image
+
+        step = min(_LONGEST_TASK, max(1, len(lacking) // (2 * self.threads)))
+        tasks = [pool.submit(fill, lacking[i : i + step]) for i in range(0, len(lacking), step)]
+        return batch._replace(x=pixels), tasks
 
 
 def shown(path: str) -> str:

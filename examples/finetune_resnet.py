@@ -16,7 +16,7 @@ parser.add_argument("--out", type=Path, default=Path("out"), help="where the tun
 parser.add_argument("--quick", action="store_true", help="tune on images of 64 by 64 pixels")
 args = parser.parse_args()
 
-classes = data.from_images(args.folder, 1, quiet=True).encoding.size("label")
+classes = data.from_images(args.folder, 224, quiet=True).encoding.size("label")
 model, weights = nn.pretrained("timm/resnet18.a1_in1k", classes=classes)
 images = data.from_images(args.folder, 64 if args.quick else None, encoding=weights.encoding)
 training, held_out = images.shuffle(seed=0).split(0.75, stratify=True)

@@ -69,18 +69,18 @@ def finetune_resnet(run, out):
     import onnxruntime
     from PIL import Image
 
-    for number in range(16):
+    for number in range(85):
         name = ("across", "down")[number % 2]
-        stripes = np.tile(np.arange(80) // (4 + number // 2) % 2 * 255, (80, 1)).astype(np.uint8)
+        stripes = np.tile(np.arange(80) // (4 + number / 16) % 2 * 255, (80, 1)).astype(np.uint8)
         (folder := out / "photos" / name).mkdir(parents=True, exist_ok=True)
         Image.fromarray(stripes if name == "down" else stripes.T).save(folder / f"{number}.png")
-    assert numbers(run(out / "photos"), "Accuracy on") == [4, 100]
+    assert numbers(run(out / "photos"), "Accuracy on") == [21, 100]
     predictor = Predictor.load(out / "resnet.safetensors")
     photos = data.from_images(out / "photos", encoding=predictor.encoding)
-    pixels = next(iter(photos.batch(16))).x.astype(np.float32)
+    pixels = next(iter(photos.batch(85))).x.astype(np.float32)
     session = onnxruntime.InferenceSession(out / "resnet.onnx")
     labels, down = session.run(["label", "label_down"], {"image": pixels})
-    assert list(labels) == ["across"] * 8 + ["down"] * 8
+    assert list(labels) == ["across"] * 43 + ["down"] * 42
     np.testing.assert_allclose(down, predictor.predict(out / "photos")["label_down"], atol=1e-4)
 
 

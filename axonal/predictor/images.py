@@ -46,7 +46,7 @@ def parts(
     else:
         files = image_files.find(rows, classes=False, quiet=quiet)
     paths = require("pyarrow", "tables").array(np.array([*map(shown, files.paths)], object))
-    dataset = of_files(files, Rows(encoding), threads).batch(BATCH_SIZE)
+    dataset = of_files(files, Rows(encoding), threads, again=False).batch(BATCH_SIZE)
     with closing(dataset.batches()) as batches:
         for first, batch in zip(range(0, len(paths), BATCH_SIZE), batches, strict=True):
             own = slice(first, first + BATCH_SIZE)

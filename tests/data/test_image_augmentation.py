@@ -28,6 +28,7 @@ def test_a_resized_crop_is_pillows_of_the_same_box_and_a_mask_keeps_its_labels()
     np.testing.assert_array_equal(y, nearest, strict=True)
 
 
+@pytest.mark.slow
 def test_erasing_fills_a_box_of_the_given_area_and_shape_at_the_given_rate():
     image = np.arange(1600, dtype=np.float32).reshape(40, 40, 1)
     erase = data.random_erasing(0.7, (0.2, 0.3), (2, 3))

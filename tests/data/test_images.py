@@ -1,4 +1,4 @@
-"""Image files become the pixels that Pillow, timm and transformers give."""
+"""Image files become the pixels that Pillow and transformers give."""
 
 import json
 import threading
@@ -63,6 +63,18 @@ def test_any_batch_comes_again_whatever_the_threads_and_none_is_left_running(fol
     next(started := data.from_images(folder, 2).batch(1).batches())
     started.close()
     assert not [t for t in threading.enumerate() if t.name.startswith("axonal-images")]
+
+
+def test_pixels_that_fit_in_memory_are_decoded_once(folder, monkeypatch):
+    small = data.from_images(folder, 2).batch(10)
+    monkeypatch.setattr("axonal.data.images._KEPT_BYTES", 100)
+    large = data.from_images(folder, 2).batch(10)
+    for dataset in small, large:
+        next(iter(dataset)).x[:] = 99
+    (folder / "cat/0.PNG").unlink()
+    assert next(iter(small)).x[:, 0, 0, 0].tolist() == list(range(10))
+    with pytest.raises(DataError, match=r"0\.PNG"):
+        next(iter(large))
 
 
 def test_parts_keep_their_files_and_the_checksum_survives_a_move(folder):
@@ -188,7 +200,6 @@ def test_a_mistake_names_its_cause(folder, options, error, message):
 
 @pytest.mark.slow
 def test_resizing_equals_that_of_timm_and_transformers(tmp_path):
-    import timm.data
     import transformers
 
     random = np.random.default_rng(0)
@@ -201,8 +212,13 @@ def test_resizing_equals_that_of_timm_and_transformers(tmp_path):
         form = encoding.of_images(*arguments, None, **options)
         return read(tmp_path, None, encoding=form).x.transpose(0, 3, 1, 2)
 
-    theirs = timm.data.create_transform(32, interpolation="bicubic", crop_pct=0.9, normalize=False)
-    np.testing.assert_array_equal(ours((32, 32), 35, "bicubic"), [theirs(i) for i in images])
+    def as_in_timm(image):
+        """torchvision's `Resize(35)` and `CenterCrop(32)`, which need a matching PyTorch build."""
+        whole = np.asarray(image.resize([int(35 * n / min(image.size)) for n in image.size], 3))
+        top, left = (round((n - 32) / 2.0) for n in whole.shape[:2])
+        return whole[top : top + 32, left : left + 32].transpose(2, 0, 1)
+
+    np.testing.assert_array_equal(ours((32, 32), 35, "bicubic"), [*map(as_in_timm, images)])
     plain = {"do_rescale": False, "do_normalize": False}
     theirs = transformers.ViTImageProcessorPil(size={"height": 24, "width": 32}, **plain)
     np.testing.assert_array_equal(ours((24, 32), (24, 32), "bilinear"), theirs(images).pixel_values)
