@@ -17,7 +17,7 @@ from axonal.train.checkpoints.description import function_text
 from axonal.train.loop.entry import Entry
 from axonal.train.objective.batch_check import by_row
 from axonal.train.state import AUGMENTATION, TrainState
-from axonal.train.step.augmentation import augment
+from axonal.train.step.augmentation import augment, settled
 from axonal.train.step.dtype_proof import abstract, named_leaves
 from axonal.train.studies.trial import Trial
 
@@ -60,15 +60,15 @@ def _setting(trial: Trial) -> list[object]:
     trial.remake()
     trainer = dataclasses.replace(trial.trainer, plan=Plan())
     program, data = trainer.runner.program, trial.training.shuffle(None)
-    state = trainer.init()
+    state, augmentations = trainer.init(), settled(data, program)
 
     def step(state: TrainState, batch: Batch) -> object:
-        if data.augmentations:
-            batch = augment(state.step_key(AUGMENTATION), program.widen(batch), data.augmentations)
+        if augmentations:
+            batch = augment(state.step_key(AUGMENTATION), program.widen(batch), augmentations)
         return program.step(state, batch, None), program.measure(state.weights, batch, None)
 
     with program.precision.scope():
-        batch = Entry(program, data.augmentations).check(next(iter(data)), by_row())
+        batch = Entry(program, augmentations).check(next(iter(data)), by_row())
         traced = jax.jit(step).trace(abstract(state), abstract(batch))
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
     arrays = {
