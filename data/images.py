@@ -44,6 +44,7 @@ def from_images(
     column: str | None = None,
     target: Columns | None = None,
     weight: str | None = None,
+    missing: str = "raise",
     root: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     quiet: bool = False,
@@ -67,6 +68,7 @@ def from_images(
         column: A table's column of paths. By default the encoding's, or "path".
         target: A table's targets, as for `from_table`.
         weight: A table's column of sample weights.
+        missing: "drop" leaves out a table's rows that lack a target or a weight.
         root: Where a table's relative paths start. By default, in the folder of its file.
         threads: How many decode at once. By default, one for each core.
         quiet: Count the files that were left out in the dataset's `report`, with no warning.
@@ -77,6 +79,7 @@ def from_images(
     if image_files.is_table(source):
         column = image_files.path_column(column, given)
         files = image_files.in_table(source, given, column, root, options)
+        options |= {"missing": missing, "quiet": quiet}
         rows = _table_rows(source, column, Batch(None, target, weight), given, options)
     else:
         for_tables = {"column": column, "target": target, "weight": weight, "root": root} | options
@@ -92,12 +95,16 @@ def from_images(
 
 @dataclass(frozen=True)
 class Rows:
-    """What is known of some images without opening them."""
+    """What is known of some images without opening them.
+
+    Attributes:
+        table: The rows that the targets were read from, of which some may have been dropped.
+    """
 
     encoding: Encoding
     y: Any = None
     weight: Any = None
-    column: Any = None
+    table: Indexed | None = None
 
 
 def of_files(files: image_files.Files, rows: Rows, threads: int | None, *, again: bool) -> Dataset:
@@ -105,12 +112,13 @@ def of_files(files: image_files.Files, rows: Rows, threads: int | None, *, again
     decoder, number = Decoder.checked(rows.encoding["images"]), len(files.paths)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     fits = number * decoder.size[0] * decoder.size[1] * decoder.channels <= _KEPT_BYTES
+    table = rows.table
     source = Images(
         Batch(np.arange(number), rows.y, rows.weight),
-        range(number),
-        counts=(("skipped_files", files.skipped),) if files.skipped else (),
+        table.ids if table else range(number),
+        counts=table.counts if table else (("skipped_files", files.skipped),) * bool(files.skipped),
         names=rows.encoding,
-        column=rows.column,
+        column=table.column if table else None,
         paths=files.paths,
         decoder=decoder,
         threads=whole("threads", (cores or 1) if threads is None else threads),
@@ -185,7 +193,7 @@ def _table_rows(
     }
     rest["dtypes"] = {name: dtype for name, dtype in encoding["dtypes"].items() if name != "x"}
     own = {"version": VERSION, "features": IMAGE, "images": images}
-    return Rows(Encoding(encoding | rest | own), read.arrays.y, read.arrays.weight, read.column)
+    return Rows(Encoding(encoding | rest | own), read.arrays.y, read.arrays.weight, read)
 
 
 def _as_table(encoding: Encoding, column: str, target: Any) -> dict[str, Any]:

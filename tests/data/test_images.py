@@ -156,6 +156,9 @@ def test_a_table_gives_targets_and_weights_and_is_read_alike_later(folder):
     saved = json.loads(json.dumps(first.encoding))
     assert read(table, None, target="kg", encoding=saved).y.tolist() == [3000]
     assert "PNG" not in json.dumps(saved)
+    table.write_text("path,kind\ncat/1.PNG,\ncat/2.PNG,b\ncat/3.PNG,a\n")
+    batch = read(table, 1, target="kind", missing="drop", quiet=True)
+    assert (batch.x[:, 0, 0, 0].tolist(), batch.y.tolist()) == ([2, 3], [1, 0])
 
 
 def test_an_encodings_classes_keep_their_ids(folder):
