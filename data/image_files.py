@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,18 +121,25 @@ def path_column(column: str | None, encoding: Encoding) -> str:
     return column or encoding["images"]["column"] or "path"
 
 
+def opened(source: Any, encoding: Encoding, column: str, options: Mapping[str, Any]) -> Any:
+    """A table whose `column` is read as text."""
+    from axonal.data.table import fragments, request, sources
+
+    reading = fragments.Options.checked(options, ["column", "root", "target"])
+    reading = replace(reading, types={**reading.types, column: "text"})
+    return sources.opened(source, request.as_read(reading, encoding))
+
+
 def in_table(
     source: Any, encoding: Encoding, column: str | None, root: Any, options: Mapping[str, Any]
 ) -> Files:
     """The files in a table's column. Relative paths start at `root`, or at the table's folder."""
-    from axonal.data.table import build, fragments, request, sources
+    from axonal.data.table import build
 
     column = path_column(column, encoding)
     if root is None:
         root = local(source).parent if is_path(source) else ""
-    types = {**(options.get("types") or {}), column: "text"}
-    reading = fragments.Options.checked({**options, "types": types}, ["column", "root"])
-    names = build.table(sources.opened(source, request.as_read(reading, encoding)), [column])[0]
+    names = build.table(opened(source, encoding, column, options), [column])[0]
     paths, root = [], local(root)
     for row, name in enumerate(names.to_pylist()):
         if not name:

@@ -16,7 +16,7 @@ from axonal.data.dataset import Batches, Batching, Dataset, Share
 from axonal.data.decoding import Decoder, pair
 from axonal.data.indexed import Indexed
 from axonal.data.splits import expand
-from axonal.data.tables import Columns, from_table
+from axonal.data.tables import Columns
 from axonal.encoding import (
     IMAGE,
     TABLE_VERSION,
@@ -79,8 +79,7 @@ def from_images(
     if image_files.is_table(source):
         column = image_files.path_column(column, given)
         files = image_files.in_table(source, given, column, root, options)
-        options |= {"missing": missing, "quiet": quiet}
-        rows = _table_rows(source, column, Batch(None, target, weight), given, options)
+        rows = _table_rows(source, Batch(column, target, weight), given, missing, quiet, options)
     else:
         for_tables = {"column": column, "target": target, "weight": weight, "root": root} | options
         if wrong := [name for name, value in for_tables.items() if value is not None]:
@@ -166,26 +165,18 @@ def _folder_rows(labels: list[str] | None, given: Encoding) -> Rows:
 
 
 def _table_rows(
-    source: Any, column: str, asked: Batch, given: Encoding, options: Mapping[str, Any]
+    source: Any, spec: Batch, given: Encoding, missing: str, quiet: bool, options: Mapping[str, Any]
 ) -> Rows:
-    """The targets and weights, which `from_table` reads with the paths as its feature."""
-    images = given["images"] | {"column": column}
-    if asked.y is None and asked.weight is None:
+    """The targets and weights, which are read as by `from_table` with the paths as the feature."""
+    from axonal.data.table import build, request
+
+    column, images = spec.x, given["images"] | {"column": spec.x}
+    if spec.y is None and spec.weight is None:
         return Rows(Encoding(given | {"images": images}))
-    options = {**options, "types": {**(options.get("types") or {}), column: "text"}}
-    trained = None if given["target"] is None else _as_table(given, column, asked.y)
-    table = from_table(
-        source,
-        column,
-        asked.y,
-        weight=asked.weight,
-        encoding=trained,
-        unseen="keep",
-        stream=False,
-        **options,
-    )
-    read, encoding = table._source, table.encoding
-    assert isinstance(read, Indexed)
+    trained = None if given["target"] is None else Encoding(_as_table(given, column, spec.y))
+    asked = request.Request.checked(spec, trained, missing, None, "keep", quiet)
+    read = build.rows(image_files.opened(source, given, column, options), asked, False, chosen=True)
+    encoding = read.encoding
     assert encoding
     rest = {
         key: {name: value for name, value in encoding[key].items() if name != column}
