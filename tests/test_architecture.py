@@ -22,7 +22,7 @@ ORDER = {
         generation published
     """,
     "train": """
-        state totals targets scores user_scores options progress provenance
+        state totals targets scores user_scores options progress provenance selection
         display devices losses
         run metrics
         objective events

@@ -37,6 +37,7 @@ from axonal.train.reports import sample_batches, what_fits
 from axonal.train.reports.audit import Audit, audit
 from axonal.train.reports.summary import TrainingSummary, summarize_step
 from axonal.train.run import Run
+from axonal.train.selection import Frozen
 from axonal.train.state import TrainState
 from axonal.train.step import dtype_proof, optimizers
 from axonal.train.step.supervised import Supervised
@@ -55,7 +56,10 @@ class Trainer:
             name; or `None` if the model's layers add the whole loss.
         optimizer: Any Optax transformation, or a name such as `"adam"`.
         metrics: Names, `Metric`s or functions; a dict of lists serves several outputs.
-        frozen: Names of layers or blocks, or glob patterns, whose weights stay as they are.
+        frozen: Names or glob patterns of layers, blocks or single parameters, as `"*/bias"`, that
+            stay as they are.
+        trainable: The same for those that train, while all others are frozen. `frozen` wins
+            where both match.
         accumulate: The number of batches whose gradients make one update.
         class_weight: A factor on the training loss by class, as in `{1: 5.0}` or `{"spam": 5.0}`,
             or `"balanced"` to give each class of the training data the same weight in all.
@@ -74,6 +78,7 @@ class Trainer:
     metrics: Sequence[MetricLike] | Mapping[str, Any] = ()
     _: dataclasses.KW_ONLY
     frozen: str | Sequence[str] = ()
+    trainable: str | Sequence[str] | None = None
     accumulate: int = 1
     class_weight: Mapping[Any, Any] | str | None = None
     loss_weights: Mapping[str, float] | None = None
@@ -107,9 +112,7 @@ class Trainer:
         objective = Objective(
             model, self.loss, self.metrics, self.loss_weights, self.class_weight, self.penalties
         )
-        frozen = model.graph.select(self.frozen)
-        if frozen and frozen.issuperset(model.graph.params):
-            raise ConfigError("every layer with parameters is frozen, so nothing would train.")
+        frozen = Frozen.of(model.graph, self.frozen, self.trainable)
         update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
         accumulate = whole("accumulate", self.accumulate)
         placement = Placement(self.device, self.shard, self.deterministic)

@@ -43,6 +43,12 @@ class TrainingSummary(Summary):
     working_bytes: int | None
     plan: Plan
     kernels: tuple[marks.Mark, ...]
+    _trained: int = dataclasses.field(default=0, kw_only=True)
+
+    @property
+    def trainable_params(self) -> int:
+        """The number of values that the optimizer updates."""
+        return self._trained  # A row cannot tell, as part of a layer may be frozen.
 
     def table(self) -> Table:
         model, forward = super().table(), dict(self.forward_flops)
@@ -89,12 +95,13 @@ def summarize_step(
     gradients that nothing uses and the compiler drops.
     """
     graph, update = program.model.graph, program.definition.update
-    model = summarize(graph, program.precision, jax.tree.leaves(batch)[0].shape[0], update.frozen)
+    gradients = jax.eval_shape(lambda w: update.trained(w, program.precision.full), state.weights)
+    frozen = {*update.frozen.layers, *graph.params} - gradients.keys()
+    model = summarize(graph, program.precision, jax.tree.leaves(batch)[0].shape[0], frozen)
     layers = dict.fromkeys(row.name for row in model.rows)
     work: Counter[jaxpr_ops.Place] = Counter()
     for place, count in jaxpr_ops.flops(plain.jaxpr.jaxpr, layers):
         work[place] += count
-    gradients = jax.eval_shape(lambda w: update.trained(w, program.precision.full), state.weights)
     options = program.placement.compiler_options(traced.jaxpr.jaxpr)
     memory = traced.lower().compile(options).memory_analysis()
     return TrainingSummary(
@@ -110,6 +117,7 @@ def summarize_step(
         working_bytes=None if memory is None else memory.temp_size_in_bytes,
         plan=program.lowering(batch).plan,
         kernels=marks.kernels_in(traced.jaxpr.jaxpr),
+        _trained=sum(leaf.size for leaf in jax.tree.leaves(gradients)),
     )
 
 

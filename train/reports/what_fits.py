@@ -41,8 +41,7 @@ def advice(program: Supervised, needs: Needs, batch: Batch | None, data_bytes: i
         except Exception:  # The compiler may lack memory too, or refuse a change.
             return math.inf
 
-    frozen = program.definition.update.frozen
-    gradients = _bytes([p for name, p in state.weights.params.items() if name not in frozen])
+    gradients = _bytes(program.definition.update.frozen.others(state.weights.params))
     if 0 < room < kept + gradients:
         return f"{sizes}\n{_LARGE_STATE}"
     whole = attempt(batch, {}) if batch else 0

@@ -115,7 +115,7 @@ def check_optimizer(update: Update, state: TrainState) -> None:
 
 def _per_parameter(update: Update, weights: Weights, leaves: dict[str, Any]) -> dict[str, Any]:
     """Those leaves that are filed under a parameter's name, or that grow with the parameters."""
-    params = named_leaves({k: v for k, v in weights.params.items() if k not in update.frozen})
+    params = named_leaves(update.frozen.others(weights.params))
     grown: dict[str, Any] = {}
     if any(leaf.shape for leaf in leaves.values()):
         doubled = jax.tree.map(lambda x: x.update(shape=tuple(2 * n for n in x.shape)), weights)

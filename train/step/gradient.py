@@ -17,6 +17,7 @@ from axonal.nn.microbatches import over_microbatches
 from axonal.nn.weights import Tree
 from axonal.train.objective.heads import Reading, Term
 from axonal.train.objective.objective import Objective, Pass
+from axonal.train.selection import merged
 from axonal.train.totals import Statistics
 
 Factors = Mapping[str, float | Array]
@@ -55,7 +56,7 @@ class Gradient:
         result = compiler.run(
             self.objective.graph,
             model.precision,
-            weights := Weights(self.weights.params | params, self.weights.state),
+            weights := Weights(merged(self.weights.params, params), self.weights.state),
             model.boundary.on_device(batch.x),
             lowering=self.lowering,
             key=self.key,

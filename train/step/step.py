@@ -81,7 +81,7 @@ class Step:
     ) -> Gradient:
         """This step's loss as a function of the trained parameters, lowered or as the reference."""
         lowering = plain(self.objective.graph) if reference else self.lowering(batch)
-        frozen, key = self.update.frozen, state.step_key()
+        frozen, key = self.update.frozen.layers, state.step_key()
         return Gradient(self.objective, lowering, frozen, state.weights, batch, real, key)
 
     def empty_accumulator(self, weights: Weights) -> Accumulator | None:

@@ -106,7 +106,7 @@ class Supervised(Program):
         with self.precision.scope():
             keys = self._measuring_key, self._lifted[0].key
         step = self.definition
-        return sharing.joined(keys, step.accumulate, frozenset(step.update.frozen))
+        return sharing.joined(keys, step.accumulate, step.update.frozen)
 
     @functools.cached_property
     def _lifted(self) -> tuple[Lifted, Numbers] | None:
@@ -297,6 +297,6 @@ class Supervised(Program):
             "precision": self.precision,
             **({"plan": self._plan} if self._plan else {}),
             "accumulate": self.definition.accumulate,
-            "frozen": sorted(self.definition.update.frozen),
+            "frozen": self.definition.update.frozen.names(graph),
             "logs": list(self.log_names),
         }

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -13,8 +13,9 @@ from jax import Array
 
 from axonal.nn import Precision, Weights, noise
 from axonal.nn.kernels.cpu.barriers import barrier
-from axonal.nn.precision import DType, cast_floats
+from axonal.nn.precision import DType, cast_floats, is_float
 from axonal.nn.weights import Tree
+from axonal.train.selection import Frozen, merged
 from axonal.train.state import ROUNDING, LossScale, TrainState
 from axonal.train.step import optimizers
 from axonal.train.step.lifting import Lifted, Numbers, lift
@@ -29,7 +30,7 @@ class _EvaluatesLoss(Exception):
 
 
 class Update:
-    """An optimizer bound to a policy and to the layers that it trains.
+    """An optimizer bound to a policy and to the parameters that it trains.
 
     Attributes:
         dtype: The dtype of the gradients and parameters that the optimizer sees.
@@ -39,7 +40,7 @@ class Update:
         self,
         optimizer: optax.GradientTransformationExtraArgs,
         precision: Precision,
-        frozen: Collection[str],
+        frozen: Frozen,
     ) -> None:
         self.optimizer, self.precision, self.frozen = optimizer, precision, frozen
         # Half-precision arithmetic would lose the update itself, whatever the state's dtype.
@@ -48,8 +49,7 @@ class Update:
 
     def trained(self, weights: Weights, dtype: DType) -> Tree:
         """The parameters that are not frozen, in `dtype`."""
-        params = {name: p for name, p in weights.params.items() if name not in self.frozen}
-        trained: Tree = cast_floats(params, dtype)
+        trained: Tree = cast_floats(self.frozen.others(weights.params), dtype)
         return trained
 
     def init(self, weights: Weights) -> object:
@@ -121,15 +121,18 @@ class Update:
             updates, opt_state = self.propose(state, grads, value, value_fn)
         updates, opt_state = optimizers.scaled(updates, state.opt_state, opt_state, state.lr_scale)
         # Parameters wider than the optimizer keep their own digits.
-        wide = jnp.promote_types(self.dtype, self.precision.params)
+        old = self.frozen.others(state.weights.params)
+        dtypes = (x.dtype for x in jax.tree.leaves(old) if is_float(x.dtype))
+        wide = functools.reduce(jnp.promote_types, dtypes, self.dtype)
         new = jax.tree.map(
             lambda param, update: param + update.astype(wide),
             self.point(state, wide),
             updates,
         )
         new = optimizers.schedule_free(new, opt_state, to_average=True)
-        kept = _store(new, self.precision.params, state)
-        weights = Weights(state.weights.params | kept, state.weights.state)
+        weights = Weights(
+            merged(state.weights.params, _store(new, old, state)), state.weights.state
+        )
         return state.replace(weights=weights, opt_state=opt_state)
 
 
@@ -152,18 +155,18 @@ def strong(tree: Any) -> Any:
     return jax.tree.map(leaf, tree)
 
 
-def _store(params: Tree, dtype: DType, state: TrainState) -> Any:
-    if dtype.itemsize > 2:
-        return cast_floats(params, dtype)
-    key = state.step_key(ROUNDING)
+def _store(params: Tree, like: Tree, state: TrainState) -> Any:
+    """Each new parameter in the dtype of the old. Only those in half precision round at random."""
+    key = functools.cache(lambda: state.step_key(ROUNDING))
+
+    def stored(number: int, x: Array, dtype: DType) -> Array:
+        if dtype.itemsize > 2:
+            return x.astype(dtype)
+        return round_stochastically(x, dtype, noise.bits(key(), jnp.array([number]), x.shape)[0])
+
     leaves, structure = jax.tree.flatten(params)
-    return jax.tree.unflatten(
-        structure,
-        (
-            round_stochastically(x, dtype, noise.bits(key, jnp.array([i]), x.shape)[0])
-            for i, x in enumerate(leaves)
-        ),
-    )
+    dtypes = [x.dtype for x in jax.tree.leaves(like)]
+    return jax.tree.unflatten(structure, map(stored, range(len(leaves)), leaves, dtypes))
 
 
 def round_stochastically(x: Array, dtype: DType, noise: Array) -> Array:

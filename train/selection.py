@@ -1,0 +1,102 @@
+"""Choosing layers and single parameters by pattern, and so which of them stay frozen."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from axonal.errors import ConfigError, unknown
+from axonal.nn.graph.graph import Graph
+from axonal.nn.weights import Tree
+
+Parameter = tuple[str, str]
+"""A layer's name, and that of one of its parameters."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """What training leaves as it is.
+
+    Attributes:
+        layers: Those whose state, such as batch statistics, is neither updated nor replaced.
+        params: The parameters that get no gradient, whatever their layer.
+    """
+
+    layers: frozenset[str] = frozenset()
+    params: frozenset[Parameter] = frozenset()
+
+    @classmethod
+    def of(
+        cls, graph: Graph, frozen: str | Sequence[str], trainable: str | Sequence[str] | None
+    ) -> "Frozen":
+        """All that `frozen` matches, and all that `trainable` does not."""
+        layers, params = _select(graph, frozen)
+        every = frozenset(parameters(graph.params))
+        if trainable is not None:
+            free_layers, free_params = _select(graph, trainable)
+            layers |= {*graph.params, *graph.state} - free_layers
+            params |= every - free_params
+        if (layers or params) and params == every:
+            raise ConfigError("every layer with parameters is frozen, so nothing would train.")
+        return cls(layers, params)
+
+    def others(self, params: Tree) -> Tree:
+        """The parameters that train. A layer with none is left out."""
+        kept = {
+            layer: {name: x for name, x in own.items() if (layer, name) not in self.params}
+            for layer, own in params.items()
+        }
+        return {layer: own for layer, own in kept.items() if own}
+
+    def names(self, graph: Graph) -> list[str]:
+        """The layers that are frozen whole, then the rest, for a description of the trainer."""
+        loose = {a for a, b in parameters(graph.params) if (a, b) not in self.params}
+        whole = self.layers - loose
+        single = [f"{layer}/{name}" for layer, name in self.params if layer not in whole]
+        states = [f"{layer} (state)" for layer in self.layers & loose if layer in graph.state]
+        return sorted(whole) + sorted(single + states)
+
+
+def parameters(tree: Mapping[str, Iterable[str]]) -> list[Parameter]:
+    """Each parameter of a tree such as `weights.params`."""
+    return [(layer, name) for layer, names in tree.items() for name in names]
+
+
+def merged(params: Tree, new: Tree) -> Tree:
+    """All parameters, with some of them replaced."""
+    return {layer: {**own, **new.get(layer, {})} for layer, own in params.items()}
+
+
+def names_parameter(pattern: str, layer: str, name: str) -> bool:
+    """Whether a pattern's last part matches a parameter's name, and the rest its layer's."""
+    layers, _, last = pattern.rpartition("/")
+    return (layer == layers or fnmatchcase(layer, layers)) and fnmatchcase(name, last)
+
+
+def _select(
+    graph: Graph, patterns: str | Sequence[str]
+) -> tuple[frozenset[str], frozenset[Parameter]]:
+    """The layers that patterns match, and their parameters along with those matched singly."""
+    every = parameters(graph.params)
+    layers, params = set[str](), set[Parameter]()
+    for pattern in [patterns] if isinstance(patterns, str) else _listed(patterns):
+        single = {p for p in every if isinstance(pattern, str) and names_parameter(pattern, *p)}
+        if not single and isinstance(pattern, str) and not graph.matching(pattern):
+            _hint_at_parameters(pattern, every)
+        layers |= graph.matching(pattern) if single else graph.select([pattern])
+        params |= single
+    return frozenset(layers), frozenset(params | {p for p in every if p[0] in layers})
+
+
+def _listed(patterns: object) -> list[str]:
+    if not isinstance(patterns, Iterable):
+        raise ConfigError(f"layers are chosen by name, as in '*/bias', but got {patterns!r}.")
+    return list(patterns)
+
+
+def _hint_at_parameters(pattern: str, every: Sequence[Parameter]) -> None:
+    """Raise if a pattern that matches nothing was more likely meant for a parameter."""
+    if any(name == pattern for _, name in every):
+        raise ConfigError(f"{pattern!r} is a parameter, not a layer. Write '*/{pattern}'.")
+    if pattern.startswith("*/"):
+        parts = {part for layer, name in every for part in (*layer.split("/")[1:], name)}
+        raise ConfigError(unknown("layer or parameter", pattern, sorted(f"*/{p}" for p in parts)))
