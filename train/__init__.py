@@ -31,6 +31,7 @@ from axonal.train.reports.audit import Audit
 from axonal.train.run import History, Run, interrupted_run
 from axonal.train.scores import Loss, Metric
 from axonal.train.state import TrainState
+from axonal.train.step.by_layer import by_layer
 from axonal.train.studies.search import interrupted_study, search
 from axonal.train.studies.study import Study
 from axonal.train.totals import Moments
@@ -95,6 +96,7 @@ __all__ = [
     "Trainer",
     "Validate",
     "Width",
+    "by_layer",
     "checkpoint_weights",
     "find_learning_rate",
     "interrupted_run",

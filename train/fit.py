@@ -93,6 +93,7 @@ def fit(
             examples.encoding or before.encoding,
             description.to_text(purpose),
             (before.hyperparameters or {}) | given,
+            frozen=program.frozen,
         )
         so_far.expect(setup.log_names, named)
         # The run consumes a copy, so the caller's arrays stay usable. Ours go one by one.

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from axonal.encoding import Encoding, as_encoding
+from axonal.train.selection import Frozen
 
 T = TypeVar("T")
 Hyperparameters = dict[str, Any]
@@ -24,6 +25,7 @@ class Provenance:
         hyperparameters: The values that `optax.inject_hyperparams` was given; None if unknown.
         replaced_by: The handler that replaced the last weights with others, if one did.
         of_study: Whether the run is a member of a study, which keeps no optimizer's state.
+        frozen: What the run did not train; None if unknown.
     """
 
     encoding: Encoding | None = None
@@ -31,6 +33,7 @@ class Provenance:
     hyperparameters: Hyperparameters | None = None
     replaced_by: str | None = None
     of_study: bool = False
+    frozen: Frozen | None = None
 
     def to_json(self) -> dict[str, Any]:
         """The keys that a checkpoint's manifest has for it."""

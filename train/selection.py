@@ -29,10 +29,10 @@ class Frozen:
         cls, graph: Graph, frozen: str | Sequence[str], trainable: str | Sequence[str] | None
     ) -> "Frozen":
         """All that `frozen` matches, and all that `trainable` does not."""
-        layers, params = _select(graph, frozen)
+        layers, params = select(graph, frozen)
         every = frozenset(parameters(graph.params))
         if trainable is not None:
-            free_layers, free_params = _select(graph, trainable)
+            free_layers, free_params = select(graph, trainable)
             layers |= {*graph.params, *graph.state} - free_layers
             params |= every - free_params
         if (layers or params) and params == every:
@@ -66,20 +66,26 @@ def merged(params: Tree, new: Tree) -> Tree:
     return {layer: {**own, **new.get(layer, {})} for layer, own in params.items()}
 
 
-def names_parameter(pattern: str, layer: str, name: str) -> bool:
+def covers(pattern: str, layer: str, name: str) -> bool:
+    """Whether a pattern matches a parameter, its layer, or a block that holds that."""
+    in_block = f"{layer}/".startswith(f"{pattern}/") or fnmatchcase(layer, f"{pattern}/*")
+    return in_block or fnmatchcase(layer, pattern) or _names_parameter(pattern, layer, name)
+
+
+def _names_parameter(pattern: str, layer: str, name: str) -> bool:
     """Whether a pattern's last part matches a parameter's name, and the rest its layer's."""
     layers, _, last = pattern.rpartition("/")
     return (layer == layers or fnmatchcase(layer, layers)) and fnmatchcase(name, last)
 
 
-def _select(
+def select(
     graph: Graph, patterns: str | Sequence[str]
 ) -> tuple[frozenset[str], frozenset[Parameter]]:
     """The layers that patterns match, and their parameters along with those matched singly."""
     every = parameters(graph.params)
     layers, params = set[str](), set[Parameter]()
     for pattern in [patterns] if isinstance(patterns, str) else _listed(patterns):
-        single = {p for p in every if isinstance(pattern, str) and names_parameter(pattern, *p)}
+        single = {p for p in every if isinstance(pattern, str) and _names_parameter(pattern, *p)}
         if not single and isinstance(pattern, str) and not graph.matching(pattern):
             _hint_at_parameters(pattern, every)
         layers |= graph.matching(pattern) if single else graph.select([pattern])

@@ -53,6 +53,9 @@ class Samples(NamedTuple):
     weights: Any
 
 
+LATEST = "(latest)"
+"""The key of a statistic that each batch replaces, and does not add to."""
+
 MOST_SAMPLES = 1 << 24
 """Beyond this many values, a metric does without its `Samples`."""
 _SAMPLES_AT_ONCE = 1 << 16
@@ -120,6 +123,8 @@ def add(totals: Totals, statistics: Statistics, index: Array | int = 0) -> Total
     for name, group in _summed(statistics).items():
         for key, value in group.items():
             high, low = totals["high"][name][key], totals["low"][name][key]
+            if key == LATEST:
+                high = jnp.zeros_like(high)
             if _is_moments(value):
                 pivot = jnp.where(high[0] == 0, value.mean, totals["pivot"][name][key])
                 new["pivot"][name][key] = pivot

@@ -40,6 +40,7 @@ from axonal.train.run import Run
 from axonal.train.selection import Frozen
 from axonal.train.state import TrainState
 from axonal.train.step import dtype_proof, optimizers
+from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.supervised import Supervised
 from axonal.train.step.update import Update
 from axonal.train.totals import Logs
@@ -60,6 +61,10 @@ class Trainer:
             stay as they are.
         trainable: The same for those that train, while all others are frozen. `frozen` wins
             where both match.
+        inference: Layers or blocks that run as in inference while the model trains: with no
+            dropout, and on their running statistics. It does not freeze their parameters.
+        logs: Further logs, each of the latest step alone: `"step_loss"`, `"gradient_norm"` and
+            `"learning_rate"`.
         accumulate: The number of batches whose gradients make one update.
         class_weight: A factor on the training loss by class, as in `{1: 5.0}` or `{"spam": 5.0}`,
             or `"balanced"` to give each class of the training data the same weight in all.
@@ -79,6 +84,8 @@ class Trainer:
     _: dataclasses.KW_ONLY
     frozen: str | Sequence[str] = ()
     trainable: str | Sequence[str] | None = None
+    inference: str | Sequence[str] = ()
+    logs: str | Sequence[str] = ()
     accumulate: int = 1
     class_weight: Mapping[Any, Any] | str | None = None
     loss_weights: Mapping[str, float] | None = None
@@ -116,7 +123,13 @@ class Trainer:
         update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
         accumulate = whole("accumulate", self.accumulate)
         placement = Placement(self.device, self.shard, self.deterministic)
-        return Runner(Supervised(objective, update, accumulate, self.plan, placement))
+        held = model.graph.select(self.inference)
+        logs = StepLogs.of(self.logs, optimizers.default_rate(self.optimizer))
+        return Runner(
+            Supervised(
+                objective, update, accumulate, self.plan, placement, inference=held, logs=logs
+            )
+        )
 
     def init(self, seed: int = 0, weights: Weights | None = None) -> TrainState:
         """A validated first state, with the given weights or fresh ones."""
@@ -178,7 +191,7 @@ class Trainer:
             handlers: `Handler`s, or functions that get an `Event` at each epoch's end.
             seed: Decides the initial weights and the layers' randomness.
             weights: Start a new run from these.
-            state: Continue the run that gave this.
+            state: Continue the run that gave this, also if that froze other parameters.
             resume: A directory to continue from, if it holds a checkpoint, and to checkpoint in.
             progress: Whether to show the bar and a line per epoch.
             mode: `"eager"` runs op by op, so that `print` and breakpoints in a layer work.
@@ -193,7 +206,9 @@ class Trainer:
         trainer = for_data(self, dataset)
 
         def first_state(feed: Feed) -> TrainState:
-            first = trainer.init(seed, weights) if state is None else state
+            first = (
+                trainer.init(seed, weights) if state is None else trainer._program.continued(state)
+            )
             trainer.validate(first)
             # Training on may well be meant to give ids a new meaning, so this only warns.
             trained = getattr(weights if state is None else state.weights, "encoding", None)

@@ -33,6 +33,7 @@ def run(
     key: Array | None = None,
     rows: Array | None = None,
     frozen: Collection[str] = (),
+    inference: Collection[str] = (),
     taps: Taps | None = None,
     remat: bool = False,
 ) -> Result:
@@ -47,6 +48,7 @@ def run(
         key: A random key makes this a training pass.
         rows: Each row's number in the whole batch, where the inputs are a tile of it.
         frozen: Layers whose state is neither updated nor replaced by batch statistics.
+        inference: Layers that run as in inference, even in a training pass.
         taps: Sees, and may replace, what goes into and comes out of every layer.
         remat: Whether a gradient computes most values again. The result then lacks those.
     """
@@ -62,6 +64,7 @@ def run(
         frozen,
         taps or Taps(),
         lowering,
+        inference,
     )
     if remat:
         for segment in segments(lowering.groups, graph.outputs.values()):

@@ -54,6 +54,7 @@ class GraphPass:
     frozen: Collection[str]
     taps: Taps
     lowering: Lowering
+    inference: Collection[str] = ()
 
     def __post_init__(self) -> None:
         self._pinned = self.graph.select(self.precision.pinned)
@@ -149,8 +150,9 @@ class GraphPass:
                 self.taps.inputs(call, i, value.astype(dtype) if is_float(value.dtype) else value)
                 for i, value in given.items()
             )
+        held = name in self.inference or (name in self.frozen and call.facts.state)
         scope = Scope(
-            self.key is not None and not (name in self.frozen and call.facts.state),
+            self.key is not None and not held,
             dtype,
             self.precision.full,
             name,

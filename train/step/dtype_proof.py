@@ -69,6 +69,8 @@ def first_opt_state(update: Update, weights: Weights) -> object:
     """The abstract state that the optimizer starts with."""
     try:
         return jax.eval_shape(update.init, weights)
+    except AxonalError:
+        raise
     except Exception as error:
         raise _refusal(error, "init") from error
 
@@ -159,7 +161,7 @@ def check_update(step: Step, state: TrainState) -> None:
         raise ConfigError(
             f"optax.masked leaves the gradients of {listing(raw)} as they are, and adding them "
             "would raise the loss.\nTo keep layers fixed, use Trainer(frozen=...). To give them "
-            "another optimizer, use optax.partition."
+            "another optimizer, use train.by_layer or optax.partition."
         )
 
 

@@ -44,6 +44,7 @@ class Gradient:
     objective: Objective
     lowering: Lowering
     frozen: Collection[str]
+    inference: Collection[str]
     weights: Weights
     batch: Batch
     real: Array | None
@@ -62,6 +63,7 @@ class Gradient:
             key=self.key,
             rows=rows,
             frozen=self.frozen,
+            inference=self.inference,
             taps=taps,
             remat=self.lowering.plan.remat,
         )

@@ -20,10 +20,15 @@ _RATES = dict.fromkeys(
 ) | {"sgd": 1e-2, "adagrad": 1e-2, "adadelta": 1.0, "adafactor": 1e-2, "lion": 1e-4}
 
 
-def resolve(optimizer: str | optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """The transformation that a name stands for, able to take the loss as extra arguments."""
+def default_rate(optimizer: object) -> float | None:
+    """The learning rate of an optimizer that is given by name."""
+    return lookup("optimizer", optimizer, _RATES) if isinstance(optimizer, str) else None
+
+
+def transformation(optimizer: str | optax.GradientTransformation) -> optax.GradientTransformation:
+    """The transformation that a name stands for, or the one that is given."""
     if isinstance(optimizer, str):
-        rate = lookup("optimizer", optimizer, _RATES)
+        rate = default_rate(optimizer)
         optimizer = getattr(optax, optimizer)(rate)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         name = getattr(optimizer, "__name__", None)
@@ -31,6 +36,12 @@ def resolve(optimizer: str | optax.GradientTransformation) -> optax.GradientTran
         raise ConfigError(
             f"optimizer is a name or an Optax transformation, not {optimizer!r}. {fix}"
         )
+    return optimizer
+
+
+def resolve(given: str | optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """A trainer's optimizer, able to take the loss as extra arguments."""
+    optimizer = transformation(given)
     if getattr(optimizer.init, "__annotations__", {}).get("return") is optax.LookaheadState:
         return _with_slow_weights(optimizer)
     if isinstance(optimizer, optax.GradientTransformation):

@@ -14,6 +14,7 @@ from axonal.nn.layer import Layer
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where
 from axonal.train.run import Trained
+from axonal.train.selection import Frozen
 from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step.lifting import Numbers
 from axonal.train.step.update import is_sound
@@ -32,6 +33,7 @@ class Program(ABC):
 
     Attributes:
         scales_updates: Whether the step heeds `TrainState.lr_scale`.
+        frozen: What the step leaves as it is, where the weights are a model's.
         log_names: The keys of `logs` in training.
         measure_names: The keys of `logs` in evaluation.
     """
@@ -39,6 +41,7 @@ class Program(ABC):
     precision: Precision
     placement: Placement
     scales_updates = True
+    frozen = Frozen()
     log_names: Sequence[str]
     measure_names: Sequence[str]
 

@@ -18,6 +18,7 @@ from axonal.train.objective.heads import Term
 from axonal.train.objective.objective import Objective
 from axonal.train.state import Accumulator, TrainState
 from axonal.train.step.gradient import Gradient, combine
+from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.update import MIN_SCALE, Update, all_finite, next_scale
 from axonal.train.totals import Statistics
 
@@ -30,12 +31,16 @@ class Step:
 
     Attributes:
         lowering: Gives the lowered graph for a batch.
+        inference: The layers that run as in inference.
+        logs: The logs of each step that are wanted.
     """
 
     objective: Objective
     update: Update
     accumulate: int
     lowering: Callable[[Batch], Lowering]
+    inference: frozenset[str]
+    logs: StepLogs
 
     def __call__(
         self, state: TrainState, batch: Batch, real: Array | None
@@ -63,7 +68,8 @@ class Step:
         new = state.replace(weights=Weights(state.weights.params, done.state))
         with jax.named_scope("optimizer"):
             if state.accumulator:
-                new = self._accumulate(new, grads, done.terms)
+                sums = _added(state.accumulator, grads, done.terms)
+                new = self.flush(new.replace(accumulator=sums), self.accumulate)
             else:
                 new = self.update(
                     new, grads[""], loss, lambda p: combine(gradient.run(p).terms, factors)
@@ -74,6 +80,10 @@ class Step:
             new = new.replace(loss_scale=next_scale(scaling, finite))
             statistics[SKIPPED] = {"count": ~finite}
             healthy &= finite | (scaling.scale > MIN_SCALE)
+        if self.logs.kinds:
+            with jax.named_scope("optimizer"):
+                mean = self._mean(sums)[0] if state.accumulator else grads[""]
+                statistics |= self.logs.statistics(new, loss, mean)
         return new.replace(step=state.step + 1), statistics, healthy
 
     def gradient(
@@ -81,8 +91,8 @@ class Step:
     ) -> Gradient:
         """This step's loss as a function of the trained parameters, lowered or as the reference."""
         lowering = plain(self.objective.graph) if reference else self.lowering(batch)
-        frozen, key = self.update.frozen.layers, state.step_key()
-        return Gradient(self.objective, lowering, frozen, state.weights, batch, real, key)
+        held, key = (self.update.frozen.layers, self.inference), state.step_key()
+        return Gradient(self.objective, lowering, *held, state.weights, batch, real, key)
 
     def empty_accumulator(self, weights: Weights) -> Accumulator | None:
         """The accumulator after an update."""
@@ -95,43 +105,42 @@ class Step:
 
     def flush(self, state: TrainState, least: int = 1) -> TrainState:
         """Apply the accumulated gradients, if at least so many batches have added to them."""
-        sums, factors = state.accumulator, self.objective.factors
+        sums = state.accumulator
         assert sums
 
         def apply(state: TrainState) -> TrainState:
-            shares = {k: factor / jnp.maximum(sums.counts[k], 1) for k, factor in factors.items()}
-            grads = jax.tree.map(
-                lambda *parts: sum(g * s for g, s in zip(parts, shares.values(), strict=True)),
-                *(sums.grads[key] for key in shares),
-            )
-            loss = jnp.asarray(sum(sums.totals[key] * share for key, share in shares.items()))
-            state = self.update(state, grads, loss, no_line_search)
+            state = self.update(state, *self._mean(sums), no_line_search)
             return state.replace(accumulator=self.empty_accumulator(state.weights))
 
         flushed: TrainState = jax.lax.cond(sums.batches >= least, apply, lambda same: same, state)
         return flushed
 
-    def _accumulate(
-        self, state: TrainState, grads: dict[str, Tree], terms: dict[str, Term]
-    ) -> TrainState:
-        old = state.accumulator
-        assert old
-
-        def add(key: str) -> Tree:
-            total: Tree = jax.tree.map(
-                lambda total, grad: total + (grad * terms[key].count).astype(total.dtype),
-                old.grads[key],
-                grads[key],
-            )
-            return total
-
-        sums = Accumulator(
-            {key: add(key) for key in terms},
-            {key: old.totals[key] + term.total for key, term in terms.items()},
-            {key: old.counts[key] + term.count for key, term in terms.items()},
-            old.batches + 1,
+    def _mean(self, sums: Accumulator) -> tuple[Tree, Array]:
+        """The gradient and the loss of the accumulated batches, as if they were one."""
+        factors = self.objective.factors
+        shares = {k: factor / jnp.maximum(sums.counts[k], 1) for k, factor in factors.items()}
+        grads = jax.tree.map(
+            lambda *parts: sum(g * s for g, s in zip(parts, shares.values(), strict=True)),
+            *(sums.grads[key] for key in shares),
         )
-        return self.flush(state.replace(accumulator=sums), self.accumulate)
+        return grads, jnp.asarray(sum(sums.totals[key] * share for key, share in shares.items()))
+
+
+def _added(old: Accumulator, grads: dict[str, Tree], terms: dict[str, Term]) -> Accumulator:
+    def add(key: str) -> Tree:
+        total: Tree = jax.tree.map(
+            lambda total, grad: total + (grad * terms[key].count).astype(total.dtype),
+            old.grads[key],
+            grads[key],
+        )
+        return total
+
+    return Accumulator(
+        {key: add(key) for key in terms},
+        {key: old.totals[key] + term.total for key, term in terms.items()},
+        {key: old.counts[key] + term.count for key, term in terms.items()},
+        old.batches + 1,
+    )
 
 
 def no_line_search(params: Tree) -> NoReturn:

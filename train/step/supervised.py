@@ -31,13 +31,14 @@ from axonal.train.objective.batch_check import BatchCheck, Where
 from axonal.train.objective.objective import Objective
 from axonal.train.run import Trained
 from axonal.train.state import Accumulator, TrainState, start
-from axonal.train.step import divergence, dtype_proof
+from axonal.train.step import by_layer, divergence, dtype_proof, stages
 from axonal.train.step.eager import EagerStep
 from axonal.train.step.lifting import Lifted, Numbers, shared_jit
 from axonal.train.step.program import LayerUse, Program
 from axonal.train.step.step import SKIPPED, Step
+from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.update import Update, first_scale
-from axonal.train.totals import Logs, Statistics
+from axonal.train.totals import LATEST, Logs, Statistics
 
 
 class Supervised(Program):
@@ -50,12 +51,19 @@ class Supervised(Program):
         accumulate: int,
         plan: Plan | None,
         placement: Placement,
+        *,
+        inference: frozenset[str],
+        logs: StepLogs,
     ) -> None:
         self.objective, self.model, self.placement = objective, objective.model, placement
-        self.precision = self.model.precision
+        self.precision, self.frozen = self.model.precision, update.frozen
         self.measure_names = objective.log_names
-        self.log_names = objective.log_names + [SKIPPED] * bool(first_scale(self.precision))
-        self.definition = Step(objective, update, accumulate, self.lowering)
+        self.definition = Step(objective, update, accumulate, self.lowering, inference, logs)
+        self._step_logs = logs.names(self.abstract_state.opt_state) if logs.kinds else []
+        skipped = [SKIPPED] * bool(first_scale(self.precision))
+        self.log_names = objective.log_names + skipped + self._step_logs
+        if taken := [name for name in self._step_logs if name in objective.log_names]:
+            raise ConfigError(f"two logs are named {taken[0]!r}. Rename the output or the metric.")
         self.batch_check = BatchCheck(objective)
         self._plan = plan
         self._eager = EagerStep(self.definition)
@@ -106,7 +114,7 @@ class Supervised(Program):
         with self.precision.scope():
             keys = self._measuring_key, self._lifted[0].key
         step = self.definition
-        return sharing.joined(keys, step.accumulate, step.update.frozen)
+        return sharing.joined(keys, step.accumulate, self.frozen, step.inference, step.logs)
 
     @functools.cached_property
     def _lifted(self) -> tuple[Lifted, Numbers] | None:
@@ -131,6 +139,7 @@ class Supervised(Program):
         weights, full = self.model.weight_specs, self.precision.full
         with self.precision.scope():
             opt_state = dtype_proof.first_opt_state(self.definition.update, weights)
+            by_layer.check_patterns(opt_state, self.model.graph)
             sums = jax.eval_shape(self.definition.empty_accumulator, weights)
         scale = first_scale(self.precision)
         state = start(weights, opt_state, 0, full, loss_scale=scale, accumulator=sums)
@@ -160,6 +169,16 @@ class Supervised(Program):
             self.model.weight_specs,
             where=placement.key,
         )
+
+    def continued(self, state: TrainState) -> TrainState:
+        """A run's state for this program, which may train other parameters than that run did."""
+        noted = state.provenance if isinstance(state, TrainState) else None
+        if not (noted and noted.frozen) or noted.frozen.params == self.frozen.params:
+            return state
+        fresh = self.init(state.weights, 0)
+        with self.precision.scope():
+            state = stages.carried_over(self.definition, noted.frozen, state, fresh)
+        return state.with_provenance(noted)
 
     def with_scalers(
         self, state: TrainState, batches: Callable[[], Iterable[Batch]], encoding: Encoding | None
@@ -221,7 +240,8 @@ class Supervised(Program):
 
     def logs(self, totals: Statistics) -> Logs:
         skipped = {SKIPPED: totals[SKIPPED]["count"] * 1} if SKIPPED in totals else {}
-        return self.objective.logs(totals) | skipped
+        latest = {n: totals[n][LATEST] for n in self._step_logs if n in totals}
+        return self.objective.logs(totals) | skipped | latest
 
     def diagnose(
         self, state: TrainState, batch: Batch, real: Array | None
@@ -297,6 +317,7 @@ class Supervised(Program):
             "precision": self.precision,
             **({"plan": self._plan} if self._plan else {}),
             "accumulate": self.definition.accumulate,
-            "frozen": self.definition.update.frozen.names(graph),
+            "frozen": self.frozen.names(graph),
+            **({"inference": held} if (held := sorted(self.definition.inference)) else {}),
             "logs": list(self.log_names),
         }

@@ -108,7 +108,7 @@ def find_learning_rate(
             "Pass optax.adam, say, or `lambda rate: optax.sgd(rate, momentum=0.9)`."
         )
     # At a rate of 1, the scale on the updates is the rate, and changing it compiles nothing.
-    sweeper = dataclasses.replace(trainer, optimizer=optimizer(1.0), metrics=())
+    sweeper = dataclasses.replace(trainer, optimizer=optimizer(1.0), metrics=(), logs=())
     losses: list[float] = []
 
     def set_rate(event: Event) -> None:
