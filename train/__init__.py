@@ -9,7 +9,13 @@ from axonal.train.events import Event, Handler, on
 from axonal.train.handlers.boards import LivePlot, TensorBoard
 from axonal.train.handlers.checkpoint import Checkpoint
 from axonal.train.handlers.logs import CSVLog, JSONLog
-from axonal.train.handlers.steering import AverageWeights, EarlyStopping, ReduceOnPlateau, TimeLimit
+from axonal.train.handlers.steering import (
+    AverageWeights,
+    EarlyStopping,
+    ReduceOnPlateau,
+    StepLimit,
+    TimeLimit,
+)
 from axonal.train.handlers.validate import Validate
 from axonal.train.losses.classification import (
     BinaryCrossEntropy,
@@ -88,6 +94,7 @@ __all__ = [
     "Run",
     "SoftMargin",
     "Specificity",
+    "StepLimit",
     "Study",
     "TensorBoard",
     "TimeLimit",

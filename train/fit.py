@@ -114,7 +114,7 @@ def _setup(
     shown: bool,
 ) -> Setup:
     measured = tuple(f"val_{name}" for name in program.measure_names)
-    added = tuple(name for handler in handlers.values() for name in added_names(handler))
+    added = tuple(name for handler in handlers.values() for name in added_names(handler, measured))
     names = (*program.log_names, *(measured if has_validation else ()), *added)
     for name in added:
         if name in ("epoch", "step") or names.count(name) > 1:
@@ -130,6 +130,7 @@ def _setup(
         handlers=tuple(handlers.values()),
         hosts=program.placement.hosts.count,
         shows_progress=shown,
+        frozen=program.frozen.params,
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from axonal.errors import CheckpointError, brief
+from axonal.train.checkpoints import frozen_file
 
 _OWN_FILE = "arrays.safetensors"
 _GROUP_BYTES = 64 << 20
@@ -49,13 +50,16 @@ class StoredArrays(Mapping[str, Any]):
     def __init__(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         self._folder, self._sizes = folder, dict(_sizes(manifest))
         self._names: list[str] = manifest["arrays"]
+        self._frozen = dict.fromkeys(manifest.get("frozen", ()))
         self._read: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._read:
-            later, self._read = self._names[self._names.index(name) :], {}
-            ends = np.cumsum([self._sizes[each] for each in later])
             try:
+                if name in self._frozen:
+                    return frozen_file.read(self._folder.parent, name)
+                later, self._read = self._names[self._names.index(name) :], {}
+                ends = np.cumsum([self._sizes[each] for each in later])
                 self._read = _read(self._folder, later[: max(1, int(np.sum(ends <= _GROUP_BYTES)))])
             except Exception as error:
                 raise CheckpointError(
@@ -64,10 +68,10 @@ class StoredArrays(Mapping[str, Any]):
         return self._read[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter([*self._names, *self._frozen])
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._names) + len(self._frozen)
 
 
 def _sizes(value: object) -> Iterator[tuple[str, int]]:

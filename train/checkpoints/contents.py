@@ -1,6 +1,6 @@
 """A run as JSON and a flat dict of arrays, and back. Nothing in a checkpoint names code to run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,9 +8,11 @@ import numpy as np
 
 from axonal.errors import ConfigError
 from axonal.mesh import is_key, put
+from axonal.train.checkpoints.frozen_file import same_bits
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.progress import Progress
 from axonal.train.provenance import Provenance
+from axonal.train.selection import Parameter
 from axonal.train.state import TrainState
 
 Record = dict[str, Any]
@@ -30,10 +32,18 @@ def _templates(state: TrainState) -> dict[str, Any]:
 
 
 class Packer:
-    """Turns values into JSON that points into `arrays`."""
+    """Turns values into JSON that points into `arrays` and `frozen`.
 
-    def __init__(self, state: TrainState) -> None:
+    Attributes:
+        frozen: The frozen parameters that one host holds whole. A handler's copy adds none.
+    """
+
+    def __init__(self, state: TrainState, frozen: Collection[Parameter]) -> None:
         self._state = state
+        self._frozen_names: dict[tuple[str, ...], str] = {
+            ("params", *p): f"frozen-{i}" for i, p in enumerate(sorted(frozen))
+        }
+        self.frozen: dict[str, Any] = {}
         self._arrays: dict[str, Any] = {}
 
     def arrays(self) -> dict[str, Any]:
@@ -45,7 +55,7 @@ class Packer:
 
     def leaves(self, tree: object) -> list[Record]:
         """A record for each leaf of a tree of arrays."""
-        return [{"path": path, **self._array(leaf)} for path, leaf in named(tree)]
+        return [{"path": path, **self._array(leaf, path)} for path, leaf in named(tree)]
 
     def value(self, value: object, where: str) -> object:
         """A handler's memory, or any other nest of JSON values, arrays and known trees."""
@@ -67,18 +77,30 @@ class Packer:
             "event.memory, and anything else in event.scratch."
         )
 
-    def _array(self, leaf: Any) -> Record:
+    def _array(self, leaf: Any, path: Sequence[str] = ()) -> Record:
         record = {"shape": list(leaf.shape), "dtype": str(leaf.dtype), "array": None}
         if is_key(leaf):
             record["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
         if leaf.size:  # Orbax refuses empty arrays.
-            record["array"] = name = str(len(self._arrays))
-            fixed = isinstance(leaf, jax.Array) or _is_frozen(leaf)
-            self._arrays[name] = leaf if fixed else np.array(leaf)
+            fixed = isinstance(leaf, jax.Array) or _is_read_only(leaf)
+            record["array"] = self._store(leaf if fixed else np.array(leaf), path)
         return record
 
+    def _store(self, array: Any, path: Sequence[str]) -> str:
+        name = self._frozen_names.get(tuple(path[-3:]))
+        if name and _is_whole_here(array):
+            first = self.frozen.setdefault(name, array)
+            if first is array or same_bits(first, array):
+                return name
+        self._arrays[name := str(len(self._arrays))] = array
+        return name
 
-def _is_frozen(array: object) -> bool:
+
+def _is_whole_here(array: Any) -> bool:
+    return isinstance(array, np.ndarray) or array.is_fully_replicated or array.is_fully_addressable
+
+
+def _is_read_only(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.flags.owndata and not array.flags.writeable
 
 
@@ -135,9 +157,11 @@ class Unpacker:
         return list(items) if "list" in packed else tuple(items)
 
 
-def pack(progress: Progress, state: TrainState) -> tuple[Packer, Manifest]:
+def pack(
+    progress: Progress, state: TrainState, frozen: Collection[Parameter]
+) -> tuple[Packer, Manifest]:
     """The run as it stands, sharing nothing that the run goes on to change."""
-    packer = Packer(state)
+    packer = Packer(state, frozen)
     return packer, {
         "run": progress.run_id,
         "step": progress.step,

@@ -18,10 +18,11 @@ from typing import Any
 from axonal.atomic import local, replacing, sync
 from axonal.errors import CheckpointError, ConfigError, brief
 from axonal.train.checkpoints import arrays as array_files
-from axonal.train.checkpoints import lock
+from axonal.train.checkpoints import frozen_file, lock
 
-# Version 2 is written only where the arrays are in a safetensors file, and not Orbax's.
-FORMAT, VERSION = "axonal-checkpoint", 2
+# A checkpoint has the lowest version that can hold it. Version 2 may have its arrays in a
+# safetensors file, and not Orbax's. Version 3 has a file of frozen parameters.
+FORMAT, VERSION = "axonal-checkpoint", 3
 MANIFEST, ARRAYS, PARTIAL = "checkpoint.json", "arrays", ".partial-"
 _LARGE = 64 << 20
 _NAME = re.compile(r"(\d{6,})-step-\d+(\.damaged)?")
@@ -118,18 +119,24 @@ class Writer:
         """The folder of the next checkpoint."""
         return f"{self._serial + 1:06d}-step-{step}"
 
-    def save(self, arrays: dict[str, Any], manifest: Manifest, keep: int | None) -> None:
+    def save(
+        self, arrays: dict[str, Any], frozen: dict[str, Any], manifest: Manifest, keep: int | None
+    ) -> None:
         """Start to write. Once that has succeeded, all but the last `keep` and the best go."""
         self.wait()
         name = self.next_name(manifest["step"])
         self._serial += 1
-        self._large = sum(array.nbytes for array in arrays.values()) > _LARGE
-        version = 2 if self._own_file else 1
+        self._large = sum(array.nbytes for array in (arrays | frozen).values()) > _LARGE
+        version = 3 if frozen else 2 if self._own_file else 1
         manifest = {"format": FORMAT, "version": version, **manifest, "arrays": list(arrays)}
+        manifest |= {"frozen": list(frozen)} if frozen else {}
 
         def finish() -> None:
             finish_arrays()
             if self._is_main:
+                if frozen:
+                    earlier = next(iter(folders(self._directory)), None)
+                    frozen_file.write(self._directory / f"{PARTIAL}{name}", frozen, earlier)
                 self._seal(name, manifest)
                 self._prune(keep, manifest["best"])
 
@@ -206,7 +213,7 @@ class Writer:
 
 def _checksums(folder: Path) -> dict[str, str]:
     checksums = {}
-    for path in sorted((folder / ARRAYS).rglob("*")):
+    for path in [*sorted((folder / ARRAYS).rglob("*")), folder / frozen_file.NAME]:
         if path.is_file():
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")

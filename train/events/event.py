@@ -30,6 +30,7 @@ class Setup:
         hosts: The number of processes that train together.
         shows_progress: Whether this process prints the run's progress.
         resumed_from: The directory that this call resumed from, if it did.
+        frozen: The parameters that do not train, each as `(layer, name)`.
     """
 
     epochs: int
@@ -43,6 +44,7 @@ class Setup:
     hosts: int
     shows_progress: bool
     resumed_from: Path | None = None
+    frozen: frozenset[tuple[str, str]] = frozenset()
 
 
 class Running(Protocol):
@@ -59,7 +61,7 @@ class Running(Protocol):
     def lr_scale(self) -> float: ...
     def history(self) -> History: ...
     def replace_state(self, state: TrainState) -> None: ...
-    def validate(self) -> Logs: ...
+    def validate(self, weights: AnyWeights = None) -> Logs: ...
     def all_hosts(self, condition: bool) -> bool: ...
     def describe(self) -> dict[str, object]: ...
 
@@ -132,7 +134,9 @@ class Event:
     def log(self, **values: float) -> None:
         """Add numbers to the logs and the history, in `on_step` or `on_epoch_end`."""
         progress, known = self._run.progress, self.setup.added_names
-        numbers = {name: float(value) for name, value in values.items()}
+        # An epoch's row may hold a list, as a confusion matrix gives.
+        kept = list if self._moment == "epoch_end" else ()
+        numbers = {k: v if isinstance(v, kept) else float(v) for k, v in values.items()}
         if self._moment not in ("step", "epoch_end"):
             raise ConfigError("event.log works only at a step or at an epoch's end.")
         for name in numbers:
@@ -145,12 +149,12 @@ class Event:
         else:
             progress.add_to_epoch(numbers)
 
-    def validate(self) -> Logs:
-        """The current weights' `val_` logs. In `on_step`, they also join that step's logs."""
+    def validate(self, weights: Any = None) -> Logs:
+        """The `val_` logs of these weights, or of the current ones, which join a step's logs."""
         if not self.setup.has_validation:
             raise ConfigError("event.validate needs validation data. Pass validation= to fit.")
-        logs = self._run.validate()
-        if self._moment == "step":
+        logs = self._run.validate(weights)
+        if self._moment == "step" and weights is None:
             self._logs.update(logs)
             self._run.progress.add_to_step(self._logs)
         return logs

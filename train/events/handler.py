@@ -42,6 +42,11 @@ class Handler:
     adds: Sequence[str] = ()
     _stage: ClassVar[Stage] = Stage.WATCHES
 
+    @property
+    def _validates_as(self) -> str | None:
+        """If it adds the validation logs of other weights, the prefix of their names."""
+        return None
+
     def on_run_start(self, event: Event) -> None:
         """Before the first step, also of a resumed run."""
 
@@ -106,7 +111,8 @@ def as_handlers(handlers: object) -> dict[str, Handler]:
 
 def stage(handler: Handler) -> Stage:
     """When a handler runs within an event."""
-    return Stage.ADDS if handler.adds and handler._stage is Stage.WATCHES else handler._stage
+    adds = handler.adds or handler._validates_as
+    return Stage.ADDS if adds and handler._stage is Stage.WATCHES else handler._stage
 
 
 def if_periodic(on_step: Method) -> Method:
@@ -121,9 +127,10 @@ def hears(handler: Handler, event: str) -> bool:
     return getattr(method, "__func__", method) is not getattr(Handler, f"on_{event}")
 
 
-def added_names(handler: Handler) -> list[str]:
-    """The logs that a handler adds."""
-    return [handler.adds] if isinstance(handler.adds, str) else list(handler.adds)
+def added_names(handler: Handler, measured: Sequence[str]) -> list[str]:
+    """The logs that a handler adds to a run with these validation logs."""
+    own = [handler.adds] if isinstance(handler.adds, str) else list(handler.adds)
+    return own + [f"{prefix}{name}" for name in measured if (prefix := handler._validates_as)]
 
 
 def check_periods(handler: Handler) -> None:

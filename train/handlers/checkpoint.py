@@ -106,14 +106,14 @@ class Checkpoint(Handler):
         event.scratch["saved"] = _position(event)
 
     def _pack(self, event: Event) -> tuple[contents.Packer, store.Manifest]:
-        packer, manifest = contents.pack(event.progress, event.snapshot())
+        packer, manifest = contents.pack(event.progress, event.snapshot(), event.setup.frozen)
         about = {"best": event.memory.get("folder"), "description": event.scratch["description"]}
         return packer, manifest | about
 
     def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
         event.scratch["writer"].wait()
         event.all_hosts()  # If one host's save has failed, all stop here.
-        event.scratch["writer"].save(packer.arrays(), manifest, self.keep)
+        event.scratch["writer"].save(packer.arrays(), packer.frozen, manifest, self.keep)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import time
 from typing import Any
 
@@ -17,6 +18,9 @@ from axonal.train.events import Event, Handler
 from axonal.train.events.handler import Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 from axonal.train.options import number
+from axonal.train.progress import Memory
+
+_AVERAGE = "average_"
 
 
 class _Periodic(Handler):
@@ -34,6 +38,22 @@ class _Periodic(Handler):
             self._act(event)
 
 
+def _averager(monitor: str, event: Event) -> Memory | None:
+    """The memory of the `AverageWeights` whose average a log is of, if it is one of those."""
+    if monitor in (f"{_AVERAGE}{name}" for name in event.setup.validation_names):
+        memories = event.progress.memories.values()
+        for handler, memory in zip(event.setup.handlers, memories, strict=True):
+            if isinstance(handler, AverageWeights) and handler.validate:
+                return memory
+    return None
+
+
+def _average(memory: Memory, event: Event) -> Any:
+    """The average in the dtypes of the weights, which stand in for it before the first sample."""
+    weights = event.weights
+    return jax.tree.map(_like, memory["average"], weights) if "average" in memory else weights
+
+
 def _warn_of_rivals(handler: Handler, event: Event) -> None:
     """Several handlers may choose the final weights, but only the last one's stay."""
     choosers = [
@@ -42,6 +62,9 @@ def _warn_of_rivals(handler: Handler, event: Event) -> None:
         if isinstance(other, AverageWeights)
         or (isinstance(other, EarlyStopping) and other.restore_best)
     ]
+    # EarlyStopping on a log of the average chooses among averages, so those two agree.
+    if any(_averager(getattr(c, "monitor", ""), event) is not None for c in choosers):
+        choosers = [other for other in choosers if not getattr(other, "validate", False)]
     if len(choosers) > 1 and choosers[-1] is handler:
         names = [type(other).__name__ for other in choosers]
         warn(
@@ -85,11 +108,16 @@ class EarlyStopping(_Periodic):
     def _act(self, event: Event) -> None:
         memory = event.memory
         if Monitor(self.monitor, self.mode, self.min_delta).improved(event.logs, event.memory):
-            memory["weights"] = event.weights if self.restore_best else None
+            memory["weights"] = self._judged(event) if self.restore_best else None
             memory.update(epoch=event.epoch + event.in_epoch, step=event.step)
         elif memory["waited"] >= self.patience:
             memory["stopped"] = True
             event.stop_run()
+
+    def _judged(self, event: Event) -> Any:
+        """The weights that the monitored log is of."""
+        averager = _averager(self.monitor, event)
+        return event.weights if averager is None else _average(averager, event)
 
     def on_run_end(self, event: Event) -> None:
         memory, said = event.memory, []
@@ -100,9 +128,8 @@ class EarlyStopping(_Periodic):
             said.append(f"Stopped early at {unit} {now}: no better {self.monitor} in {checks}.")
         if self.restore_best and memory.get("weights") is not None:
             # A checkpoint of the first release does not say when the best was.
-            event.keep_weights(
-                memory["weights"], epoch=memory.get("epoch"), step=memory.get("step")
-            )
+            step = memory.get("step") if _averager(self.monitor, event) is None else None
+            event.keep_weights(memory["weights"], epoch=memory.get("epoch"), step=step)
             best = f"weights of {unit} {memory[unit]}" if unit in memory else "best weights"
             if memory.get("step") != event.step and memory["best"] is not None:
                 said.append(f"Kept the {best}, with {self.monitor} {memory['best']:.4g}.")
@@ -195,22 +222,49 @@ class TimeLimit(Handler):
 
 
 @dataclasses.dataclass(frozen=True)
+class StepLimit(Handler):
+    """Ends the run after so many steps in all, or at its last epoch if that comes first.
+
+    The epoch in which the limit falls ends there, with its validation and its row in the history.
+    A run that goes on under a higher limit starts with the next epoch.
+    """
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "every_steps", whole("steps", self.steps))
+
+    def on_step(self, event: Event) -> None:
+        if event.step < self.steps:
+            return
+        if event.in_epoch:
+            event.stop_epoch()
+        else:
+            event.stop_run(resumable=True)
+
+    on_run_start = on_epoch_end = on_step
+
+
+@dataclasses.dataclass(frozen=True)
 class AverageWeights(_Periodic):
     """Ends the run with an average of the weights, sampled after each epoch.
 
-    Batch statistics are averaged too. Validation sees the weights that are being trained.
+    Batch statistics are averaged too. The `val_` logs are of the weights that are being trained.
 
     Attributes:
         decay: For a moving average, the share that the old average keeps at each sample; it is
             the plain mean until that would keep more. `None` gives the plain mean throughout.
         every_steps: Sample at these steps in place of each epoch's end.
         skip_epochs: Take no samples in the first so many epochs.
+        validate: Also evaluate the average after each epoch, for the logs `average_val_...`.
+            `EarlyStopping` on one of them ends the run with the best average.
     """
 
     decay: float | None = None
     _: dataclasses.KW_ONLY
     every_steps: int | None = None
     skip_epochs: int = 0
+    validate: bool = False
 
     def __post_init__(self) -> None:
         if self.decay is not None:
@@ -218,8 +272,20 @@ class AverageWeights(_Periodic):
         whole("skip_epochs", self.skip_epochs, 0)
         check_periods(self)
 
+    @property
+    def _validates_as(self) -> str | None:
+        return _AVERAGE if self.validate else None
+
     def on_run_start(self, event: Event) -> None:
+        if self.validate and not event.setup.has_validation:
+            raise ConfigError("AverageWeights(validate=True) needs data. Pass validation= to fit.")
         _warn_of_rivals(self, event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        super().on_epoch_end(event)
+        if self.validate:
+            logs = event.validate(_average(event.memory, event))
+            event.log(**{f"{_AVERAGE}{name}": value for name, value in logs.items()})
 
     def _act(self, event: Event) -> None:
         if event.epoch + event.in_epoch <= self.skip_epochs:
@@ -227,24 +293,25 @@ class AverageWeights(_Periodic):
         memory, weights = event.memory, event.weights
         memory["samples"] = memory.get("samples", 0) + 1
         share = max(1 / memory["samples"], 1 - (self.decay or 1))
-        memory["average"] = _blend(memory.get("average", weights), weights, share)
+        old = memory.get("average", weights)
+        memory["average"] = _blend(old, weights, share, event.setup.frozen)
 
     def on_run_end(self, event: Event) -> None:
         if "average" in event.memory:
-            event.keep_weights(jax.tree.map(_like, event.memory["average"], event.weights))
+            event.keep_weights(_average(event.memory, event))
 
 
-@jax.jit
-def _blend(average: Any, weights: Any, share: Any) -> Any:
-    def leaf(old: Any, new: Any) -> Any:
-        if not is_float(new.dtype):
+@functools.partial(jax.jit, static_argnums=3)
+def _blend(average: Any, weights: Any, share: Any, frozen: frozenset[tuple[str, str]]) -> Any:
+    def leaf(path: Any, old: Any, new: Any) -> Any:
+        if not is_float(new.dtype) or tuple(getattr(k, "key", k) for k in path[1:]) in frozen:
             return new
         # Blend in float32, as half precision would lose a small share. `old + (new - old) * share`
-        # leaves a frozen weight exactly as it is.
+        # leaves a value that does not change exactly as it is.
         old, new = (x.astype(jax.numpy.promote_types(x.dtype, np.float32)) for x in (old, new))
         return jax.numpy.where(jax.numpy.isfinite(old), old + (new - old) * share, new)
 
-    return jax.tree.map(leaf, average, weights)
+    return jax.tree.map_with_path(leaf, average, weights)
 
 
 def _like(average: Any, latest: Any) -> Any:

@@ -146,13 +146,17 @@ class LiveRun:
         # On a CPU, a view of the buffer would keep it from being donated.
         return float(np.array(self._state.lr_scale))
 
-    def validate(self) -> Logs:
-        """The current weights' logs on the validation data, with `val_` before each name."""
+    def validate(self, weights: AnyWeights = None) -> Logs:
+        """The validation logs of these or the current weights, with `val_` before each name."""
         if self._validation is None:
             return {}
-        logs = evaluate(
-            self._runner, self._state.weights, self._validation, eager=self._eager, told=self._told
-        )
+        if weights is None:
+            weights = self._state.weights
+        else:
+            fix = "Pass weights with the shapes and dtypes of event.weights."
+            check_same(self._state.weights, weights, "cannot validate", ("run", "given"), fix)
+            weights = self._placement.place_state(weights)
+        logs = evaluate(self._runner, weights, self._validation, eager=self._eager, told=self._told)
         return {f"val_{name}": value for name, value in logs.items()}
 
     def epoch_logs(self) -> Logs:

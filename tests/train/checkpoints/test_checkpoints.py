@@ -186,10 +186,10 @@ def test_a_run_does_not_start_afresh_over_checkpoints_that_are_all_damaged(fit, 
 
 def test_a_newer_format_is_refused(fit, copy):
     folder = store.folders(copy)[0]
-    manifest = store.read_manifest(folder) | {"version": 3}
+    manifest = store.read_manifest(folder) | {"version": 4}
     text = json.dumps(manifest | {"sha256": store._digest(manifest)})
     (folder / "checkpoint.json").write_text(text)
-    with pytest.raises(CheckpointError, match=r"(?s)format 3.*Upgrade"):
+    with pytest.raises(CheckpointError, match=r"(?s)format 4.*Upgrade"):
         fit(3, resume=copy)
 
 

@@ -1,0 +1,35 @@
+"""A checkpoint of version 3 resumes. Run as a script, this wrote it, once."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+from axonal import data, nn, train
+
+FILES = Path(__file__).parent / "checkpoint_3"
+
+
+def fit(checkpoints, epochs, kernel):
+    """With a kernel of 3, each epoch takes the bias a tenth of the way from zero to 2."""
+    model = nn.Model(nn.Input("x", (None, 1)) >> nn.Dense(1, name="line"))
+    line = {"kernel": np.full((1, 1), kernel, np.float32), "bias": np.zeros(1, np.float32)}
+    trainer = train.Trainer(model, "mse", optax.sgd(0.05), trainable="*/bias")
+    rows = data.from_arrays([[1.0]], [5.0]).batch(1)
+    weights = nn.Weights({"line": line})
+    return trainer.fit(rows, epochs, weights=weights, resume=checkpoints, progress=False)
+
+
+def test_the_checkpoint_resumes_with_its_own_frozen_weight(tmp_path):
+    (manifest,) = FILES.glob("*/checkpoint.json")
+    assert json.loads(manifest.read_text())["version"] == 3
+    folder = shutil.copytree(FILES, tmp_path / "checkpoints")
+    assert train.checkpoint_weights(folder).params["line"]["kernel"].item() == 3
+    assert fit(folder, 2, kernel=0).history["loss"] == pytest.approx([4, 1.8**2])
+
+
+if __name__ == "__main__":
+    fit(FILES, 1, kernel=3)
