@@ -54,6 +54,7 @@ ATTRIBUTES = {
         "callback": "Subclass train.Handler, or use train.on.",
         "modelcheckpoint": "Use train.Checkpoint(directory), or fit(..., resume=directory).",
         "reducelronplateau": "Use train.ReduceOnPlateau.",
+        "gradscaler": "The policy 'mixed_float16' scales the loss by itself.",
         "csvlogger": "Use train.CSVLog.",
     },
     "axonal.data": {
@@ -80,6 +81,8 @@ KEYWORDS = {
     "epochs": "Pass epochs= to fit.",
     "initial_epoch": "Go on from state=run.state, or from resume=directory.",
     "steps_per_epoch": "An epoch is one pass over the dataset. For fewer steps, split it first.",
+    "steps max_steps": "Pass handlers=[train.StepLimit(steps)] to fit, with enough epochs.",
+    "weight_decay": "Give it to the optimizer: optax.adamw(1e-3, weight_decay=0.01).",
     "min_lr": "Pass min_scale=, which is a factor: min_lr divided by the optimizer's rate.",
     "inputs": _LAST_NODE,
     "restore_best_weights": "Pass restore_best=.",
@@ -115,6 +118,7 @@ NAMES = {
     "pr_auc": "averageprecision auprc",
     "f1": "f1score",
     "r2": "r2score",
+    "iou": "jaccard jaccardindex meaniou miou",
 }
 
 

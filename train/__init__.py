@@ -26,12 +26,22 @@ from axonal.train.losses.classification import (
 )
 from axonal.train.losses.ctc import CTC
 from axonal.train.losses.margins import CategoricalHinge, Hinge, MarginRanking, SoftMargin
+from axonal.train.losses.overlap import BinaryDiceLoss, DiceLoss
 from axonal.train.losses.regression import MAE, MSE, Cosine, Huber, LogCosh, Poisson, Quantile
-from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, Specificity
+from axonal.train.metrics.counts import (
+    F1,
+    ConfusionMatrix,
+    Dice,
+    IoU,
+    Precision,
+    Recall,
+    Specificity,
+)
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, Perplexity
 from axonal.train.metrics.quantiles import Coverage, Width
+from axonal.train.objective.joint import JointLoss
 from axonal.train.objective.penalties import Penalty
 from axonal.train.reports.audit import Audit
 from axonal.train.run import History, Run, interrupted_run
@@ -57,6 +67,7 @@ __all__ = [
     "Audit",
     "AverageWeights",
     "BinaryCrossEntropy",
+    "BinaryDiceLoss",
     "BinaryFocal",
     "CSVLog",
     "CategoricalHinge",
@@ -66,6 +77,8 @@ __all__ = [
     "Coverage",
     "CrossEntropy",
     "CustomTrainer",
+    "Dice",
+    "DiceLoss",
     "EarlyStopping",
     "Event",
     "Focal",
@@ -73,7 +86,9 @@ __all__ = [
     "Hinge",
     "History",
     "Huber",
+    "IoU",
     "JSONLog",
+    "JointLoss",
     "KLDivergence",
     "LivePlot",
     "LogCosh",

@@ -17,6 +17,7 @@ from axonal.train.fit import fit
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
+from axonal.train.metrics import MetricLike
 from axonal.train.run import Run
 from axonal.train.state import TrainState, start
 from axonal.train.step.custom_program import Custom
@@ -31,7 +32,11 @@ class CustomTrainer:
     Attributes:
         step: `(state, batch, key) -> (state, logs)`. `logs` is a dict of the batch's means, or of
             values per example. If it has a parameter `lr_scale`, `ReduceOnPlateau` can set that.
+            If it has `loss_scale`, it multiplies the loss by that and divides the gradients. Under
+            float16 the scale then adapts, and a step that overflows is skipped.
         measure: `(state, batch) -> logs`, for `validation=` and `evaluate`.
+        metrics: As for `Trainer`. They compare `logs["prediction"]`, of both functions, with
+            `logs["target"]` or else the batch's `y`.
         precision: The policy that the state must follow, and that sets the data's dtype.
         device: Where to train. By default, the best device there is.
         deterministic: As for `Trainer`.
@@ -40,6 +45,7 @@ class CustomTrainer:
     step: Callable[..., tuple[Any, Mapping[str, Any]]]
     measure: Callable[[Any, Batch], Mapping[str, Any]] | None = None
     _: dataclasses.KW_ONLY
+    metrics: Sequence[MetricLike] | Mapping[str, MetricLike] = ()
     precision: str | Precision = "float32"
     device: DeviceSpec = None
     deterministic: bool = False
@@ -56,7 +62,7 @@ class CustomTrainer:
             Precision.of(self.precision),
             Placement(self.device, deterministic=self.deterministic),
         )
-        return Runner(Custom(self.step, self.measure, precision, placement))
+        return Runner(Custom(self.step, self.measure, self.metrics, precision, placement))
 
     @guidance.guided
     def fit(
@@ -83,6 +89,7 @@ class CustomTrainer:
             if not isinstance(first, TrainState):
                 first = start(program.as_arrays(state), None, seed, program.precision.full)
             program.validate(first)
+            first = program.with_loss_scale(first)
             program.learn_log_names(first, feed.dataset)
             if validation is not None:
                 program.learn_measure_names(first.weights, as_dataset(validation))

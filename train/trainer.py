@@ -27,11 +27,10 @@ from axonal.train.fit import fit
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
-from axonal.train.losses import LossLike
 from axonal.train.metrics import MetricLike
 from axonal.train.objective import class_weights
 from axonal.train.objective.batch_check import by_row
-from axonal.train.objective.objective import Objective
+from axonal.train.objective.objective import Losses, Objective
 from axonal.train.objective.penalties import Penalty
 from axonal.train.reports import sample_batches, what_fits
 from axonal.train.reports.audit import Audit, audit
@@ -54,7 +53,8 @@ class Trainer:
     Attributes:
         model: What to train.
         loss: A name, a `Loss` or a function `fn(prediction, target)`; a dict of them by output
-            name; or `None` if the model's layers add the whole loss.
+            name; or `None` if the model's layers add the whole loss. A `JointLoss`, alone or in
+            the dict, reads several outputs.
         optimizer: Any Optax transformation, or a name such as `"adam"`.
         metrics: Names, `Metric`s or functions; a dict of lists serves several outputs.
         frozen: Names or glob patterns of layers, blocks or single parameters, as `"*/bias"`, that
@@ -78,7 +78,7 @@ class Trainer:
     """
 
     model: Model
-    loss: LossLike | Mapping[str, LossLike] | None
+    loss: Losses
     optimizer: str | optax.GradientTransformation = "adam"
     metrics: Sequence[MetricLike] | Mapping[str, Any] = ()
     _: dataclasses.KW_ONLY

@@ -29,7 +29,8 @@ class _RowWise:
 def row_wise(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Declare that each row's value of `fn(prediction, target)` depends on that row alone.
 
-    A batch may then be padded or tiled, which is faster. It also serves as a decorator.
+    A batch may then be padded or tiled, which is faster. It also serves as a decorator, and for
+    the function of a `JointLoss`.
     """
     if not callable(fn):
         raise ConfigError(f"row_wise takes a function of (prediction, target), not {fn!r}.")
@@ -90,11 +91,11 @@ class FunctionMetric(_Function, Metric):
     """A function used as a metric: the weighted mean of its values."""
 
 
-def check_values(values: Any, prediction: Dims, target: Dims) -> None:
+def check_values(values: Any, *arguments: Dims) -> None:
     """Refuse a result that is not one value for each example or position."""
     if not hasattr(values, "shape"):
         raise ShapeError(f"it returned {type(values).__name__}, but must give one array.")
-    if not values.shape or not any(targets.can_lead(values.shape, s) for s in (prediction, target)):
+    if not values.shape or not any(targets.can_lead(values.shape, s) for s in arguments):
         fix = "Leave the mean over the batch out: Axonal takes it, with the weights."
         raise ShapeError(
             f"it returned shape {values.shape}, but must give one value for each example or "

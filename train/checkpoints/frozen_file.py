@@ -37,7 +37,8 @@ def same_bits(first: Any, second: Any) -> bool:
     """Whether two arrays have the same dtype, shape and bytes."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    return np.array_equal(*(np.ravel(np.asarray(x)).view(np.uint8) for x in (first, second)))
+    ours, theirs = (np.ravel(np.asarray(x)).view(np.uint8) for x in (first, second))
+    return np.array_equal(ours, theirs)
 
 
 def _holds(path: Path, arrays: Mapping[str, Any]) -> bool:

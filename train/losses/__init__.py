@@ -13,6 +13,7 @@ from axonal.train.losses.classification import (
 )
 from axonal.train.losses.ctc import CTC
 from axonal.train.losses.margins import CategoricalHinge, Hinge, MarginRanking, SoftMargin
+from axonal.train.losses.overlap import BinaryDiceLoss, DiceLoss
 from axonal.train.losses.regression import MAE, MSE, Cosine, Huber, LogCosh, Poisson, Quantile
 from axonal.train.scores import Loss, Metric
 from axonal.train.user_scores import FunctionLoss
@@ -25,6 +26,7 @@ NAMED: dict[str, Loss] = {
         *(MSE(), MAE(), CrossEntropy(), BinaryCrossEntropy(), Huber(), LogCosh(), Quantile()),
         *(Poisson(), Cosine(), KLDivergence(), Focal(), BinaryFocal(), CTC()),
         *(Hinge(), CategoricalHinge(), SoftMargin(), MarginRanking()),
+        *(DiceLoss(), BinaryDiceLoss()),
     )
 }
 

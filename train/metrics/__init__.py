@@ -1,11 +1,20 @@
 """The built-in metrics. Each is exact over an epoch, not a mean of batch means."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from axonal.errors import ConfigError, lookup
 from axonal.train import losses
-from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, Specificity
+from axonal.train.metrics.counts import (
+    F1,
+    ConfusionMatrix,
+    Dice,
+    IoU,
+    Precision,
+    Recall,
+    Specificity,
+)
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, LossMetric, Perplexity
@@ -17,7 +26,7 @@ MetricLike = str | Metric | Loss | Callable[[Any, Any], Any]
 
 _DEFAULTS: list[Metric] = [Accuracy(), RMSE(), R2(), Precision(), Recall(), Specificity(), F1()]
 _DEFAULTS += [RocAuc(), PrAuc(), ConfusionMatrix(), Perplexity(), *map(TopKAccuracy, (2, 3, 5, 10))]
-_DEFAULTS += [Coverage(), Width()]
+_DEFAULTS += [Coverage(), Width(), Dice(), IoU()]
 NAMED = {metric.label: metric for metric in _DEFAULTS}
 
 
@@ -31,3 +40,11 @@ def resolve(metric: MetricLike) -> Metric:
     if isinstance(metric, Metric):
         return metric
     return LossMetric(metric) if isinstance(metric, Loss) else FunctionMetric(metric)
+
+
+def resolve_all(given: object) -> list[Metric]:
+    """The metrics of a list, or of a dict that names them."""
+    if isinstance(given, Mapping):
+        return [dataclasses.replace(resolve(m), name=name) for name, m in given.items()]
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * bool(given)
+    return [resolve(metric) for metric in listed]

@@ -116,6 +116,21 @@ class F1(_Ratio):
         return share(2 * tp, 2 * tp + fp + fn)
 
 
+class Dice(F1):
+    """`2 |A ∩ B| / (|A| + |B|)` of predicted and true regions, over all positions. It equals F1."""
+
+
+class IoU(_Ratio):
+    """Intersection over union of predicted and true regions, over all positions."""
+
+    @property
+    def label(self) -> str:
+        return self.name or "iou"
+
+    def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        return share(tp, tp + fp + fn)
+
+
 class ConfusionMatrix(Deciding):
     """Summed weights, with a row for each true class and a column for each answer.
 

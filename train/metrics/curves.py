@@ -14,7 +14,7 @@ from axonal.train import targets
 from axonal.train.metrics.counts import Averaged
 from axonal.train.metrics.decisions import spoilt
 from axonal.train.scores import Metric, is_number, library, share
-from axonal.train.totals import Samples
+from axonal.train.totals import Samples, Statistics
 
 # Bins are even in asinh(logit) from -50 to 50: finest near 0, yet confident scores stay apart.
 _REACH = math.asinh(50)
@@ -147,3 +147,9 @@ def _log_odds(logits: Array) -> Array:
     others = jax.nn.logsumexp(jnp.where(top, -jnp.inf, logits), -1, keepdims=True)
     log_p = jax.nn.log_softmax(logits)
     return jnp.where(top, logits - others, log_p - jnp.log1p(-jnp.exp(log_p)))
+
+
+def doubts(metrics: Mapping[str, Metric], totals: Statistics) -> dict[str, str]:
+    """The `doubt` of each of these metrics that has one, by its key in the logs."""
+    found = {key: doubt(metric, totals[key], metrics.values()) for key, metric in metrics.items()}
+    return {key: text for key, text in found.items() if text}

@@ -1,6 +1,5 @@
 """The objective: from weights and a batch to the terms of the loss and the metrics' statistics."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,11 +21,14 @@ from axonal.train import losses, metrics
 from axonal.train.losses import LossLike
 from axonal.train.objective import blocks, fused_loss
 from axonal.train.objective.heads import Head, Reading, Term
+from axonal.train.objective.joint import Joint, JointLoss
 from axonal.train.objective.penalties import Penalty
 from axonal.train.scores import Metric, is_number, library, mean, share, weighted
 from axonal.train.totals import Logs, Statistics
 
 EXTRA, PENALTY = "extra_loss", "penalty"
+
+Losses = LossLike | JointLoss | Mapping[str, LossLike | JointLoss] | None
 
 
 class Pass(NamedTuple):
@@ -54,14 +56,20 @@ class Objective:
     def __init__(
         self,
         model: Model,
-        loss: LossLike | Mapping[str, LossLike] | None,
+        loss: Losses,
         metrics: object,
         loss_weights: Mapping[str, float] | None,
         class_weight: object,
         penalties: Sequence[Penalty],
     ) -> None:
         self.model = model
-        self.heads = _heads(model, loss, metrics, class_weight)
+        self.joints, by_output = _joints(model, loss)
+        self.heads = _heads(model, by_output, metrics, class_weight)
+        if class_weight and self.joints and not any(head.loss for head in self.heads):
+            raise ConfigError(
+                "class_weight does not apply to a JointLoss.\n"
+                "Give the dataset weights: from_arrays(x, y, weight)."
+            )
         nodes = [*model.graph.outputs.values(), *(n for head in self.heads for n in head.nodes())]
         nodes += [call.inputs[0] for call in map(blocks.last_call, self.heads) if call]
         self.graph = Graph({str(i): node for i, node in enumerate(nodes)}, model.graph.names)
@@ -70,6 +78,7 @@ class Objective:
             raise ConfigError("penalties is a list of train.Penalty(l1=..., l2=...).")
         self._penalties = [(p, *pair) for p in penalties for pair in p.select(model.graph)]
         self.factors = {_key(h.name, "loss"): 1.0 for h in self.heads if h.loss}
+        self.factors |= {_key(joint.name, "loss"): 1.0 for joint in self.joints}
         if any(call.facts.adds_loss for call in model.graph.calls):
             if EXTRA in self.factors:
                 raise ConfigError(
@@ -99,17 +108,20 @@ class Objective:
     def options(self) -> list[object]:
         """All that decides what this objective computes."""
         heads = [(head.name, head.loss, head.metrics, head.class_weight) for head in self.heads]
-        return [self.model.graph, self.model.precision, heads, self.factors, self._penalties]
+        scores = heads, [(joint.name, joint.loss) for joint in self.joints]
+        return [self.model.graph, self.model.precision, *scores, self.factors, self._penalties]
 
     def mixes_rows(self, mode: Mode) -> bool:
         """Whether a layer, a loss or a metric lets one row affect another."""
         scores = (score for head in self.heads for score in head.scores)
-        return mixes_rows(self.graph, mode) or any(score.mixes_rows for score in scores)
+        mixing = any(joint.mixes_rows for joint in self.joints)
+        return mixing or mixes_rows(self.graph, mode) or any(score.mixes_rows for score in scores)
 
-    def part(self, value: Any, head: Head, field: str) -> Any:
-        """A head's target or weight, from a batch's array or dict."""
+    def part(self, value: Any, head: Head | Joint, field: str) -> Any:
+        """A head's or joint loss's target or weight, from a batch's array or dict."""
         if isinstance(value, Mapping):
             known = [name for name in self.model.graph.outputs if name is not None]
+            known += [joint.name for joint in self.joints if joint.name]
             if head.name is None and len(value) == 1:
                 return next(iter(value.values()))
             for name in value:
@@ -162,6 +174,11 @@ class Objective:
                         compute = fused_loss.choose(head.node, self.graph, lowering)
                         terms[key] = head.term(reading, *given, training, compute)
             readings.append(reading)
+        for joint in self.joints:
+            y = self.part(batch.y, joint, "y") if joint.loss.target else None
+            weight = self.part(batch.weight, joint, "weight")
+            with self.model.precision.products():
+                terms[_key(joint.name, "loss")] = joint.term(result, y, weight, real)
         if EXTRA in self.factors:
             values = sum(result.losses.values(), jnp.zeros(size, full))
             total, rows = weighted(values, None if real is None else real.astype(full))["mean"]
@@ -205,6 +222,7 @@ class Objective:
             given = head.class_weight if isinstance(head.class_weight, Mapping) else {}
             weights = {int(label): float(w) for label, w in given.items()}
             facts |= {f"loss{of}": head.loss, f"class_weight{of}": dict(sorted(weights.items()))}
+        facts |= {f"loss of {j.name!r}" if j.name else "loss": j.loss for j in self.joints}
         penalties = [(layer, name, p.l1, p.l2) for p, layer, name in self._penalties]
         return facts | {"loss_weights": self.factors, "penalties": penalties or None}
 
@@ -224,10 +242,21 @@ def _key(output: str | None, name: str) -> str:
     return name if output is None else f"{output}_{name}"
 
 
+def _joints(model: Model, loss: Losses) -> tuple[list[Joint], Any]:
+    """The joint losses, and what remains of the option `loss` for single outputs."""
+    where = model.graph.outputs, model.precision.full
+    if isinstance(loss, JointLoss):
+        return [Joint(None, loss, *where)], None
+    if not isinstance(loss, Mapping):
+        return [], loss
+    joints = [Joint(name, own, *where) for name, own in loss.items() if isinstance(own, JointLoss)]
+    return joints, {name: own for name, own in loss.items() if not isinstance(own, JointLoss)}
+
+
 def _heads(
     model: Model,
     loss: LossLike | Mapping[str, LossLike] | None,
-    metrics: object,
+    measures: object,
     class_weight: object,
 ) -> list[Head]:
     outputs = model.graph.outputs
@@ -242,7 +271,7 @@ def _heads(
         return dict(value)
 
     chosen = by_output(loss, isinstance(loss, Mapping))
-    measured = by_output(metrics, isinstance(metrics, Mapping) and bool(named))
+    measured = by_output(measures, isinstance(measures, Mapping) and bool(named))
     # A label may share an output's name, but only an output has more than a number.
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else ()
     per_output = any(key in named and not is_number(value) for key, value in pairs)
@@ -252,16 +281,9 @@ def _heads(
         own = None if chosen.get(name) is None else losses.resolve(chosen[name])
         prefix = name if len(outputs) > 1 else None
         scores: dict[str, Metric] = {}
-        for metric in _metrics(measured.get(name, ())):
+        for metric in metrics.resolve_all(measured.get(name, ())):
             if scores.setdefault(_key(prefix, metric.label), metric) is not metric:
                 raise ConfigError(f"two metrics are named {metric.label!r}. Pass name= to one.")
         if own or scores or (per_output and name in classes):
             heads.append(Head(name, node, own, scores, classes.get(name), model.precision.full))
     return heads
-
-
-def _metrics(given: object) -> list[Metric]:
-    if isinstance(given, Mapping):
-        return [dataclasses.replace(metrics.resolve(m), name=name) for name, m in given.items()]
-    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * bool(given)
-    return [metrics.resolve(metric) for metric in listed]

@@ -77,6 +77,10 @@ def _targets(
     program: Supervised, shapes: Mapping[str, Dims]
 ) -> Iterator[tuple[Head, Dims, Target]]:
     """Each head with the shape of its output and the form of its target."""
+    for joint in (joint for joint in program.objective.joints if joint.loss.target):
+        raise ConfigError(
+            f"cannot tell what target {joint.title} takes. Pass a batch of your own data."
+        )
     rows = next(iter(shapes.values()))[0]
     outputs = program.batch_check.output_shapes(tuple((n, s[1:]) for n, s in shapes.items()))
     for head, shape in zip(program.objective.heads, outputs, strict=True):

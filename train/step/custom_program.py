@@ -22,8 +22,10 @@ from axonal.train.objective.batch_check import Where, by_row, narrowed
 from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import augment
+from axonal.train.step.custom_logs import CustomLogs
 from axonal.train.step.program import Program
-from axonal.train.step.update import all_finite, strong
+from axonal.train.step.step import SKIPPED
+from axonal.train.step.update import MIN_SCALE, all_finite, first_scale, next_scale, strong
 from axonal.train.totals import Logs, Statistics
 
 
@@ -34,6 +36,7 @@ class Custom(Program):
         self,
         step: Callable[..., object],
         measure: Callable[..., object] | None,
+        metrics: object,
         precision: Precision,
         placement: Placement,
     ) -> None:
@@ -43,13 +46,23 @@ class Custom(Program):
             precision,
             placement,
         )
-        self.scales_updates = "lr_scale" in _parameters(step, "step(state, batch, key)")
+        self._logs = CustomLogs(metrics, precision.full)
+        takes = _parameters(step, "step(state, batch, key)")
+        self.scales_updates, self._scales_loss = "lr_scale" in takes, "loss_scale" in takes
         if measure is not None:
             _parameters(measure, "measure(state, batch)")
         self.log_names, self.measure_names = [], []
 
     def pads(self, mode: Mode) -> bool:
         return False  # The step may well mix the rows of a batch.
+
+    def with_loss_scale(self, state: TrainState) -> TrainState:
+        """The state with a loss scale, if the step takes one and the policy needs one."""
+        needed = first_scale(self.precision) if self._scales_loss else None
+        if bool(needed) == bool(state.loss_scale):
+            return state
+        noted, state = state.provenance, state.replace(loss_scale=needed)
+        return state.with_provenance(noted) if noted else state
 
     def as_arrays(self, state: AnyWeights) -> AnyWeights:
         """A user's state as arrays that follow the policy. Python numbers get its dtypes."""
@@ -149,6 +162,9 @@ class Custom(Program):
         self, state: TrainState, batch: Batch, real: Array | None
     ) -> tuple[TrainState, Statistics, Array]:
         extra = {"lr_scale": state.lr_scale} if self.scales_updates else {}
+        if self._scales_loss:
+            one = jnp.ones((), self.precision.full)
+            extra["loss_scale"] = state.loss_scale.scale if state.loss_scale else one
         key = state.step_key()
         with self._products():
             result = _call("step", self._step, state.weights, self.widen(batch), key, **extra)
@@ -156,37 +172,32 @@ class Custom(Program):
             raise ConfigError(f"the step must return (state, logs), not {type(result).__name__}.")
         new = _call("step", strong, result[0])
         dtype_proof.check_fixed_point(state.weights, new)
-        statistics = self._statistics("step", result[1], batch)
-        return state.replace(weights=new, step=state.step + 1), statistics, all_finite(statistics)
+        with self.precision.products():
+            means, scores = self._logs.statistics("step", result[1], batch)
+        if state.loss_scale:
+            state, means, healthy = _unless_overflowed(state, new, means)
+        else:
+            state, healthy = state.replace(weights=new), all_finite(means)
+        return state.replace(step=state.step + 1), means | scores, healthy
 
     def measure(
         self, weights: AnyWeights, batch: Batch, real: Array | None
     ) -> tuple[Statistics, Array]:
         with self._products():
             logs = _call("measure", self._measure, weights, self.widen(batch))
-        return self._statistics("measure", logs, batch), jnp.array(True)
+        with self.precision.products():
+            means, scores = self._logs.statistics("measure", logs, batch)
+        return means | scores, jnp.array(True)
 
     def _products(self) -> AbstractContextManager[object]:
         return self.precision.products(self.precision.full)
 
-    def _statistics(self, source: str, logs: object, batch: Batch) -> Statistics:
-        if not isinstance(logs, Mapping) or not all(
-            isinstance(name, str) and isinstance(value, int | float | np.number | Array)
-            for name, value in logs.items()
-        ):
-            raise ConfigError(
-                f"the logs of {source} must be a flat dict of numbers, as in {{'loss': loss}}; "
-                f"got {jax.tree.structure(logs)}."
-            )
-        rows = jnp.asarray(len(jax.tree.leaves(batch)[0]), self.precision.full)
-        return {
-            name: {"total": jnp.asarray(value).astype(rows.dtype).mean() * rows, "rows": rows}
-            for name, value in logs.items()
-        }
-
     def logs(self, totals: Statistics) -> Logs:
         names = self.log_names if set(self.log_names) == set(totals) else totals
-        return {name: totals[name]["total"] / totals[name]["rows"] for name in names}
+        return {name: self._logs.value(name, totals) for name in names}
+
+    def doubts(self, totals: Statistics) -> dict[str, str]:
+        return self._logs.doubts(totals)
 
     def is_sound(self, state: TrainState) -> Array:
         return _sound(state.weights)
@@ -199,7 +210,7 @@ class Custom(Program):
         leaves = dtype_proof.named_leaves(new.weights)
         bad = logs + [path for path, leaf in leaves.items() if not _sound(leaf)]
         return None, (
-            f"the step gave values that are not finite, in {listing(bad)}.\n"
+            f"the step gave values that are not finite, in {listing(bad or ['the state'])}.\n"
             "Lower the learning rate or clip the gradients; mode='eager' lets you look inside."
         )
 
@@ -211,6 +222,28 @@ class Custom(Program):
         return {"step": "custom", "precision": self.precision, "logs": list(self.log_names)}
 
 
+def _unless_overflowed(
+    state: TrainState, new: AnyWeights, means: Statistics
+) -> tuple[TrainState, Statistics, Array]:
+    """Keep a step under a loss scale only if it made no value inf or NaN, and adjust the scale."""
+    assert state.loss_scale
+    if SKIPPED in means:
+        raise ConfigError(f"the log {SKIPPED!r} belongs to loss scaling. Rename the step's own.")
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(state.weights), strict=True)
+    finite = all_finite([jnp.where(x == old, 0, x) for x, old in pairs if is_float(x.dtype)])
+    weights = jax.tree.map(lambda x, old: jnp.where(finite, x, old), new, state.weights)
+
+    def counted(name: str, sums: dict[str, Array]) -> dict[str, Array]:
+        # The overflow may show in a log, such as the gradient's norm. It cannot explain the loss.
+        keep = finite | all_finite(sums) | (name == "loss")
+        return {key: jnp.where(keep, value, 0) for key, value in sums.items()}
+
+    means = {name: counted(name, sums) for name, sums in means.items()}
+    healthy = all_finite(means) & (finite | (state.loss_scale.scale > MIN_SCALE))
+    state = state.replace(weights=weights, loss_scale=next_scale(state.loss_scale, finite))
+    return state, means | {SKIPPED: {"count": ~finite}}, healthy
+
+
 def _sound(tree: object) -> Array:
     # A scalar such as the best loss so far may well be infinite.
     leaves = [x for x in jax.tree.leaves(tree) if is_float(x.dtype)]
@@ -220,7 +253,7 @@ def _sound(tree: object) -> Array:
 def _parameters(function: Callable[..., object], form: str) -> Mapping[str, inspect.Parameter]:
     try:
         signature = inspect.signature(function)
-        extra = {"lr_scale": None} if "lr_scale" in signature.parameters else {}
+        extra = {name: None for name in ("lr_scale", "loss_scale") if name in signature.parameters}
         signature.bind(*form.split(","), **extra)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"CustomTrainer needs a function {form} ({error}).") from None

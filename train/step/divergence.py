@@ -48,9 +48,9 @@ def diagnose(
     if not loss:
         return None, f"every layer's output is finite, but the loss is not.\n{_USUAL}"
     finite_at = dict(zip(nodes, cotangents, strict=True))
-    if not all(
-        finite_at.get(node, True) for head in step.objective.heads for node in head.nodes()[:1]
-    ):
+    scored = [head.node for head in step.objective.heads]
+    scored += [node for joint in step.objective.joints for node in joint.nodes]
+    if not all(finite_at.get(node, True) for node in scored):
         return None, "the loss is finite, but its gradient is not. Check the loss function."
     for call in reversed(graph.calls):
         layer = graph.name(call)

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from axonal.data import Batch, Dataset
 from axonal.encoding import Encoding
-from axonal.errors import ConfigError
+from axonal.errors import ConfigError, warn
 from axonal.nn import Weights
 from axonal.nn.execution import fit_scalers, sharing
 from axonal.nn.execution.default_plan import default_plan
@@ -69,6 +69,12 @@ class Supervised(Program):
         self._eager = EagerStep(self.definition)
         self._validate = functools.lru_cache(8)(self._validate_form)
         self._lower = functools.lru_cache(64)(self._lower_shapes)
+        for joint in (joint for joint in objective.joints if joint.mixes_rows and accumulate > 1):
+            warn(
+                f"With accumulate={accumulate}, {joint.title} still compares only the rows of one "
+                "batch, so the update is not that of a larger batch.\nUse larger batches for more "
+                "negatives. If it compares no rows, declare its function with train.row_wise."
+            )
         if plan is not None:
             check_plan(plan, objective.graph, "training")
             if plan.tile and not self.pads("training"):
@@ -301,9 +307,7 @@ class Supervised(Program):
         return Trained(self.model, answers.meanings(self.objective), mapped)
 
     def doubts(self, totals: Statistics) -> dict[str, str]:
-        metrics = self.objective.metrics
-        found = {key: curves.doubt(m, totals[key], metrics.values()) for key, m in metrics.items()}
-        return {key: text for key, text in found.items() if text}
+        return curves.doubts(self.objective.metrics, totals)
 
     def describe(self) -> dict[str, object]:
         graph = self.model.graph
