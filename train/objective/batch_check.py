@@ -14,6 +14,7 @@ from axonal.nn.host_arrays import HostArray, Locate
 from axonal.nn.precision import DType, is_float
 from axonal.train import targets
 from axonal.train.objective.heads import Head, Reading
+from axonal.train.objective.joint import Joint
 from axonal.train.objective.objective import Objective
 from axonal.train.objective.scored_batch import counted
 from axonal.train.targets import Dims
@@ -71,6 +72,13 @@ class BatchCheck:
             y = ys[y_key] = self._target(head, (rows, *shape), y, weight, inputs, where("y", y_key))
             if weight is not None and weight.shape != (rows,):
                 self._check_weight_shape(number, (rows, *shape), y.shape, y.dtype, weight.shape)
+        for joint in self._objective.joints:
+            y_key, weight_key = _key(batch.y, joint), _key(batch.weight, joint)
+            if (weight := self._objective.part(batch.weight, joint, "weight")) is not None:
+                weights[weight_key] = self._weight(weight, where("weight", weight_key))
+            if joint.loss.target and y_key not in ys:
+                y = self._objective.part(batch.y, joint, "y")
+                ys[y_key] = self._any_target(joint, y, rows, where("y", y_key))
         x = inputs if named else next(iter(inputs.values()))
         return Batch(x, ys.get(None, ys or None), weights.get(None, weights or None))
 
@@ -101,6 +109,13 @@ class BatchCheck:
         array = host_arrays.convert(array, self._model.precision.full, "the weight", locate)
         host_arrays.refuse(array < 0, array, "the weight", locate, "weights must be 0 or more.")
         return array
+
+    def _any_target(self, joint: Joint, given: object, rows: int, locate: Locate) -> HostArray:
+        y = host_arrays.as_numbers(given, what := f"the target of {joint.title}")
+        if y.shape[:1] != (rows,):
+            raise ShapeError(f"{what} has shape {y.shape}, but the batch has {rows} rows.")
+        dtype = _LABEL if y.dtype.kind in "iu" else self._model.precision.full
+        return host_arrays.convert(y, dtype, what, locate)
 
     def _target(
         self,
@@ -135,7 +150,7 @@ class BatchCheck:
         return host_arrays.narrow(y, dtype)
 
 
-def _key(value: object, head: Head) -> str | None:
+def _key(value: object, head: Head | Joint) -> str | None:
     if not isinstance(value, Mapping):
         return None
     return head.name or str(next(iter(value), ""))
