@@ -104,6 +104,26 @@ def test_a_checkpoint_resumes_on_another_number_of_devices(plain, sharded, tmp_p
     assert bytes_per_device(run.state) == bytes_per_device(sharded[1].state)
 
 
+def test_a_contrastive_loss_and_a_frozen_tower_match_across_devices_and_resume(tmp_path):
+    def contrast(a, b):
+        return optax.softmax_cross_entropy(a @ b.T / 64, np.eye(len(a)))
+
+    x = nn.Input("x", (None, 16))
+    net = nn.Model({name: x >> nn.Dense(64, name=name) for name in "ab"})
+    one, four = (
+        train.Trainer(net, train.JointLoss(contrast), "sgd", frozen="a", logs="gradient_norm", **on)
+        for on in ({}, {"device": "all", "shard": True})
+    )
+    rows = data.from_arrays(X).batch(12)
+
+    def run(trainer, epochs, **options):
+        average = train.AverageWeights(validate=True)
+        return fit(trainer, rows, epochs, validation=rows, handlers=[average], **options)
+
+    run(four, 1, resume=tmp_path)
+    assert_same_run(run(four, 2, resume=tmp_path), run(one, 2))
+
+
 def test_sharding_divides_the_bytes_per_device_before_and_after_training():
     net = nn.Model(nn.Input("x", (None, 16)) >> nn.Dense(1024) >> nn.Dense(1))
     four = train.Trainer(net, "mse", device="all", shard=True)

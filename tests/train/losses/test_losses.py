@@ -18,6 +18,11 @@ SOFTMAX, SIGMOID = np.exp(P) / np.exp(P).sum(-1, keepdims=True), 1 / (1 + np.exp
 RIGHT = np.where(YES, SIGMOID, 1 - SIGMOID)
 norm = np.linalg.norm
 
+
+def dice(p, t, smooth):
+    return 1 - ((2 * (p * t).sum(-2) + smooth) / (p.sum(-2) + t.sum(-2) + smooth)).mean(-1)
+
+
 CASES = [
     ("mse", P, T, E**2),
     ("mae", P, T, abs(E)),
@@ -42,6 +47,8 @@ CASES = [
     ("binary_cross_entropy", P, YES, -np.log(RIGHT)),
     (train.BinaryCrossEntropy(0.2), P, YES, -0.9 * np.log(RIGHT) - 0.1 * np.log(1 - RIGHT)),
     (train.BinaryFocal(alpha=0.25), P, YES, -(0.75 - YES / 2) * (1 - RIGHT) ** 2 * np.log(RIGHT)),
+    ("dice_loss", P[None], LABELS[None], dice(SOFTMAX, HOT, 1)),
+    (train.BinaryDiceLoss(0.5), P[None], YES[None], dice(1 / (1 + np.exp(-P)), YES, 0.5)),
     ("hinge", P, SIGNS, np.maximum(0, 1 - SIGNS * P)),
     (train.Hinge(0.5), P, YES, np.maximum(0, 0.5 - SIGNS * P)),
     ("soft_margin", P, SIGNS, np.log1p(np.exp(-SIGNS * P))),
@@ -221,6 +228,8 @@ def torch_cases(rng, torch):
         (train.SoftMargin(), p, np.sign(t), lambda p, t: f.soft_margin_loss(p, t, **none)),
         (train.CategoricalHinge(b), p, labels, categorical_hinge),
         (train.MarginRanking(b), p[:, :2], np.sign(t[:, 0]), ranking),
+        (train.DiceLoss(b), p[None], soft[None], lambda p, t: dice(p.softmax(-1), t, b)),
+        (train.BinaryDiceLoss(b), p[None], yes[None], lambda p, t: dice(p.sigmoid(), t, b)),
         (train.CTC(blank), rng.normal(size=(rows, 7, k)), tokens, ctc),
     ]
 
