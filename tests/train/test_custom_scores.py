@@ -18,6 +18,7 @@ def measure(state, batch):
     return {"loss": state, "prediction": batch.x}
 
 
+@pytest.mark.slow
 def test_metrics_are_exact_over_uneven_weighted_batches():
     metrics = [train.F1(task="binary"), train.RocAuc(task="binary")]
     trainer = train.CustomTrainer(lambda s, b, key: (s, measure(s, b)), measure, metrics=metrics)
@@ -59,6 +60,7 @@ def test_the_loss_scale_saves_a_small_gradient_under_float16_alone():
     assert descend(2.0**-30, "float32", 2).weights["w"] == 0
 
 
+@pytest.mark.slow
 def test_a_step_that_overflows_is_skipped_until_the_scale_is_at_its_least():
     run = descend(8.0, "mixed_float16", 5)  # 8 * 2^12 is the first product below 65504.
     assert dict(run.history) == {"norm": [8], "skipped_steps": [3]}

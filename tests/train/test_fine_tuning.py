@@ -121,7 +121,8 @@ def test_groups_that_would_be_ignored_are_refused(groups, message):
         train.Trainer(MODEL, "mse", train.by_layer(groups)).init()
 
 
-def test_unfreezing_keeps_the_moments_and_starts_the_new_ones_as_pytorch_does():
+@pytest.mark.slow
+def test_unfreezing_keeps_the_moments_and_starts_the_new_ones_with_their_own_count():
     optimizer = train.by_layer({"head": optax.adam(0.1), "*": optax.adam(0.01)})
     first = fit(train.Trainer(MODEL, "mse", optimizer, trainable="head"), 3)
     second = fit(train.Trainer(MODEL, "mse", optimizer), 5, state=first.state)
@@ -191,7 +192,7 @@ def test_a_checkpoint_notices_another_choice(change, tmp_path):
         fit(train.Trainer(MODEL, "mse", "sgd", **change), 2, resume=tmp_path)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("accumulate", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_each_steps_loss_gradient_norm_and_rate_are_logged(accumulate):
     optimizer = optax.inject_hyperparams(optax.sgd)(lambda count: 0.1 / (count + 1))
     names = ["step_loss", "gradient_norm", "learning_rate"]
@@ -213,6 +214,7 @@ def test_each_steps_loss_gradient_norm_and_rate_are_logged(accumulate):
     assert run.history["step_loss"] == [seen[-1]["step_loss"]]
 
 
+@pytest.mark.slow
 def test_rates_are_logged_by_name_or_group_and_a_hidden_one_is_refused():
     def logs(optimizer):
         trainer = train.Trainer(MODEL, "mse", optimizer, logs="learning_rate")

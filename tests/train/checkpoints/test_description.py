@@ -25,8 +25,8 @@ class Plan(nn.Plan):
 class Precision(nn.Precision):
     lanes: str
 
-    def __init__(self, *dtypes, lanes="highest", pinned=(), tensorfloat32=False):
-        super().__init__(*dtypes, pinned=pinned, tensorfloat32=tensorfloat32)
+    def __init__(self, *dtypes, lanes="highest", pinned=(), tensorfloat32=False, widened=()):
+        super().__init__(*dtypes, pinned=pinned, tensorfloat32=tensorfloat32, widened=widened)
         object.__setattr__(self, "lanes", lanes)
 
 
