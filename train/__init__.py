@@ -9,7 +9,13 @@ from axonal.train.events import Event, Handler, on
 from axonal.train.handlers.boards import LivePlot, TensorBoard
 from axonal.train.handlers.checkpoint import Checkpoint
 from axonal.train.handlers.logs import CSVLog, JSONLog
-from axonal.train.handlers.steering import AverageWeights, EarlyStopping, ReduceOnPlateau, TimeLimit
+from axonal.train.handlers.steering import (
+    AverageWeights,
+    EarlyStopping,
+    ReduceOnPlateau,
+    StepLimit,
+    TimeLimit,
+)
 from axonal.train.handlers.validate import Validate
 from axonal.train.losses.classification import (
     BinaryCrossEntropy,
@@ -20,17 +26,28 @@ from axonal.train.losses.classification import (
 )
 from axonal.train.losses.ctc import CTC
 from axonal.train.losses.margins import CategoricalHinge, Hinge, MarginRanking, SoftMargin
+from axonal.train.losses.overlap import BinaryDiceLoss, DiceLoss
 from axonal.train.losses.regression import MAE, MSE, Cosine, Huber, LogCosh, Poisson, Quantile
-from axonal.train.metrics.counts import F1, ConfusionMatrix, Precision, Recall, Specificity
+from axonal.train.metrics.counts import (
+    F1,
+    ConfusionMatrix,
+    Dice,
+    IoU,
+    Precision,
+    Recall,
+    Specificity,
+)
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import R2, RMSE, Perplexity
 from axonal.train.metrics.quantiles import Coverage, Width
+from axonal.train.objective.joint import JointLoss
 from axonal.train.objective.penalties import Penalty
 from axonal.train.reports.audit import Audit
 from axonal.train.run import History, Run, interrupted_run
 from axonal.train.scores import Loss, Metric
 from axonal.train.state import TrainState
+from axonal.train.step.by_layer import by_layer
 from axonal.train.studies.search import interrupted_study, search
 from axonal.train.studies.study import Study
 from axonal.train.totals import Moments
@@ -50,6 +67,7 @@ __all__ = [
     "Audit",
     "AverageWeights",
     "BinaryCrossEntropy",
+    "BinaryDiceLoss",
     "BinaryFocal",
     "CSVLog",
     "CategoricalHinge",
@@ -59,6 +77,8 @@ __all__ = [
     "Coverage",
     "CrossEntropy",
     "CustomTrainer",
+    "Dice",
+    "DiceLoss",
     "EarlyStopping",
     "Event",
     "Focal",
@@ -66,7 +86,9 @@ __all__ = [
     "Hinge",
     "History",
     "Huber",
+    "IoU",
     "JSONLog",
+    "JointLoss",
     "KLDivergence",
     "LivePlot",
     "LogCosh",
@@ -87,6 +109,7 @@ __all__ = [
     "Run",
     "SoftMargin",
     "Specificity",
+    "StepLimit",
     "Study",
     "TensorBoard",
     "TimeLimit",
@@ -95,6 +118,7 @@ __all__ = [
     "Trainer",
     "Validate",
     "Width",
+    "by_layer",
     "checkpoint_weights",
     "find_learning_rate",
     "interrupted_run",

@@ -93,6 +93,7 @@ def fit(
             examples.encoding or before.encoding,
             description.to_text(purpose),
             (before.hyperparameters or {}) | given,
+            frozen=program.frozen,
         )
         so_far.expect(setup.log_names, named)
         # The run consumes a copy, so the caller's arrays stay usable. Ours go one by one.
@@ -113,7 +114,7 @@ def _setup(
     shown: bool,
 ) -> Setup:
     measured = tuple(f"val_{name}" for name in program.measure_names)
-    added = tuple(name for handler in handlers.values() for name in added_names(handler))
+    added = tuple(name for handler in handlers.values() for name in added_names(handler, measured))
     names = (*program.log_names, *(measured if has_validation else ()), *added)
     for name in added:
         if name in ("epoch", "step") or names.count(name) > 1:
@@ -129,6 +130,7 @@ def _setup(
         handlers=tuple(handlers.values()),
         hosts=program.placement.hosts.count,
         shows_progress=shown,
+        frozen=program.frozen.params,
     )
 
 

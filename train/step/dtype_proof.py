@@ -69,6 +69,8 @@ def first_opt_state(update: Update, weights: Weights) -> object:
     """The abstract state that the optimizer starts with."""
     try:
         return jax.eval_shape(update.init, weights)
+    except AxonalError:
+        raise
     except Exception as error:
         raise _refusal(error, "init") from error
 
@@ -115,7 +117,7 @@ def check_optimizer(update: Update, state: TrainState) -> None:
 
 def _per_parameter(update: Update, weights: Weights, leaves: dict[str, Any]) -> dict[str, Any]:
     """Those leaves that are filed under a parameter's name, or that grow with the parameters."""
-    params = named_leaves({k: v for k, v in weights.params.items() if k not in update.frozen})
+    params = named_leaves(update.frozen.others(weights.params))
     grown: dict[str, Any] = {}
     if any(leaf.shape for leaf in leaves.values()):
         doubled = jax.tree.map(lambda x: x.update(shape=tuple(2 * n for n in x.shape)), weights)
@@ -159,7 +161,7 @@ def check_update(step: Step, state: TrainState) -> None:
         raise ConfigError(
             f"optax.masked leaves the gradients of {listing(raw)} as they are, and adding them "
             "would raise the loss.\nTo keep layers fixed, use Trainer(frozen=...). To give them "
-            "another optimizer, use optax.partition."
+            "another optimizer, use train.by_layer or optax.partition."
         )
 
 

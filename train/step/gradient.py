@@ -17,6 +17,7 @@ from axonal.nn.microbatches import over_microbatches
 from axonal.nn.weights import Tree
 from axonal.train.objective.heads import Reading, Term
 from axonal.train.objective.objective import Objective, Pass
+from axonal.train.selection import merged
 from axonal.train.totals import Statistics
 
 Factors = Mapping[str, float | Array]
@@ -43,6 +44,7 @@ class Gradient:
     objective: Objective
     lowering: Lowering
     frozen: Collection[str]
+    inference: Collection[str]
     weights: Weights
     batch: Batch
     real: Array | None
@@ -55,12 +57,13 @@ class Gradient:
         result = compiler.run(
             self.objective.graph,
             model.precision,
-            weights := Weights(self.weights.params | params, self.weights.state),
+            weights := Weights(merged(self.weights.params, params), self.weights.state),
             model.boundary.on_device(batch.x),
             lowering=self.lowering,
             key=self.key,
             rows=rows,
             frozen=self.frozen,
+            inference=self.inference,
             taps=taps,
             remat=self.lowering.plan.remat,
         )
