@@ -57,11 +57,13 @@ nav:
   - Data:
       - data.md
       - tables.md
+      - images.md
       - forecasting.md
       - predictor.md
   - Training:
       - training.md
       - losses-and-metrics.md
+      - fine-tuning.md
       - handlers.md
       - checkpoints.md
       - search.md

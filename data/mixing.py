@@ -90,7 +90,7 @@ class Mix(OverBatch):
     def __call__(self, key: Any, batch: Batch) -> Batch:
         import jax
         import jax.numpy as jnp
-        from scipy.special import betaincinv  # type: ignore[import-untyped]
+        from scipy.special import betaincinv
 
         name = chosen_input(batch.x, self.input)
         x = batch.x if name is None else batch.x[name]

@@ -1,5 +1,6 @@
 """Runs every script in examples/ in its quick mode, as a user would, and checks what it gives."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -122,18 +123,29 @@ def char_transformer(run, out):
     loss, bigram = numbers(output, "Held-out loss in nats")
     # A loss near 0 would mean that the model sees the character it must predict.
     assert 1 < loss < bigram < 3
-    assert len(output.partition("|")[2].split()) > 30
+    written = [ast.literal_eval(line) for line in output.splitlines()[-6:]]
+    assert [(len(text), text[16]) for text in written] == [(65, "|")] * 6
+    assert sum(len(text[17:].split()) for text in written) > 25
 
 
 @checks
 def minilm_lora(run, out):
-    output = run()
-    padding, gap = numbers(output, "Largest difference from transformers")
-    assert padding > 10
-    assert gap < 1e-4
-    assert numbers(output, "Changed:") == [24, 24, 0, 53]
+    assert numbers(run(), "held-out docstrings:")[0] > 50
     tuned = nn.load_weights(out / "minilm-lora.safetensors").params
-    assert np.any(tuned["block_0/attention/adapter_0/up"]["kernel"])
+    published = nn.pretrained("sentence-transformers/all-MiniLM-L6-v2")[1].under("bert").params
+    ups = [own["kernel"] for name, own in tuned.items() if name.endswith("/lora/up")]
+    assert [bool(np.any(kernel)) for kernel in ups] == [True] * 12
+    for layer, arrays in published.items():
+        assert all(np.array_equal(tuned[layer][name], x) for name, x in arrays.items()), layer
+
+
+@checks
+def language_lora(run, out):
+    output = run()
+    before, after = numbers(output, "Held-out loss in nats")
+    assert 1 < after < before < 6
+    assert len(output.rpartition("Held-out")[2].partition("|")[2]) > 50
+    assert not any("lora" in name for name in nn.load_weights(out / "language.safetensors").params)
 
 
 @checks

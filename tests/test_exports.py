@@ -22,6 +22,7 @@ EXPORTS = {
         SpatialDropout Split Standardize Subtract Sum Summary Tanh TiedProjection TransformerBlock
         Transpose Unstandardize Variance Weights Where check_backends compare_precision export
         import_weights load load_weights quantize read_metadata register save save_weights
+        StochasticDepth StopGradient add_lora generate merge_lora pretrained
     """,
     "axonal.train": """
         Accuracy Audit AverageWeights BinaryCrossEntropy BinaryFocal CSVLog CTC CategoricalHinge
@@ -31,6 +32,7 @@ EXPORTS = {
         ReduceOnPlateau RocAuc Run SoftMargin Specificity TensorBoard TimeLimit TopKAccuracy
         TrainState Trainer Validate checkpoint_weights find_learning_rate interrupted_run on
         Coverage Width row_wise tune Study interrupted_study search
+        BinaryDiceLoss Dice DiceLoss IoU JointLoss StepLimit by_layer
     """,
     "axonal.sklearn": """
         Classifier Regressor

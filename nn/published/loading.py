@@ -75,7 +75,9 @@ def pretrained(
         return model, weights
     labels = None if classes or _HEAD not in model.graph.params else _labels(config)
     return model, weights.with_encoding(
-        encoding.of_images(images.size, images.resize, images.resample, labels)
+        encoding.of_images(
+            images.size, images.resize, images.resample, labels, rounding=images.rounding
+        )
     )
 
 

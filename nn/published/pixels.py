@@ -20,6 +20,7 @@ class Pixels(NamedTuple):
     Attributes:
         resize: The length of the shorter side, or the height and the width.
         mean: Like `std`, for pixels from 0 to 255.
+        rounding: Where a cut starts that would split a pixel.
     """
 
     size: tuple[int, int]
@@ -27,6 +28,7 @@ class Pixels(NamedTuple):
     resample: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    rounding: str = "even"
 
 
 def image_input(pixels: Pixels | None, shape: Sequence[int | str]) -> Node:
@@ -79,6 +81,7 @@ def from_processor(config: Config, model_type: str) -> Pixels:
         config.choice("resample", 3 if crops else 2, _FILTERS),
         tuple(each / factor for each in mean),
         tuple(each / factor for each in std),
+        rounding="down",
     )
 
 

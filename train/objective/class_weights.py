@@ -68,7 +68,8 @@ def _balanced(objective: Objective, head: Head, dataset: Dataset) -> dict[int, f
     """As in scikit-learn: all the counted labels, over the classes present times the class's."""
     assert head.loss
     counts = np.zeros(head.classes)
-    for batch in dataset.batch(4096) if dataset.examples and dataset.batched else dataset:
+    small_rows = dataset.examples and dataset.batched and "images" not in (dataset.encoding or ())
+    for batch in dataset.batch(4096) if small_rows else dataset:
         y = as_numbers(objective.part(batch.y, head, "y"), "the target")
         weight = objective.part(batch.weight, head, "weight")
         mask = head.host_mask(objective.model.boundary.by_name(batch.x))
