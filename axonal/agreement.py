@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from axonal.encoding import Encoding, arrays
+from axonal.encoding import Encoding, arrays, at_size
 from axonal.errors import DataError, listing, warn
 
 FOR_DATASETS = "Read it with encoding=training.encoding, or split one dataset in two."
@@ -36,7 +36,7 @@ def check(
     forms = [(False, text) for text in _windows(trained, given, targets)]
     if forms and not found:
         fix = "Leave out length= and horizon=, and give windows the training's encoding."
-    if images := [(False, text) for text in _images(trained, given)]:
+    if images := [(False, text) for text in _images(trained, given, any_size=not refuse)]:
         fix = (
             "Give from_images the encoding= of the model's weights, and no other size or resizing."
         )
@@ -107,8 +107,10 @@ def _windows(trained: Encoding, given: Encoding, targets: bool) -> Iterator[str]
         yield f"its rows are not ordered by time, but were by {old['time']!r}"
 
 
-def _images(trained: Encoding, given: Encoding) -> Iterator[str]:
+def _images(trained: Encoding, given: Encoding, *, any_size: bool) -> Iterator[str]:
     old, new = trained.get("images", {}), given.get("images", {})
+    if old and new and any_size:
+        old = at_size(trained, tuple(new["size"]))["images"]
     for option in ("size", "resize", "resample", "channels") if old and new else ():
         if new[option] != old[option]:
             yield f"its images have {option}={new[option]!r}, but had {old[option]!r}"

@@ -118,6 +118,9 @@ NAMES = {
     "pr_auc": "averageprecision auprc",
     "f1": "f1score",
     "r2": "r2score",
+    "ids": "inputids tokens",
+    "mask": "attentionmask",
+    "types": "tokentypeids",
     "iou": "jaccard jaccardindex meaniou miou",
 }
 

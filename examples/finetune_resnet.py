@@ -23,7 +23,6 @@ training, held_out = images.shuffle(seed=0).split(0.75, stratify=True)
 training = training.augment(data.random_resized_crop(scale=(0.5, 1))).augment(data.random_flip())
 
 trainer = train.Trainer(model, "cross_entropy", optax.adamw(5e-4), metrics=["accuracy"])
-weights = weights.with_encoding(images.encoding)  # With the folder's classes, and the chosen size.
 run = trainer.fit(training.batch(32), epochs=8, weights=weights)
 accuracy = trainer.evaluate(run.weights, held_out.batch(32))["accuracy"]
 print(f"Accuracy on {held_out.examples} held-out images: {accuracy:.1%}")

@@ -126,7 +126,7 @@ def _chosen(graph: Graph, patterns: list[str]) -> list[Dense]:
         if not (pattern and graph.select([pattern]) & dense.keys()):
             raise ConfigError(
                 f"adapters go on dense layers, and layers={pattern or []!r} names none.\n"
-                f"This model has {listing(dense) or 'none'}."
+                f"This model has {listing(dense) or 'none, int8 layers aside'}."
             )
     names = graph.select(patterns) & dense.keys()
     if again := sorted(names & _adapters(graph).keys()):

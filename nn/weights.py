@@ -2,6 +2,7 @@
 
 import logging
 import numbers
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +15,16 @@ from axonal.errors import ConfigError, PrecisionError, ShapeError, columns, list
 from axonal.nn import initializers
 from axonal.nn.graph.graph import Graph, Variables
 from axonal.nn.host_arrays import HostArray
+from axonal.nn.layer import Layer
 from axonal.nn.precision import DType, Precision, is_float, is_traced
 from axonal.pickling import KeepsDtypes
 
 Tree = dict[str, dict[str, jax.Array]]
 
 _log = logging.getLogger("axonal")
+
+PUBLISHED: weakref.WeakSet[Layer] = weakref.WeakSet()
+"""The layers that `pretrained` made, in whatever graph. To draw them afresh is likely a slip."""
 
 
 class Weights(KeepsDtypes, struct.PyTreeNode):
@@ -116,12 +121,13 @@ def initialize(
         ours, theirs = {*graph.params, *graph.state}, {*old.params, *old.state}
         # A warning is the lowest level that Python shows without any logging set up.
         _log.warning(
-            "Layers reused: %d. Initialised: %s. Not used: %s.",
+            "Layers reused: %d. Initialised: %s. Not used: %s.%s",
             len(ours & theirs),
             *(
                 f"{len(part)} ({listing(sorted(part))})" if part else "none"
                 for part in (ours - theirs, theirs - ours)
             ),
+            "" if ours & theirs else "\nFor a model inside another, pass weights.under(name).",
         )
     return weights if place else on_device(weights, precision)
 

@@ -110,4 +110,5 @@ def test_all_advice_names_things_that_exist():
     named = re.findall(rf"\b({'|'.join(owners)})\.(\w+)", text)
     assert len(named) > 40
     assert [pair for pair in named if not hasattr(owners[pair[0]], pair[1])] == []
-    assert set(habits.NAMES) <= {*axonal.train.metrics.NAMED, *axonal.train.losses.NAMED}
+    scores = {*axonal.train.metrics.NAMED, *axonal.train.losses.NAMED}
+    assert set(habits.NAMES) - scores == {"ids", "mask", "types"}  # A pretrained BERT's inputs.

@@ -92,11 +92,16 @@ def can_lead(shape: Dims, other: Dims, *, broadcast: bool = False) -> bool:
     )
 
 
+_IGNORED = -100  # The label that PyTorch's losses leave out.
+
+
 def check(y: HostArray, target: Target, what: str, locate: Locate) -> None:
     """Check the range of a finite target. Positions that do not count hold `filler`."""
     if target.integer:
         valid = f"the labels of {int(target.high) + 1} classes are 0 to {int(target.high)}."
         fix = f"{valid} Fix the label, or give the last layer more units."
+        if (y == _IGNORED).any():
+            fix = f"{valid} To leave {_IGNORED} out, use train.CrossEntropy(ignore={_IGNORED})."
     elif target.high == math.inf:
         fix = f"values must be {target.low:g} or more."
     else:

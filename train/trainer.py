@@ -14,13 +14,14 @@ from axonal.data import Batch, Dataset
 from axonal.data.batch import from_item, whole
 from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
-from axonal.errors import ConfigError
+from axonal.errors import ConfigError, warn
 from axonal.nn import Model, Weights
 from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.xla import Compiled
 from axonal.nn.plan import Plan
 from axonal.nn.precision import entering, is_compiling, is_traced
 from axonal.nn.reports.program_text import Form, program_text
+from axonal.nn.weights import PUBLISHED
 from axonal.train.devices.placement import Placement
 from axonal.train.events import Event, Handler
 from axonal.train.fit import fit
@@ -202,6 +203,15 @@ class Trainer:
         if state is not None and weights is not None:
             raise ConfigError(
                 "pass weights= to start a new run or state= to continue one, not both."
+            )
+        if (
+            state is None
+            and weights is None
+            and any(x in PUBLISHED for x in self.model.graph.names)
+        ):
+            warn(
+                "this model is from nn.pretrained, but a model holds no weights, so it starts from "
+                "random ones.\nPass weights=weights or, to train it afresh, weights=model.init()."
             )
         trainer = for_data(self, dataset)
 

@@ -9,7 +9,7 @@ import numpy as np
 from axonal.data import image_files, read_table
 from axonal.data.images import Rows, of_files, shown
 from axonal.encoding import Encoding
-from axonal.errors import ConfigError
+from axonal.errors import ConfigError, warn
 from axonal.extras import require
 from axonal.predictor import tables
 
@@ -21,6 +21,16 @@ def are_pixels(rows: object) -> bool:
     first = next(iter(rows.values()), None) if isinstance(rows, Mapping) else rows
     first = first[0] if isinstance(first, list | tuple) and first else first
     return not image_files.is_table(first) and len(getattr(first, "shape", ())) > 1
+
+
+def check_size(rows: object, encoding: Encoding) -> None:
+    """Warn of an array that was not resized, which a model of any size would take."""
+    shape, size = list(getattr(rows, "shape", ())), encoding["images"]["size"]
+    if len(shape) == 4 and shape[1:3] != size:
+        warn(
+            f"these images have {shape[1]} by {shape[2]} pixels, but those in training had "
+            f"{size[0]} by {size[1]}.\nPass their paths, and they are resized alike."
+        )
 
 
 def parts(

@@ -80,6 +80,8 @@ class Predictor:
         if isinstance(rows, Dataset) or self._are_arrays(rows):
             if options or keep != own:
                 raise ConfigError("keep= and the options of reading apply to tables only.")
+            if self.encoding and self.reads_images:
+                images.check_size(rows, self.encoding)
             table = self._keyed(rows) if isinstance(rows, Dataset) else self._table(rows)
             return tables.like(rows, table, own)
         if self.forecasts:

@@ -53,7 +53,7 @@ def _write(old: Array, new: Array, starts: Array, axis: int) -> Array:
 
 
 def _attention(site: Site[Attention], cache: Cache, chunk: Chunk) -> tuple[Array, Cache]:
-    query, key, value, _ = site.layer.by_head(site.scope, *site.inputs)
+    query, key, value, _ = site.layer.by_head(site.scope, *site.inputs[:3])
     (batch, length, groups, _), room = key.shape, chunk.capacity
     # Keys have their positions before their features and values after, as the products read them.
     keys, values = cache or (
@@ -71,7 +71,7 @@ def _attention(site: Site[Attention], cache: Cache, chunk: Chunk) -> tuple[Array
 
 
 def _positions(site: Site[Positions], cache: Cache, chunk: Chunk) -> tuple[Array, Cache]:
-    (x,) = site.inputs
+    x = site.inputs[0]
     last = jnp.maximum(chunk.starts + chunk.counts - 1, 0)[:, None]
     return site.layer.at(site.scope, x, jnp.minimum(chunk.positions(x.shape[1]), last)), ()
 

@@ -1,36 +1,30 @@
 """Which calls of a graph look back in time, and the proof that none looks ahead."""
 
 import dataclasses
-import math
-from typing import Any, NoReturn
-
-import jax
-import jax.numpy as jnp
-import numpy as np
+from typing import NoReturn
 
 from axonal.errors import AxonalError, ConfigError, listing
-from axonal.nn.execution import compiler
-from axonal.nn.execution.lowering import Group
 from axonal.nn.generation.caches import step_of, unwrapped
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.graph.shape_inference import concrete
-from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.attention_pairs import kind_of
 from axonal.nn.layers.combining import Lambda
 from axonal.nn.layers.convolution import Conv, DepthwiseConv
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.layers.shape import Select
 from axonal.nn.node import Call, Input, Node
-from axonal.nn.precision import Precision
-from axonal.nn.weights import Weights
 
-_TRIAL_LENGTH = 6
-_MIXES = (
+MIXES = (
     "its result at a position depends on other positions, or on the position's number.\n"
     "Only causal attention, recurrent layers, causal convolutions and the built-in layers of "
     "positions can go on from a cache."
+)
+_ON_IDS = (
+    "no trial can show that it takes each id alone.\nIf it does, say so with mixed_axes=(), or "
+    "make it an nn.Pointwise."
 )
 
 
@@ -68,7 +62,7 @@ class CausalGraph:
             along = [node for node in call.inputs if time in node.shape]
             if summaries.intersection(call.inputs):
                 if along:
-                    _refuse(graph, call, "it gives each position a summary of all of them.")
+                    refuse(graph, call, "it gives each position a summary of all of them.")
                 summaries.update(call.outputs)
             elif along:
                 summaries.update(node for node in call.outputs if time not in node.shape)
@@ -91,48 +85,11 @@ class CausalGraph:
         inputs = self.graph.inputs.values()
         return [mask for mask in inputs if any(mask in node.masks.values() for node in inputs)]
 
-    def try_doubtful(self, precision: Precision, weights: Weights) -> None:
-        """Run each doubtful call on a sequence, and on its positions one by one."""
-        for call in self.doubtful:
-            try:
-                apart = self._keeps_apart(call, precision, weights)
-            except AxonalError:
-                apart = False
-            if not apart:
-                _refuse(self.graph, call, _MIXES)
 
-    def _keeps_apart(self, call: Call, precision: Precision, weights: Weights) -> bool:
-        rng, sizes = np.random.default_rng(0), {None: 2, self.time: _TRIAL_LENGTH}
-        values: dict[Node, HostArray] = {}
-        for node in call.inputs:
-            drawn: HostArray = rng.uniform(0.25, 2, concrete(node.shape, sizes))
-            drawn = drawn if node.dtype is None else drawn > 1
-            values[node] = drawn.astype(compiler.entry_dtype(node, precision))
-            values |= dict.fromkeys(node.masks.values(), np.ones((2, _TRIAL_LENGTH), bool))
-
-        def run(given: dict[Node, HostArray]) -> list[HostArray]:
-            placed, group = jax.device_put(list(given.values())), Group((call,))
-            own = dict(zip(given, placed, strict=True))
-            found = compiler.run_group(self.graph, precision, weights, group, own)
-            return [np.asarray(y, np.float64) for y in found]
-
-        def one(node: Node, x: HostArray, position: int) -> HostArray:
-            wanted: dict[Any, slice] = {None: slice(1), self.time: slice(position, position + 1)}
-            return x[tuple(wanted.get(axis, slice(None)) for axis in node.shape)]
-
-        whole, tolerance = run(values), math.sqrt(jnp.finfo(precision.compute).eps)
-        for position in range(_TRIAL_LENGTH):
-            parts = run({node: one(node, x, position) for node, x in values.items()})
-            for node, y, part in zip(call.outputs, whole, parts, strict=True):
-                y, scale = one(node, y, position), np.abs(np.nan_to_num(y)).max()
-                if y.shape != part.shape or not np.allclose(y, part, 0, tolerance * scale, True):
-                    return False
-        return True
-
-
-def _refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
+def refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
     error = ConfigError(
-        f"generate needs a causal model, and layer {graph.name(call)!r} is not: {problem}"
+        f"generate needs layers that are causal and can be cached, and {graph.name(call)!r} is "
+        f"not: {problem}"
     )
     error.layer = graph.name(call)
     raise error from None
@@ -161,7 +118,7 @@ def _of_any_length(graph: Graph) -> Graph:
         try:
             return building.connect(call.layer, inputs)
         except AxonalError:
-            _refuse(graph, call, f"it works on exactly {ids.shape[1]} positions, all at once.")
+            refuse(graph, call, f"it works on exactly {ids.shape[1]} positions, all at once.")
 
     outputs = surgery.rebuild(graph, {ids: Input(ids.name, (None, "time"), ids.dtype)}, connect)
     return Graph(outputs, graph.names)
@@ -170,23 +127,28 @@ def _of_any_length(graph: Graph) -> Graph:
 def _looks_back(graph: Graph, call: Call, time: str) -> bool:
     """Whether a call needs a cache. One of such a kind that also looks ahead is refused."""
     layer, first = unwrapped(call.layer), call.inputs[0]
-    along = [time in node.shape for node in call.inputs]
+    # Segments that are left to their default are all one.
+    along = [time in node.shape for node in call.inputs if not _is_one_segment(node)]
     if not step_of(call.layer) or first.shape[1] != time:
         return False
     if isinstance(layer, Attention):
         if not any(along[1:]):
             return False
         if not layer.causal:
-            _refuse(graph, call, "it attends to later positions too. It needs causal=True.")
+            refuse(graph, call, "it attends to later positions too. It needs causal=True.")
     elif isinstance(layer, Recurrent) and layer.reverse:
-        _refuse(graph, call, "it reads the sequence from its end.")
+        refuse(graph, call, "it reads the sequence from its end.")
     elif isinstance(layer, Conv | DepthwiseConv):
         geometry = layer.geometry(concrete(first.shape, {None: 1, time: 1 << 16}))
         if geometry.strides[0] > 1 or geometry.padding[0] != (geometry.spans[0] - 1, 0):
-            _refuse(graph, call, "it needs padding='causal' and a stride of 1.")
+            refuse(graph, call, "it needs padding='causal' and a stride of 1.")
     if sum(along) != (3 if isinstance(layer, Attention) else 1) or along[3:]:
-        _refuse(graph, call, "its bias, mask or segments cannot be continued.")
+        refuse(graph, call, "its bias, mask or segments cannot be continued.")
     return True
+
+
+def _is_one_segment(node: Node) -> bool:
+    return isinstance(node, Input) and node.default is not None and kind_of(node) == "segments"
 
 
 def _is_doubtful(graph: Graph, call: Call, time: str) -> bool:
@@ -195,13 +157,17 @@ def _is_doubtful(graph: Graph, call: Call, time: str) -> bool:
     if type(layer) is Select and layer.index == -1:
         return False
     if any(node.shape.count(time) != 1 for node in call.outputs):
-        _refuse(graph, call, _MIXES)
+        refuse(graph, call, MIXES)
     declared = layer.mixed_axes
     if declared is None:
+        if not _is_built_in(layer) and any(
+            time in node.shape and node.dtype is not None for node in call.inputs
+        ):
+            refuse(graph, call, _ON_IDS)
         return True
     for node in (node for node in call.inputs if time in node.shape):
         if {time, node.axis(time), node.axis(time) - len(node.shape)}.intersection(declared):
-            _refuse(graph, call, _MIXES)
+            refuse(graph, call, MIXES)
     return not _is_built_in(layer)
 
 

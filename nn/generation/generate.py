@@ -16,8 +16,8 @@ from axonal.nn import host_arrays
 from axonal.nn.execution import fit_scalers, sharing
 from axonal.nn.generation.decoder import Decoder
 from axonal.nn.generation.sampling import Sampling
+from axonal.nn.generation.trial import try_doubtful
 from axonal.nn.host_arrays import HostArray
-from axonal.nn.layers.activations import Softmax
 from axonal.nn.layers.positions import LearnedPositions
 from axonal.nn.model import Model
 from axonal.nn.weights import Weights, check_seed, on_device
@@ -45,7 +45,7 @@ def generate(
     state, and a causal convolution its latest inputs. A model that is not causal is refused.
 
     Args:
-        model: From `(batch, time)` ids to logits or a `Softmax`, for each position or the last.
+        model: From `(batch, time)` ids to logits or probabilities, for each position or the last.
         weights: The model's weights.
         ids: A list of prompts of any lengths, without padding.
         steps: The most ids to add to each.
@@ -68,8 +68,9 @@ def generate(
     platform = next(iter(leaves[0].devices())).platform
     with model.precision.scope(), memory.explaining(platform, lambda: "Pass fewer prompts."):
         decoder = _decoder(model, platform)
-        decoder.causal.try_doubtful(model.precision, weights)
         prompts, stops = _prompts(decoder, ids, steps), _stops(model, stop)
+        length = max(map(len, prompts), default=0) + int(steps)
+        try_doubtful(decoder.causal, model.precision, weights, length)
         written: list[HostArray] = []
         for first in range(0, len(prompts), _MOST_ROWS):
             some = prompts[first : first + _MOST_ROWS]
@@ -122,8 +123,10 @@ def _within_prompt(number: int, name: str) -> host_arrays.Locate:
 
 def _stops(model: Model, stop: Any) -> set[int]:
     (output,) = model.graph.outputs.values()
-    stops = [] if stop is None else np.ravel([*stop] if isinstance(stop, set) else stop).tolist()
-    if not all(type(each) is int and each in range(int(output.shape[-1] or 0)) for each in stops):
+    given = stop.tolist() if hasattr(stop, "tolist") else () if stop is None else stop
+    stops = list(given) if isinstance(given, Iterable) else [given]
+    ids = range(int(output.shape[-1] or 0))
+    if not all(isinstance(each, numbers.Integral) and each in ids for each in stops):
         raise ConfigError(
             f"stop is an id below {output.shape[-1]}, or a list of them, but is {stop!r}."
         )
@@ -147,7 +150,7 @@ def _continue(
     going = list(range(len(prompts)))
     for step in range(steps):
         for row in going:
-            latest[row] = sampling.choose(_logits(decoder, scores[row], written[row]), rngs[row])
+            latest[row] = sampling.choose(_finite(scores[row], written[row]), rngs[row])
             written[row].append(int(latest[row]))
         going = [row for row in going if written[row][-1] not in stops]
         if not going or step + 1 == steps:
@@ -157,15 +160,11 @@ def _continue(
     return [np.array(own, np.int32) for own in written]
 
 
-def _logits(decoder: Decoder, scores: HostArray, written: list[int]) -> HostArray:
+def _finite(scores: HostArray, written: list[int]) -> HostArray:
     if not np.isfinite(scores.max()):
         raise DataError(
             f"the model's scores are not finite after the new ids {written[-8:]}.\n"
             "Pass the prompt with all its new ids to model.predict, which names an id that the "
             "model cannot take, or to model.activations."
         )
-    (output,) = decoder.causal.graph.outputs.values()
-    if output.call and isinstance(output.call.layer, Softmax):
-        with np.errstate(divide="ignore"):
-            return np.log(scores)
     return scores

@@ -9,6 +9,8 @@ import numpy as np
 from axonal.errors import ConfigError, warn
 from axonal.nn.host_arrays import HostArray
 
+_ROUNDING = 0.01  # Of a sum of probabilities in half precision.
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
@@ -33,10 +35,12 @@ class Sampling:
             )
 
     def choose(self, logits: HostArray, rng: np.random.Generator) -> int:
-        """An id for one row of logits."""
+        """An id for one row of logits, or of probabilities."""
         if not self.temperature:
             return int(logits.argmax())
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", divide="ignore"):
+            if logits.min() >= 0 and abs(logits.sum() - 1) < _ROUNDING:
+                logits = np.log(logits)
             odds = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
         if self.top_k and self.top_k < len(odds):
             odds[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0

@@ -92,6 +92,11 @@ class Graph:
                 raise ConfigError(f"layers are chosen by name, but got {pattern!r}.")
             if not (matched := self.matching(pattern)):
                 names = list(self.names.values())
+                if self.matching(f"*/{pattern}"):
+                    raise ConfigError(
+                        f"unknown layer {pattern!r}. For all of that name within blocks, write "
+                        f"'*/{pattern}'."
+                    )
                 raise ConfigError(unknown("layer", pattern, [*names, *_blocks(names)]))
             chosen |= matched
         return frozenset(chosen)

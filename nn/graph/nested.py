@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -11,7 +12,9 @@ from axonal.nn.graph import building, surgery
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.graph import Graph
 from axonal.nn.layer import Layer
-from axonal.nn.node import Input, Node
+from axonal.nn.node import Input, Node, Shape
+
+_twins: weakref.WeakKeyDictionary[Input, dict[Shape, Input]] = weakref.WeakKeyDictionary()
 
 
 class Nested(Composite):
@@ -47,6 +50,13 @@ class Nested(Composite):
         if missing := [name for name in needed if name not in given]:
             raise ConfigError(f"{self.title} also needs the input {listing(map(repr, missing))}.")
         # An optional input that is left out becomes an input of the outer model, if it is used.
+        axes = {
+            inner: outer
+            for name, node in given.items()
+            for inner, outer in zip(known[name].shape, getattr(node, "shape", ()), strict=False)
+            if isinstance(inner, str) and inner != outer
+        }
+        given = {name: _on_axes(known[name], axes) for name in data} | given
         return building.apply(self, [given.get(name, node) for name, node in known.items()])
 
     def build(self, *inputs: Node) -> Any:
@@ -80,6 +90,16 @@ class Nested(Composite):
             )
         if carried is not None and not mask.call:
             given[mask] = carried
+
+
+def _on_axes(node: Input, axes: Mapping[str, Any]) -> Input:
+    """An optional input on the outer model's axes. It is then named after those, as `types_7`."""
+    shape = tuple(axes.get(axis, axis) if isinstance(axis, str) else axis for axis in node.shape)
+    if shape == node.shape or node.masks:
+        return node
+    name = "_".join(map(str, [node.name, *(axes[a] for a in axes if a in node.shape)]))
+    twin = Input(name, shape, node.dtype, default=node.default)
+    return _twins.setdefault(node, {}).setdefault(shape, twin)
 
 
 def unshared(graph: Graph) -> Graph:

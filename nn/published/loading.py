@@ -20,7 +20,7 @@ from axonal.nn.published.config import Config
 from axonal.nn.published.family import Blueprint, Request
 from axonal.nn.saving import shards
 from axonal.nn.saving.foreign import import_weights
-from axonal.nn.weights import Weights
+from axonal.nn.weights import PUBLISHED, Weights
 
 _FAMILIES: dict[str, Callable[[Request], Blueprint]] = {
     "bert": bert.build,
@@ -71,6 +71,7 @@ def pretrained(
         policy = policy.widen(_HEAD)
     model = Model(blueprint.output, policy)
     weights = _weights(source.name, model, blueprint, tensors, new_head=bool(classes))
+    PUBLISHED.update(model.graph.names)
     if images is None:
         return model, weights
     labels = None if classes or _HEAD not in model.graph.params else _labels(config)

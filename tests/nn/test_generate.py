@@ -63,7 +63,7 @@ def scores_by_recomputing(model, weights, sequences):
     """The scores at every position. The model is causal, so one pass stands for all prefixes."""
     ids = np.stack([np.pad(own, (0, 80 - len(own))) for own in sequences])
     inputs = {"ids": ids, "mask": np.ones_like(ids, bool)}
-    given = {name: inputs[name] for name in model.graph.inputs}
+    given = {name: inputs[name] for name in inputs if name in model.graph.inputs}
     return model.predict(weights, given, plan=nn.Plan())
 
 
@@ -174,7 +174,7 @@ def test_draws_have_the_probabilities_worked_out_by_hand(options, expected):
 
 def test_a_softmax_is_sampled_as_its_logits_are():
     model, weights = built(embedded())
-    soft = nn.Model(model.graph.outputs[None] >> nn.Softmax())
+    soft = nn.Model(model.graph.outputs[None] >> nn.Lambda(jax.nn.softmax))
     first, second = (nn.generate(m, weights, [[1]], 30, temperature=0.7) for m in (model, soft))
     assert first[0].tolist() == second[0].tolist()
 
@@ -201,6 +201,31 @@ def test_a_graph_that_is_not_causal_is_refused_with_the_layers_name(layers, mess
         nn.generate(*built(embedded() >> layers), [[1, 2]], 2)
 
 
+class Table(nn.Layer):
+    def forward(self, scope, x):
+        return x + 0.01 * scope.param("table", (64, 8))[None, : x.shape[1]]
+
+
+def test_a_faint_table_a_long_lag_and_a_count_of_ids_are_refused_too():
+    model, weights = built(embedded() >> Table(name="b"))
+    with pytest.raises(ConfigError, match="'b' is not"):
+        nn.generate(model.with_precision("mixed_bfloat16"), weights, [[1]], 4)
+    lag = nn.Lambda(lambda x: x + jnp.pad(x, ((0, 0), (20, 0), (0, 0)))[:, :-20], name="b")
+    with pytest.raises(ConfigError, match="'b' is not"):
+        nn.generate(*built(embedded() >> lag), [[1] * 19], 4)
+    counts = nn.Input("ids", (None, "time"), int) >> nn.Lambda(lambda i: (i == 9).cumsum(1))
+    with pytest.raises(ConfigError, match=r"'lambda_0' is not.*\n.*mixed_axes"):
+        nn.generate(*built(counts >> nn.Embedding(99, 2)), [[1]], 4)
+
+
+@pytest.mark.slow
+def test_a_model_for_packed_sequences_generates_one():
+    segments = nn.Input("segments", (None, "time"), "int32", default=0)
+    x = nn.LearnedPositions(80)(embedded(), segments=segments)
+    model, weights = built(block()(x, segments=segments))
+    assert_greedy(model, weights, PROMPTS, nn.generate(model, weights, PROMPTS, 4))
+
+
 def test_a_window_and_a_summary_that_feeds_back_are_refused():
     with pytest.raises(ConfigError, match=r"'dense_0' is not.*exactly 5 positions"):
         nn.generate(*built(embedded(5) >> nn.Flatten()), [[1, 2]], 2)
@@ -223,6 +248,7 @@ def test_a_window_and_a_summary_that_feeds_back_are_refused():
         ([[1]], {"temperature": -1}, ConfigError, "temperature must be"),
         ([[1]], {"temperature": 1, "top_p": 0}, ConfigError, "top_p must be"),
         ([[1]], {"stop": "</s>"}, ConfigError, "stop is an id below 23"),
+        ([[1]], {"stop": [[1, 2]]}, ConfigError, "stop is an id below 23"),
         ([[1]], {"top_k": 5}, AxonalWarning, "top_k and top_p do nothing"),
     ],
 )

@@ -67,6 +67,12 @@ def test_data_that_was_read_otherwise_is_told(folder, trained):
     trainer, run = trained
     with pytest.warns(AxonalWarning, match="resize=4, but had 5"):
         run.predictor().predict(data.from_images(folder, 4))
+    wide = nn.Input("image", (None, "height", "width", 3)) >> nn.GlobalAveragePool() >> nn.Dense(3)
+    images, wide = data.from_images(folder, 4).batch(40), nn.Model(wide)
+    with pytest.warns(AxonalWarning, match="have 2 classes, but the model scores 3"):
+        any_size = train.Trainer(wide, "cross_entropy").fit(images, progress=False).predictor()
+    with pytest.warns(AxonalWarning, match="6 by 7 pixels, but .* 4 by 4"):
+        any_size.predict(np.zeros((1, 6, 7, 3)))
     rows = {"path": ["red/20.png"], "label": ["red"]}
     only_red = data.from_images(rows, 4, resize=5, target="label", root=folder)
     with pytest.raises(DataError, match="id 0 is 'red', but was 'blue'"):

@@ -10,7 +10,7 @@ from axonal.nn.kernels.native.operation import in_float32
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.linear import Dense, TiedProjection
 
-_MOST_ROWS, _FEWEST_WEIGHTS = 8, 1 << 16
+_MOST_ROWS, _SMALL_WEIGHTS = 8, 1 << 16
 
 _Site = Site[Dense | TiedProjection]
 
@@ -22,7 +22,7 @@ def _matrix(site: _Site) -> Array:
 
 def _accepts(site: _Site) -> bool:
     few = in_float32(site) and math.prod(site.inputs[0].shape[:-1]) <= _MOST_ROWS
-    return few and _matrix(site).size >= _FEWEST_WEIGHTS
+    return few and _matrix(site).size > _SMALL_WEIGHTS
 
 
 def _run(site: _Site) -> Array:

@@ -112,7 +112,8 @@ def test_native_kernels_are_left_out_where_a_call_would_cost_more_than_it_saves(
         return set(covered(model.trace(batch_size=rows, training=training)).values())
 
     assert kernels(16, 64, training=True) == kernels(256, 8, training=True) == {"dense"}
-    assert kernels(512, 64, training=True) == kernels(1024, 8, training=False) == {"dense"}
+    assert kernels(512, 64, training=True) == kernels(1024, 16, training=False) == {"dense"}
+    assert kernels(1024, 8, training=False) == {"native_few_rows"}
     assert kernels(256, 64, training=True) == kernels(16, 1, training=False) == {"native_dense"}
     assert kernels(256, 1, training=True) == kernels(256, 1, training=False) == set()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from axonal import nn
+from axonal import AxonalWarning, data, nn, train
 from axonal.errors import CheckpointError, ConfigError, DataError
 
 LLAMA = {"model_type": "llama", "hidden_size": 4, "num_attention_heads": 2, "vocab_size": 5}
@@ -100,6 +100,26 @@ def test_what_is_not_supported_is_refused_by_name(write, change, message):
 def test_weights_that_do_not_fit_their_configuration_are_refused(write, tensors, message):
     with pytest.raises(CheckpointError, match=message):
         nn.pretrained(write(tensors=tensors))
+
+
+def test_training_without_the_published_weights_warns(write):
+    model, _ = nn.pretrained(write(), classes=2)
+    trainer = train.Trainer(nn.add_lora(model, model.init(), "head")[0], "cross_entropy")
+    with pytest.raises(AxonalWarning, match="starts from random ones"):
+        trainer.fit(data.from_arrays(np.ones((2, 3), int), np.arange(2)).batch(2))
+
+
+def test_an_optional_input_follows_the_axes_of_an_outer_model():
+    ids, types = nn.Input("ids", (None, "time")), nn.Input("types", (None, "time"), default=5)
+    inner = nn.Model(ids + types)
+    a, b = nn.Input("a", (None, "queries")), nn.Input("b", (None, 3))
+    outer = nn.Model({"a": inner(a), "b": inner(b), "again": inner(inner(a))})
+    found = outer.predict(outer.init(), {"a": [[1, 2]], "b": [[1, 2, 3]], "types_3": [[0, 0, 1]]})
+    assert [y.tolist() for y in map(found.get, ("a", "b", "again"))] == [
+        [[6, 7]],
+        [[1, 2, 4]],
+        [[11, 12]],
+    ]
 
 
 def test_a_pickle_a_file_and_a_missing_folder_are_refused(write):
