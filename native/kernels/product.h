@@ -72,8 +72,9 @@ template <int Rows>
 [[gnu::noinline]] void multiply_rows(Left left, Index count, const Panel& right, Result result,
                                      Write write) {
   Ahead& ahead = Ahead::own();
-  const auto fits = [&] { return count == Rows || count >= Rows + (Rows > 4 ? 4 : 0); };
-  for (; fits(); count -= Rows, left.rows += Rows, result.rows += Rows) {
+  constexpr Index kFewestLeft = Rows > 4 ? 4 : 1;
+  for (; count >= Rows; count -= Rows, left.rows += Rows, result.rows += Rows) {
+    if (count > Rows && count - Rows < kFewestLeft) break;
     const float* rows[Rows];
     for (int i = 0; i < Rows; ++i) rows[i] = left.data + left.rows[i];
     for (Index column = 0; column < right.columns(); column += kStrip) {
