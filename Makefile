@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 NATIVE := $(wildcard native/*.cc native/*.h native/kernels/*.h)
 
 .PHONY: help demo test test-slow test-all test-gpu lint docs bench

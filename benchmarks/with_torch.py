@@ -186,6 +186,8 @@ def fit(model, workload, x, y, epochs, epoch_end, *, best=False, compiled=False)
         layout = torch.channels_last if best else torch.contiguous_format
         x = x.permute(0, 3, 1, 2).clone(memory_format=layout)
         model = model.to(memory_format=layout)
+    if workload.model == "lstm2" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        torch.backends.mkldnn.enabled = False  # Its LSTM fails in bfloat16 on such a processor.
     torch.set_flush_denormal(best)  # XLA always does.
     trainable = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(trainable, workload.rate, eps=w.ADAM_EPSILON, fused=best or None)

@@ -22,7 +22,7 @@ parser.add_argument("--quick", action="store_true", help="tune on the first line
 args = parser.parse_args()
 
 tokenizer = Tokenizer.from_pretrained(args.model)
-ids = np.array(tokenizer.encode(args.file.read_text("utf-8")).ids)[: 700 if args.quick else None]
+ids = np.array(tokenizer.encode(args.file.read_text("utf-8")).ids)[: 1400 if args.quick else None]
 training, held_out = data.windows(ids, 64, stride=64, per_step=True).split(at=len(ids) * 9 // 10)
 
 model, weights = nn.add_lora(*nn.pretrained(args.model), ["*/query", "*/value"], rank=8, alpha=16)
