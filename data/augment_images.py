@@ -221,8 +221,9 @@ def _turned(x: Any, turn: Any) -> Any:
     value = x.max(-1, keepdims=True)
     chroma = value - x.min(-1, keepdims=True)
     safe = jnp.where(chroma > 0, chroma, 1)
+    # Not `value == red`: XLA may compute the pixels twice, and round them differently.
     sixths = jnp.select(
-        [value == red, value == green],
+        [(red >= green) & (red >= blue), green >= blue],
         [(green - blue) / safe, (blue - red) / safe + 2],
         (red - green) / safe + 4,
     )
