@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -107,6 +108,13 @@ def lookup(kind: str, name: object, table: Mapping[str, T]) -> T:
     if not isinstance(name, str) or name not in table:
         raise ConfigError(unknown(kind, name, table))
     return table[name]
+
+
+def above_zero(name: str, value: object) -> int:
+    """An option as a plain integer, or a `ConfigError` unless it is a whole number above 0."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ConfigError(f"{name} must be a whole number above 0, but is {value!r}.")
+    return int(value)
 
 
 def brief(error: BaseException) -> str:

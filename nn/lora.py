@@ -1,21 +1,20 @@
 """Low-rank adapters: adding them beside dense layers, and merging them into those."""
 
 import math
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from axonal.errors import ConfigError, listing
+from axonal.errors import ConfigError, above_zero, listing
 from axonal.nn import weights as _weights
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Add, Arithmetic
 from axonal.nn.layers.linear import Dense
-from axonal.nn.model import Model
+from axonal.nn.model import Model, check_pair
 from axonal.nn.node import Call, Node
 from axonal.nn.weights import Weights
 
@@ -44,9 +43,8 @@ def add_lora(
         rank: The width between `down` and `up`.
         alpha: By default the rank, which makes the factor 1.
     """
-    graph = _checked("add_lora", model, weights)
-    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or rank < 1:
-        raise ConfigError(f"rank must be a whole number above 0, but is {rank!r}.")
+    check_pair("add_lora", model, weights)
+    graph, rank = model.graph, above_zero("rank", rank)
     if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
         raise ConfigError(f"alpha must be a number above 0, but is {alpha!r}.")
     adapters: dict[Layer, tuple[Layer, ...]] = {
@@ -81,7 +79,8 @@ def add_lora(
 
 def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
     """Add each adapter to its layer's kernel and remove it, and give `(model, weights)`."""
-    graph = _checked("merge_lora", model, weights)
+    check_pair("merge_lora", model, weights)
+    graph = model.graph
     adapters = _adapters(graph)
     if not adapters:
         raise ConfigError("this model has no adapters. merge_lora takes what add_lora gave.")
@@ -102,13 +101,6 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
         params[base] = params[base] | {"kernel": total}
     merged = _weights.on_device(Weights(params, weights.state), policy)
     return Model(plain, policy), merged.with_encoding(weights.encoding)
-
-
-def _checked(function: str, model: Model, weights: Weights) -> Graph:
-    if not isinstance(model, Model):
-        raise ConfigError(f"{function} takes an nn.Model first, but got {type(model).__name__}.")
-    model.check(weights)
-    return model.graph
 
 
 def _wide(array: Array) -> Any:

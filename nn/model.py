@@ -342,3 +342,10 @@ class Model:
             result.raise_faults()
             outputs = result.outputs(self.graph, self.precision)
             return outputs, Weights(weights.params, result.state), dict(result.losses)
+
+
+def check_pair(function: str, model: Model, weights: Weights) -> None:
+    """Raise unless the first arguments of a function are a model and its weights."""
+    if not isinstance(model, Model):
+        raise ConfigError(f"{function} takes an nn.Model first, but got {type(model).__name__}.")
+    model.check(weights)

@@ -99,6 +99,12 @@ class Node:
         raise ConfigError(f"{self!r} is a single node. Use nn.Slice or nn.Split to take parts.")
 
 
+def aliases(node: Node, axis: str) -> set[Axis]:
+    """The ways to say a named axis: its name, and its position from either end."""
+    position = node.axis(axis)
+    return {axis, position, position - len(node.shape)}
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Call:
     """One application of a layer to nodes.

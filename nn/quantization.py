@@ -17,7 +17,7 @@ from axonal.nn.initializers import Init, Part
 from axonal.nn.layer import Axis, Layer
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from axonal.nn.layers.linear import Dense, Embedding
-from axonal.nn.model import Model
+from axonal.nn.model import Model, check_pair
 from axonal.nn.scope import Scope
 from axonal.nn.weights import Weights
 from axonal.report import Report, Table, size
@@ -150,9 +150,7 @@ def quantize(
         weights: Its weights.
         layers: Names of layers or blocks, or glob patterns. By default, all.
     """
-    if not isinstance(model, Model):
-        raise ConfigError(f"quantize takes an nn.Model first, but got {type(model).__name__}.")
-    model.check(weights)
+    check_pair("quantize", model, weights)
     graph = model.graph
     names = set(graph.names.values()) if layers is None else graph.select(layers)
     chosen = {

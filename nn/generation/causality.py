@@ -15,7 +15,7 @@ from axonal.nn.layers.combining import Lambda
 from axonal.nn.layers.convolution import Conv, DepthwiseConv
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.layers.shape import Select
-from axonal.nn.node import Call, Input, Node
+from axonal.nn.node import Call, Input, Node, aliases
 
 MIXES = (
     "its result at a position depends on other positions, or on the position's number.\n"
@@ -79,12 +79,6 @@ class CausalGraph:
         tail = frozenset(graph.calls).difference(body)
         return cls(graph, ids, time, tuple(cached), tail, tuple(doubtful))
 
-    @property
-    def masks(self) -> list[Input]:
-        """The inputs that are masks."""
-        inputs = self.graph.inputs.values()
-        return [mask for mask in inputs if any(mask in node.masks.values() for node in inputs)]
-
 
 def refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
     error = ConfigError(
@@ -96,11 +90,10 @@ def refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
 
 
 def _ids(graph: Graph) -> Input:
-    masks = {mask for node in graph.inputs.values() for mask in node.masks.values()}
-    data = [node for node in graph.inputs.values() if node not in masks]
+    data = [node for node in graph.inputs.values() if node not in graph.masks]
     match [node for node in data if node.default is None] or data:
         case [ids] if len(ids.shape) == 2 and ids.dtype is not None and ids.dtype.kind in "iu":
-            if not any(mask.call for mask in masks):
+            if not any(mask.call for mask in graph.masks):
                 return ids
     raise ConfigError(
         "generate needs a model on ids, as nn.Input('ids', (None, 'time'), 'int32'), with a plain "
@@ -166,7 +159,7 @@ def _is_doubtful(graph: Graph, call: Call, time: str) -> bool:
             refuse(graph, call, _ON_IDS)
         return True
     for node in (node for node in call.inputs if time in node.shape):
-        if {time, node.axis(time), node.axis(time) - len(node.shape)}.intersection(declared):
+        if aliases(node, time).intersection(declared):
             refuse(graph, call, MIXES)
     return not _is_built_in(layer)
 

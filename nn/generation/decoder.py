@@ -118,7 +118,7 @@ class Decoder:
         causal, inputs = self.causal, {}
         sizes = collections.defaultdict(lambda: 1, {None: len(ids), causal.time: ids.shape[1]})
         for name, node in causal.graph.inputs.items():
-            if node in causal.masks:
+            if node in causal.graph.masks:
                 inputs[name] = jnp.ones((len(ids), 1), bool)
             elif node is not causal.ids:
                 dtype = self.boundary.dtypes[name]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from axonal import memory
-from axonal.errors import ConfigError, DataError, ShapeError
+from axonal.errors import ConfigError, DataError, ShapeError, above_zero
 from axonal.guidance import guided
 from axonal.nn import host_arrays
 from axonal.nn.execution import fit_scalers, sharing
@@ -19,7 +19,7 @@ from axonal.nn.generation.sampling import Sampling
 from axonal.nn.generation.trial import try_doubtful
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.positions import LearnedPositions
-from axonal.nn.model import Model
+from axonal.nn.model import Model, check_pair
 from axonal.nn.weights import Weights, check_seed, on_device
 
 _MOST_ROWS = 32  # More prompts take turns, which bounds the caches' memory.
@@ -56,12 +56,9 @@ def generate(
         stop: An id, or several, that end a sequence. It is the last of that sequence's ids.
         seed: With a prompt's place in the list, it decides the draws.
     """
-    if not isinstance(model, Model):
-        raise ConfigError(f"generate takes an nn.Model first, but got {type(model).__name__}.")
-    model.check(weights)
+    check_pair("generate", model, weights)
     fit_scalers.require_fitted(model.graph, weights)
-    if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 1:
-        raise ConfigError(f"steps must be a whole number above 0, but is {steps!r}.")
+    steps = above_zero("steps", steps)
     sampling, seed = Sampling(temperature, top_k, top_p), check_seed(seed)
     weights = on_device(weights, model.precision)
     leaves = jax.tree.leaves(weights) or [jax.numpy.zeros(())]
@@ -69,13 +66,13 @@ def generate(
     with model.precision.scope(), memory.explaining(platform, lambda: "Pass fewer prompts."):
         decoder = _decoder(model, platform)
         prompts, stops = _prompts(decoder, ids, steps), _stops(model, stop)
-        length = max(map(len, prompts), default=0) + int(steps)
+        length = max(map(len, prompts), default=0) + steps
         try_doubtful(decoder.causal, model.precision, weights, length)
         written: list[HostArray] = []
         for first in range(0, len(prompts), _MOST_ROWS):
             some = prompts[first : first + _MOST_ROWS]
             rngs = [np.random.default_rng([seed, first + row]) for row in range(len(some))]
-            written += _continue(decoder, weights, some, int(steps), stops, sampling, rngs)
+            written += _continue(decoder, weights, some, steps, stops, sampling, rngs)
     return written
 
 
@@ -90,7 +87,7 @@ def _decoder(model: Model, platform: str) -> Decoder:
 def _prompts(decoder: Decoder, ids: Any, steps: int) -> list[HostArray]:
     """The prompts as arrays of valid ids, which leave room for so many more."""
     causal, usage = decoder.causal, "ids is a list of prompts, each a list of ids"
-    if isinstance(ids, str | dict) or hasattr(ids, "keys") or not isinstance(ids, Iterable):
+    if isinstance(ids, str) or hasattr(ids, "keys") or not isinstance(ids, Iterable):
         raise DataError(f"{usage}, but is {type(ids).__name__}. From a tokenizer, pass its ids.")
     prompts = []
     for number, given in enumerate(ids):
@@ -103,7 +100,9 @@ def _prompts(decoder: Decoder, ids: Any, steps: int) -> list[HostArray]:
         if not prompt.size:
             raise DataError(f"prompt {number} is empty. Start it with at least one id.")
         column = {causal.ids.name: prompt[:, None]}
-        column |= {mask.name: np.ones((len(prompt), 1), bool) for mask in causal.masks}
+        column |= {
+            causal.graph.source(m): np.ones((len(prompt), 1), bool) for m in causal.graph.masks
+        }
         checked = decoder.boundary.on_host(column, functools.partial(_within_prompt, number))
         prompts.append(checked[causal.ids.name].ravel())
     longest = max(map(len, prompts), default=0)

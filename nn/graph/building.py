@@ -11,7 +11,7 @@ from axonal.errors import ConfigError, ShapeError
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.shape_inference import Inferred, infer
 from axonal.nn.layer import Layer
-from axonal.nn.node import Call, Node
+from axonal.nn.node import Call, Node, aliases
 
 
 @dataclasses.dataclass
@@ -106,9 +106,7 @@ def _check_masks(
                     f"{context}, which cannot follow a change of that axis's size.\n"
                     "Keep the size (padding='same' and a stride of 1), or reduce the axis whole."
                 )
-            position = node.axis(axis)
-            aliases = {axis, position, position - len(node.shape)}
-            mixes = layer.mixed_axes is None or aliases & set(layer.mixed_axes)
+            mixes = layer.mixed_axes is None or aliases(node, axis) & set(layer.mixed_axes)
             if mixes and not inferred.facts.reads_mask:
                 raise ShapeError(
                     f"{context}, which this layer would ignore, mixing padding into real values.\n"

@@ -70,6 +70,11 @@ class Graph:
         return any(call.layer.mixes_rows_in_inference for call in self.calls)
 
     @cached_property
+    def masks(self) -> frozenset[Node]:
+        """The nodes that the inputs have as their masks."""
+        return frozenset(mask for node in self.inputs.values() for mask in node.masks.values())
+
+    @cached_property
     def readers(self) -> Counter[Node]:
         """How often each node is read: as a layer's input, as a mask or as an output."""
         nodes = [*self.outputs.values(), *(node for call in self.calls for node in call.inputs)]

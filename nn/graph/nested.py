@@ -36,8 +36,7 @@ class Nested(Composite):
 
     def __call__(self, *inputs: Any) -> Any:
         known = self.graph.inputs
-        masks = {mask for node in known.values() for mask in node.masks.values()}
-        data = [name for name, node in known.items() if node not in masks]
+        data = [name for name, node in known.items() if node not in self.graph.masks]
         needed = [name for name in data if known[name].default is None] or data[:1]
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             given = dict(inputs[0])

@@ -16,7 +16,7 @@ from axonal.nn.initializers import Init
 from axonal.nn.layer import Axis, Layer, Pointwise
 from axonal.nn.layers.arithmetic import check_broadcast
 from axonal.nn.layers.shape import Pad, Rearrange, as_tuple
-from axonal.nn.node import Node
+from axonal.nn.node import Node, aliases
 from axonal.nn.precision import is_float
 from axonal.nn.scope import Scope
 
@@ -81,13 +81,13 @@ def _longer_mask(inputs: Sequence[Node], masked: Sequence[Node], axis: Axis) -> 
     ranks = {len(node.shape) if isinstance(node, Node) else None for node in inputs}
     if len(masked) != 1 or len(ranks) > 1 or len(inputs) < 2:
         return None
-    (node,), shape = masked, masked[0].shape
-    for position, name in enumerate(shape):
-        if name in node.masks and axis in (name, position, position - len(shape)):
-            sizes: list[Any] = [other.shape[position] for other in inputs]
+    (node,) = masked
+    for name, mask in node.masks.items():
+        if axis in aliases(node, name):
+            sizes: list[Any] = [other.shape[node.axis(name)] for other in inputs]
             before, after = sizes[: inputs.index(node)], sizes[inputs.index(node) + 1 :]
             if all(isinstance(size, int) for size in before + after):
-                return node.masks[str(name)] >> Pad((sum(before), sum(after)), axis=1, value=1)
+                return mask >> Pad((sum(before), sum(after)), axis=1, value=1)
     return None
 
 

@@ -37,7 +37,7 @@ class Request:
     """A published model, and what the user wants of it.
 
     Attributes:
-        tensors: The names of the published tensors.
+        tensors: The names of the published tensors, which only a new head may depend on.
         classes: The size of a new head, in place of the published one.
         pixels: How an image model's input is prepared, if that is published.
     """

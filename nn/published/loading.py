@@ -1,7 +1,6 @@
 """`pretrained`: from a published configuration and its tensors to a model and its weights."""
 
 import collections
-import numbers
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from axonal import encoding
-from axonal.errors import CheckpointError, ConfigError, ShapeError, listing
+from axonal.errors import CheckpointError, ConfigError, ShapeError, above_zero, listing
 from axonal.guidance import guided
 from axonal.nn import initializers
 from axonal.nn.host_arrays import HostArray
@@ -55,18 +54,17 @@ def pretrained(
         revision: A branch, tag or commit on the hub.
     """
     policy = Precision.of(precision)
-    whole = isinstance(classes, numbers.Integral) and not isinstance(classes, bool)
-    if classes is not None and not (whole and classes > 0):
-        raise ConfigError(f"classes must be a whole number above 0, but is {classes!r}.")
+    classes = None if classes is None else above_zero("classes", classes)
     source = hub.Source(name_or_folder, revision)
     if (config := _settings(source, hub.CONFIG)) is None:
         raise CheckpointError(f"cannot load {source.name}: it has no {hub.CONFIG}.")
     build, images = _family(source, config)
-    # A first graph, of no cost beside the download, finds what is not supported.
-    build(Request(config, (), classes, images))
+    # Building comes before the download, so that what is not supported is refused first.
+    blueprint = build(Request(config, (), classes, images))
     config.finish()
     tensors = source.tensors()
-    blueprint = build(Request(config, tensors, classes, images))
+    if classes:
+        blueprint = build(Request(config, tensors, classes, images))
     if classes and policy.params.itemsize == 2:
         policy = policy.widen(_HEAD)
     model = Model(blueprint.output, policy)
