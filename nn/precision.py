@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from axonal import forking
 from axonal.errors import ConfigError, PrecisionError, lookup
 
 DType = np.dtype[Any]
@@ -130,6 +131,7 @@ class Precision:
 
         Wrap your own `jit`, `grad` or `vmap` of a model in `with model.precision.scope():`.
         """
+        forking.refuse_in_forked_child()  # Everything that computes enters this scope first.
         wide = self.full.itemsize == 8
         return contextlib.nullcontext() if _x64() == wide else jax.enable_x64(wide)
 
