@@ -31,5 +31,12 @@ def test_the_checkpoint_resumes_with_its_own_frozen_weight(tmp_path):
     assert fit(folder, 2, kernel=0).history["loss"] == pytest.approx([4, 1.8**2])
 
 
+def test_one_that_was_written_under_a_name_with_brackets_resumes(tmp_path):
+    # Orbax took the name for a pattern, and left out the index of the arrays.
+    folder = shutil.copytree(FILES.parent / "19dfc43" / "brackets", tmp_path / "hidden=[64, 32]")
+    assert not list(folder.glob("*/arrays/manifest.ocdbt"))
+    assert fit(folder, 2, kernel=3).history["loss"] == pytest.approx([4, 1.8**2])
+
+
 if __name__ == "__main__":
     fit(FILES, 1, kernel=3)

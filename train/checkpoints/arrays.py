@@ -1,77 +1,70 @@
-"""A checkpoint's arrays on disk."""
+"""Reading a checkpoint's arrays, whichever files hold them."""
 
-import contextlib
-import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 
 from axonal.errors import CheckpointError, brief
-from axonal.train.checkpoints import frozen_file
+from axonal.nn.host_arrays import HostArray
+from axonal.train.checkpoints import orbax_files, tensor_file
 
-_OWN_FILE = "arrays.safetensors"
+FOLDER, FILE, FROZEN_FILE = "arrays", "arrays/arrays.safetensors", "frozen.safetensors"
 _GROUP_BYTES = 64 << 20
 
 
-def needs_own_file(hosts: int) -> bool:
-    """Whether a run has one process of several. Orbax writes NumPy arrays only from process 0."""
-    return hosts < int(jax.process_count())
-
-
-def start_writing(folder: Path, arrays: dict[str, Any], own_file: bool) -> Callable[[], None]:
-    """Begin to write, and give the function that finishes, which may run in another thread."""
-    if own_file:
-        on_host = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        folder.mkdir(parents=True)
-        return lambda: safetensors.numpy.save_file(on_host, folder / _OWN_FILE)
-    import orbax.checkpoint as ocp
-
-    # Nothing changes these arrays, so Orbax need not copy them. Compressing would, for little gain.
-    kinds = ocp.type_handlers
-    registry = kinds.create_type_handler_registry(
-        (np.ndarray, kinds.NumpyHandler(deepcopy_host_arrays=False)),
-        (jax.Array, kinds.get_type_handler(jax.Array)),
-    )
-    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=False)
-    checkpointer = ocp.AsyncCheckpointer(handler, timeout_secs=3600)
-    checkpointer.save(folder, args=ocp.args.PyTreeSave(arrays))
-    finish: Callable[[], None] = checkpointer.close
-    return finish
-
-
-class StoredArrays(Mapping[str, Any]):
+class StoredArrays(Mapping[str, HostArray]):
     """A checkpoint's arrays. They are read a few at a time, so the host never holds them all."""
 
-    def __init__(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        self._folder, self._sizes = folder, dict(_sizes(manifest))
-        self._names: list[str] = manifest["arrays"]
-        self._frozen = dict.fromkeys(manifest.get("frozen", ()))
-        self._read: dict[str, Any] = {}
+    def __init__(self, checkpoint: Path, manifest: Mapping[str, Any]) -> None:
+        self._checkpoint, self._sizes = checkpoint, dict(_sizes(manifest))
+        self._changing: list[str] = manifest["arrays"]
+        self._frozen: list[str] = manifest.get("frozen", [])
+        self._groups: dict[bool, dict[str, HostArray]] = {}
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._read:
+    def __getitem__(self, name: str) -> HostArray:
+        is_frozen = name in self._frozen
+        if name not in self._groups.get(is_frozen, ()):
+            self._groups.pop(is_frozen, None)
             try:
-                if name in self._frozen:
-                    return frozen_file.read(self._folder.parent, name)
-                later, self._read = self._names[self._names.index(name) :], {}
-                ends = np.cumsum([self._sizes[each] for each in later])
-                self._read = _read(self._folder, later[: max(1, int(np.sum(ends <= _GROUP_BYTES)))])
+                self._groups[is_frozen] = self._read(name, is_frozen)
             except Exception as error:
                 raise CheckpointError(
-                    f"cannot read the arrays of {self._folder.parent} ({brief(error)})."
+                    f"cannot read the arrays of {self._checkpoint} ({brief(error)})."
                 ) from error
-        return self._read[name]
+        return self._groups[is_frozen][name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._names, *self._frozen])
+        return iter([*self._changing, *self._frozen])
 
     def __len__(self) -> int:
-        return len(self._names) + len(self._frozen)
+        return len(self._changing) + len(self._frozen)
+
+    def holds(self, name: str, array: Any) -> bool:
+        """Whether the stored array of this name equals all that this host has of an array."""
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            shards = array.addressable_shards
+            return all(tensor_file.same_bytes(self[name][s.index], s.data) for s in shards)
+        return tensor_file.same_bytes(self[name], array)
+
+    def _read(self, first: str, is_frozen: bool) -> dict[str, HostArray]:
+        if is_frozen:
+            return tensor_file.read(
+                self._checkpoint / FROZEN_FILE, self._group(self._frozen, first)
+            )
+        names = self._group(self._changing, first)
+        if (self._checkpoint / FILE).exists():
+            return tensor_file.read(self._checkpoint / FILE, names)
+        return orbax_files.read(self._checkpoint / FOLDER, names)
+
+    def _group(self, names: Sequence[str], first: str) -> Sequence[str]:
+        """An array's name, and those after it that fit in the same read."""
+        later = names[names.index(first) :]
+        ends = np.cumsum([self._sizes[name] for name in later])
+        return later[: max(1, int(np.sum(ends <= _GROUP_BYTES)))]
 
 
 def _sizes(value: object) -> Iterator[tuple[str, int]]:
@@ -81,41 +74,3 @@ def _sizes(value: object) -> Iterator[tuple[str, int]]:
     elif isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _sizes(part)
-
-
-def _read(folder: Path, names: Sequence[str]) -> dict[str, Any]:
-    """The arrays in NumPy, which keeps their dtypes whatever JAX's mode. No other process waits."""
-    if (folder / _OWN_FILE).exists():
-        with safetensors.safe_open(folder / _OWN_FILE, "numpy") as file:
-            return {name: file.get_tensor(name) for name in names}
-    import orbax.checkpoint as ocp
-
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    how = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-    with quiet():
-        checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
-        some = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), how, partial_restore=True)
-        return dict(checkpointer.restore(folder, some))
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Drop Orbax's log of a failure, which is raised anyway, and leave logging as it was."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return "orbax" not in record.pathname or record.levelno < logging.WARNING
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(drop)
-    # absl calls `logging.basicConfig` if the root has no handler, which disables the user's call.
-    stand_in = None if logging.root.handlers else logging.StreamHandler()
-    if stand_in:
-        logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        logger.removeFilter(drop)
-        if stand_in:
-            logging.root.removeHandler(stand_in)

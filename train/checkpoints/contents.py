@@ -8,8 +8,8 @@ import numpy as np
 
 from axonal.errors import ConfigError
 from axonal.mesh import is_key, put
-from axonal.train.checkpoints.frozen_file import same_bits
 from axonal.train.checkpoints.store import Manifest
+from axonal.train.checkpoints.tensor_file import same_bytes
 from axonal.train.progress import Progress
 from axonal.train.provenance import Provenance
 from axonal.train.selection import Parameter
@@ -90,7 +90,7 @@ class Packer:
         name = self._frozen_names.get(tuple(path[-3:]))
         if name and _is_whole_here(array):
             first = self.frozen.setdefault(name, array)
-            if first is array or same_bits(first, array):
+            if first is array or (first.dtype == array.dtype and same_bytes(first, array)):
                 return name
         self._arrays[name := str(len(self._arrays))] = array
         return name
@@ -121,7 +121,11 @@ def host_array(record: Record, arrays: Mapping[str, Any]) -> Any:
     if record["array"] is None:
         return np.zeros(record["shape"], jax.numpy.dtype(record["dtype"]))
     array: Any = np.asarray(arrays[record["array"]])
-    return jax.random.wrap_key_data(array, impl=record["key"]) if "key" in record else array
+    if "key" in record:
+        return jax.random.wrap_key_data(array, impl=record["key"])
+    if str(array.dtype) != record["dtype"]:  # It was stored as its bytes.
+        return array.view(jax.numpy.dtype(record["dtype"])).reshape(record["shape"])
+    return array
 
 
 class Unpacker:

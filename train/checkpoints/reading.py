@@ -31,7 +31,7 @@ def resume(
     leaves = description.differences(_forms(manifest["state"]), _forms(_records(fresh)))
     # The description comes first, since a change in it explains many changed leaves.
     _refuse(folder, facts + leaves, "this run")
-    arrays = StoredArrays(folder / store.ARRAYS, manifest)
+    arrays = StoredArrays(folder, manifest)
     unpacker = contents.Unpacker(fresh, arrays, placement.place)
     state = unpacker.tree("state", manifest["state"])
     program.validate(state)
@@ -74,7 +74,7 @@ def checkpoint_weights(
             )
         folder, manifest = _newest_good([path / manifest["best"]])
     records = [r | {"path": r["path"][1:]} for r in manifest["state"] if r["path"][0] == "weights"]
-    arrays = StoredArrays(folder / store.ARRAYS, manifest)
+    arrays = StoredArrays(folder, manifest)
     found = {tuple(record["path"]): contents.host_array(record, arrays) for record in records}
     if like is not None:
         shapes = {".".join(key): str(leaf.shape) for key, leaf in found.items()}

@@ -1,6 +1,7 @@
-"""A directory of checkpoints: each a folder of Orbax arrays and a manifest with their checksums.
+"""A directory of checkpoints: each a folder of arrays, and a manifest with their checksums.
 
-A checkpoint is written under a hidden name, synced and renamed, so one that is visible was whole.
+A checkpoint is written under a hidden name, synced, read back and renamed. So one that is visible
+was whole and readable, and only then does an older one go.
 """
 
 import contextlib
@@ -15,15 +16,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from axonal.atomic import local, replacing, sync
+from axonal.atomic import local, sync
 from axonal.errors import CheckpointError, ConfigError, brief
+from axonal.mesh import spans_hosts
 from axonal.train.checkpoints import arrays as array_files
-from axonal.train.checkpoints import frozen_file, lock
+from axonal.train.checkpoints import lock, orbax_files, tensor_file
 
-# A checkpoint has the lowest version that can hold it. Version 2 may have its arrays in a
-# safetensors file, and not Orbax's. Version 3 has a file of frozen parameters.
-FORMAT, VERSION = "axonal-checkpoint", 3
-MANIFEST, ARRAYS, PARTIAL = "checkpoint.json", "arrays", ".partial-"
+FORMAT, VERSION = "axonal-checkpoint", 4
+MANIFEST, PARTIAL = "checkpoint.json", ".partial-"
 _LARGE = 64 << 20
 _NAME = re.compile(r"(\d{6,})-step-\d+(\.damaged)?")
 
@@ -35,7 +35,7 @@ class Damaged(CheckpointError):
 
 
 def as_directory(option: str, value: object) -> Path:
-    """An option as an absolute path, which Orbax needs."""
+    """An option as an absolute path."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ConfigError(f"{option} must be the path of a local or mounted folder, got {value!r}.")
     path = Path(os.path.realpath(local(value)))
@@ -98,9 +98,8 @@ def verify(folder: Path) -> Manifest:
 class Writer:
     """Writes a run's checkpoints in the background. Every process makes the same calls."""
 
-    def __init__(self, directory: Path, is_main: bool, hosts: int = 1) -> None:
+    def __init__(self, directory: Path, is_main: bool) -> None:
         self._directory, self._is_main = directory, is_main
-        self._own_file = array_files.needs_own_file(hosts)
         self._serial = max((int(match[1]) for match in _entries(directory)), default=0)
         self._lock: contextlib.ExitStack | None = None
         self._saving: Future[None] | None = None
@@ -127,23 +126,30 @@ class Writer:
         name = self.next_name(manifest["step"])
         self._serial += 1
         self._large = sum(array.nbytes for array in (arrays | frozen).values()) > _LARGE
-        version = 3 if frozen else 2 if self._own_file else 1
-        manifest = {"format": FORMAT, "version": version, **manifest, "arrays": list(arrays)}
-        manifest |= {"frozen": list(frozen)} if frozen else {}
+        partial = self._directory / f"{PARTIAL}{name}"
+        header = {"format": FORMAT, "version": VERSION}
+        manifest = header | manifest | {"arrays": list(arrays), "frozen": list(frozen)}
+        is_divided = any(map(spans_hosts, arrays.values()))
+        by_all_hosts = contextlib.ExitStack()
+        if is_divided:
+            with self._reporting():
+                by_all_hosts.enter_context(
+                    orbax_files.writing(partial / array_files.FOLDER, arrays)
+                )
 
         def finish() -> None:
-            finish_arrays()
-            if self._is_main:
-                if frozen:
-                    earlier = next(iter(folders(self._directory)), None)
-                    frozen_file.write(self._directory / f"{PARTIAL}{name}", frozen, earlier)
-                self._seal(name, manifest)
-                self._prune(keep, manifest["best"])
+            by_all_hosts.close()
+            if not self._is_main:
+                return
+            if not is_divided:
+                tensor_file.write(partial / array_files.FILE, arrays)
+            written = arrays | self._add_frozen(partial, frozen)
+            _seal(partial, manifest)
+            _read_back(partial, written)
+            partial.rename(self._directory / name)
+            sync(self._directory)
+            self._prune(keep, manifest["best"])
 
-        self._pending.enter_context(array_files.quiet())
-        with self._reporting():
-            target = self._directory / f"{PARTIAL}{name}" / ARRAYS
-            finish_arrays = array_files.start_writing(target, arrays, self._own_file)
         self._saving = self._pending.enter_context(ThreadPoolExecutor(1)).submit(finish)
 
     @property
@@ -172,15 +178,17 @@ class Writer:
                 self._lock.close()
                 self._lock = None
 
-    def _seal(self, name: str, manifest: Manifest) -> None:
-        folder = self._directory / f"{PARTIAL}{name}"
-        for path in folder.rglob("*"):
-            sync(path)
-        manifest = manifest | {"files": _checksums(folder)}
-        with replacing(folder / MANIFEST) as temporary:
-            temporary.write_text(json.dumps(manifest | {"sha256": _digest(manifest)}), "ascii")
-        folder.rename(self._directory / name)
-        sync(self._directory)
+    def _add_frozen(self, partial: Path, frozen: dict[str, Any]) -> dict[str, Any]:
+        """Give a checkpoint its frozen parameters, and return those that had to be written.
+
+        While they stay the same, their file is a hard link. Each checkpoint so stays whole by
+        itself: it can be copied alone, and any other can be removed.
+        """
+        name, latest = array_files.FROZEN_FILE, next(iter(folders(self._directory)), None)
+        if not frozen or (latest and tensor_file.link(partial / name, latest / name, frozen)):
+            return {}
+        tensor_file.write(partial / name, frozen)
+        return frozen
 
     def _prune(self, keep: int | None, best: str | None) -> None:
         for folder in folders(self._directory)[keep:] if keep else ():
@@ -196,12 +204,12 @@ class Writer:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except CheckpointError:
+        except lock.Unavailable:
             raise
         except Exception as error:
             if self._lock is not None:
                 self._sweep()
-            # Orbax passes on the system's message, but not its error number.
+            # Orbax and safetensors pass on the system's message, but not its error number.
             full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
             advice = " Free some space or choose another directory." if full else ""
             raise CheckpointError(
@@ -211,10 +219,25 @@ class Writer:
             ) from None
 
 
+def _seal(folder: Path, manifest: Manifest) -> None:
+    """Add the manifest, with the files' checksums, and wait until all is on the disk."""
+    manifest = manifest | {"files": _checksums(folder)}
+    (folder / MANIFEST).write_text(json.dumps(manifest | {"sha256": _digest(manifest)}), "ascii")
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def _read_back(folder: Path, arrays: dict[str, Any]) -> None:
+    """Raise unless the code that resumes a run finds these arrays in a checkpoint."""
+    stored = array_files.StoredArrays(folder, read_manifest(folder))
+    if not all(stored.holds(name, array) for name, array in arrays.items()):
+        raise OSError("an array that was read back is not what was written")
+
+
 def _checksums(folder: Path) -> dict[str, str]:
     checksums = {}
-    for path in [*sorted((folder / ARRAYS).rglob("*")), folder / frozen_file.NAME]:
-        if path.is_file():
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and path.name != MANIFEST:
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
             checksums[path.relative_to(folder).as_posix()] = digest.hexdigest()

@@ -65,7 +65,7 @@ class Checkpoint(Handler):
             memory.clear()
         if self.monitor:
             Monitor(self.monitor, self.mode).start(event)
-        event.scratch["writer"] = store.Writer(directory, event.is_main, event.setup.hosts)
+        event.scratch["writer"] = store.Writer(directory, event.is_main)
         event.scratch["description"] = description.to_text(event.describe())
         event.scratch["saved"] = _position(event) if resumed_from == directory else None
         event.all_hosts()  # No host saves before the first has cleared the directory of leftovers.

@@ -5,14 +5,17 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import optax
 import pytest
 
 from axonal import CheckpointError, ConfigError, data, train
-from axonal.train.checkpoints import store
+from axonal.train.checkpoints import store, tensor_file
 
 FORMAT_1 = Path(__file__).with_name("checkpoint-format-1")
 
@@ -170,7 +173,7 @@ def test_damage_to_any_file_is_detected(copy):
 
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(fit, bits, copy):
     newest = store.folders(copy)[0]
-    (newest / "arrays" / "manifest.ocdbt").write_bytes(b"")
+    (newest / "arrays" / "arrays.safetensors").write_bytes(b"")
     with pytest.warns(UserWarning, match="step-10 is damaged.*step-5 instead"):
         resumed = fit(3, resume=copy)
     assert bits(resumed) == bits(fit(3))
@@ -186,10 +189,10 @@ def test_a_run_does_not_start_afresh_over_checkpoints_that_are_all_damaged(fit, 
 
 def test_a_newer_format_is_refused(fit, copy):
     folder = store.folders(copy)[0]
-    manifest = store.read_manifest(folder) | {"version": 4}
+    manifest = store.read_manifest(folder) | {"version": 5}
     text = json.dumps(manifest | {"sha256": store._digest(manifest)})
     (folder / "checkpoint.json").write_text(text)
-    with pytest.raises(CheckpointError, match=r"(?s)format 4.*Upgrade"):
+    with pytest.raises(CheckpointError, match=r"(?s)format 5.*Upgrade"):
         fit(3, resume=copy)
 
 
@@ -212,7 +215,7 @@ def test_a_failure_of_another_kind_is_not_blamed_on_a_full_disk(tmp_path, monkey
     assert "Free some space" not in str(caught.value)
 
 
-def test_a_disk_that_fills_up_inside_orbax_raises_and_spoils_nothing(fit, copy):
+def test_a_disk_that_fills_up_within_a_file_raises_and_spoils_nothing(fit, copy):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def limit(event):
@@ -224,7 +227,6 @@ def test_a_disk_that_fills_up_inside_orbax_raises_and_spoils_nothing(fit, copy):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [store.verify(folder)["step"] for folder in store.folders(copy)] == [10, 5]
-    # A write that Orbax still had under way may leave a hidden folder, which the next run removes.
     fit(3, resume=copy)
     assert steps_in(copy) == [5, 10, 15]
 
@@ -244,6 +246,8 @@ def test_a_signal_saves_a_checkpoint_that_resumes_exactly(fit, bits, tmp_path, n
 
 def test_a_memory_comes_back_as_it_was_kept(fit, tmp_path):
     memory = {1: (2.5, None), "list": [True, "text", float("inf")], "none": np.ones((0, 2))}
+    odd_dtypes = complex, ">f4", ml_dtypes.int4, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
+    memory["odd"] = [np.arange(6).reshape(2, 3).T.astype(dtype) for dtype in odd_dtypes]
     seen = []
 
     def keep(event):
@@ -260,10 +264,54 @@ def test_a_memory_that_cannot_be_stored_is_named(fit, tmp_path):
         fit(1, lambda event: event.memory.update(seen={1}), resume=tmp_path)
 
 
-def test_saving_leaves_logging_as_it_was(fit, tmp_path, monkeypatch):
+LOGGING = """
+import logging, sys
+from axonal import train
+
+train.checkpoint_weights(sys.argv[1])
+logging.basicConfig(filename="log.txt")
+logging.warning("kept")
+"""
+
+
+def test_saving_and_resuming_leave_logging_as_it_was(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     fit(1, resume=tmp_path)
+    fit(2, resume=tmp_path)
     assert logging.root.handlers == []
+
+
+def test_importing_orbax_for_an_older_checkpoint_leaves_logging_as_it_was(tmp_path):
+    subprocess.run([sys.executable, "-c", LOGGING, FORMAT_1], cwd=tmp_path, check=True)
+    assert (tmp_path / "log.txt").read_text() == "WARNING:root:kept\n"
+
+
+AWKWARD_NAMES = ["hidden=[64, 32]", "back\\slash", "*?#%20 ü"]
+
+
+@pytest.mark.parametrize("name", AWKWARD_NAMES)
+def test_a_directory_may_have_any_name(fit, bits, tmp_path, name):
+    fit(2, train.Checkpoint(tmp_path / name, keep=1))
+    assert bits(fit(3, resume=tmp_path / name)) == bits(fit(3))
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize("name", AWKWARD_NAMES)
+def test_an_older_checkpoint_opens_under_any_name(bits, tmp_path, name):
+    moved = shutil.copytree(FORMAT_1, tmp_path / name)
+    assert bits(train.checkpoint_weights(moved)) == bits(train.checkpoint_weights(FORMAT_1))
+
+
+def test_nothing_is_pruned_for_a_checkpoint_that_does_not_read_back(fit, copy, monkeypatch):
+    write = tensor_file.write
+
+    def write_zeros(path, arrays):
+        write(path, {name: np.zeros_like(array) for name, array in arrays.items()})
+
+    monkeypatch.setattr(tensor_file, "write", write_zeros)
+    with pytest.raises(CheckpointError, match=r"(?s)read back.*Earlier checkpoints are intact"):
+        fit(3, train.Checkpoint(copy, keep=1), resume=copy)
+    assert steps_in(copy) == [5, 10]
 
 
 def test_a_checkpoint_of_format_1_still_resumes(fit, tmp_path):

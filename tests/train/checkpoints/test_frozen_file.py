@@ -8,7 +8,7 @@ import pytest
 
 from axonal import train
 from axonal.errors import AxonalWarning
-from axonal.train.checkpoints import frozen_file, store
+from axonal.train.checkpoints import arrays, store
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def saving(fit, tuner, tmp_path):
 
 
 def files(directory):
-    return [(folder / frozen_file.NAME).stat().st_ino for folder in store.folders(directory)]
+    return [(folder / arrays.FROZEN_FILE).stat().st_ino for folder in store.folders(directory)]
 
 
 def test_one_file_outlasts_pruning_and_resuming_and_a_lone_copy_is_whole(
@@ -66,7 +66,7 @@ def test_a_frozen_weight_that_a_handler_changes_is_saved_anew(saving, bits, tmp_
 @pytest.mark.slow
 def test_a_damaged_file_is_noticed_and_never_linked_to(saving, bits, tmp_path):
     def damage(folder):
-        path = folder / frozen_file.NAME
+        path = folder / arrays.FROZEN_FILE
         path.write_bytes(path.read_bytes()[:-1] + b"\x55")
 
     saving(1)
@@ -74,7 +74,7 @@ def test_a_damaged_file_is_noticed_and_never_linked_to(saving, bits, tmp_path):
     assert bits(train.checkpoint_weights(tmp_path)) == bits(run.weights)
     saving(3)
     newest = store.folders(tmp_path)[0]
-    (newest / frozen_file.NAME).unlink()
+    (newest / arrays.FROZEN_FILE).unlink()
     with pytest.warns(AxonalWarning, match="frozen.safetensors is missing"):
         assert bits(train.checkpoint_weights(tmp_path)) == bits(run.weights)
 

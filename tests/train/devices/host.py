@@ -15,6 +15,7 @@ from axonal import AxonalWarning, data, nn, train
 from axonal.data import mapped
 
 HEARTBEAT_SECONDS = 20
+INTERRUPTED = "hidden=[64, 32] back\\slash"
 QUIET = {"progress": False}
 
 
@@ -96,7 +97,7 @@ def results(host, folder):
     seen["diverged"] = diverged.step, net.predict(diverged.state.weights, X)
 
     ctrl_c = At(3, on_one(lambda: os.kill(os.getpid(), signal.SIGINT)))
-    options = {"validation": dataset(8), "resume": folder / "interrupted", **QUIET}
+    options = {"validation": dataset(8), "resume": folder / INTERRUPTED, **QUIET}
     interrupt = caught(sharded.fit, dataset(8), 2, handlers=[ctrl_c], **options)
     seen["interrupt"] = type(interrupt), int(interrupt.run.state.step)
 

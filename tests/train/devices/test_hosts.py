@@ -1,10 +1,11 @@
 """Two real processes on loopback, compared with one device in this process."""
 
 import pickle
+import tempfile
 
 import numpy as np
 import pytest
-from host import HEARTBEAT_SECONDS, At, plain
+from host import HEARTBEAT_SECONDS, INTERRUPTED, At, plain
 from launch import two_hosts
 from problem import X, Y, assert_close, bytes_per_device, dataset, model, steering, stop_at, trainer
 
@@ -128,7 +129,10 @@ def test_a_checkpoint_of_one_device_resumes_on_two_hosts_with_its_handlers(hosts
 
 def test_a_checkpoint_of_two_hosts_resumes_on_one_device(hosts, folder, one, run):
     watch = At()
-    options = {"handlers": [watch], "resume": folder / "interrupted"}
+    options = {"handlers": [watch], "resume": folder / INTERRUPTED}
+    files = [path for path in (folder / INTERRUPTED).rglob("*") if path.is_file()]
+    assert "manifest.ocdbt" in [path.name for path in files]
+    assert [path for path in files if tempfile.gettempdir().encode() in path.read_bytes()] == []
     resumed = one.fit(dataset(8), 2, validation=dataset(8), progress=False, **options)
     assert watch.seen[0] == 4
     assert_close(plain(resumed), plain(run))
