@@ -2,7 +2,6 @@
 
 import dis
 import inspect
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +13,7 @@ from axonal import habits
 from axonal.errors import ConfigError, DataError, brief, columns
 from axonal.extras import from_torch
 from axonal.guidance import WrongUnpacking
+from axonal.identity.digests import array_digest, digest
 
 Array: TypeAlias = NDArray[Any]
 _INTO_TWO = bytes([dis.opmap["UNPACK_SEQUENCE"], 2])
@@ -73,15 +73,9 @@ def row_bytes(batch: Batch) -> int:
     return max(1, sum(array[:1].nbytes for _, array in leaves(batch)))
 
 
-def checksum(*arrays: Array) -> str:
-    """A short text that changes with any value or shape."""
-    value = zlib.crc32(repr([array.shape for array in arrays]).encode())
-    for array in arrays:
-        step = max(1, (1 << 22) // max(1, array[:1].nbytes))
-        for first in range(0, len(array), step):
-            block = np.ascontiguousarray(array[first : first + step])
-            value = zlib.crc32(block.reshape(-1).view(np.uint8).data, value)
-    return f"{value:08x}"
+def checksum(batch: Batch) -> str:
+    """A digest of a batch's arrays."""
+    return digest(sorted((label, array_digest(array)) for label, array in leaves(batch)))
 
 
 def take(batch: Batch, rows: Any) -> Batch:

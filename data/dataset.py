@@ -107,8 +107,18 @@ class Source(ABC):
         return []
 
     def checksum(self) -> str | None:
-        """Tells these examples from others, if they are known before they are read."""
+        """A digest of all the examples, if they are known before they are read."""
         return None
+
+    @property
+    def host_code(self) -> tuple[object, ...]:
+        """The user's code that makes the batches, if any does."""
+        return ()
+
+    @property
+    def is_iid(self) -> bool:
+        """Whether the user has said that its batches are independent random draws."""
+        return False
 
     def keys(self) -> Any:
         """An Arrow table that tells each example's place in the source."""
@@ -153,7 +163,7 @@ class Dataset:
     `from_generator`. Its order depends only on the shuffle seed and the epoch.
     """
 
-    _source: Source
+    source: Source
     _batching: Batching = Batching()
     _maps: tuple[Callable[[Batch], Any], ...] = ()
     augmentations: tuple[Callable[..., Any], ...] = ()
@@ -166,12 +176,12 @@ class Dataset:
     @property
     def examples(self) -> int | None:
         """The number of examples; None for generators and outside loaders."""
-        return self._source.examples
+        return self.source.examples
 
     @property
     def batched(self) -> bool:
         """Whether the dataset yields batches yet."""
-        return self._batching.size > 0 or self.examples is None
+        return self._batching.size > 0 or self.makes_batches
 
     @property
     def shuffled(self) -> bool:
@@ -186,7 +196,7 @@ class Dataset:
     @property
     def steps(self) -> int | None:
         """The batches in an epoch, if known."""
-        return self._source.steps(self._batching)
+        return self.source.steps(self._batching)
 
     @property
     def encoding(self) -> Encoding | None:
@@ -194,7 +204,7 @@ class Dataset:
 
         After a crop that changes the size of images, it has the size that training sees.
         """
-        encoding = self._source.encoding
+        encoding = self.source.encoding
         for fn in self.augmentations:
             if encoding and "images" in encoding and isinstance(fn, Spatial):
                 encoding = fn.encoded(encoding)
@@ -203,7 +213,7 @@ class Dataset:
     @property
     def report(self) -> dict[str, int]:
         """Counts of the rows, values and groups that were dropped, filled or unseen on reading."""
-        return dict(self._source.report)
+        return dict(self.source.report)
 
     def keys(self) -> Any:
         """An Arrow table that says which example each of `predict`'s rows belongs to.
@@ -212,7 +222,7 @@ class Dataset:
         the time of the window's last row as `origin`, and the time of its target, or a list for
         several.
         """
-        keys = self._source.keys()
+        keys = self.source.keys()
         return keys[: len(self) * self._batching.size] if self._batching.drop else keys
 
     def shuffle(self, seed: int | None = 0, *, buffer_bytes: int = BUFFER_BYTES) -> "Dataset":
@@ -257,8 +267,8 @@ class Dataset:
         stratify = None if stratify is False else stratify
         if stratify is not None and fraction is None:
             raise ConfigError("a stratified split takes a fraction, not at=.")
-        first, rest = self._source.split(Cut(fraction, at, stratify, self._batching.seed))
-        return replace(self, _source=first)._not_empty(), replace(self, _source=rest)._not_empty()
+        first, rest = self.source.split(Cut(fraction, at, stratify, self._batching.seed))
+        return replace(self, source=first)._not_empty(), replace(self, source=rest)._not_empty()
 
     @guidance.guided
     def folds(
@@ -289,8 +299,8 @@ class Dataset:
         folding = Folding(whole("k, the folds,", k, 2), stratify, group, seed, whole("gap", gap, 0))
         plain = replace(self, _batching=Batching())
         return [
-            (replace(plain, _source=training), replace(plain, _source=validation))
-            for training, validation in self._source.folds(folding)
+            (replace(plain, source=training), replace(plain, source=validation))
+            for training, validation in self.source.folds(folding)
         ]
 
     def map(self, fn: Callable[[Batch], Any]) -> "Dataset":
@@ -325,15 +335,15 @@ class Dataset:
         epoch, start = whole("epoch", epoch, 0), whole("start", start, 0)
         if self._maps:
             return self._mapped(epoch, start, share)
-        return self._source.batches(self._batching, epoch, start, share)
+        return self.source.batches(self._batching, epoch, start, share)
 
     def batch_rows(self, step: int) -> int | None:
         """The number of rows in batch `step` of any epoch, if known without reading it."""
-        return None if self._maps else self._source.batch_rows(self._batching, step)
+        return None if self._maps else self.source.batch_rows(self._batching, step)
 
     def resident(self) -> Resident | None:
         """The form in which a device can hold the dataset; None for a stream."""
-        return None if self._maps else self._source.resident(self._batching)
+        return None if self._maps else self.source.resident(self._batching)
 
     def signature(self) -> dict[str, Any]:
         """What a resumed run must find unchanged, as JSON."""
@@ -342,17 +352,27 @@ class Dataset:
             "batch_size": self.batch_size,
             "remainder": "drop" if self._batching.drop else "keep",
             "shuffle_seed": self._batching.seed,
-            **self._source.signature(self._batching),
+            **self.source.signature(self._batching),
         }
 
     def checksum(self) -> str | None:
-        """Tells these examples from others; None for generators and outside loaders."""
-        return self._source.checksum()
+        """A digest of all the examples, before any `map`; None for generators and loaders."""
+        return self.source.checksum()
 
     @property
     def maps(self) -> tuple[Callable[[Batch], Any], ...]:
         """The functions that were given to `map`."""
         return self._maps
+
+    @property
+    def makes_batches(self) -> bool:
+        """Whether this is a generator or an outside loader, which chooses its own order."""
+        return self.examples is None
+
+    @property
+    def host_code(self) -> tuple[object, ...]:
+        """The user's code that runs when batches are read, and so may give any rows."""
+        return (*self.source.host_code, *self._maps)
 
     def plain_encoding(self) -> Encoding | None:
         """The encoding, unless `map` may have changed what the arrays mean."""
@@ -360,7 +380,7 @@ class Dataset:
 
     def unseen(self, column: str) -> list[str]:
         """The values of a text feature that the encoding lacks, unless the user expects them."""
-        return self._source.unseen(column)
+        return self.source.unseen(column)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
@@ -381,7 +401,7 @@ class Dataset:
 
     def _mapped(self, epoch: int, start: int, share: Share) -> Batches:
         # A function may mix or filter rows, so every host gives it the whole batch.
-        with closing(self._source.batches(self._batching, epoch, start, None)) as batches:
+        with closing(self.source.batches(self._batching, epoch, start, None)) as batches:
             for step, batch in enumerate(batches, start):
                 for fn in self._maps:
                     result = fn(batch)
@@ -396,7 +416,7 @@ class Dataset:
                     yield take(batch, portion(rows, share)) if share else batch
 
     def _need_examples(self, method: str) -> None:
-        if self.examples is None:
+        if self.makes_batches:
             raise ConfigError(
                 f"cannot {method} a generator or loader, which makes its own batches.\n"
                 f"Have it {method} its examples itself, or use data.from_arrays."

@@ -4,14 +4,13 @@ import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from axonal.data import image_files
-from axonal.data.batch import Array, Batch, checksum, whole
+from axonal.data.batch import Array, Batch, whole
 from axonal.data.dataset import Batches, Batching, Dataset, Share
 from axonal.data.decoding import Decoder, pair
 from axonal.data.indexed import Indexed
@@ -27,6 +26,7 @@ from axonal.encoding import (
     of_images,
 )
 from axonal.errors import ConfigError, DataError, unknown
+from axonal.identity.digests import bytes_digest, digest
 
 _LONGEST_TASK = 8  # Images. Longer tasks cost less to hand out, and take longer to cancel.
 _KEPT_BYTES = 256 << 20
@@ -215,12 +215,8 @@ class Images(Indexed):
         return super().keys().append_column("path", [[shown(self.paths[i]) for i in self.ids]])
 
     def checksum(self) -> str:
-        # Reading the files would take as long as an epoch. Their folder may move.
-        lengths = np.zeros(len(self.ids), np.int64)
-        for place, id in enumerate(expand(self.ids)):
-            with suppress(OSError):  # A missing file is reported when it is read.
-                lengths[place] = os.path.getsize(self.paths[id])
-        return checksum(lengths, np.frombuffer(super().checksum().encode(), np.uint8))
+        files = [_file_digest(self.paths[id]) for id in expand(self.ids)]  # Their folder may move.
+        return digest(super().checksum(), files, asdict(self.decoder))
 
     def signature(self, batching: Batching) -> dict[str, Any]:
         return {"image_shape": [*self.decoder.size, self.decoder.channels]}
@@ -267,6 +263,14 @@ class Images(Indexed):
 def shown(path: str) -> str:
     """A path as valid text, which a file's name need not be."""
     return path.encode(errors="backslashreplace").decode()
+
+
+def _file_digest(path: str) -> str | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return bytes_digest([file.readall()])
+    except OSError:  # A missing file is reported when it is decoded.
+        return None
 
 
 def _finished(batch: Batch, tasks: list[Future[None]]) -> Batch:

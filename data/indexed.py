@@ -9,12 +9,13 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from axonal.data import mapped
-from axonal.data.batch import Array, Batch, checksum, count, leaves, place, portion, row_bytes, take
+from axonal.data.batch import Array, Batch, count, leaves, place, portion, row_bytes, take
 from axonal.data.dataset import Batches, Batching, Cut, Folding, Resident, Share, Source
 from axonal.data.folding import Pairs, deal
 from axonal.data.splits import Ids, divide, expand, need_both, row_keys
 from axonal.encoding import Encoding
 from axonal.errors import warn
+from axonal.identity.digests import digest
 
 
 class Origin(Protocol):
@@ -81,12 +82,8 @@ class Indexed(Source):
         return row_keys(self.ids)
 
     def checksum(self) -> str:
-        if not self.on_disk:
-            return checksum(expand(self.ids).astype(np.int64), *(a for _, a in leaves(self.arrays)))
-        # Reading all of a large file would take as long as an epoch.
-        ids = expand(self.ids[:: max(1, len(self.ids) // 256)])
-        sample = mapped.read(self.arrays, self.gather, ids, row_bytes(self.arrays))
-        return checksum(ids.astype(np.int64), *(array for _, array in leaves(sample)))
+        rows = self.rows(self.ids)
+        return digest(sorted((k, mapped.rows_digest(a, rows)) for k, a in leaves(self.arrays)))
 
     @cached_property
     def _unseen(self) -> Mapping[str, Mapping[str, int]]:

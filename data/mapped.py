@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from axonal.data.batch import Array, Batch, each, leaves, take
 from axonal.data.dataset import Batching
 from axonal.data.splits import Ids, expand
+from axonal.identity.digests import as_bytes, bytes_digest, digest
 
 BLOCKS = 128  # How many stretches of the file meet in one shuffle buffer.
 READ_BYTES = 1 << 20
@@ -60,6 +61,30 @@ def read(arrays: Batch, gather: Callable[[Batch, Any], Batch], ids: Array, row_b
             _release(array[stretch], owner)
         first = end
     return pool
+
+
+def blocks(array: Array, rows: Ids) -> Iterator[Array]:
+    """Copies of the given rows of an array, a few megabytes at a time."""
+    size = max(1, array[:1].nbytes)
+    step = max(1, 4 * READ_BYTES // (size + 8))
+    for first in range(0, len(rows), step):
+        yield read(Batch(array), take, expand(rows[first : first + step]), size).x
+
+
+def rows_digest(array: Array, rows: Ids) -> str:
+    """A digest of the given rows of an array, in memory or on disk."""
+    is_one_run = rows[-1] - rows[0] + 1 == len(rows)
+    parts = _views(array[rows[0] : rows[-1] + 1]) if is_one_run else blocks(array, rows)
+    return digest(array.dtype.name, array.shape[1:], bytes_digest(map(as_bytes, parts)))
+
+
+def _views(array: Array) -> Iterator[Array]:
+    """An array a few megabytes at a time, without a copy, giving back the pages as it goes."""
+    owner, step = memory_map(array), max(1, 16 * READ_BYTES // max(1, array[:1].nbytes))
+    for first in range(0, len(array), step):
+        yield array[first : first + step]
+        if owner is not None:
+            _release(array[first : first + step], owner)
 
 
 def _release(view: Array, owner: "np.memmap[Any, Any]") -> None:

@@ -13,7 +13,6 @@ from axonal.data.batch import (
     as_array,
     as_batch,
     checksum,
-    leaves,
     portion,
     take,
     whole,
@@ -22,6 +21,7 @@ from axonal.data.dataset import Batches, Batching, Cut, Dataset, Folding, Share,
 from axonal.data.folding import deal
 from axonal.data.splits import divide, expand, need_both, row_keys
 from axonal.errors import ConfigError, DataError
+from axonal.identity.digests import digest
 
 
 def from_sequences(
@@ -131,8 +131,8 @@ class Sequences(Source):
         return row_keys(self.ids)
 
     def checksum(self) -> str:
-        stored = leaves(Batch(self.values, self.step_targets)), leaves(self.rows)
-        return checksum(self.ids.astype(np.int64), *(a for part in stored for _, a in part))
+        steps = Batch(self.values, self.step_targets)
+        return digest(checksum(steps), checksum(self.rows), self.ids.tolist(), self.name, self.mask)
 
     def split(self, cut: Cut) -> tuple["Sequences", "Sequences"]:
         first, rest = divide(self.ids, self.rows.y, cut)

@@ -56,11 +56,18 @@ def _columns(value: object) -> object:
     return column_names(value)
 
 
-def from_generator(factory: Callable[[], Iterable[Any]]) -> Dataset:
+def from_generator(factory: Callable[[], Iterable[Any]], *, iid: bool = False) -> Dataset:
     """A dataset of the `(x,)`, `(x, y)` or `(x, y, weight)` batches that `factory()` yields.
 
     The factory is called for every pass, and must start afresh each time.
+
+    Args:
+        factory: Takes no argument, and gives an iterator of batches.
+        iid: Whether the batches are independent random draws, as from a simulator or a live feed.
+            A resumed run then takes whichever come, and does not look for the earlier ones.
     """
+    if not isinstance(iid, bool):
+        raise ConfigError(f"iid is True or False, not {iid!r}.")
     if isinstance(factory, Iterator):
         raise DataError(_ONE_SHOT)
     if not callable(factory):
@@ -74,7 +81,7 @@ def from_generator(factory: Callable[[], Iterable[Any]]) -> Dataset:
         ours = type(made).__module__ in ("builtins", "itertools")
         if ours and isinstance(made, Iterator) and made is factory():
             raise DataError(f"the factory returns the same iterator every time: {_ONE_SHOT}")
-    return Dataset(Generated(factory))
+    return Dataset(Generated(factory, iid=iid))
 
 
 def as_dataset(source: Any) -> Dataset:
@@ -120,6 +127,15 @@ class Generated(Source):
     factory: Callable[[], Iterable[Any]]
     length: int | None = None
     names: Encoding | None = None
+    iid: bool = False
+
+    @property
+    def host_code(self) -> tuple[object, ...]:
+        return (self.factory,)
+
+    @property
+    def is_iid(self) -> bool:
+        return self.iid
 
     @property
     def encoding(self) -> Encoding | None:

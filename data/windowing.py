@@ -16,6 +16,7 @@ from axonal.data.indexed import Indexed
 from axonal.data.splits import Ids, expand
 from axonal.errors import ConfigError, DataError, brief, lookup
 from axonal.extras import require
+from axonal.identity.digests import array_digest, digest
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,11 @@ class Windows(Indexed):
     times: Array | None = None
     clocks: Array | None = None
     labels: Keys = field(default_factory=Keys)
+
+    def checksum(self) -> str:
+        window, starts = self.gather, array_digest(expand(self.ids).astype(np.int64))
+        form = window.length, window.horizon, window.constant, window.per_step, window.future
+        return digest(super().checksum(), starts, form)
 
     def signature(self, batching: Batching) -> dict[str, Any]:
         return {**super().signature(batching), **self.gather.options(), "stride": self.stride}

@@ -1,7 +1,6 @@
 """Fixtures that tests of several packages share."""
 
 import contextlib
-import functools
 
 import jax
 import pytest
@@ -13,10 +12,14 @@ from axonal.nn.kernels.patterns import Chain
 
 
 @pytest.fixture(autouse=True)
-def traced_anew(request, monkeypatch):
-    """A test may patch built-in parts, so it shares with others only programs of the same text."""
-    by_value = functools.partial(sharing.by_value, request.node.nodeid)
-    monkeypatch.setattr(sharing, "by_value", by_value)
+def forget_patched_programs(request):
+    """A patch to a built-in part is not among its facts, so it must meet no other programs."""
+    patches = "monkeypatch" in request.fixturenames
+    if patches:
+        sharing.forget()
+    yield
+    if patches:
+        sharing.forget()
 
 
 @pytest.fixture

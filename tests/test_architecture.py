@@ -22,13 +22,14 @@ ORDER = {
         generation published
     """,
     "train": """
-        state totals targets scores user_scores options progress provenance selection
+        state totals targets scores user_scores options progress provenance selection first_weights
         display devices losses
         run metrics
         objective events
         step
         loop checkpoints reports
-        handlers continuing
+        handlers continuing experiment
+        resuming
         fit
         trainer custom_trainer
         tuning studies
@@ -53,7 +54,7 @@ FILES = [
     *(ROOT / "axonal").glob("*.py"),
     *(
         p
-        for top in ("axonal/doctor", "axonal/predictor", "data", "nn", "train")
+        for top in ("axonal/doctor", "axonal/identity", "axonal/predictor", "data", "nn", "train")
         for p in (ROOT / top).rglob("*.py")
     ),
 ]

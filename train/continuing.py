@@ -1,51 +1,27 @@
 """Going on from a checkpoint, a state or weights, under options that may have changed."""
 
-from collections.abc import Mapping
-from pathlib import Path
-
-from axonal.data import Dataset
-from axonal.errors import CheckpointError, listing, warn
+from axonal.errors import DataError, listing, warn
 from axonal.train import provenance
-from axonal.train.checkpoints import description
+from axonal.train.devices.hosts import Hosts
+from axonal.train.loop.feed import Feed
+from axonal.train.progress import Progress
 from axonal.train.provenance import Hyperparameters, Provenance
 from axonal.train.state import TrainState
-from axonal.train.step.program import Program
-
-_VALIDATION = "validation data"
 
 
-def purpose(program: Program, dataset: Dataset, validation: Dataset | None) -> dict[str, object]:
-    """What a run is trained on and for. Data that cannot be known before it is read is left out."""
-    checksums = {"data": dataset.checksum(), _VALIDATION: validation and validation.checksum()}
-    facts = program.purpose()
-    functions = {f"function for the {name}": description.functions(f) for name, f in facts.items()}
-    return {name: value for name, value in (checksums | functions).items() if value} | facts
-
-
-def check_purpose(
-    directory: Path, saved: Mapping[str, str], ours: Mapping[str, object], *, complete: bool
-) -> None:
-    """Tell of a resumed run that has other data or another loss. A `complete` one is refused."""
-    shared = [name for name in ours if name in saved]
-    found = description.differences(*({name: s[name] for name in shared} for s in (saved, ours)))  # type: ignore[arg-type]
-    if not found:
+def check_order(before: Provenance, feed: Feed, position: Progress, hosts: Hosts) -> None:
+    """Refuse to go on within an epoch of a loader that now gives its batches in another order."""
+    if not (before.order and feed.log) or feed.dataset.source.is_iid:
         return
-    changes = listing(
-        f"other {name}" if name.endswith("data") else f"the {name} {old} (now {new})"
-        for name, old, new in found
-    )
-    fix = (
-        "For a new run, choose another directory. To start it from these weights, pass "
-        f"weights=train.checkpoint_weights({str(directory)!r})."
-    )
-    if complete and any(name != _VALIDATION for name, _, _ in found):
-        raise CheckpointError(
-            f"{directory} holds a finished run, which was trained with {changes}.\n{fix}"
+    if position.batch == feed.dataset.steps:
+        return
+    if not hosts.all(before.order.matches(feed.log.skip(position.epoch, position.batch))):
+        feed.log.close()
+        raise DataError(
+            f"this state stopped after {position.batch} batches of an epoch, and the data now "
+            "gives its batches in another order.\nGoing on would train some rows twice and others "
+            "never.\nTo begin that epoch again, pass state=state.replace(batch=np.int32(0))."
         )
-    warn(
-        f"The run in {directory} was trained with {changes}. It goes on, but its history and its "
-        f"handlers' best values are from before the change.\n{fix}"
-    )
 
 
 def check_state(before: Provenance) -> None:

@@ -116,4 +116,5 @@ class CustomTrainer:
         with program.precision.scope(), program.placement.hosts.together():
             state, feed = program.as_arrays(state), Feed(as_dataset(dataset), program, trains=False)
             program.learn_measure_names(state, feed.dataset)
+            self._runner.refresh()
             return evaluate(self._runner, program.placement.place_state(state), feed)

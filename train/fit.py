@@ -13,7 +13,7 @@ from axonal.data.batch import whole
 from axonal.data.sources import as_dataset
 from axonal.errors import ConfigError, DataError, ShapeError, lookup
 from axonal.train import continuing, provenance
-from axonal.train.checkpoints import description, reading, store
+from axonal.train.checkpoints import reading, store
 from axonal.train.display.bar import Display
 from axonal.train.events.event import Setup
 from axonal.train.events.handler import Handler, added_names, as_handlers
@@ -22,10 +22,11 @@ from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.dispatch import Dispatcher
 from axonal.train.loop.feed import Feed
 from axonal.train.loop.host_loop import HostLoop
-from axonal.train.loop.live_run import LiveRun, describe
+from axonal.train.loop.live_run import LiveRun
 from axonal.train.loop.resident_data import ResidentData
 from axonal.train.progress import Progress
 from axonal.train.provenance import Provenance
+from axonal.train.resuming import RunIdentity
 from axonal.train.run import Run
 from axonal.train.state import TrainState
 from axonal.train.step.program import Program
@@ -43,11 +44,13 @@ def fit(
     progress: bool,
     mode: str,
     advice: Callable[[Batch | None, int], str],
+    is_drawn: bool = False,
 ) -> Run:
     """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments.
 
     Args:
         advice: For a lack of memory: from the latest batch's shapes and the data's bytes to a fix.
+        is_drawn: Whether the first weights come from the seed.
     """
     program, hosts = runner.program, runner.program.placement.hosts
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
@@ -56,7 +59,7 @@ def fit(
     directory = None if resume is None else store.as_directory("resume", resume)
     saves = any(isinstance(handler, Checkpoint) for handler in named.values())
     if directory and not saves:
-        named["Checkpoint"] = PacedCheckpoint(directory)
+        named["Checkpoint"], saves = PacedCheckpoint(directory), True
     placement, placed = program.placement, ResidentData(program.placement)
     with (
         program.precision.scope(),
@@ -65,42 +68,50 @@ def fit(
         ),
         hosts.together(),
     ):
-        feed = Feed(examples, program, trains=True, placed=placed)
+        runner.refresh(examples.augmentations)
+        feed = Feed(examples, program, trains=True, placed=placed, for_checkpoints=saves)
         state = first_state(feed)
-        held_out = (
-            None if validation is None else validation_feed(validation, program, examples, placed)
-        )
+        held_out = None
+        if validation is not None:
+            held_out = validation_feed(validation, program, examples, placed, for_checkpoints=saves)
         shown = progress and hosts.is_main
-        setup = _setup(program, named, epochs, held_out is not None, shown)
-        # The checksums cost a pass over the data, and only a checkpoint needs them.
-        checked = held_out.dataset if held_out else None
-        purpose = continuing.purpose(program, examples, checked) if directory or saves else {}
+        setup = _setup(program, named, epochs, feed, held_out is not None, shown)
+        # It costs a pass over the data, and only a checkpoint needs it.
+        identity = None
+        if saves:
+            feeds = feed, held_out
+            identity = RunIdentity(program, state, feeds, epochs, named, is_drawn=is_drawn)
+        state = program.with_scalers(state, feed.host_batches, examples.plain_encoding())
         given = provenance.as_numbers(program.hyperparameters(state))
-        if directory and store.folders(directory):
+        checkpoint, run_id = None, secrets.token_hex(8)
+        if identity and directory and (newest := reading.newest(directory)):
             setup = dataclasses.replace(setup, resumed_from=directory)
-            key, state = state.key, placement.template(state)  # The first state's arrays can go.
-            state, so_far = reading.resume(directory, program, state, key, describe(program, feed))
-            before, complete = so_far.provenance, so_far.finished or so_far.epoch >= epochs
-            fix = "Read it with encoding=train.checkpoint_weights(directory).encoding."
-            agreement.check(before.encoding, examples.plain_encoding(), "this data", fix)
-            continuing.check_purpose(directory, before.purpose, purpose, complete=complete)
+            checkpoint, run_id = identity.choose(newest, state), newest.manifest["run"]
+            if hosts.is_main:
+                reading.set_aside_damaged(newest)
+        if checkpoint:
+            state = placement.template(state)  # The first state's arrays can go.
+            state, so_far = checkpoint.restore(program, state)
+            before = so_far.provenance
         else:
-            so_far = _first_progress(state, epochs)
+            so_far = _first_progress(state, epochs, run_id)
             before = state.provenance or Provenance(hyperparameters={})
             continuing.check_state(before)
+            continuing.check_order(before, feed, so_far, hosts)
         state = continuing.retuned(state, before.hyperparameters, given)
         so_far.provenance = Provenance(
             examples.encoding or before.encoding,
-            description.to_text(purpose),
             (before.hyperparameters or {}) | given,
             frozen=program.frozen,
+            run_id=run_id,
         )
         so_far.expect(setup.log_names, named)
         # The run consumes a copy, so the caller's arrays stay usable. Ours go one by one.
         leaves, structure = jax.tree.flatten(state)
         del state
         state = jax.tree.unflatten(structure, placement.copy_leaves(leaves))
-        run = LiveRun(runner, feed, held_out, state, so_far, eager=eager)
+        describe = identity.to_json if identity else None
+        run = LiveRun(runner, feed, held_out, state, so_far, describe, eager=eager)
         del state
         display = Display(shown, program.placement.name, epochs, feed.dataset.steps)
         return HostLoop(run, Dispatcher(run, setup, named), display, epochs).fit()
@@ -110,6 +121,7 @@ def _setup(
     program: Program,
     handlers: Mapping[str, Handler],
     epochs: int,
+    training: Feed,
     has_validation: bool,
     shown: bool,
 ) -> Setup:
@@ -131,27 +143,33 @@ def _setup(
         hosts=program.placement.hosts.count,
         shows_progress=shown,
         frozen=program.frozen.params,
+        has_loader=training.dataset.makes_batches,
     )
 
 
-def _first_progress(state: TrainState, epochs: int) -> Progress:
+def _first_progress(state: TrainState, epochs: int, run_id: str) -> Progress:
     if (done := int(state.epoch)) >= epochs:
         raise ConfigError(
             f"this state has completed {done} epochs, and epochs={epochs} is the total.\n"
             f"Pass epochs={done + epochs} to train for {epochs} more."
         )
-    return Progress(secrets.token_hex(8), int(state.step), done, int(state.batch))
+    return Progress(run_id, int(state.step), done, int(state.batch))
 
 
 def validation_feed(
-    dataset: object, program: Program, training: Dataset, placed: ResidentData
+    dataset: object,
+    program: Program,
+    training: Dataset,
+    placed: ResidentData,
+    *,
+    for_checkpoints: bool = False,
 ) -> Feed:
     """A feed for evaluation, checked now, with errors that say which data is at fault."""
     try:
         examples = as_dataset(dataset)
         encodings = training.plain_encoding(), examples.plain_encoding()
         agreement.check(*encodings, "the validation table", agreement.FOR_DATASETS)
-        feed = Feed(examples, program, trains=False, placed=placed)
+        feed = Feed(examples, program, trains=False, placed=placed, for_checkpoints=for_checkpoints)
         feed.check_first()
     except (DataError, ShapeError) as error:
         raise type(error)(f"in the validation data: {error}") from None

@@ -29,7 +29,7 @@ class Progress:
         in_epoch: Whether the current epoch's start has been announced.
         stop_epoch: Whether a handler has cut the current epoch short.
         finished: Whether a handler has ended the run for good.
-        provenance: What the run is trained on and for.
+        provenance: What the states that the run hands out know of it.
         kept_epoch: The epoch whose weights a handler has ended the run with, if one has.
     """
 

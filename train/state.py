@@ -72,6 +72,12 @@ class TrainState(KeepsDtypes, struct.PyTreeNode):
         vars(state)["_provenance"] = provenance
         return state
 
+    @property
+    def seed(self) -> int:
+        """The seed that the run began with."""
+        high, low = np.asarray(self.key).tolist()
+        return int(high * 2**32 + low)
+
     def step_key(self, purpose: int = 0) -> Array:
         """A key that depends on the seed, the step and what it is for."""
         words = self.key ^ np.uint32(purpose * 0x9E3779B9 % 2**32)

@@ -121,14 +121,22 @@ class Trainer:
             model, self.loss, self.metrics, self.loss_weights, self.class_weight, self.penalties
         )
         frozen = Frozen.of(model.graph, self.frozen, self.trainable)
-        update = Update(optimizers.resolve(self.optimizer), model.precision, frozen)
+        optimizer = optimizers.transformation(self.optimizer)
+        update = Update(optimizers.resolve(optimizer), model.precision, frozen)
         accumulate = whole("accumulate", self.accumulate)
         placement = Placement(self.device, self.shard, self.deterministic)
         held = model.graph.select(self.inference)
         logs = StepLogs.of(self.logs, optimizers.default_rate(self.optimizer))
         return Runner(
             Supervised(
-                objective, update, accumulate, self.plan, placement, inference=held, logs=logs
+                objective,
+                update,
+                accumulate,
+                self.plan,
+                placement,
+                inference=held,
+                logs=logs,
+                optimizer=optimizer,
             )
         )
 
@@ -224,7 +232,7 @@ class Trainer:
             trained = getattr(weights if state is None else state.weights, "encoding", None)
             given = feed.dataset.plain_encoding()
             agreement.check(trained, given, "this data", agreement.FOR_WEIGHTS, refuse=False)
-            return trainer._program.with_scalers(first, feed.host_batches, given)
+            return first
 
         return fit(
             trainer.runner,
@@ -237,6 +245,7 @@ class Trainer:
             progress=progress,
             mode=mode,
             advice=trainer._advice,
+            is_drawn=state is None and weights is None,
         )
 
     @guidance.guided
@@ -248,6 +257,7 @@ class Trainer:
         agreement.check(weights.encoding, given, "the dataset", agreement.FOR_WEIGHTS)
         with program.precision.scope(), program.placement.hosts.together():
             feed = Feed(examples, program, trains=False)
+            self.runner.refresh()
             return evaluate(self.runner, program.placement.place_state(weights), feed)
 
     def sample_batch(

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from axonal.data.batch import Array, Batch, each, leaves
-from axonal.data.mapped import memory_map
+from axonal.data.mapped import blocks, memory_map
 from axonal.data.splits import Ids
 from axonal.data.table.load import Loader, Names, listed
-from axonal.data.table.spool import Spool, blocks
+from axonal.data.table.spool import Spool
 from axonal.encoding import TABLE_VERSION, Encoding
 from axonal.errors import DataError, listing
 

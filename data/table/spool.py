@@ -1,14 +1,12 @@
 """Arrays built a block at a time, in memory or in a temporary file."""
 
 import tempfile
-from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 
-from axonal.data import mapped
-from axonal.data.batch import Array, Batch, row_bytes, take
-from axonal.data.splits import Ids, expand
+from axonal.data.batch import Array
+from axonal.data.mapped import blocks
 from axonal.errors import DataError, brief
 
 
@@ -54,11 +52,3 @@ class Spool:
             like = self.blocks[0]
             shape = (self.rows, *like.shape[1:])
             return np.asarray(np.memmap(self.file, like.dtype, "r", shape=shape))
-
-
-def blocks(array: Array, rows: Ids) -> Iterator[Array]:
-    """Copies of the given rows of an array, a few megabytes at a time."""
-    size = row_bytes(Batch(array))
-    step = max(1, 4 * mapped.READ_BYTES // (size + 8))
-    for first in range(0, len(rows), step):
-        yield mapped.read(Batch(array), take, expand(rows[first : first + step]), size).x

@@ -12,10 +12,20 @@ from axonal import nn
 
 # Members that Axonal's own packages share, and that are no promise to users.
 INTERNAL = {
-    "Dataset": ("resident", "signature", "batch_rows", "checksum", "plain_encoding", "unseen"),
+    "Dataset": (
+        "source",
+        "resident",
+        "signature",
+        "batch_rows",
+        "checksum",
+        "makes_batches",
+        "host_code",
+        "plain_encoding",
+        "unseen",
+    ),
     "Model": ("boundary",),
     "Composite": ("members",),
-    "TrainState": ("provenance", "with_provenance"),
+    "TrainState": ("provenance", "with_provenance", "seed"),
     "Trainer": ("runner",),
     "Event": ("progress", "describe"),
 }

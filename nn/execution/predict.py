@@ -17,6 +17,7 @@ from jax.stages import Traced
 from axonal import agreement, devices, memory
 from axonal.encoding import Encoding
 from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
+from axonal.identity.facts import Facts, describe
 from axonal.mesh import Mesh, spans_hosts
 from axonal.nn import weights as _weights
 from axonal.nn.execution import compiler, fit_scalers, sharing
@@ -26,6 +27,7 @@ from axonal.nn.execution.inference import infer
 from axonal.nn.execution.lowering import check_plan, lower
 from axonal.nn.execution.result import Outputs
 from axonal.nn.execution.xla import Compiled
+from axonal.nn.graph.description import describe_graph
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray, as_numbers, locate_from
 from axonal.nn.plan import Plan
@@ -179,8 +181,13 @@ class Prediction:
             self._graph, self._precision, dict(shapes), where.platform, "inference", where.size
         )
 
+    @functools.cached_property
+    def _graph_facts(self) -> Facts:
+        return describe_graph(self._graph)
+
     def _find_program(self, plan: Plan, where: _Where) -> _Program:
-        key = sharing.by_value(self._graph, self._precision, plan)
+        facts = {"precision": describe(self._precision), "plan": describe(plan)}
+        key = sharing.by_value(self._graph_facts | facts)
         return sharing.shared(sharing.joined([key], where), lambda: self._make_program(plan, where))
 
     def _make_program(self, plan: Plan, where: _Where) -> _Program:

@@ -1,33 +1,32 @@
 """Compiled programs that equal models and trainers share within a process.
 
-A program is found by its text, which is always safe. One that is made of Axonal's own parts alone
-is also found by their values, which saves tracing it. A user's function or class may read anything
-when it is traced, so it is never taken to equal another, nor itself at another time.
+A program is found by its text and the arrays that it closes over. One that is made of Axonal's own
+parts alone is also found by their facts, which saves tracing it. A user's function or class may
+read anything when it is traced, so only its trace can tell it from another. What neither describes
+in full is not shared.
 """
 
 import dataclasses
-import hashlib
-import inspect
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from jax.experimental.compilation_cache import compilation_cache as persistent
 
 from axonal.atomic import local
 from axonal.errors import ConfigError, brief
-from axonal.nn.graph.graph import Graph
-from axonal.nn.node import Node
+from axonal.identity import traces
+from axonal.identity.digests import digest
+from axonal.identity.facts import Facts, has_code, to_json
 
 T = TypeVar("T")
 
 MOST_PROGRAMS, MOST_BYTES = 64, 16 << 20
-"""What is kept. The bytes are those of the programs' text, with which their memory grows."""
-_LAYER_BYTES, _LARGEST_OPTION = 8 << 10, 1 << 16
+"""What is kept. The bytes are those of the programs' text and constants."""
+_LAYER_BYTES = 8 << 10  # About how much text a layer makes.
 
 
 class Key(NamedTuple):
@@ -42,10 +41,6 @@ class _Entry:
     size: int
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     value: Any = None
-
-
-class _Foreign(Exception):
-    """A value that cannot be compared."""
 
 
 _kept: OrderedDict[Hashable, _Entry] = OrderedDict()
@@ -83,55 +78,26 @@ def joined(keys: Sequence[Key | None], *more: Hashable) -> Key | None:
 
 
 def by_text(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Key | None:
-    """A key for a program. It has none if it calls back into Python, which its text hides."""
-    if sum(getattr(constant, "nbytes", 0) for constant in traced.jaxpr.consts) > MOST_BYTES:
+    """A key for a traced program. It has none if it reads a reference or calls back into Python."""
+    # The text may show a large array only as an argument, and without its values.
+    arrays = traces.closed_over(traced.jaxpr)
+    if any(isinstance(array, jax.Ref) for array in arrays):
         return None
-    text = lowered.as_text()
-    digest = hashlib.sha256(text.encode()).digest()
-    key = Key((digest, lowered.in_tree, lowered.out_tree), len(text))
-    return None if "callback" in text else key
-
-
-def by_value(*parts: object) -> Key | None:
-    """A key for graphs, layers, losses and their options. It has none if one is a user's own."""
-    layers = sum(len(part.calls) for part in parts if isinstance(part, Graph))
-    try:
-        return Key(_value(parts), layers * _LAYER_BYTES)
-    except _Foreign:
+    if (array_bytes := sum(getattr(array, "nbytes", 0) for array in arrays)) > MOST_BYTES:
         return None
+    text, values = lowered.as_text(), list(map(traces.constant_text, arrays))
+    if "callback" in text or None in values:
+        return None
+    name = digest(text, values), lowered.in_tree, lowered.out_tree
+    return Key(name, len(text) + array_bytes)
 
 
-def _value(part: Any) -> Hashable:
-    kind: Any = type(part)
-    if part is None or kind in (bool, int, float, str) or isinstance(part, np.dtype):
-        return repr(part)  # Unlike ==, this tells 1 from 1.0 and True, and 0.0 from -0.0.
-    if kind in (tuple, list):
-        return tuple(map(_value, part))
-    if isinstance(part, Mapping):
-        return Mapping, _value(list(part.items()))
-    if isinstance(part, np.ndarray | np.generic) and part.nbytes <= _LARGEST_OPTION:
-        return part.dtype, part.shape, part.tobytes()
-    if isinstance(part, Graph):
-        return _graph(part)
-    if str(getattr(part, "__module__", "")).startswith("axonal."):
-        if inspect.isfunction(part) and "<locals>" not in part.__qualname__:
-            return part
-        if dataclasses.is_dataclass(part) and not isinstance(part, type):
-            return kind, _value([getattr(part, field.name) for field in dataclasses.fields(part)])
-    raise _Foreign
-
-
-def _graph(graph: Graph) -> Hashable:
-    nodes = [*graph.inputs.values(), *(node for call in graph.calls for node in call.outputs)]
-    number: dict[Node, int] = {node: i for i, node in enumerate(nodes)}
-    return _value(
-        [
-            [(name, node.default) for name, node in graph.inputs.items()],
-            [(n.shape, n.dtype, {k: number.get(m) for k, m in n.masks.items()}) for n in nodes],
-            [(graph.name(c), c.layer, [number[node] for node in c.inputs]) for c in graph.calls],
-            {name: number[node] for name, node in graph.outputs.items()},
-        ]
-    )
+def by_value(facts: Facts) -> Key | None:
+    """A key for the program that these facts decide. It has none if they hold the user's code."""
+    if has_code(facts):
+        return None
+    size = sum(_LAYER_BYTES * bool(fact.inputs) + fact.array_bytes for fact in facts.values())
+    return Key(digest(to_json(facts)), size)
 
 
 def compilation_cache(directory: str | os.PathLike[str] | None) -> None:

@@ -12,11 +12,13 @@ import numpy as np
 from axonal import memory
 from axonal.errors import ConfigError, DataError, ShapeError, above_zero
 from axonal.guidance import guided
+from axonal.identity.facts import describe
 from axonal.nn import host_arrays
 from axonal.nn.execution import fit_scalers, sharing
 from axonal.nn.generation.decoder import Decoder
 from axonal.nn.generation.sampling import Sampling
 from axonal.nn.generation.trial import try_doubtful
+from axonal.nn.graph.description import describe_graph
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.positions import LearnedPositions
 from axonal.nn.model import Model, check_pair
@@ -79,7 +81,8 @@ def generate(
 def _decoder(model: Model, platform: str) -> Decoder:
     own, graph, precision = _decoders.setdefault(model, {}), model.graph, model.precision
     if platform not in own:
-        key = sharing.joined([sharing.by_value(graph, precision)], Decoder, platform)
+        facts = describe_graph(graph) | {"precision": describe(precision)}
+        key = sharing.joined([sharing.by_value(facts)], Decoder, platform)
         own[platform] = sharing.shared(key, lambda: Decoder(graph, precision, platform))
     return own[platform]
 

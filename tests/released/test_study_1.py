@@ -11,7 +11,6 @@ import pytest
 
 import axonal
 from axonal import data, nn, train
-from axonal.train.studies import identity
 
 ENSEMBLE = Path(__file__).parent / "predictor_2.safetensors"
 MEMBER = Path(__file__).parent / "member_1.safetensors"
@@ -37,10 +36,9 @@ def test_the_ensemble_opens_in_a_process_that_never_trained():
     subprocess.run([sys.executable, "-P", "-c", code, ENSEMBLE], check=True)
 
 
-def test_the_member_is_resumed(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_digest", lambda facts: "kept")
-    (tmp_path / "member-kept.safetensors").write_bytes(MEMBER.read_bytes())
-    (member,) = search(0.1, 1, tmp_path).members
+def test_the_member_is_resumed(tmp_path):
+    (tmp_path / f"member-{'0' * 24}.safetensors").write_bytes(MEMBER.read_bytes())
+    (member,) = search(0.0, 1, tmp_path).members  # It would warn of another study's member.
     assert dict(member.run.history) == {"loss": [18**2], "val_loss": [9**2]}
     assert np.ravel(member.run.weights.params["table"]["embedding"]).tolist() == [10, 20, 30]
 

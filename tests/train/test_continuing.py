@@ -1,6 +1,5 @@
-"""A run that goes on knows what it was trained on and for."""
+"""A run goes on from a state: with another rate or scale, or after a pickle."""
 
-import functools
 import math
 import pickle
 
@@ -9,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from axonal import AxonalWarning, CheckpointError, data, nn, train
+from axonal import AxonalWarning, data, nn, train
 
 X = np.random.default_rng(0).normal(size=(16, 3))
 Y = X @ [1.0, -2.0, 0.5]
@@ -19,78 +18,6 @@ QUIET = {"progress": False}
 
 def rows(x=X, y=Y, weight=None):
     return data.from_arrays(x, y, weight).batch(8)
-
-
-@pytest.fixture(scope="module")
-def plain():
-    return train.Trainer(MODEL, "mse", optax.sgd(0.1))
-
-
-@pytest.mark.parametrize(
-    ("dataset", "loss", "options", "told"),
-    [
-        (rows(y=-Y), "mse", {}, "other data"),
-        (rows(x=X[::-1]), "mse", {}, "other data"),
-        (rows(), "mae", {}, r"the loss MSE\(.*now MAE"),
-        (rows(), "mse", {"penalties": [train.Penalty(l2=0.0)]}, None),
-    ],
-)
-def test_resuming_for_another_purpose_is_told(plain, tmp_path, dataset, loss, options, told):
-    plain.fit(rows(), 2, resume=tmp_path, **QUIET)
-    plain.fit(rows(x=X.copy()), 2, resume=tmp_path, **QUIET)
-    changed = train.Trainer(MODEL, loss, optax.sgd(0.1), **options)
-    with pytest.raises(CheckpointError, match=f"finished run.*{told}" if told else "logs"):
-        changed.fit(dataset, 2, resume=tmp_path, **QUIET)
-    if told:
-        with pytest.warns(AxonalWarning, match=told):
-            assert len(changed.fit(dataset, 3, resume=tmp_path, **QUIET).history["loss"]) == 3
-        changed.fit(dataset, 4, resume=tmp_path, **QUIET)
-
-
-def test_other_options_of_the_loss_or_other_validation_data_are_told(tmp_path):
-    def fit(epochs, delta, validation):
-        trainer = train.Trainer(MODEL, train.Huber(delta))
-        trainer.fit(rows(), epochs, validation=validation, resume=tmp_path, **QUIET)
-
-    fit(1, 1.0, rows())
-    with pytest.warns(AxonalWarning, match=r"Huber\(delta=1.0\) \(now Huber\(delta=2.0\)\)"):
-        fit(2, 2.0, rows())
-    with pytest.warns(AxonalWarning, match="other validation data"):
-        fit(2, 2.0, rows(y=-Y))
-
-
-def pinball(prediction, target, q):
-    return jax.numpy.maximum(q * (target - prediction), (q - 1) * (target - prediction))
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda q: lambda p, y: pinball(p, y, q),
-        lambda q: functools.partial(pinball, q=q),
-        lambda q: (lambda p, y: abs(p - y)) if q < 0.5 else (lambda p, y: (p - y) ** 2),
-    ],
-    ids=["closure", "partial", "code"],
-)
-def test_another_loss_function_of_the_same_name_is_told(tmp_path, loss):
-    for _ in range(2):
-        train.Trainer(MODEL, loss(0.1)).fit(rows(), resume=tmp_path, **QUIET)
-    with pytest.raises(CheckpointError, match="function for the loss"):
-        train.Trainer(MODEL, loss(0.9)).fit(rows(), resume=tmp_path, **QUIET)
-
-
-def test_every_kind_of_dataset_that_is_known_beforehand_has_a_checksum(tmp_path):
-    def kinds(y):
-        np.save(path := tmp_path / f"{y[0]}.npy", y)
-        yield data.from_arrays(X, np.load(path, mmap_mode="r"))
-        yield data.from_arrays(X, Y, abs(y + 1))
-        yield data.windows(y, 2)
-        yield data.from_sequences(list(X), y)
-        yield data.from_table({"x": Y, "y": y}, "x", "y", stream=True)
-
-    first, again, other = ([each.checksum() for each in kinds(y)] for y in (Y, Y + 0, -Y))
-    assert first == again
-    assert not set(first) & set(other)
 
 
 def injected(rate):

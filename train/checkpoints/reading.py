@@ -1,51 +1,74 @@
-"""Resuming from a directory of checkpoints, and reading weights from one."""
+"""Finding a directory's good checkpoints, and reading a run or its weights from one."""
 
 import contextlib
 import os
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
-from axonal.errors import CheckpointError, ConfigError, columns, lookup, warn
+from axonal.errors import CheckpointError, ConfigError, lookup, warn
+from axonal.identity.differences import Difference, differences, table
+from axonal.identity.facts import Fact
 from axonal.nn import Weights
-from axonal.train.checkpoints import contents, description, store
+from axonal.train.checkpoints import contents, store
 from axonal.train.checkpoints.arrays import StoredArrays
 from axonal.train.checkpoints.store import Damaged, Manifest
 from axonal.train.progress import Progress
 from axonal.train.state import TrainState
+from axonal.train.step.custom_program import CUSTOM_STEP
 from axonal.train.step.program import Program
 
 
-def resume(
-    directory: Path, program: Program, fresh: TrainState, key: Any, ours: description.Description
-) -> tuple[TrainState, Progress]:
-    """The run in a directory's newest good checkpoint, which must fit this description.
+class Found(NamedTuple):
+    """A checkpoint whose files have passed their checksums."""
 
-    `fresh` is the template of a first state, and `key` its random key.
-    """
-    folders, placement = store.folders(directory), program.placement
-    folder, manifest = _newest_good(folders)
-    facts = description.differences(manifest["description"], ours)
-    leaves = description.differences(_forms(manifest["state"]), _forms(_records(fresh)))
-    # The description comes first, since a change in it explains many changed leaves.
-    _refuse(folder, facts + leaves, "this run")
-    arrays = StoredArrays(folder, manifest)
-    unpacker = contents.Unpacker(fresh, arrays, placement.place)
-    state = unpacker.tree("state", manifest["state"])
-    program.validate(state)
-    if not np.array_equal(state.key, key):
-        warn(
-            f"{directory} holds a run with another seed, which goes on with that seed. "
-            "Give each run a directory of its own.",
-        )
-    progress = contents.unpack(manifest, unpacker)
-    # Rename the newer, damaged checkpoints, so that they are neither deleted nor counted as kept.
-    for damaged in folders[: folders.index(folder)] if placement.hosts.is_main else ():
+    folder: Path
+    manifest: Manifest
+
+    def restore(self, program: Program, template: TrainState) -> tuple[TrainState, Progress]:
+        """The run, on the devices that a template of its state names."""
+        arrays = StoredArrays(self.folder, self.manifest)
+        unpacker = contents.Unpacker(template, arrays, program.placement.place)
+        state = unpacker.tree("state", self.manifest["state"])
+        program.validate(state)
+        return state, contents.unpack(self.manifest, unpacker)
+
+    def leaves(self, names: Container[str]) -> Iterator[tuple[str, Any]]:
+        """The state's leaves that have these dotted names, on the host."""
+        arrays = StoredArrays(self.folder, self.manifest)
+        for record in self.manifest["state"]:
+            if (name := ".".join(record["path"])) in names:
+                yield name, contents.host_array(record, arrays)
+
+
+def newest(directory: Path) -> Found | None:
+    """A directory's newest good checkpoint, or None if it has no checkpoints."""
+    folders = store.folders(directory)
+    return _newest_good(folders) if folders else None
+
+
+def newest_between_epochs(directory: Path) -> Found | None:
+    """The same among those that are not within an epoch."""
+    folders = store.between_epochs(directory)
+    return _newest_good(folders) if folders else None
+
+
+def set_aside_damaged(good: Found) -> None:
+    """Rename the checkpoints after the newest good one, so that none is deleted or counted."""
+    folders = store.folders(good.folder.parent)
+    for damaged in folders[: folders.index(good.folder)]:
         with contextlib.suppress(OSError):
             damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
-    return state, progress
+
+
+def differing_leaves(manifest: Manifest, state: TrainState) -> list[Difference]:
+    """The leaves whose dtype or shape is not the same in a checkpoint and a state."""
+    saved = {".".join(r["path"]): f"{r['dtype']}{r['shape']}" for r in manifest["state"]}
+    ours = {".".join(path): f"{x.dtype}{list(x.shape)}" for path, x in contents.named(state)}
+    return _differing(saved, ours)
 
 
 def checkpoint_weights(
@@ -80,9 +103,14 @@ def checkpoint_weights(
         shapes = {".".join(key): str(leaf.shape) for key, leaf in found.items()}
         named = contents.named(like)
         ours = {".".join(key): str(np.shape(leaf)) for key, leaf in named}
-        _refuse(folder, description.differences(shapes, ours), "like=")
+        if rows := _differing(shapes, ours):
+            raise CheckpointError(
+                f"the checkpoint {folder} does not fit like=\n\n"
+                f"{table(rows, 'checkpoint', 'like=')}\n\n"
+                "Pass a state of the form that the run began with."
+            )
         return jax.tree.unflatten(jax.tree.structure(like), [found[tuple(k)] for k, _ in named])
-    if manifest["description"].get("step") == "custom":
+    if _is_custom(manifest):
         raise ConfigError(f"{path} holds the state of a custom step. Pass one of yours as like=.")
     weights = Weights({}, {})
     for (part, layer, name), array in found.items():
@@ -90,7 +118,7 @@ def checkpoint_weights(
     return weights.with_encoding(manifest.get("encoding"))
 
 
-def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
+def _newest_good(folders: list[Path]) -> Found:
     problems = []
     for folder in folders:
         try:
@@ -100,7 +128,7 @@ def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
             continue
         for problem in problems:
             warn(f"checkpoint {problem}. Using {folder} instead.")
-        return folder, manifest
+        return Found(folder, manifest)
     raise CheckpointError(
         f"no usable checkpoint in {folders[0].parent}:\n"
         + "".join(f"  {problem}\n" for problem in problems[:10])
@@ -108,29 +136,11 @@ def _newest_good(folders: list[Path]) -> tuple[Path, Manifest]:
     )
 
 
-def _records(state: TrainState) -> list[contents.Record]:
-    return [{"path": p, "shape": x.shape, "dtype": x.dtype} for p, x in contents.named(state)]
+def _is_custom(manifest: Manifest) -> bool:
+    if "experiment" in manifest:
+        return CUSTOM_STEP in manifest["experiment"]["facts"]
+    return bool(manifest["description"].get("step") == "custom")
 
 
-def _forms(records: list[contents.Record]) -> dict[str, str]:
-    return {".".join(r["path"]): f"{r['dtype']}{list(r['shape'])}" for r in records}
-
-
-def _refuse(folder: Path, differences: list[tuple[str, str, str]], side: str) -> None:
-    if rows := [(name, *_shortened(*sides)) for name, *sides in differences]:
-        raise CheckpointError(
-            f"the checkpoint {folder} does not fit {side}\n\n"
-            f"{columns([('what differs', 'checkpoint', side), *rows], 12)}\n\n"
-            "Undo the change to resume, or choose another directory for a new run.\n"
-            "train.checkpoint_weights(directory) gives the weights alone, to start from."
-        )
-
-
-def _shortened(first: str, second: str) -> tuple[str, ...]:
-    """Two long texts, cut down to where they begin to differ."""
-    if max(len(first), len(second)) <= 44:
-        return first, second
-    same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
-    start = first[:same][: len(second)].rfind(" ") + 1
-    texts = ("..." * bool(start) + text[start:] for text in (first, second))
-    return tuple(text if len(text) <= 44 else f"{text[:41]}..." for text in texts)
+def _differing(saved: Mapping[str, str], ours: Mapping[str, str]) -> list[Difference]:
+    return differences(*({name: Fact(text) for name, text in s.items()} for s in (saved, ours)))

@@ -64,6 +64,16 @@ def folders(directory: Path) -> list[Path]:
     return [directory / match[0] for match in _entries(directory) if not match[2]]
 
 
+def between_epochs(directory: Path) -> list[Path]:
+    """The checkpoints in a directory that are not within an epoch, newest first."""
+    chosen = []
+    for folder in folders(directory):
+        with contextlib.suppress(Damaged):
+            if read_manifest(folder)["batch"] == 0:
+                chosen.append(folder)
+    return chosen
+
+
 def read_manifest(folder: Path) -> Manifest:
     """A checkpoint's manifest, which has passed its own checksum."""
     try:
@@ -148,7 +158,7 @@ class Writer:
             _read_back(partial, written)
             partial.rename(self._directory / name)
             sync(self._directory)
-            self._prune(keep, manifest["best"])
+            self._prune(keep, manifest)
 
         self._saving = self._pending.enter_context(ThreadPoolExecutor(1)).submit(finish)
 
@@ -190,9 +200,11 @@ class Writer:
         tensor_file.write(partial / name, frozen)
         return frozen
 
-    def _prune(self, keep: int | None, best: str | None) -> None:
+    def _prune(self, keep: int | None, newest: Manifest) -> None:
+        # If a loader does not repeat its order, the run must go back to where an epoch began.
+        fallback = between_epochs(self._directory)[:1] if newest["order"] else []
         for folder in folders(self._directory)[keep:] if keep else ():
-            if folder.name != best:
+            if folder.name != newest["best"] and folder not in fallback:
                 # Hide it first, so that a crash cannot leave a half-deleted checkpoint visible.
                 shutil.rmtree(folder.rename(folder.with_name(PARTIAL + folder.name)), True)
 

@@ -31,6 +31,7 @@ class Setup:
         shows_progress: Whether this process prints the run's progress.
         resumed_from: The directory that this call resumed from, if it did.
         frozen: The parameters that do not train, each as `(layer, name)`.
+        has_loader: Whether the training data is a generator or loader, which chooses its own order.
     """
 
     epochs: int
@@ -45,6 +46,7 @@ class Setup:
     shows_progress: bool
     resumed_from: Path | None = None
     frozen: frozenset[tuple[str, str]] = frozenset()
+    has_loader: bool = False
 
 
 class Running(Protocol):
@@ -63,7 +65,7 @@ class Running(Protocol):
     def replace_state(self, state: TrainState) -> None: ...
     def validate(self, weights: AnyWeights = None) -> Logs: ...
     def all_hosts(self, condition: bool) -> bool: ...
-    def describe(self) -> dict[str, object]: ...
+    def describe(self) -> dict[str, Any]: ...
 
 
 class Event:
@@ -127,8 +129,8 @@ class Event:
         """The state for saving: read-only arrays on the host, which take no room on the device."""
         return self._run.snapshot()
 
-    def describe(self) -> dict[str, object]:
-        """The model, the policy and the batching, which a resumed run must find unchanged."""
+    def describe(self) -> dict[str, Any]:
+        """What tells this run from others, as a checkpoint holds it."""
         return self._run.describe()
 
     def log(self, **values: float) -> None:

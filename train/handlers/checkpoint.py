@@ -6,15 +6,16 @@ import math
 import os
 import time
 from pathlib import Path
-from typing import ClassVar
 
 from axonal.data.batch import whole
 from axonal.errors import CheckpointError
 from axonal.guidance import guided
-from axonal.train.checkpoints import contents, description, store
+from axonal.train.checkpoints import contents, store
 from axonal.train.events import Event, Handler
 from axonal.train.events.handler import Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
+
+_PAUSE_SECONDS = 10.0
 
 
 @guided
@@ -66,7 +67,6 @@ class Checkpoint(Handler):
         if self.monitor:
             Monitor(self.monitor, self.mode).start(event)
         event.scratch["writer"] = store.Writer(directory, event.is_main)
-        event.scratch["description"] = description.to_text(event.describe())
         event.scratch["saved"] = _position(event) if resumed_from == directory else None
         event.all_hosts()  # No host saves before the first has cleared the directory of leftovers.
 
@@ -78,7 +78,10 @@ class Checkpoint(Handler):
 
     def on_epoch_end(self, event: Event) -> None:
         event.scratch["writer"].check()
-        if self._judge(event, True) or not (self.every_steps or self.every_seconds):
+        is_periodic = self.every_steps or self.every_seconds
+        # A loader that shuffles can only resume between epochs.
+        needs_epoch_start = event.setup.has_loader and _is_time_to_save(event)
+        if self._judge(event, True) or not is_periodic or needs_epoch_start:
             self._save(event)
 
     def on_run_end(self, event: Event) -> None:
@@ -107,13 +110,14 @@ class Checkpoint(Handler):
 
     def _pack(self, event: Event) -> tuple[contents.Packer, store.Manifest]:
         packer, manifest = contents.pack(event.progress, event.snapshot(), event.setup.frozen)
-        about = {"best": event.memory.get("folder"), "description": event.scratch["description"]}
-        return packer, manifest | about
+        return packer, manifest | {"best": event.memory.get("folder")} | event.describe()
 
     def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
         event.scratch["writer"].wait()
         event.all_hosts()  # If one host's save has failed, all stop here.
         event.scratch["writer"].save(packer.arrays(), packer.frozen, manifest, self.keep)
+        if not manifest["batch"]:
+            event.scratch["epoch saved at"] = time.monotonic()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,12 +129,10 @@ class PacedCheckpoint(Checkpoint):
     """
 
     every_seconds: float | None = dataclasses.field(default=600, kw_only=True)
-    _PAUSE: ClassVar[float] = 10.0
 
     def on_epoch_end(self, event: Event) -> None:
         event.scratch["writer"].check()
-        waited = time.monotonic() - event.scratch.get("written", -math.inf)
-        if event.all_hosts(waited >= self._PAUSE):
+        if _is_time_to_save(event):
             self._save(event)
         # After a failure, hosts can no longer write together.
         elif event.setup.hosts == 1 and not event.scratch["writer"].is_busy:
@@ -144,9 +146,11 @@ class PacedCheckpoint(Checkpoint):
         finally:
             super().on_close(event)
 
-    def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
-        super()._write(event, packer, manifest)
-        event.scratch["written"] = time.monotonic()
+
+def _is_time_to_save(event: Event) -> bool:
+    """Whether the last save at an epoch's end, if there was one, is some seconds old."""
+    waited = time.monotonic() - event.scratch.get("epoch saved at", -math.inf)
+    return event.all_hosts(waited >= _PAUSE_SECONDS)
 
 
 def _position(event: Event) -> tuple[int, ...]:

@@ -12,6 +12,8 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from axonal.data import Batch
+from axonal.identity.code import Code
+from axonal.identity.facts import describe
 from axonal.nn.execution import marks, sharing
 from axonal.nn.execution.xla import slow_in_loops
 from axonal.train import totals as sums
@@ -19,7 +21,7 @@ from axonal.train.loop.compiled_loop import BLOCK_STEPS, Carried, CompiledLoop
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.step import dtype_proof
-from axonal.train.step.augmentation import augment
+from axonal.train.step.augmentation import Augmentations, augment, describe_all
 from axonal.train.step.lifting import Numbers
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
@@ -89,7 +91,9 @@ class DeviceLoops:
 
     def key(self, chunk: Chunk, *more: Hashable) -> sharing.Key | None:
         """Equal for loops that do the same with a chunk's arrays; None if that is not known."""
-        reading = sharing.by_value(chunk.gather, chunk.augmentations)
+        reading = sharing.by_value(
+            {"gather": describe(chunk.gather)} | describe_all(chunk.augmentations)
+        )
         return sharing.joined([self._program.key(trains=self._trains), reading], *more)
 
     def batch(self, state: Carried, chunk: Chunk, index: Array | int) -> tuple[Batch, Array | None]:
@@ -206,3 +210,20 @@ class Runner(Generic[P]):
         self.training = DeviceLoops(program, trains=True)
         self.evaluation = DeviceLoops(program, trains=False)
         self.kept: dict[Hashable, Any] = {}
+        self._code: dict[str, list[Code]] = {}
+
+    def refresh(self, augmentations: Augmentations | None = None) -> None:
+        """Forget the loops if the user's code now reads other values than when it was traced.
+
+        Args:
+            augmentations: Those of the training data, or None before an evaluation.
+        """
+        parts = {"program": {} if self.program.key(trains=False) else self.program.facts()}
+        if augmentations is not None:
+            parts["augmentations"] = describe_all(augmentations)
+        code = {name: [f.code for f in facts.values() if f.code] for name, facts in parts.items()}
+        if any(self._code.get(name, now) != now for name, now in code.items()):
+            self.training = DeviceLoops(self.program, trains=True)
+            self.evaluation = DeviceLoops(self.program, trains=False)
+            self.kept = {}
+        self._code |= code

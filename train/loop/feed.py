@@ -22,6 +22,7 @@ from axonal.train.loop import capacity
 from axonal.train.loop.entry import Entry
 from axonal.train.loop.resident_data import ResidentData
 from axonal.train.loop.stack import Stack
+from axonal.train.loop.stream_log import StreamLog
 from axonal.train.objective.batch_check import Where, by_row
 from axonal.train.step import augmentation
 from axonal.train.step.program import Program
@@ -63,6 +64,7 @@ class Feed:
 
     Attributes:
         arrays: What is on the device, unless the dataset is streamed.
+        log: What the user's code has yielded, if a run that goes on may need to check it.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Feed:
         *,
         trains: bool,
         placed: ResidentData | None = None,
+        for_checkpoints: bool = False,
     ) -> None:
         """`placed` has what other feeds keep on the device, such as the other part of a split."""
         dataset.batches().close()  # Refuses a dataset that is not batched.
@@ -80,6 +83,8 @@ class Feed:
         # An augmentation of a batch would take padding for examples.
         mixes_rows = any(isinstance(fn, OverBatch) for fn in self._augmentations)
         self._pads = program.pads("training" if trains else "inference") and not mixes_rows
+        is_logged = dataset.host_code if for_checkpoints else trains and dataset.makes_batches
+        self.log = StreamLog(dataset, for_checkpoints=for_checkpoints) if is_logged else None
         self._passes = 0
         self.arrays: Batch | None = None
         self._orders: dict[int, Future[HostArray]] = {}
@@ -104,13 +109,13 @@ class Feed:
     def check_first(self) -> None:
         """Check a stream's first batch, so that a mistake in it does not wait for an epoch."""
         if not self.resident:
-            with closing(self._checked(0, 0)) as batches:
+            with closing(self._checked(0, 0, None)) as batches:
                 next(batches)
 
     def host_batches(self) -> Iterator[Batch]:
         """Each of this host's examples once, in NumPy, for fitting statistics."""
         if not self.resident:
-            batches = (batch for batch in self._checked(0, 0, narrow=False) if count(batch))
+            batches = (batch for batch in self._checked(0, 0, None, narrow=False) if count(batch))
         else:
             batches = (batch for batch, _ in self._blocks(self.resident))
         return map(self._entry.as_seen, batches)
@@ -136,13 +141,13 @@ class Feed:
     @contextmanager
     def _joined(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
         # Only reading runs in the background: collectives must come from one thread, in one order.
-        with prefetch(host_batches.grouped(self._checked(epoch, start)), 1) as groups:
+        with prefetch(host_batches.grouped(self._checked(epoch, start, self.log)), 1) as groups:
             stacks = host_batches.joined(groups, self._program.placement, start)
 
             def chunks() -> Iterator[Chunk]:
                 for arrays, join, steps in stacks:
                     # The first two epochs tell: a loader's seed may be shared for one only.
-                    if self._passes < 2 and self.dataset.examples is None and self._first_rows:
+                    if self._passes < 2 and self.dataset.makes_batches and self._first_rows:
                         hosts, rows = self._program.placement.hosts, self._first_rows
                         self._passes += 1 if host_batches.warn_unless_same(hosts, rows) else 2
                         self._first_rows = ""
@@ -218,9 +223,11 @@ class Feed:
         parts = order[:whole].reshape(-1, size), order[None, whole:]
         return [(ids, None) for ids in parts if ids.size]
 
-    def _checked(self, epoch: int, start: int, *, narrow: bool = True) -> Batches:
+    def _checked(
+        self, epoch: int, start: int, log: StreamLog | None, *, narrow: bool = True
+    ) -> Batches:
         row, step = 0, None
-        with closing(self._own_batches(epoch, start)) as batches:
+        with closing(self._own_batches(epoch, start, log)) as batches:
             for step, batch in enumerate(batches, start):
                 try:
                     # A short batch can leave a host without a row.
@@ -236,22 +243,21 @@ class Feed:
         if step is None and start == 0:
             raise DataError("the dataset gave no batches. A factory must return a fresh iterator.")
 
-    def _own_batches(self, epoch: int, start: int) -> Batches:
+    def _own_batches(self, epoch: int, start: int, log: StreamLog | None) -> Batches:
         """This host's share of each batch. Of a loader's first, it notes the targets' checksum."""
-        if not self._share or self.dataset.examples is not None:
+        if not self.dataset.host_code:
             yield from self.dataset.batches(epoch, start, self._share)
             return
-        with closing(self.dataset.batches(epoch, start)) as batches:
+        with closing((log or self.dataset).batches(epoch, start)) as batches:
             for step, batch in enumerate(batches):
-                if not step:  # Inputs may differ by the loader's own augmentation.
-                    told_apart = batch.x if batch.y is None else batch.y
-                    self._first_rows = checksum(*jax.tree.leaves(told_apart))
-                yield take(batch, portion(count(batch), self._share))
+                if self._share and not step:  # Inputs may differ by the loader's own augmentation.
+                    self._first_rows = checksum(Batch(batch.x if batch.y is None else batch.y))
+                yield take(batch, portion(count(batch), self._share)) if self._share else batch
 
     def _stacked(self, epoch: int, start: int) -> Iterator[Chunk]:
         size = self.dataset.batch_size if self._pads else None
         stack = None
-        with closing(self._checked(epoch, start)) as batches:
+        with closing(self._checked(epoch, start, self.log)) as batches:
             for batch in batches:
                 if stack and not stack.takes(batch):
                     yield self._placed(stack)

@@ -1,5 +1,9 @@
 """A run in progress: its state on the devices, and everything that changes that state."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from axonal.errors import DivergenceError
@@ -39,10 +43,12 @@ class LiveRun:
         validation: Feed | None,
         state: TrainState,
         progress: Progress,
+        describe: Callable[[Progress], dict[str, Any]] | None,
         *,
         eager: bool,
     ) -> None:
         self.program, self.feed, self.progress = runner.program, feed, progress
+        self._describe = describe
         self.paused, self.has_state = False, True
         self._runner, self._validation, self._eager = runner, validation, eager
         self._placement = runner.program.placement
@@ -105,7 +111,7 @@ class LiveRun:
         """The error for a call that failed."""
         del self._state  # The replay needs its room.
         error = self._rewind.diverged(call)
-        error.state = error.state.with_provenance(self.progress.provenance)
+        error.state = self._noted(error.state)
         return error
 
     def flush(self) -> None:
@@ -127,8 +133,7 @@ class LiveRun:
 
     def copy_state(self) -> TrainState:
         """The current state, in buffers that no later step consumes."""
-        state = self._positioned(self._placement.copy_state(self._state))
-        return state.with_provenance(self.progress.provenance)
+        return self._noted(self._positioned(self._placement.copy_state(self._state)))
 
     def snapshot(self) -> TrainState:
         """The current state to be saved: on the host and read-only, unless hosts divide it."""
@@ -187,21 +192,21 @@ class LiveRun:
         """The run so far. It shares the state's buffers, so no step may follow."""
         state = self._placement.release(self._positioned(self._state))
         trained = self.program.trained(self.feed.dataset)
-        return Run(state.with_provenance(self.progress.provenance), self.history(), trained)
+        return Run(self._noted(state), self.history(), trained)
 
     def all_hosts(self, condition: bool) -> bool:
         """Whether a condition holds on every host."""
         return self._placement.hosts.all(condition)
 
-    def describe(self) -> dict[str, object]:
-        """What a resumed run must find unchanged, besides the form of its state."""
-        return describe(self.program, self.feed)
+    def describe(self) -> dict[str, Any]:
+        """What tells this run from others, as a checkpoint holds it."""
+        assert self._describe, "only a run that saves checkpoints is described"
+        return self._describe(self.progress)
+
+    def _noted(self, state: TrainState) -> TrainState:
+        log = self.feed.log
+        order = log.order_at(int(state.epoch), int(state.batch)) if log else None
+        return state.with_provenance(dataclasses.replace(self.progress.provenance, order=order))
 
     def _positioned(self, state: TrainState) -> TrainState:
         return at_position(state, self.program, self.progress.epoch, self.progress.batch)
-
-
-def describe(program: Program, feed: Feed) -> dict[str, object]:
-    """The program's description, and how the data is batched."""
-    batching = {f"data {name}": value for name, value in feed.dataset.signature().items()}
-    return program.describe() | batching

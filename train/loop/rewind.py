@@ -130,7 +130,7 @@ class Rewind:
     def _caveat(self, lacking: int) -> str:
         if lacking:
             return f"\nIt lacks {lacking:,} steps, whose batches the data did not give again."
-        if self._spans and self._feed.dataset.checksum() is None:
+        if self._spans and self._feed.dataset.host_code:
             steps = sum(span.steps for span in self._spans.values())
             return f"\nIt was replayed on {steps:,} batches that were read again, and may differ."
         return ""

@@ -97,6 +97,13 @@ class Head:
         return isinstance(given, str) or any(isinstance(label, str) for label in given)
 
     @property
+    def class_factors(self) -> dict[int, float] | None:
+        """The class weights that training uses, less those of 1."""
+        if self._class_table is None:
+            return None
+        return {label: w for label, w in enumerate(self._class_table.tolist()) if w != 1}
+
+    @property
     def classes(self) -> int:
         """The number of classes that class weights apply to."""
         task = self.loss.task if self.loss else None

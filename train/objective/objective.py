@@ -8,11 +8,13 @@ from jax import Array
 
 from axonal.data import Batch
 from axonal.errors import ConfigError, DataError, listing, unknown
+from axonal.identity.facts import Facts, describe
 from axonal.nn import Model, Weights
 from axonal.nn.execution import compiler
 from axonal.nn.execution.inference import infer
 from axonal.nn.execution.lowering import Lowering, mixes_rows
 from axonal.nn.execution.result import Result, spoil
+from axonal.nn.graph.description import describe_graph
 from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.kernels.kernel import Mode
@@ -51,6 +53,7 @@ class Objective:
     Attributes:
         graph: The model's graph, with the nodes that losses read added to it.
         factors: The weight in the loss of each term, by its key in the logs.
+        penalties: Each penalty, with the layer and the name of a parameter that it applies to.
     """
 
     def __init__(
@@ -76,7 +79,7 @@ class Objective:
         penalties = penalties if isinstance(penalties, Sequence) else [penalties]
         if not all(isinstance(penalty, Penalty) for penalty in penalties):
             raise ConfigError("penalties is a list of train.Penalty(l1=..., l2=...).")
-        self._penalties = [(p, *pair) for p in penalties for pair in p.select(model.graph)]
+        self.penalties = [(p, *pair) for p in penalties for pair in p.select(model.graph)]
         self.factors = {_key(h.name, "loss"): 1.0 for h in self.heads if h.loss}
         self.factors |= {_key(joint.name, "loss"): 1.0 for joint in self.joints}
         if any(call.facts.adds_loss for call in model.graph.calls):
@@ -96,7 +99,7 @@ class Objective:
             self.factors[f"{name}_loss"] = float(factor)
         if not any(self.factors.values()):
             raise ConfigError("there is nothing to minimise. Give a loss, such as loss='mse'.")
-        if self._penalties:
+        if self.penalties:
             self.factors[PENALTY] = 1.0
         self.metrics = {key: metric for head in self.heads for key, metric in head.metrics.items()}
         parts = [key for key in self.factors if key != "loss" and len(self.factors) > 1]
@@ -105,11 +108,22 @@ class Objective:
         if len(set(keys)) < len(keys):
             raise ConfigError(f"two logs share a name among {listing(keys)}. Pass name= to one.")
 
-    def options(self) -> list[object]:
+    def facts(self) -> Facts:
         """All that decides what this objective computes."""
-        heads = [(head.name, head.loss, head.metrics, head.class_weight) for head in self.heads]
-        scores = heads, [(joint.name, joint.loss) for joint in self.joints]
-        return [self.model.graph, self.model.precision, *scores, self.factors, self._penalties]
+        parts: dict[str, object] = {"precision": self.model.precision}
+        for head in self.heads:
+            parts[f"class_weight{_of(head.name)}"] = head.class_factors
+            parts |= {f"metric {key}{_of(head.name)}": m for key, m in head.metrics.items()}
+        facts = {name: describe(value) for name, value in parts.items()}
+        return describe_graph(self.model.graph) | self.loss_facts() | facts
+
+    def loss_facts(self) -> Facts:
+        """What the loss measures in evaluation."""
+        scored: list[Head | Joint] = [*self.heads, *self.joints]
+        parts: dict[str, object] = {f"loss{_of(s.name)}": s.loss for s in scored if s.loss}
+        parts["loss_weights"] = self.factors
+        parts["penalties"] = [(layer, name, p.l1, p.l2) for p, layer, name in self.penalties]
+        return {name: describe(value) for name, value in parts.items()}
 
     def mixes_rows(self, mode: Mode) -> bool:
         """Whether a layer, a loss or a metric lets one row affect another."""
@@ -185,10 +199,10 @@ class Objective:
             terms[EXTRA] = Term(total, rows, rows)
         if (failed := result.failed) is not None:
             terms = {k: t._replace(total=spoil(t.total, failed)) for k, t in terms.items()}
-        if self._penalties:
+        if self.penalties:
             # The penalty is counted once per real row, so that its mean over tiles is the penalty.
             rows = jnp.asarray(size, full) if real is None else real.sum(dtype=full)
-            parts = (p(weights.params[a][b].astype(full)) for p, a, b in self._penalties)
+            parts = (p(weights.params[a][b].astype(full)) for p, a, b in self.penalties)
             terms[PENALTY] = Term(rows * sum(parts), rows, rows)
         return Pass(terms, readings, summed, result.state, failed)
 
@@ -214,18 +228,6 @@ class Objective:
                 raise explain(error, f"the result of metric {key!r} failed") from error
         return {name: values[name] for name in self.log_names}
 
-    def purpose(self) -> dict[str, object]:
-        """What is minimised, as `Program.describe` gives facts."""
-        facts: dict[str, object] = {}
-        for head in self.heads:
-            of = f" of {head.name!r}" if head.name else ""
-            given = head.class_weight if isinstance(head.class_weight, Mapping) else {}
-            weights = {int(label): float(w) for label, w in given.items()}
-            facts |= {f"loss{of}": head.loss, f"class_weight{of}": dict(sorted(weights.items()))}
-        facts |= {f"loss of {j.name!r}" if j.name else "loss": j.loss for j in self.joints}
-        penalties = [(layer, name, p.l1, p.l2) for p, layer, name in self._penalties]
-        return facts | {"loss_weights": self.factors, "penalties": penalties or None}
-
     def _total(self, totals: Statistics) -> Any:
         """The weighted sum of the terms. One with no targets adds nothing; if all, it is NaN."""
         if len(self.factors) == 1:
@@ -240,6 +242,10 @@ class Objective:
 
 def _key(output: str | None, name: str) -> str:
     return name if output is None else f"{output}_{name}"
+
+
+def _of(output: str | None) -> str:
+    return "" if output is None else f" of {output!r}"
 
 
 def _joints(model: Model, loss: Losses) -> tuple[list[Joint], Any]:

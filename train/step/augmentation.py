@@ -15,6 +15,7 @@ from axonal.data import Batch, Dataset
 from axonal.data.augment import OverBatch, Spatial
 from axonal.data.mixing import VALUES, Mix
 from axonal.errors import ConfigError, ShapeError
+from axonal.identity.facts import Facts, describe
 from axonal.nn import host_arrays
 from axonal.nn.graph.shape_inference import explain
 from axonal.train.objective.batch_check import Where
@@ -81,6 +82,11 @@ def settled(dataset: Dataset, program: Program) -> Augmentations:
         dataclasses.replace(f, classes=(*f.classes, *classes.items())) if isinstance(f, Mix) else f
         for f in functions
     )
+
+
+def describe_all(functions: Augmentations) -> Facts:
+    """A fact for each augmentation."""
+    return {f"augmentation {n}": describe(function) for n, function in enumerate(functions, 1)}
 
 
 def before_mixing(functions: Augmentations) -> Augmentations:

@@ -25,8 +25,8 @@ class CustomLogs:
 
     def __init__(self, given: object, full: DType) -> None:
         self._full, listed = full, metrics.resolve_all(given)
-        self._metrics = {metric.label: metric for metric in listed}
-        if len(self._metrics) < len(listed):
+        self.metrics = {metric.label: metric for metric in listed}
+        if len(self.metrics) < len(listed):
             raise ConfigError("two metrics have the same name. Pass name= to one.")
 
     def statistics(self, source: str, logs: object, batch: Batch) -> tuple[Statistics, Statistics]:
@@ -43,11 +43,11 @@ class CustomLogs:
         means = {
             name: {"total": jnp.asarray(value).astype(rows.dtype).mean() * rows, "rows": rows}
             for name, value in logs.items()
-            if not (self._metrics and name in (_PREDICTION, _TARGET))
+            if not (self.metrics and name in (_PREDICTION, _TARGET))
         }
-        if taken := [name for name in means if name in self._metrics]:
+        if taken := [name for name in means if name in self.metrics]:
             raise ConfigError(f"{source} logs {listing(taken)}, as a metric does. Rename either.")
-        return means, self._scored(source, logs, batch) if self._metrics else {}
+        return means, self._scored(source, logs, batch) if self.metrics else {}
 
     def _scored(self, source: str, logs: Mapping[str, Array], batch: Batch) -> Statistics:
         prediction, target = logs.get(_PREDICTION), logs.get(_TARGET, batch.y)
@@ -63,17 +63,17 @@ class CustomLogs:
             )
         prediction = prediction.astype(self._full)
         node = Input(_PREDICTION, (None, *prediction.shape[1:]))
-        head = Head(None, node, None, self._metrics, None, self._full)
+        head = Head(None, node, None, self.metrics, None, self._full)
         reading = Reading(prediction, prediction, None, ())
         return head.statistics(reading, target, batch.weight, None, exact=source == "measure")
 
     def value(self, name: str, totals: Statistics) -> object:
         """One log, from summed statistics."""
         own = totals[name]
-        if name in self._metrics:
-            return self._metrics[name].result(own)
+        if name in self.metrics:
+            return self.metrics[name].result(own)
         return own["count"] if name == SKIPPED and "count" in own else own["total"] / own["rows"]
 
     def doubts(self, totals: Statistics) -> dict[str, str]:
         """As `Program.doubts`."""
-        return curves.doubts(self._metrics, totals)
+        return curves.doubts(self.metrics, totals)

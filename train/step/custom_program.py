@@ -12,6 +12,7 @@ from jax import Array
 
 from axonal.data import Batch, Dataset
 from axonal.errors import ConfigError, DataError, PrecisionError, columns, listing
+from axonal.identity.facts import Facts, describe
 from axonal.nn import Precision, host_arrays
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.kernels.kernel import Mode
@@ -28,9 +29,13 @@ from axonal.train.step.step import SKIPPED
 from axonal.train.step.update import MIN_SCALE, all_finite, first_scale, next_scale, strong
 from axonal.train.totals import Logs, Statistics
 
+CUSTOM_STEP = "custom step"
+
 
 class Custom(Program):
     """The program of a `CustomTrainer`. The user's state rides in `TrainState.weights`."""
+
+    is_custom = True
 
     def __init__(
         self,
@@ -47,6 +52,7 @@ class Custom(Program):
             placement,
         )
         self._logs = CustomLogs(metrics, precision.full)
+        self.metrics = list(self._logs.metrics.values())
         takes = _parameters(step, "step(state, batch, key)")
         self.scales_updates, self._scales_loss = "lr_scale" in takes, "loss_scale" in takes
         if measure is not None:
@@ -218,8 +224,19 @@ class Custom(Program):
         # Only a first state shows what the optimizer was given.
         return {} if int(state.step) else provenance.injected(state)
 
-    def describe(self) -> dict[str, object]:
-        return {"step": "custom", "precision": self.precision, "logs": list(self.log_names)}
+    def facts(self) -> Facts:
+        parts = {
+            CUSTOM_STEP: self._step,
+            "measure": self._measure,
+            "precision": self.precision,
+            "logs": list(self.log_names),
+            **{f"metric {metric.label}": metric for metric in self.metrics},
+        }
+        return {name: describe(value) for name, value in parts.items()}
+
+    def plain_pass(self, state: TrainState, batch: Batch, held_out: Batch | None) -> object:
+        measured = None if held_out is None else self.measure(state.weights, held_out, None)
+        return self.step(state, batch, None), measured
 
 
 def _unless_overflowed(

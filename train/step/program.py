@@ -1,19 +1,21 @@
 """What the loop runs. `Trainer` makes one program, and a custom step another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from jax import Array
 
 from axonal.data import Batch, Dataset
+from axonal.encoding import Encoding
+from axonal.identity.facts import Facts
 from axonal.nn import Precision
 from axonal.nn.execution.sharing import Key
 from axonal.nn.kernels.kernel import Mode
-from axonal.nn.layer import Layer
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where
 from axonal.train.run import Trained
+from axonal.train.scores import Metric
 from axonal.train.selection import Frozen
 from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step.lifting import Numbers
@@ -21,17 +23,12 @@ from axonal.train.step.update import is_sound
 from axonal.train.totals import Logs, Statistics
 
 
-class LayerUse(NamedTuple):
-    """One call of a layer, with the names of the layers and inputs that feed it."""
-
-    layer: Layer
-    sources: tuple[str, ...]
-
-
 class Program(ABC):
     """A pure step, with the checks and the logs that go with it.
 
     Attributes:
+        is_custom: Whether the step is the user's own, with its optimizer inside.
+        metrics: Those that the logs hold.
         scales_updates: Whether the step heeds `TrainState.lr_scale`.
         frozen: What the step leaves as it is, where the weights are a model's.
         log_names: The keys of `logs` in training.
@@ -40,6 +37,8 @@ class Program(ABC):
 
     precision: Precision
     placement: Placement
+    is_custom = False
+    metrics: Sequence[Metric]
     scales_updates = True
     frozen = Frozen()
     log_names: Sequence[str]
@@ -84,10 +83,18 @@ class Program(ABC):
         """Why the step from this state on this batch fails: a layer, if any, and the cause."""
 
     @abstractmethod
-    def describe(self) -> dict[str, object]:
-        """What a resumed run must find unchanged, besides the state's own form.
+    def facts(self) -> Facts:
+        """All that decides the step, but for the optimizer and the devices, as it is now."""
 
-        A value is a literal, a dataclass such as a `Plan`, or a list of `LayerUse`s.
+    def optimizer_facts(self) -> tuple[Facts, Facts]:
+        """The optimizer apart from its learning rate, and that rate."""
+        return {}, {}
+
+    @abstractmethod
+    def plain_pass(self, state: TrainState, batch: Batch, held_out: Batch | None) -> object:
+        """For a trace: all that a step and an evaluation get from the user's code.
+
+        It is the same on any devices.
         """
 
     def key(self, *, trains: bool) -> Key | None:
@@ -103,9 +110,11 @@ class Program(ABC):
         """Within a trace: this program with these numbers in place of its own."""
         return self
 
-    def purpose(self) -> dict[str, object]:
-        """What is minimised, in the form of `describe`. A resumed run is told if it changes."""
-        return {}
+    def with_scalers(
+        self, state: TrainState, batches: Callable[[], Iterable[Batch]], encoding: Encoding | None
+    ) -> TrainState:
+        """The state with its scalers fitted to this host's batches, unless they already are."""
+        return state
 
     def hyperparameters(self, state: TrainState) -> dict[str, Any]:
         """What the optimizer's `inject_hyperparams` was given, by the path in this state."""

@@ -8,12 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
 from axonal.data import Batch, Dataset
 from axonal.encoding import Encoding
 from axonal.errors import ConfigError, warn
+from axonal.identity import traces
+from axonal.identity.differences import TRACE
+from axonal.identity.facts import Fact, Facts, describe
 from axonal.nn import Weights
 from axonal.nn.execution import fit_scalers, sharing
 from axonal.nn.execution.default_plan import default_plan
@@ -34,7 +39,8 @@ from axonal.train.state import Accumulator, TrainState, start
 from axonal.train.step import by_layer, divergence, dtype_proof, stages
 from axonal.train.step.eager import EagerStep
 from axonal.train.step.lifting import Lifted, Numbers, shared_jit
-from axonal.train.step.program import LayerUse, Program
+from axonal.train.step.optimizer_settings import describe_optimizer
+from axonal.train.step.program import Program
 from axonal.train.step.step import SKIPPED, Step
 from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.update import Update, first_scale
@@ -54,10 +60,12 @@ class Supervised(Program):
         *,
         inference: frozenset[str],
         logs: StepLogs,
+        optimizer: optax.GradientTransformation,
     ) -> None:
         self.objective, self.model, self.placement = objective, objective.model, placement
         self.precision, self.frozen = self.model.precision, update.frozen
         self.measure_names = objective.log_names
+        self.metrics = list(objective.metrics.values())
         self.definition = Step(objective, update, accumulate, self.lowering, inference, logs)
         self._step_logs = logs.names(self.abstract_state.opt_state) if logs.kinds else []
         skipped = [SKIPPED] * bool(first_scale(self.precision))
@@ -65,7 +73,7 @@ class Supervised(Program):
         if taken := [name for name in self._step_logs if name in objective.log_names]:
             raise ConfigError(f"two logs are named {taken[0]!r}. Rename the output or the metric.")
         self.batch_check = BatchCheck(objective)
-        self._plan = plan
+        self.plan, self._optimizer = plan, optimizer
         self._eager = EagerStep(self.definition)
         self._validate = functools.lru_cache(8)(self._validate_form)
         self._lower = functools.lru_cache(64)(self._lower_shapes)
@@ -94,7 +102,7 @@ class Supervised(Program):
     def _lower_shapes(
         self, shapes: tuple[tuple[str, tuple[int, ...]], ...], mode: Mode
     ) -> Lowering:
-        graph, platform, plan = self.objective.graph, self.placement.platform, self._plan
+        graph, platform, plan = self.objective.graph, self.placement.platform, self.plan
         if plan is None:
             self.model.boundary.check_shapes(shapes)
             precision, devices = self.model.precision, len(self.placement.devices)
@@ -110,7 +118,7 @@ class Supervised(Program):
 
     @functools.cached_property
     def _measuring_key(self) -> sharing.Key | None:
-        key = sharing.by_value(*self.objective.options(), self._plan)
+        key = sharing.by_value(self.objective.facts() | {"plan": describe(self.plan)})
         return sharing.joined([key], self.placement.key)
 
     @functools.cached_property
@@ -189,7 +197,6 @@ class Supervised(Program):
     def with_scalers(
         self, state: TrainState, batches: Callable[[], Iterable[Batch]], encoding: Encoding | None
     ) -> TrainState:
-        """The state with its scalers fitted to this host's batches, unless they already are."""
         graph, placement = self.model.graph, self.placement
         if not (pending := fit_scalers.unfitted(graph, state.weights)):
             return state
@@ -281,9 +288,6 @@ class Supervised(Program):
             guarded, *specs, where=placement.key, donate_argnums=2, compiler_options=options
         )
 
-    def purpose(self) -> dict[str, object]:
-        return self.objective.purpose()
-
     def hyperparameters(self, state: TrainState) -> dict[str, Any]:
         return dict(self._injected(state.weights)) if provenance.injected(state) else {}
 
@@ -309,19 +313,30 @@ class Supervised(Program):
     def doubts(self, totals: Statistics) -> dict[str, str]:
         return curves.doubts(self.objective.metrics, totals)
 
-    def describe(self) -> dict[str, object]:
-        graph = self.model.graph
-        layers: dict[str, list[LayerUse]] = {}
-        for call in graph.calls:
-            use = LayerUse(call.layer, tuple(map(graph.source, call.inputs)))
-            layers.setdefault(f"layer {graph.name(call)}", []).append(use)
-        return {
-            **{f"input {name}": node.shape for name, node in graph.inputs.items()},
-            **layers,
-            "precision": self.precision,
-            **({"plan": self._plan} if self._plan else {}),
+    def facts(self) -> Facts:
+        options = {
+            "plan": self.plan,
             "accumulate": self.definition.accumulate,
-            "frozen": self.frozen.names(graph),
-            **({"inference": held} if (held := sorted(self.definition.inference)) else {}),
+            "frozen": self.frozen.names(self.model.graph),
+            "inference": sorted(self.definition.inference),
             "logs": list(self.log_names),
         }
+        return self.objective.facts() | {name: describe(value) for name, value in options.items()}
+
+    def optimizer_facts(self) -> tuple[Facts, Facts]:
+        settings, rate = describe_optimizer(self._optimizer)
+        if self._lifted:
+            update = ClosedJaxpr(self._lifted[0].jaxpr, list(self._lifted[1]))
+            rate[TRACE] = Fact(traces.trace_digest(update), valid_for=traces.libraries())
+        return settings, rate
+
+    def plain_pass(self, state: TrainState, batch: Batch, held_out: Batch | None) -> object:
+        objective = self.objective
+        gradient = self.definition.gradient(state, batch, None, reference=True)
+        params = self.definition.update.trained(state.weights, self.precision.full)
+        grads, done = gradient(params, objective.factors)
+        results = [grads, done.state, objective.statistics(done, batch, None)]
+        if held_out is not None:
+            done = objective.infer(state.weights, held_out, None, None)
+            results.append(objective.statistics(done, held_out, None, exact=True))
+        return results

@@ -1,39 +1,42 @@
 """A study's members on disk, one file each, so that a study that was killed goes on."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import jax
-
-from axonal.errors import CheckpointError, DivergenceError, brief, warn
-from axonal.mesh import is_key
-from axonal.nn.saving import container, files
-from axonal.train.step.dtype_proof import named_leaves
-from axonal.train.studies import identity
+from axonal.errors import warn
+from axonal.identity.differences import differences, weakly_compared
+from axonal.train.experiment import Experiment
+from axonal.train.studies import member_file
+from axonal.train.studies.naming import describe_trials
+from axonal.train.studies.released import ReleasedMembers
 from axonal.train.studies.trial import Trial
-
-VERSION = 1
-_FILES = "member-*.safetensors"
 
 
 class Saved:
-    """The files of these trials in a directory."""
+    """The files of these trials in a directory. Those of other studies stay as they are."""
 
     def __init__(self, directory: Path, trials: Sequence[Trial], rungs: Sequence[int]) -> None:
-        self._directory = directory
-        names = identity.names(trials, rungs)
-        self._paths = {t: directory / _FILES.replace("*", name) for t, name in names.items()}
+        self._directory, self._rungs = directory, rungs
+        self._described = describe_trials(trials, rungs)
+        # Under halving the members depend on each other, so either all are the saved ones or none.
+        self._groups = [trials] if rungs[1:] else [[trial] for trial in trials]
+        self._paths = {t: path for group in self._groups for t, path in self._own(group).items()}
         self._finished: set[Trial] = set()
 
     def read_all(self) -> int:
         """Give each trial what its file holds, and count those that have one."""
-        found = 0
-        for trial, path in self._paths.items():
-            if path.exists():
-                found += self._read(trial, path)
+        has_files = any(self._directory.glob("member-*.safetensors"))
+        released, found = ReleasedMembers(self._directory, self._rungs), 0
+        for group in self._groups:
+            paths = {trial: path for trial in group if (path := self._paths[trial]).exists()}
+            for trial, path in (paths or released.find(group)).items():
+                if member_file.load(path, trial):
+                    found += 1
+                    if not paths:  # From now on it is found by its description.
+                        self.write(trial)
         self._finished = {trial for trial in self._paths if trial.member}
-        if not any(map(Path.exists, self._paths.values())) and any(self._directory.glob(_FILES)):
+        if has_files and not any(map(Path.exists, self._paths.values())):
             warn(
                 f"{self._directory} holds members of another study, with other models, data or "
                 "options, so this one starts afresh. Their files stay.\n"
@@ -43,22 +46,8 @@ class Saved:
 
     def write(self, trial: Trial) -> None:
         """Keep a trial that is over, or that waits for the others of its rung."""
-        member, tensors = trial.member, dict[str, Any]()
-        facts: dict[str, Any] = {"version": VERSION, "history": trial.history}
-        weights = member.run.weights if member and member.run else trial.best
-        if member and member.error:
-            facts["error"] = [str(member.error), member.error.step, member.error.layer]
-        elif member and member.run:
-            facts["steps"] = int(member.run.state.step)
-        else:
-            for name, leaf in named_leaves(trial.state).items():
-                tensors[f"options/{name}"] = jax.random.key_data(leaf) if is_key(leaf) else leaf
-        tensors |= files.flatten(weights) if weights else {}
-        encoding = trial.data[0].encoding
-        about = {"params": identity.params_text(trial), "fold": trial.fold, "seed": trial.seed}
-        document = {"member": facts, "metadata": about, "encoding": encoding}
-        container.write(self._paths[trial], document, tensors)
-        self._finished.update([trial] * bool(member))
+        member_file.write(self._paths[trial], trial, self._described[trial].experiment)
+        self._finished.update([trial] * bool(trial.member))
 
     def write_finished(self) -> None:
         """Keep those that were over when an interrupt came, and had not yet been written."""
@@ -66,35 +55,19 @@ class Saved:
             if trial.member:
                 self.write(trial)
 
-    def _read(self, trial: Trial, path: Path) -> bool:
-        try:
-            with container.reading(path) as file:
-                document = container.read_document(file)
-                tensors, facts = container.read_tensors(file, document), document["member"]
-        except CheckpointError as error:
-            warn(f"A member is trained again, as its file is damaged ({brief(error)}).")
+    def _own(self, group: Sequence[Trial]) -> dict[Trial, Path]:
+        """The first paths for some trials, numbered alike, at which no other member is kept."""
+        for number in itertools.count(1):
+            names = {t: f"member-{self._described[t].stem}-{number}.safetensors" for t in group}
+            paths = {trial: self._directory / name for trial, name in names.items()}
+            if not any(self._holds_another(path, trial) for trial, path in paths.items()):
+                break
+        return paths
+
+    def _holds_another(self, path: Path, trial: Trial) -> bool:
+        if (document := member_file.read_document(path)) is None:
             return False
-        if facts["version"] != VERSION:
-            raise CheckpointError(
-                f"{path} has version {facts['version']!r:.20}, and this Axonal reads {VERSION}.\n"
-                "Upgrade Axonal."
-            )
-        weights, history = files.nest(tensors), facts["history"]
-        for row in zip(*history.values(), strict=True):
-            trial.record(dict(zip(history, row, strict=True)), lambda: weights)
-        if "error" in facts:
-            told, step, layer = facts["error"]
-            trial.fail(DivergenceError(told, step=step, layer=layer))
-        elif "steps" in facts:
-            trial.conclude(weights, facts["steps"])
-        else:
-            like = trial.trainer.init()
-            leaves = (_as(tensors[f"options/{n}"], leaf) for n, leaf in named_leaves(like).items())
-            trial.pause(jax.tree.unflatten(jax.tree.structure(like), leaves))
-        return True
-
-
-def _as(array: Any, like: Any) -> Any:
-    return (
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array
-    )
+        saved = Experiment.from_json(document["member"]["experiment"])
+        ours = self._described[trial].experiment
+        rows = ours.differences(saved) + differences(saved.rate, ours.rate)
+        return bool(rows or weakly_compared(saved.facts, ours.facts))

@@ -39,6 +39,7 @@ class Schedule:
             program = alike[0].trainer.runner.program
             if not program.key(trains=True):
                 alike[0].remake()
+            alike[0].trainer.runner.refresh(alike[0].training.augmentations)
             with program.precision.scope():
                 self._of_one_program(sorted(alike, key=lambda t: (t.fold, t.seed)), until)
 

@@ -15,8 +15,9 @@ from axonal import guidance
 from axonal.data import Dataset
 from axonal.data.batch import whole
 from axonal.errors import CheckpointError, ConfigError, brief, listing, unknown, warn
+from axonal.identity.differences import differences
 from axonal.nn.weights import check_seed
-from axonal.train.checkpoints import description, lock, store
+from axonal.train.checkpoints import lock, store
 from axonal.train.display.bar import StudyBar
 from axonal.train.handlers.monitor import Mode, Monitor
 from axonal.train.studies.saved import Saved
@@ -207,10 +208,8 @@ def _trials(
 
 
 def _warn_of_other_losses(trainers: Sequence[Trainer]) -> None:
-    texts = [description.to_text(trainer.runner.program.purpose()) for trainer in trainers]
-    # Class weights act on the training loss alone.
-    names = {n for text in texts for n in text if not n.startswith("class_weight")}
-    if other := sorted(name for name in names if len({text.get(name) for text in texts}) > 1):
+    first, *others = (trainer.runner.program.objective.loss_facts() for trainer in trainers)
+    if other := sorted({row.name for facts in others for row in differences(first, facts)}):
         warn(
             f"The settings differ in their {listing(other)}, so val_loss does not measure them "
             "alike.\nRank them by a metric, as in monitor='val_mae', or confirm monitor='val_loss'."

@@ -127,11 +127,6 @@ def test_other_batching_is_refused(fit, examples, saved):
         fit(3, dataset=examples.shuffle(2).batch(5), resume=saved)
 
 
-def test_another_seed_is_not_ignored_silently(fit, copy):
-    with pytest.warns(UserWarning, match="another seed"):
-        fit(2, seed=7, resume=copy)
-
-
 def test_a_new_run_does_not_overwrite_another(fit, saved, tmp_path):
     (log := tmp_path / "log.csv").write_text("theirs")
     with pytest.raises(CheckpointError, match=r"(?s)another run.*resume="):

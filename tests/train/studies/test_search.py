@@ -259,6 +259,41 @@ def test_a_loss_sees_what_make_has_set_for_its_own_setting(tmp_path):
         assert_as_fit(search(), make, FOLDS, 1)
 
 
+def test_another_metric_or_a_few_mended_targets_on_disk_give_new_members(tmp_path):
+    x = np.random.default_rng(0).normal(size=(20_000, 2))
+    y = np.digitize(x[:, 0], [0, 1.5])
+
+    def search(average, resume=tmp_path / "study"):
+        np.save(tmp_path / "y.npy", y)
+        rows = data.from_arrays(x, np.load(tmp_path / "y.npy", mmap_mode="r"))
+        model = nn.Model(nn.Input("x", (None, 2)) >> nn.Dense(3))
+        trainer = train.Trainer(model, "cross_entropy", metrics=[train.F1(average=average)])
+        options = {"epochs": 1, "batch_size": 2048, "resume": resume, **QUIET}
+        return train.search(lambda: trainer, {}, rows.split(0.5), **options).members[0].run.history
+
+    histories = [search("micro")]
+    for mended in (0, 5):
+        y[12_345 : 12_345 + mended] = 2
+        with pytest.warns(AxonalWarning, match="another study"):
+            histories.append(search("macro"))
+        assert histories[-1] == search("macro", None) != histories[-2]
+
+
+def test_under_halving_a_changed_rival_gives_all_members_anew(trained, tmp_path):
+    def search(factor):
+        def make(rate):
+            return linear(rate * factor if rate == 0.1 else rate)
+
+        options = {"epochs": 2, "halving": 2, "resume": tmp_path, **QUIET}
+        return train.search(make, {"rate": [0.1, 0.01, 0.02]}, FOLDS[0], **options)
+
+    assert search(1).best == {"rate": 0.1}
+    with pytest.warns(AxonalWarning, match="another study"):
+        assert search(0).best == {"rate": 0.02}
+    count = len(trained)
+    assert (search(1).best, search(0).best, len(trained)) == ({"rate": 0.1}, {"rate": 0.02}, count)
+
+
 def test_other_losses_are_not_ranked_by_their_values_unasked():
     def make(l2):
         return train.Trainer(linear(0).model, "mse", penalties=[train.Penalty(l2=l2)])
@@ -277,7 +312,7 @@ def test_a_damaged_member_is_trained_again_and_a_newer_one_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.warns(AxonalWarning, match="damaged"):
         same_members(first, search())
-    container.write(path, {"member": {"version": 2}}, {})
+    container.write(path, {"member": {"version": 3}}, {})
     with pytest.raises(CheckpointError, match="Upgrade"):
         search()
 

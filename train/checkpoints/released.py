@@ -1,8 +1,8 @@
-"""What a resumed run must find unchanged: written as text, and compared by value.
+"""Comparing a run with a checkpoint of formats 1 to 3, by as much as those have recorded.
 
-A layer, a plan or a policy is written as a call, such as `Dense(units=4, use_bias=True)`. An option
-that the text leaves out counts as having its default, so a checkpoint still resumes after its
-class has gained one.
+They describe a layer, a plan or a policy as the text of a call, such as
+`Dense(units=4, use_bias=True)`. An option that the text leaves out counts as having its default.
+The user's functions appear by the names and numbers that they use, and only for the loss.
 """
 
 import ast
@@ -16,15 +16,27 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from axonal.nn.layer import show_option
-from axonal.train.step.program import LayerUse
+from axonal.data import Dataset
+from axonal.data.released_checksums import released_checksum
+from axonal.identity.differences import ABSENT, Difference
+from axonal.nn.layer import Layer, show_option
+from axonal.train.checkpoints.store import Manifest
+from axonal.train.objective.objective import Objective
+from axonal.train.step.program import Program
+from axonal.train.step.supervised import Supervised
 
-Description = Mapping[str, object]
-"""Facts by name, as `Program.describe` gives them."""
+Description = dict[str, object]
+"""Values by name: each a literal, a dataclass such as a `Plan`, or a list of `LayerUse`s."""
 
-ABSENT = "absent"
 _SETTINGS = int, float, str, np.generic, np.ndarray, jax.Array
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|.""", re.DOTALL)
+
+
+class LayerUse(NamedTuple):
+    """One call of a layer, with the names of the layers and inputs that feed it."""
+
+    layer: Layer
+    sources: tuple[str, ...]
 
 
 class _Call(NamedTuple):
@@ -39,33 +51,82 @@ class _Call(NamedTuple):
         return f"{self.kind}({options}){self.suffix}"
 
 
-def to_text(description: Description) -> dict[str, str]:
-    """A description as a manifest holds it."""
-    return {name: _text(fact) for name, fact in description.items()}
+def differences(
+    manifest: Manifest, program: Program, training: Dataset, validation: Dataset | None
+) -> list[Difference]:
+    """How the run of a checkpoint differs from this one."""
+    batching = {f"data {name}": value for name, value in training.signature().items()}
+    rows = differing(manifest["description"], _description(program) | batching)
+    # Format 1 has no purpose. Later ones leave out what they could not know, such as a loader's.
+    saved, ours = manifest.get("purpose", {}), _purpose(program, training, validation)
+    in_both = [name for name in ours if name in saved]
+    return rows + differing({n: saved[n] for n in in_both}, {n: ours[n] for n in in_both})
 
 
-def differences(saved: Mapping[str, str], ours: Description) -> list[tuple[str, str, str]]:
-    """Each fact that differs, with the part of it that does on either side."""
-    found = []
+def differing(saved: Mapping[str, str], ours: Description) -> list[Difference]:
+    """Each value that differs, with the part of it that does on either side."""
+    rows = []
     for name in {**saved, **ours}:
         if name not in saved or name not in ours:
-            found.append((name, saved.get(name, ABSENT), _text(ours.get(name, ABSENT))))
+            rows.append(Difference(name, saved.get(name, ABSENT), _text(ours.get(name, ABSENT))))
         elif sides := _contrast(saved[name], ours[name]):
-            found.append((name, *sides))
-    return found
+            rows.append(Difference(name, *sides))
+    return rows
 
 
-def functions(fact: object) -> str:
+def _description(program: Program) -> Description:
+    common: Description = {"precision": program.precision, "logs": list(program.log_names)}
+    if not isinstance(program, Supervised):
+        return {"step": "custom", **common}
+    graph, step = program.model.graph, program.definition
+    layers: dict[str, list[LayerUse]] = {}
+    for call in graph.calls:
+        use = LayerUse(call.layer, tuple(map(graph.source, call.inputs)))
+        layers.setdefault(f"layer {graph.name(call)}", []).append(use)
+    return {
+        **{f"input {name}": node.shape for name, node in graph.inputs.items()},
+        **layers,
+        **common,
+        **({"plan": program.plan} if program.plan else {}),
+        "accumulate": step.accumulate,
+        "frozen": program.frozen.names(graph),
+        **({"inference": sorted(step.inference)} if step.inference else {}),
+    }
+
+
+def _purpose(program: Program, training: Dataset, validation: Dataset | None) -> Description:
+    losses = _losses(program.objective) if isinstance(program, Supervised) else {}
+    known = {
+        "data": released_checksum(training),
+        "validation data": validation and released_checksum(validation),
+        **{f"function for the {name}": _functions(loss) for name, loss in losses.items()},
+    }
+    return {name: value for name, value in known.items() if value} | losses
+
+
+def _losses(objective: Objective) -> Description:
+    parts: Description = {}
+    for head in objective.heads:
+        of = f" of {head.name!r}" if head.name else ""
+        given = head.class_weight if isinstance(head.class_weight, Mapping) else {}
+        weights = {int(label): float(w) for label, w in given.items()}
+        parts |= {f"loss{of}": head.loss, f"class_weight{of}": dict(sorted(weights.items()))}
+    parts |= {f"loss of {j.name!r}" if j.name else "loss": j.loss for j in objective.joints}
+    penalties = [(layer, name, p.l1, p.l2) for p, layer, name in objective.penalties]
+    return parts | {"loss_weights": objective.factors, "penalties": penalties or None}
+
+
+def _functions(fact: object) -> str:
     """The functions among a fact's options, each with the names and the numbers that it uses."""
     options = [getattr(value, f.name) for value, _ in _objects(fact) for f in _fields(value)]
-    return "; ".join(map(function_text, filter(callable, options)))
+    return "; ".join(map(_function_text, filter(callable, options)))
 
 
-def function_text(function: object) -> str:
+def _function_text(function: object) -> str:
     """A function with the names and the numbers that it uses."""
     if isinstance(function, functools.partial):
         given = _settings([*function.args, *function.keywords.values()])
-        return f"{function_text(function.func)} with {given}"
+        return f"{_function_text(function.func)} with {given}"
     if not inspect.isfunction(plain := inspect.unwrap(function)):  # type: ignore[arg-type]
         return f"{_show(function)}{_settings(getattr(function, '__dict__', {}).values())}"
     seen, code = inspect.getclosurevars(plain), plain.__code__

@@ -1,4 +1,4 @@
-"""A checkpoint's description is compared by value, with defaults filled in."""
+"""The description in formats 1 to 3 is compared by value, with defaults filled in."""
 
 import dataclasses
 import json
@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from axonal import CheckpointError, nn, train
-from axonal.train.checkpoints.description import differences, to_text
-from axonal.train.step.program import LayerUse
+from axonal import nn
+from axonal.train.checkpoints.released import LayerUse, differing
 
 RELEASED = next(Path(__file__).parents[2].glob("released/e1c7ef2/with_plan/*/*/checkpoint.json"))
 SAVED = json.loads(RELEASED.read_text())["description"]
@@ -62,9 +61,9 @@ def grown(name, **changes):
 )
 def test_a_new_option_matters_only_where_it_leaves_its_default(name, change, before, after):
     saved, suffix = {name: SAVED[name]}, " of conv_0" * name.startswith("layer")
-    assert differences(saved, {name: grown(name)}) == []
+    assert differing(saved, {name: grown(name)}) == []
     changed = {name: grown(name, **change)}
-    assert differences(saved, changed) == [(name, before + suffix, after + suffix)]
+    assert differing(saved, changed) == [(name, before + suffix, after + suffix)]
 
 
 def described(layer, *sources):
@@ -72,12 +71,12 @@ def described(layer, *sources):
 
 
 def test_equal_values_are_equal_however_they_are_written():
-    saved = to_text(described(nn.Dropout(0), "x"))
-    assert differences(saved, described(nn.Dropout(0.0), "x")) == []
-    assert differences(saved, described(nn.Dropout(0.1), "x"))
-    assert differences(saved, described(nn.Dropout(0), "y"))
-    assert differences(saved, described(nn.SpatialDropout(0), "x"))
-    assert differences(saved, {"layer": 2 * described(nn.Dropout(0), "x")["layer"]})
+    saved = {"layer": "Dropout(name=None, rate=0) of x"}
+    assert differing(saved, described(nn.Dropout(0.0), "x")) == []
+    assert differing(saved, described(nn.Dropout(0.1), "x"))
+    assert differing(saved, described(nn.Dropout(0), "y"))
+    assert differing(saved, described(nn.SpatialDropout(0), "x"))
+    assert differing(saved, {"layer": 2 * described(nn.Dropout(0), "x")["layer"]})
 
 
 def test_a_changed_default_is_a_difference():
@@ -87,8 +86,8 @@ def test_a_changed_default_is_a_difference():
 
         return Scale
 
-    saved = to_text(described(kind(1.0)(), "x"))
-    assert differences(saved, described(kind(2.0)(), "x")) == [
+    saved = {"layer": "Scale(name=None, factor=1.0) of x"}
+    assert differing(saved, described(kind(2.0)(), "x")) == [
         ("layer", "Scale(factor=1.0) of x", "Scale(factor=2.0) of x")
     ]
 
@@ -100,13 +99,5 @@ def test_a_released_checkpoint_of_a_class_with_its_own_repr_still_fits():
         def __repr__(self):
             return f"<times {self.factor}>"
 
-    assert differences({"layer": "<times 2.0> of x"}, described(Scale(2.0), "x")) == []
-    assert differences({"layer": "<times 2.0> of x"}, described(Scale(3.0), "x"))
-
-
-def test_a_run_resumes_after_its_plan_has_gained_an_option(fit, make_trainer, bits, tmp_path):
-    fit(1, train.Checkpoint(tmp_path), trainer=make_trainer(plan=nn.Plan(fast="*")))
-    with pytest.raises(CheckpointError, match=r"Plan\(lanes=1\) +Plan\(lanes=2\)"):
-        fit(2, trainer=make_trainer(plan=Plan("*", lanes=2)), resume=tmp_path)
-    later = make_trainer(plan=Plan("*"))
-    assert bits(fit(2, trainer=later, resume=tmp_path)) == bits(fit(2, trainer=later))
+    assert differing({"layer": "<times 2.0> of x"}, described(Scale(2.0), "x")) == []
+    assert differing({"layer": "<times 2.0> of x"}, described(Scale(3.0), "x"))

@@ -1,0 +1,1 @@
+"""Describing things by value, so that no run or program is ever taken for another."""

@@ -1,0 +1,135 @@
+"""A generator or loader that resumes gives each row once an epoch, and other rows are refused."""
+
+import itertools
+import sqlite3
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from axonal import AxonalWarning, CheckpointError, DataError, data, train
+
+ROWS, SIZE = 64, 8
+FRESH_SEEDS = itertools.count()
+
+
+def count_rows(counts, batch, key):
+    return counts.at[batch.y].add(1), {"loss": jnp.zeros(())}
+
+
+TRAINER = train.CustomTrainer(count_rows)
+
+
+def fit(dataset, epochs, *handlers, state=None, **options):
+    """A run whose weights say how often it has trained on each row."""
+    state = np.zeros(ROWS, np.int32) if state is None else state
+    return TRAINER.fit(dataset, epochs, state=state, handlers=handlers, progress=False, **options)
+
+
+class Loader:
+    """As PyTorch's: it has a length, and each pass draws from a generator that it keeps."""
+
+    def __init__(self, *, shuffle=True, noise=0.0, seed=None, offset=0.0):
+        self.rng = np.random.default_rng(next(FRESH_SEEDS) if seed is None else seed)
+        self.shuffle, self.noise, self.offset = shuffle, noise, offset
+
+    def __len__(self):
+        return ROWS // SIZE
+
+    def __iter__(self):
+        order = self.rng.permutation(ROWS) if self.shuffle else np.arange(ROWS)
+        for ids in order.reshape(-1, SIZE):
+            yield ids + self.offset + self.noise * self.rng.normal(size=SIZE), ids
+
+
+def stop_at(step):
+    return train.on("step", lambda e: e.step == step and e.stop_run(resumable=True), every_steps=1)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1.0])
+@pytest.mark.parametrize(("step", "back_to"), [(3, 0), (11, 8)])
+@pytest.mark.parametrize("every_steps", [None, 1])
+def test_one_that_shuffles_goes_back_to_the_start_of_its_epoch(
+    noise, step, back_to, every_steps, tmp_path
+):
+    savers = [train.Checkpoint(tmp_path, every_steps, keep=1)] if every_steps else []
+    log = train.CSVLog(tmp_path / "log.csv")
+    fit(Loader(noise=noise), 3, log, stop_at(step), *savers, resume=tmp_path)
+    with pytest.warns(AxonalWarning, match=f"back from step {step} to step {back_to},"):
+        run = fit(Loader(noise=noise), 3, log, *savers, resume=tmp_path)
+    assert run.weights.tolist() == [3] * ROWS
+    assert data.read_table(tmp_path / "log.csv")["epoch"].to_pylist() == [1, 2, 3]
+    assert fit(Loader(noise=noise), 3, resume=tmp_path).weights.tolist() == [3] * ROWS
+
+
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ({"shuffle": False}, 11),
+        ({"shuffle": False, "noise": 1.0}, 3),
+        ({"shuffle": False, "noise": 1.0}, 11),
+        ({"seed": 5, "noise": 1.0}, 3),  # Its first epoch repeats in a new process.
+        ({}, 16),  # Nothing is left of the epoch.
+    ],
+)
+def test_one_that_repeats_its_order_goes_on_where_it_stopped(options, step, tmp_path):
+    fit(Loader(**options), 3, stop_at(step), resume=tmp_path)
+    starts = []
+    watch = train.on("run_start", lambda event: starts.append(event.step))
+    run = fit(Loader(**options), 3, watch, resume=tmp_path)
+    assert (starts, run.weights.tolist()) == ([step], [3] * ROWS)
+
+
+@pytest.mark.parametrize("step", [3, 8, 11])
+def test_other_rows_in_any_order_are_refused(step, tmp_path):
+    fit(Loader(), 3, stop_at(step), resume=tmp_path)
+    with pytest.raises(CheckpointError, match=r"data +its rows"):
+        fit(Loader(offset=0.5), 3, resume=tmp_path)
+
+
+def test_a_generator_that_may_be_endless_is_refused_until_it_is_said_to_be_iid(tmp_path):
+    def draws():
+        return itertools.chain.from_iterable(map(iter, itertools.repeat(Loader(noise=1.0))))
+
+    fit(data.from_generator(draws), 1, stop_at(20), resume=tmp_path)
+    with pytest.raises(CheckpointError, match="iid=True"):
+        fit(data.from_generator(draws), 1, train.StepLimit(50), resume=tmp_path)
+    for _ in range(2):
+        run = fit(data.from_generator(draws, iid=True), 1, train.StepLimit(50), resume=tmp_path)
+        assert int(run.weights.sum()) == 50 * SIZE
+
+
+@pytest.mark.parametrize("source", ["generator", "map"])
+def test_random_rows_are_told_apart_by_their_code(source, tmp_path):
+    def dataset(noise):
+        rng, ids = np.random.default_rng(next(FRESH_SEEDS)), np.arange(ROWS)
+        if source == "generator":
+            return data.from_generator(lambda: [(rng.normal(size=ROWS) * noise, ids)])
+        rows = data.from_arrays(ids * 1.0, ids).shuffle(0).batch(SIZE)
+        return rows.map(lambda b: b._replace(x=b.x + rng.normal(size=SIZE) * noise))
+
+    fit(dataset(0.1), 1, resume=tmp_path)
+    assert fit(dataset(0.1), 2, resume=tmp_path).weights.tolist() == [2] * ROWS
+    with pytest.raises(CheckpointError, match="other code"):
+        fit(dataset(0.2), 2, resume=tmp_path)
+
+
+def test_a_state_goes_on_within_an_epoch_only_in_the_same_order():
+    state = fit(Loader(shuffle=False), 1, stop_at(3)).state
+    assert fit(Loader(shuffle=False), 1, state=state).weights.tolist() == [1] * ROWS
+    with pytest.raises(DataError, match=r"state.replace\(batch=np.int32\(0\)\)"):
+        fit(Loader(), 1, state=state)
+    again = fit(Loader(), 1, state=state.replace(batch=np.int32(0)))
+    assert again.weights.tolist() == [2] * 24 + [1] * 40
+
+
+def test_a_pass_stays_in_one_thread(tmp_path):
+    def batches():
+        database = sqlite3.connect(":memory:")
+        for batch in Loader(shuffle=False):
+            database.execute("select 1")
+            yield batch
+        database.close()
+
+    fit(data.from_generator(batches), 1, stop_at(3), resume=tmp_path)
+    assert fit(data.from_generator(batches), 1, resume=tmp_path).weights.tolist() == [1] * ROWS

@@ -1,0 +1,160 @@
+"""Hashing the batches of a generator, a loader or a `map` as they are consumed."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from axonal.data import Batch, Dataset
+from axonal.data.batch import leaves
+from axonal.data.dataset import Batches
+from axonal.data.prefetch import prefetch
+from axonal.data.row_hashes import RowHashes, same_rows
+from axonal.identity.code import Code, describe_code
+from axonal.identity.digests import as_bytes
+from axonal.train.devices.host_batches import CHUNK_STEPS
+from axonal.train.provenance import BatchOrder
+
+# Reading runs a few chunks ahead of training.
+_KEPT_ORDERS = 8 * CHUNK_STEPS
+
+
+@dataclasses.dataclass(frozen=True)
+class _FirstPass:
+    """The rows of the first pass that was read from its start, as far as it has come."""
+
+    epoch: int
+    rows: RowHashes = dataclasses.field(default_factory=RowHashes)
+    is_complete: bool = False
+
+
+class _OpenPass(NamedTuple):
+    """An epoch's batches, of which those before `start` have been read."""
+
+    epoch: int
+    start: int
+    batches: Batches
+
+
+class StreamLog:
+    """Reads a dataset that runs the user's code, and notes what a resumed run needs to check it.
+
+    That is the rows of its first pass and, if it makes its own batches, their order in the current
+    epoch. Rows are hashed only `for_checkpoints`.
+    """
+
+    def __init__(self, dataset: Dataset, *, for_checkpoints: bool) -> None:
+        self._dataset = dataset
+        self._hashes_rows = for_checkpoints and not dataset.source.is_iid
+        self._code = describe_code(dataset.host_code) if for_checkpoints else None
+        self._first: _FirstPass | None = None
+        self._orders: deque[tuple[int, int, BatchOrder]] = deque(maxlen=_KEPT_ORDERS)
+        self._open: _OpenPass | None = None
+
+    def batches(self, epoch: int, start: int) -> Batches:
+        """The whole batches of an epoch, from batch `start` on."""
+        opened, self._open = self._open, None
+        if opened and (opened.epoch, opened.start) == (epoch, start):
+            yield from opened.batches
+            return
+        # A source that makes its own batches skips by reading, so those count too.
+        first = 0 if self._dataset.makes_batches else start
+        with closing(self._logged(epoch, first)) as batches:
+            yield from itertools.islice(batches, start - first, None)
+
+    def order_at(self, epoch: int, batch: int) -> BatchOrder | None:
+        """The order of an epoch's batches before this one, if the source chooses it."""
+        orders = self._orders.copy()  # Another thread adds to them.
+        return next((order for *place, order in orders if place == [epoch, batch]), None)
+
+    def skip(self, epoch: int, start: int) -> BatchOrder | None:
+        """Read up to batch `start` and give the order so far. `batches` goes on with this pass.
+
+        A source may give each pass another order, so the one that is checked must be trained on.
+        """
+        self.close()
+        if self._first and self._first.epoch == epoch:
+            self._first = None
+        self._orders.clear()
+        self._open = _OpenPass(epoch, start, _in_one_thread(self._logged(epoch, 0)))
+        deque(itertools.islice(self._open.batches, start), maxlen=0)
+        return self.order_at(epoch, start)
+
+    def close(self) -> None:
+        """End the pass that `skip` began, unless it has been taken up."""
+        opened, self._open = self._open, None
+        if opened:
+            opened.batches.close()
+
+    def to_json(self) -> dict[str, Any]:
+        """What a checkpoint holds of the rows and the code."""
+        saved: dict[str, Any] = {"code": self._code}
+        if first := self._first:
+            saved |= {"epoch": first.epoch, "complete": first.is_complete, **first.rows.to_json()}
+        return saved
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Go on from what a checkpoint holds."""
+        self.close()
+        self._first = _first_pass(saved)
+
+    def matches(self, saved: Mapping[str, Any]) -> bool:
+        """Whether this is the data of a checkpoint: by its rows or, if they vary, by its code."""
+        self.close()
+        assert self._code
+        first, same_code = _first_pass(saved), not self._code.differs_from(Code(*saved["code"]))
+        if self._dataset.source.is_iid:
+            # With rows in the checkpoint, `iid=True` is new, and may have needed a new function.
+            return same_code or first is not None
+        if first is None:
+            return True  # Nothing has been read yet.
+        verdict = same_rows(first.rows, lambda: self._read_like(first))
+        return same_code if verdict is None else verdict
+
+    def _read_like(self, first: _FirstPass) -> RowHashes:
+        with closing(self._dataset.batches(first.epoch)) as batches:
+            stop = None if first.is_complete else first.rows.batches
+            return RowHashes.of(itertools.islice(batches, stop))
+
+    def _logged(self, epoch: int, start: int) -> Batches:
+        order, step = BatchOrder(), start
+        notes_order = self._dataset.makes_batches and not self._dataset.source.is_iid
+        with closing(self._dataset.batches(epoch, start)) as batches:
+            for batch in batches:
+                if first := self._first_pass_at(epoch, step):
+                    self._first = _FirstPass(epoch, first.rows.with_batch(batch))
+                step += 1
+                if notes_order:
+                    order = order.then(_hash(Batch(batch.x)), _hash(Batch(None, batch.y)))
+                    self._orders.append((epoch, step, order))
+                yield batch
+        if first := self._first_pass_at(epoch, step):
+            self._first = dataclasses.replace(first, is_complete=True)
+
+    def _first_pass_at(self, epoch: int, step: int) -> _FirstPass | None:
+        """The first pass, if this batch is the next one of it."""
+        if not self._hashes_rows:
+            return None
+        first = self._first or _FirstPass(epoch)
+        is_next = (first.epoch, first.rows.batches) == (epoch, step) and not first.is_complete
+        return first if is_next else None
+
+
+def _first_pass(saved: Mapping[str, Any]) -> _FirstPass | None:
+    if "epoch" not in saved:
+        return None
+    return _FirstPass(saved["epoch"], RowHashes.from_json(saved), saved["complete"])
+
+
+def _hash(batch: Batch) -> int:
+    return sum(xxh3_64_intdigest(as_bytes(array)) for _, array in leaves(batch))
+
+
+def _in_one_thread(batches: Batches) -> Batches:
+    """The same batches for any thread. A source may hold what only one can use, such as SQLite."""
+    with prefetch(batches, 1) as ready:
+        yield from ready
