@@ -75,7 +75,7 @@ inline Vector first_of(Vector value, Index count, float otherwise = 0) {
 // The lanes of `a` and `b` in turn, starting at the lane `start` of each.
 template <int start, int... lane>
 Vector interleave(Vector a, Vector b, std::integer_sequence<int, lane...>) {
-#if __has_builtin(__builtin_shufflevector)
+#ifdef __clang__
   return __builtin_shufflevector(a, b, (start + lane / 2 + lane % 2 * kLanes)...);
 #else
   return __builtin_shuffle(a, b, Integers{(start + lane / 2 + lane % 2 * kLanes)...});
