@@ -30,11 +30,9 @@ inline void attention(const Call& call, const Threads& threads) {
 inline void softmax_backward(const Attention& a, Index count, Index seen, const float* weights,
                              float* grads) {
   for (Index at = 0; at < count * a.line; at += a.line) {
-    Vector expected{};
-    each_vector(at, at + seen, [&](Index j, auto lanes) {
-      expected += load(weights + j, lanes) * load(grads + j, lanes);
-    });
-    expected = total(expected);
+    const Vector expected = total(sum_vectors(at, at + seen, [&](Index j, auto lanes) {
+      return load(weights + j, lanes) * load(grads + j, lanes);
+    }));
     each_vector(at, at + seen, [&](Index j, auto lanes) {
       store(grads + j, load(weights + j, lanes) * (load(grads + j, lanes) - expected) * a.scale);
     });

@@ -104,13 +104,13 @@ class Attention {
       found[i] = largest(peak);
     }
     for (Index i = 0; i < queries.count; ++i) {
-      Vector sum{};
-      for (float* at = block + i * line; at < block + i * line + seen; at += kLanes) {
-        const Vector raised = exp(load(at) - found[i]);
-        store(at, raised);
-        sum += raised;
-      }
-      found[i] = sum;
+      float* scores = block + i * line;
+      const Vector peak = found[i];
+      found[i] = sum_vectors(0, round_up(seen, kLanes), [&](Index j, auto /*lanes*/) {
+        const Vector raised = exp(load(scores + j) - peak);
+        store(scores + j, raised);
+        return raised;
+      });
     }
     for (Index i = 0; i < queries.count; ++i) {
       const Vector sum = total(found[i]), inverse = sum == 0 ? Vector{} : 1 / sum;

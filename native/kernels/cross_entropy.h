@@ -21,10 +21,11 @@ inline void cross_entropy(const Call& call, const Threads& threads) {
       const auto read = [&](Index j, Index lanes) {
         return first_of(load(row + j, lanes), lanes, -kInfinity);
       };
-      Vector peak = splat(-kInfinity), sum{};
+      Vector peak = splat(-kInfinity);
       each_vector(0, classes, [&](Index j, auto lanes) { peak = larger(read(j, lanes), peak); });
       peak = largest(peak);
-      each_vector(0, classes, [&](Index j, auto lanes) { sum += exp(read(j, lanes) - peak); });
+      const Vector sum =
+          sum_vectors(0, classes, [&](Index j, auto lanes) { return exp(read(j, lanes) - peak); });
       peaks[i] = peak[0];
       sums[i] = total(sum)[0];
       const bool known = labels[i] >= 0 && labels[i] < classes;

@@ -42,6 +42,8 @@ class Division {
     return {array + values.start, values.count};
   }
 
+  PixelParts pixel_parts() const { return {runs.count(), runs.longest() * g_.plane.outputs()}; }
+
   Split blocks_for(Index tasks, Index columns) const {
     return column_blocks(columns, divide_up(threads_.size(work), tasks));
   }

@@ -39,13 +39,19 @@ class Ending {
         gain_(scale),
         epsilon_(normalises ? call.real("epsilon") : 0) {}
 
-  void normalise_by(const float* mean, const float* variance) {
+  // The mean's remainder is too small to change `centre`, so it goes into the shift.
+  void normalise_by(const float* mean, const float* mean_remainder, const float* variance) {
+    inverse_deviations.resize(filters);
+    gains_.resize(filters);
+    shifts_.resize(filters);
     for (Index j = 0; j < filters; ++j) {
-      inverse_deviations.push_back(1 / std::sqrt(variance[j] + epsilon_));
-      gains_.push_back(inverse_deviations[j] * (scale != nullptr ? scale[j] : 1));
+      inverse_deviations[j] = 1 / std::sqrt(variance[j] + epsilon_);
+      gains_[j] = inverse_deviations[j] * (scale != nullptr ? scale[j] : 1);
+      shifts_[j] = (shift_ != nullptr ? shift_[j] : 0) - mean_remainder[j] * gains_[j];
     }
     centre_ = mean;
     gain_ = gains_.data();
+    shift_ = shifts_.data();
   }
 
   Affine affine(Index j, Index lanes) const {
@@ -67,8 +73,9 @@ class Ending {
   void activate(const Block& block, const float* z, float* to) const {
     const float* added = before_pool(residual, block);
     if (z == to && !added && !shift_ && !gain_ && activation == Activation::kNone) return;
+    const Range all{0, block.images.count * pixels};
     with_activation(activation, [&, stride = filters](auto function) {
-      each_patch(block.images.count * pixels, block.columns, [&](Range some, Index j, auto lanes) {
+      each_patch(all, block.columns, [&](Range some, Index j, auto lanes) {
         const auto [centre, gain, shift] = affine(j, lanes);
         for (Index at = some.start * stride + j; at < some.end() * stride; at += stride) {
           Vector value = (load(z + at, lanes) - centre) * gain + shift;
@@ -100,7 +107,7 @@ class Ending {
   const float* centre_ = nullptr;
   const float* gain_;
   float epsilon_;
-  std::vector<float> gains_;
+  std::vector<float> gains_, shifts_;
 };
 
 }  // namespace axonal::INSTRUCTION_SET

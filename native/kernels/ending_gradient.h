@@ -7,13 +7,17 @@ namespace axonal::INSTRUCTION_SET {
 
 // With batch norm, every block is first `measure`d, and then `settle` is called. If `g` is the
 // gradient of the normalised `u`, that of `z` is `gain * (g - mean(g) - u * mean(g * u))`.
+//
+// That gradient sums to 0 over the batch. The kernel's gradient multiplies any excess by the
+// input's mean, so `u` must be centred more exactly than a float32 mean allows.
 class EndingGradient {
  public:
-  EndingGradient(const Call& call, const Geometry& g, Index blocks)
+  EndingGradient(const Call& call, const Geometry& g, PixelParts parts)
       : ending_(call, g),
         count_(g.images * g.plane.outputs()),
-        plain_(blocks, g.filters),
-        scaled_(blocks, g.filters) {
+        parts_(parts),
+        plain_(parts.count(), g.filters),
+        scaled_(parts.count(), g.filters) {
     const Shape before{g.images, g.plane.y.outputs, g.plane.x.outputs, g.filters};
     const Shape after{g.images, ending_.last.y.outputs, ending_.last.x.outputs, g.filters};
     by_y_ = call.input("by_y", after);
@@ -24,7 +28,9 @@ class EndingGradient {
     }
     if (ending_.pool) choices_ = call.input<std::uint8_t>("choices", after);
     if (ending_.normalises) {
-      ending_.normalise_by(call.input("mean", {g.filters}), call.input("variance", {g.filters}));
+      mean_remainder_ = call.input("mean_remainder", {g.filters});
+      ending_.normalise_by(call.input("mean", {g.filters}), mean_remainder_,
+                           call.input("variance", {g.filters}));
     }
     by_residual_ = call.optional_output("by_residual", before);
     by_scale_ = call.optional_output("by_scale", {g.filters});
@@ -56,10 +62,14 @@ class EndingGradient {
     scaled_.total(slopes_.data());
     for (Index j = 0; j < filters; ++j) {
       const float inverse = normalises() ? ending_.inverse_deviations[j] : 1;
-      if (by_shift_ != nullptr) by_shift_[j] = offsets_[j];
-      if (by_scale_ != nullptr) by_scale_[j] = slopes_[j] * inverse;
-      offsets_[j] /= static_cast<float>(count_);
-      slopes_[j] = slopes_[j] * inverse / static_cast<float>(count_) * inverse;
+      // `pass` centres `z` on the rounded mean, so the remainder is taken out here.
+      const float remainder = normalises() ? mean_remainder_[j] : 0;
+      const float by_shift = offsets_[j];
+      const float by_scale = (slopes_[j] - remainder * by_shift) * inverse;
+      if (by_shift_ != nullptr) by_shift_[j] = by_shift;
+      if (by_scale_ != nullptr) by_scale_[j] = by_scale;
+      slopes_[j] = by_scale / static_cast<float>(count_) * inverse;
+      offsets_[j] = by_shift / static_cast<float>(count_) - remainder * slopes_[j];
     }
   }
 
@@ -112,10 +122,16 @@ class EndingGradient {
 
   // Either `sums`, or subtracts what `settle` made of the sums.
   void pass(const Block& block, const Pass step, bool sums) const {
-    float* plain = sums ? plain_.begin(block.number, block.columns) : nullptr;
-    float* scaled = sums ? scaled_.begin(block.number, block.columns) : nullptr;
+    parts_.each(block.number, step.pixels, [&](Index part, Range pixels) {
+      pass_over_part(part, pixels, block.columns, step, sums);
+    });
+  }
+
+  void pass_over_part(Index part, Range pixels, Range columns, const Pass step, bool sums) const {
+    float* plain = sums ? plain_.begin(part, columns) : nullptr;
+    float* scaled = sums ? scaled_.begin(part, columns) : nullptr;
     with_activation(ending_.activation, [&, stride = ending_.filters](auto function) {
-      each_patch(step.pixels, block.columns, [&](Range some, Index j, auto lanes) {
+      each_patch(pixels, columns, [&](Range some, Index j, auto lanes) {
         const Affine affine = z_ != nullptr ? ending_.affine(j, lanes) : Affine{{}, splat(1), {}};
         const Vector offset = sums ? Vector{} : load(offsets_.data() + j, lanes);
         const Vector slope = sums ? Vector{} : load(slopes_.data() + j, lanes);
@@ -140,8 +156,10 @@ class EndingGradient {
 
   Ending ending_;
   Index count_;
+  PixelParts parts_;
   ChannelSums plain_, scaled_;
   const float *by_y_, *z_ = nullptr, *y_ = nullptr;
+  const float* mean_remainder_ = nullptr;
   const std::uint8_t* choices_ = nullptr;
   float *by_residual_, *by_scale_, *by_shift_;
   std::vector<float> offsets_, slopes_;

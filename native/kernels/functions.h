@@ -39,12 +39,18 @@ struct Normal {
   Vector cumulative, density;
 };
 
-// The standard normal distribution, by formula 26.2.17 of Abramowitz and Stegun: within 1e-7.
+// The standard normal distribution, with a small relative error even far into the lower tail.
+// It has the form of formula 26.2.17 of Abramowitz and Stegun, with eight terms. They are a minimax
+// fit for `|x|` up to 13.5, with a relative error below `1e-7 * (1 + x^2 / 2)`, which is what
+// rounding `x` costs. nn/kernels/cpu/gelu.py has the same terms.
 inline Normal normal(Vector x) {
   const Vector density = exp(x * x * -0.5F) * 0.398942280F;
-  const Vector t = 1 / (1 + 0.2316419F * larger(-x, x));
-  Vector series = t * 1.330274429F - 1.821255978F;
-  for (const float term : {1.781477937F, -0.356563782F, 0.319381530F}) series = series * t + term;
+  const Vector t = 1 / (1 + 0.295F * larger(-x, x));
+  Vector series = t * 0.093641999F - 0.433918507F;
+  for (const float term :
+       {0.624630772F, -0.229339425F, 0.371534175F, 0.232098141F, 0.299942196F, 0.294724803F}) {
+    series = series * t + term;
+  }
   const Vector tail = density * t * series;
   return {x < 0 ? tail : 1 - tail, density};
 }

@@ -43,15 +43,19 @@ inline void linear(const Call& call, const Threads& threads) {
   if (ending.normalises) {
     require(saved != nullptr, "batch norm needs z");
     float* mean = call.output("mean", {g.filters});
+    float* mean_remainder = call.output("mean_remainder", {g.filters});
     float* variance = call.output("variance", {g.filters});
-    Moments moments(division.runs.count(), g.filters);
+    const PixelParts parts = division.pixel_parts();
+    Moments moments(parts.count(), g.filters);
     division.each_block(g.filters, [&](const Block& block) {
       float* z = ending.before_pool(saved, block);
       convolve(block, z);
-      moments.measure(block.number, z, block.images.count * ending.pixels, block.columns);
+      parts.each(block.number, block.images.count * ending.pixels, [&](Index part, Range pixels) {
+        moments.measure(part, z, pixels, block.columns);
+      });
     });
-    moments.finish(mean, variance);
-    ending.normalise_by(mean, variance);
+    moments.finish(mean, mean_remainder, variance);
+    ending.normalise_by(mean, mean_remainder, variance);
   }
   division.each_block(g.filters, [&](const Block& block) { finish(block, ending.normalises); });
 }

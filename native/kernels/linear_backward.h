@@ -15,7 +15,7 @@ class LinearBackward {
         by_x_(call.optional_output("by_x", {g_.images, g_.plane.inputs(), g_.channels})),
         by_kernel_(call.optional_output("by_kernel", {g_.plane.taps(), g_.depth(), g_.filters})),
         division_(g_, threads),
-        ending_(call, g_, division_.runs.count()),
+        ending_(call, g_, division_.pixel_parts()),
         transpose_(by_x_ ? division_.map(Direction::kBackward, g_.read_kernel(call)) : nullptr),
         gradient_(by_kernel_ ? division_.kernel_gradient() : nullptr),
         sums_(g_, division_, by_kernel_) {}

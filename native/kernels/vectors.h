@@ -44,13 +44,36 @@ inline void store_bytes(std::uint8_t* to, Integers values, Index count) {
   count < kLanes ? std::memcpy(to, &bytes, count) : std::memcpy(to, &bytes, kLanes);
 }
 
+using AllLanes = std::integral_constant<Index, kLanes>;
+
 // Calls `body(i, lanes)` for each vector from `start` to `end`. For all but the last, `lanes` is a
 // constant, so that the compiler drops the checks on it.
 template <typename Body>
 [[gnu::always_inline]] inline void each_vector(Index start, Index end, Body body) {
-  for (; start + kLanes <= end; start += kLanes)
-    body(start, std::integral_constant<Index, kLanes>{});
+  for (; start + kLanes <= end; start += kLanes) body(start, AllLanes{});
   if (start < end) body(start, end - start);
+}
+
+// The sum of `term(i, lanes)` over the vectors from `start` to `end`, lane by lane. Short blocks
+// are added pairwise, since one long float32 sum would round away the terms that follow a large
+// one.
+template <typename Term>
+[[gnu::always_inline]] inline auto sum_vectors(Index start, Index end, Term term) {
+  constexpr Index kBlock = 16 * kLanes;
+  using Sum = decltype(term(start, kLanes));
+  Sum pending[64];  // A sum for each set bit in the number of finished blocks.
+  Index depth = 0;
+  for (Index blocks = 1; start + kBlock < end; ++blocks, start += kBlock) {
+    Sum sum{};
+#pragma GCC unroll 4
+    for (Index i = 0; i < kBlock; i += kLanes) sum += term(start + i, AllLanes{});
+    for (Index n = blocks; n % 2 == 0; n /= 2) sum += pending[--depth];
+    pending[depth++] = sum;
+  }
+  Sum sum{};
+  each_vector(start, end, [&](Index i, auto lanes) { sum += term(i, lanes); });
+  while (depth > 0) sum += pending[--depth];
+  return sum;
 }
 
 inline void copy(float* to, const float* from, Index count) {
@@ -97,6 +120,23 @@ inline Vector total(Vector v) {
 
 inline Vector largest(Vector v) {
   for (Index n = kLanes; n > 1; n /= 2) v = larger(low_halves(v, v), high_halves(v, v));
+  return v;
+}
+
+// Two sums that are taken in one pass.
+struct SumPair {
+  Vector first, second;
+
+  void operator+=(const SumPair& other) {
+    first += other.first;
+    second += other.second;
+  }
+};
+
+// The totals of both for the cost of one: in the first lane, and in the last.
+inline Vector totals(const SumPair& sums) {
+  Vector v = low_halves(sums.first, sums.second) + high_halves(sums.first, sums.second);
+  for (Index n = kLanes / 2; n > 1; n /= 2) v = low_halves(v, v) + high_halves(v, v);
   return v;
 }
 

@@ -106,7 +106,10 @@ class GELU(Activation):
     approximate: bool = False
 
     def forward(self, scope: Scope, x: Array) -> Array:
-        return jax.nn.gelu(x, self.approximate)
+        if not self.approximate:
+            return jax.nn.gelu(x, approximate=False)
+        # `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, which keeps the digits of the negative tail.
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 class SiLU(Activation):

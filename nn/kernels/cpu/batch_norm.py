@@ -1,6 +1,8 @@
 """Batch norm with its gradient in closed form, in fewer passes over memory.
 
 If `g` is the gradient of the normalised `u`, the input has `(g - E[g] - u * E[g * u]) / std`.
+That sums to 0 over the batch. The layer before multiplies any excess by the mean of its own input,
+so `u` is also centred by the mean's remainder: what rounding left out of the mean.
 """
 
 import functools
@@ -16,6 +18,7 @@ from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.normalization import BatchNorm
 
 _Three = tuple[Array, Array, Array]
+_Saved = tuple[Array, Array, Array, Array]
 
 
 def _accepts(site: Site[BatchNorm]) -> bool:
@@ -34,23 +37,26 @@ def _run(site: Site[BatchNorm]) -> Array:
 KERNEL = Kernel("batch_norm", Chain(BatchNorm), _run, _accepts, modes=("training",))
 
 
-def _forward(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[_Three, _Three]:
+def _forward(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple[_Three, _Saved]:
     x, count = barrier(x), x.size // len(scale)
     mean = channel_sums(x, len(scale)) / count
     centred = barrier(x - along(x, mean))
-    var = channel_sums(jnp.square(centred), len(scale)) / count
+    remainder = channel_sums(centred, len(scale)) / count
+    squares = channel_sums(jnp.square(centred), len(scale)) / count
+    var = jnp.maximum(squares - jnp.square(remainder), 0)
     factor = jax.lax.rsqrt(var + epsilon)
-    y = centred * along(x, factor * scale) + along(x, bias)
-    return (y, mean, var), (centred, factor, scale)
+    gain = factor * scale
+    y = centred * along(x, gain) + along(x, bias - remainder * gain)
+    return (y, mean, var), (centred, remainder, factor, gain)
 
 
-def _backward(epsilon: float, saved: _Three, grads: _Three) -> _Three:
-    (centred, factor, scale), grad = saved, barrier(grads[0])
-    by_bias, count = channel_sums(grad, len(scale)), grad.size // len(scale)
-    by_scale = channel_sums(grad * centred, len(scale)) * factor
-    shift, slope, gain = (
-        along(grad, x) for x in (by_bias / count, by_scale * factor / count, factor * scale)
-    )
+def _backward(epsilon: float, saved: _Saved, grads: _Three) -> _Three:
+    (centred, remainder, factor, gain), grad = saved, barrier(grads[0])
+    by_bias, count = channel_sums(grad, len(gain)), grad.size // len(gain)
+    by_scale = (channel_sums(grad * centred, len(gain)) - remainder * by_bias) * factor
+    slope = by_scale * factor / count
+    shift = by_bias / count - remainder * slope
+    shift, slope, gain = (along(grad, x) for x in (shift, slope, gain))
     return barrier((grad - shift - centred * slope) * gain), by_scale, by_bias
 
 

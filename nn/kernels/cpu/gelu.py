@@ -1,4 +1,7 @@
-"""The exact GELU through `erf`, which costs a fraction of the `erfc` in its plain definition."""
+"""The exact GELU from one exponential, a fraction of the cost of its plain definition's `erfc`.
+
+`1 + erf` would be cheaper still, but it loses every digit of the negative tail.
+"""
 
 import math
 
@@ -11,9 +14,23 @@ from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.activations import GELU
 
+# For `x <= 0`, the distribution function is the density times a polynomial in
+# `1 / (1 + _RATE * |x|)`. `normal` in native/kernels/functions.h has the same fit, and its error.
+_RATE = 0.295
+_TERMS = (
+    0.093641999,
+    -0.433918507,
+    0.624630772,
+    -0.229339425,
+    0.371534175,
+    0.232098141,
+    0.299942196,
+    0.294724803,
+)
+
 
 def _accepts(site: Site[GELU]) -> bool:
-    """Not half precision, in which `1 + erf` would lose the negative tail."""
+    """Not half precision, in which the polynomial's terms would cancel."""
     return not site.layer.approximate and site.inputs[0].dtype.itemsize >= 4
 
 
@@ -25,8 +42,19 @@ def _run(site: Site[GELU]) -> Array:
 KERNEL = Kernel("gelu", Chain(GELU), _run, _accepts)
 
 
+def _density(x: Array) -> Array:
+    return jnp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+
+
 def _cdf(x: Array) -> Array:
-    return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))
+    if x.dtype != jnp.float32:  # The fit has no more digits than float32.
+        return 0.5 * jax.lax.erfc(x * -math.sqrt(0.5))
+    t = 1 / (1 + _RATE * jnp.abs(x))
+    series = _TERMS[0] * t
+    for term in _TERMS[1:]:
+        series = (series + term) * t
+    tail = _density(x) * series
+    return jnp.where(x < 0, tail, 1 - tail)
 
 
 @jax.custom_vjp
@@ -36,7 +64,7 @@ def _gelu(x: Array) -> Array:
 
 def _backward(x: Array, grad: Array) -> tuple[Array]:
     x, grad = barrier((x, grad))
-    return (barrier(grad * (_cdf(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))),)
+    return (barrier(grad * (_cdf(x) + x * _density(x))),)
 
 
 _gelu.defvjp(lambda x: (x * _cdf(x), x), _backward)

@@ -1,6 +1,6 @@
 """The LSTM's loop with a hand-written gradient.
 
-A step is one product of `[h, x, 1]` with both kernels and the bias, and one `tanh` for all four
+A step is one product of `[h, x, 1]` with both kernels and the bias, and one loop over all four
 gates. The gradients of all three parameters are one product after the loop.
 """
 
@@ -24,7 +24,7 @@ _Outputs = tuple[Carry, Array]
 
 
 def _accepts(site: Site[LSTM]) -> bool:
-    """Not half precision, in which a sigmoid by `tanh` loses small gates, nor a wide input.
+    """Neither half precision nor a wide input.
 
     An input much wider than the state is better multiplied for all steps at once.
     """
@@ -55,13 +55,14 @@ def _where(real: Array | None, value: Array, otherwise: Array | int) -> Array:
 def _forward(
     layer: LSTM, unroll: int, x: Array, kernel: Array, carry: Carry, mask: Array | None
 ) -> tuple[_Outputs, Any]:
-    # sigmoid(z) = tanh(z / 2) / 2 + 1 / 2, for every gate but the third.
-    half = np.repeat([0.5, 0.5, 1, 0.5], layer.units).astype(x.dtype)[None]
+    # Each gate needs its own function: a sigmoid by way of `tanh` loses a nearly closed gate.
+    uses_tanh = np.repeat([False, False, True, False], layer.units)[None]
 
     def step(old: Carry, inputs: Any) -> tuple[Carry, Any]:
         (h, c), (row, real) = old, inputs
         joined = barrier(jnp.concatenate([h, barrier(row)], -1))
-        gates = barrier(jnp.tanh((joined @ kernel) * half) * half + (1 - half))
+        z = joined @ kernel
+        gates = barrier(jnp.where(uses_tanh, jnp.tanh(z), jax.nn.sigmoid(z)))
         i, f, g, o = jnp.split(gates, 4, -1)
         cell = barrier(f * c + i * g)
         squashed = barrier(jnp.tanh(cell))

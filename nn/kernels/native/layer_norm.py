@@ -23,7 +23,7 @@ class _RowNorm(Operation):
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         x = given["x"]
         rows = (x.size // x.shape[-1],)
-        outputs = {"y": x.shape, "mean": rows, "inverse_deviation": rows}
+        outputs = {"y": x.shape, "mean": rows, "mean_remainder": rows, "inverse_deviation": rows}
         found = library.call("layer_norm", given, outputs, 7 * x.size, **vars(self))
         return {"y": found.pop("y")}, found
 

@@ -79,6 +79,8 @@ class Linear(Operation):
         extras: dict[str, Any] = {}
         if normalises or (saves and ("scale" in given or self.activation not in _OUTPUT_SUFFICES)):
             extras["z"] = z
+        if normalises:
+            extras["mean_remainder"] = y[-1:]
         if saves and self.pool:
             extras["choices"] = jax.ShapeDtypeStruct(y, np.uint8)
         found = self._call("linear", given, outputs | extras, 1)

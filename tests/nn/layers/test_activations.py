@@ -40,6 +40,12 @@ def test_activations_match_their_formulas():
         np.testing.assert_allclose(outputs[repr(layer)], expected, 1e-12, 1e-15, err_msg=str(layer))
 
 
+def test_the_approximate_gelu_keeps_the_digits_of_its_negative_tail():
+    x = np.array([[-3.0, -5.0, -7.0]])
+    expected = x / (1 + np.exp(-np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(run(nn.GELU(True), x, precision="float32").y, expected, 2e-5)
+
+
 def test_exp_does_not_overflow_float16():
     y = run(nn.Exp(), [[20.0]], precision="mixed_float16").y
     assert y.item() == pytest.approx(np.exp(20), rel=1e-6)
