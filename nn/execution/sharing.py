@@ -78,7 +78,7 @@ def joined(keys: Sequence[Key | None], *more: Hashable) -> Key | None:
 
 
 def by_text(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Key | None:
-    """A key for a traced program. It has none if it reads a reference or calls back into Python."""
+    """A key for a traced program. It has none if it depends on something that may change later."""
     # The text may show a large array only as an argument, and without its values.
     arrays = traces.closed_over(traced.jaxpr)
     if any(isinstance(array, jax.Ref) for array in arrays):
@@ -87,6 +87,9 @@ def by_text(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Key | Non
         return None
     text, values = lowered.as_text(), list(map(traces.constant_text, arrays))
     if "callback" in text or None in values:
+        return None
+    # A program reads such an argument where it lies, and a NumPy array may be changed in place.
+    if "jax.const" in text and not all(isinstance(array, jax.Array) for array in arrays):
         return None
     name = digest(text, values), lowered.in_tree, lowered.out_tree
     return Key(name, len(text) + array_bytes)

@@ -78,4 +78,4 @@ def test_a_table_shows_where_long_texts_begin_to_differ_and_no_escape():
     names = [f"layer_{n}" for n in range(20)]
     rows = differences({"a\x1b": describe([*names, "x"])}, {"a\x1b": describe([*names, "y"])})
     row = table(rows, "old", "new").splitlines()[1]
-    assert row == "  a\\x1b         ...'layer_19', 'x']  ...'layer_19', 'y']"
+    assert row == "  a\\x1b            ...'layer_19', 'x']  ...'layer_19', 'y']"

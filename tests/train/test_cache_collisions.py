@@ -65,7 +65,8 @@ def in_optimizer(values):
 
 
 def with_constant(values):
-    return {"layer": lambda x: x * (nn.Constant(values[None]) >> nn.Dense(2, kernel_init=0.5))}
+    dense = nn.Dense(2, kernel_init=0.5 / len(values), name="of_constant")
+    return {"layer": lambda x: x * (nn.Constant(values[None]) >> dense), "frozen": "of_constant"}
 
 
 def class_weights(values):
@@ -141,7 +142,9 @@ def test_the_second_of_a_pair_does_not_get_the_program_of_the_first(place, size)
 @pytest.mark.parametrize("place", ["constant", "closure of a loss"])
 def test_an_array_that_is_changed_in_place_does_not_change_a_kept_program(place):
     make, (first, second) = PLACES[place], pair(20_000)
-    values = first.copy()
+    room = np.empty(len(first) + 16, np.float32)
+    values = room[-room.ctypes.data % 64 // 4 :][: len(first)]  # XLA copies what is not aligned.
+    values[:] = first
     expected = alone(make, values)
     values[:] = second
     assert outcome(**make(values)) == outcome(**make(second)) != expected
