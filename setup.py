@@ -1,5 +1,6 @@
 """Builds the native kernels. All else about the package is in pyproject.toml."""
 
+import sys
 from importlib import util
 from pathlib import Path
 
@@ -21,4 +22,6 @@ routines = Extension(
     optional=True,  # Without a compiler the install succeeds, and `axonal doctor` explains.
     py_limited_api=True,  # It uses nothing of Python's, and is loaded with ctypes.
 )
-setup(ext_modules=[routines], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+# An older Python may get a jaxlib that is older than these headers, so the wheel is not for it.
+oldest_python = f"cp3{sys.version_info.minor}"
+setup(ext_modules=[routines], options={"bdist_wheel": {"py_limited_api": oldest_python}})

@@ -22,7 +22,7 @@ def blocks(page, language):
     return list(re.finditer(rf"^```{language}\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S))
 
 
-def run(page, folder):
+def run(page, folder, then=""):
     """Run a page's blocks as one script, with the page's line numbers, and return its output.
 
     It has a process of its own, since a page may register names or configure devices.
@@ -32,7 +32,7 @@ def run(page, folder):
         line = block.string.count("\n", 0, block.start(1))
         script += "\n" * (line - script.count("\n")) + block[1]
     path = folder / f"{page.name}.py"
-    path.write_text(script, "utf-8")
+    path.write_text(script + then, "utf-8")
     (folder / "empty").mkdir()
     done = subprocess.run(
         [sys.executable, path],
@@ -47,11 +47,25 @@ def run(page, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "page", [README, pytest.param(TOUR, marks=pytest.mark.slow)], ids=lambda page: page.name
-)
-def test_the_first_pages_show_what_their_programs_print(page, tmp_path):
-    assert blocks(page, "text")[0][1] in run(page, tmp_path)
+# In training, XLA is the faster below 64 rows, and the README's batches have 32.
+IN_LARGER_BATCHES = """
+print(trainer.summary(batch_size=64))
+larger = trainer.fit(past.shuffle(seed=0).batch(64), epochs=25, validation=future.batch(256))
+print(run.history["val_mae"][-1], larger.history["val_mae"][-1])
+"""
+
+
+def test_the_model_of_the_readme_trains_on_the_native_kernels(tmp_path):
+    printed = run(README, tmp_path, then=IN_LARGER_BATCHES)
+    assert blocks(README, "text")[0][1] in printed
+    assert "native_dense" in printed
+    errors = map(float, printed.splitlines()[-1].split())
+    assert max(errors) < 4  # Degrees. Always forecasting the mean is off by over 6.
+
+
+@pytest.mark.slow
+def test_the_tour_shows_what_its_program_prints(tmp_path):
+    assert blocks(TOUR, "text")[0][1] in run(TOUR, tmp_path)
 
 
 @pytest.mark.slow

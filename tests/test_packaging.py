@@ -5,13 +5,15 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PARTS = ("data", "nn", "train")
-ROUTINES = "axonal/nn/kernels/native/_routines.abi3.so"
+SUFFIX = next(suffix for suffix in EXTENSION_SUFFIXES if ".abi3" in suffix)
+ROUTINES = f"axonal/nn/kernels/native/_routines{SUFFIX}"
 
 MAIN_PROGRAM = """
 import numpy as np

@@ -4,7 +4,6 @@ import pickle
 
 import jax
 import numpy as np
-import onnxruntime
 import pytest
 
 import axonal
@@ -52,6 +51,7 @@ def test_the_result_is_saved_and_exported_in_under_three_tenths_of_the_bytes(ima
         pickle.loads(pickle.dumps(small)),
     ):
         np.testing.assert_array_equal(model.predict(weights, x), expected)
+    onnxruntime = pytest.importorskip("onnxruntime")
     (found,) = onnxruntime.InferenceSession(tmp_path / "small.onnx").run(None, {"x": x})
     np.testing.assert_allclose(found, expected, atol=1e-5)
     found = jax.export.deserialize(bytearray((tmp_path / "small.jax").read_bytes())).call(x)

@@ -6,12 +6,13 @@ import sys
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 
 import axonal
 from axonal import data, nn, train
+
+onnxruntime = pytest.importorskip("onnxruntime")
 
 WITHOUT_JAX = """
 import json, sys

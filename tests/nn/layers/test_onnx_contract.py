@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from harness import disturbed
 
 from axonal import nn
+
+onnxruntime = pytest.importorskip("onnxruntime")
 
 ROWS = [
     row

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from jax import lax
 
 import axonal
 from axonal import nn
+
+onnxruntime = pytest.importorskip("onnxruntime")
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import pickle
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 
@@ -54,6 +53,7 @@ def test_the_ensemble_is_the_members_mean_in_python_in_a_file_and_in_onnx(study,
     ):
         pd.testing.assert_frame_equal(copy.predict(rows, unseen="keep"), found)
     predictor.export(tmp_path / "all.onnx")
+    onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(tmp_path / "all.onnx")
     given = {i.name: np.array(rows[i.name].tolist()) for i in session.get_inputs()}
     labels, *numbers = session.run(None, given)
