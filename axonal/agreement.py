@@ -90,8 +90,8 @@ def _values(trained: Encoding, given: Encoding, a: str, b: str) -> Iterator[tupl
 
 
 def _windows(trained: Encoding, given: Encoding, targets: bool) -> Iterator[str]:
-    old: Mapping[str, Any] = trained.get("windows") or {}
-    new: Mapping[str, Any] = given.get("windows") or {}
+    old: Mapping[str, Any] = trained["windows"] or {}
+    new: Mapping[str, Any] = given["windows"] or {}
     if not (old and new):
         return
     for option in ("length", "horizon") if targets else ("length",):
@@ -108,7 +108,7 @@ def _windows(trained: Encoding, given: Encoding, targets: bool) -> Iterator[str]
 
 
 def _images(trained: Encoding, given: Encoding, *, any_size: bool) -> Iterator[str]:
-    old, new = trained.get("images", {}), given.get("images", {})
+    old, new = trained["images"], given["images"]
     if old and new and any_size:
         old = at_size(trained, tuple(new["size"]))["images"]
     for option in ("size", "resize", "resample", "channels") if old and new else ():

@@ -8,11 +8,26 @@ from numpy.typing import NDArray
 
 from axonal.errors import ConfigError, DataError, lookup
 
-VERSION = 3  # Written only for images.
-TABLE_VERSION = 2
+VERSION = 4
 _FIRST_KEYS = {"version", "features", "target", "vocabularies", "sizes", "fills", "labels"}
 _TABLE_KEYS = _FIRST_KEYS | {"columns", "dtypes", "missing_values", "files", "windows"}
-_KEYS = {1: _FIRST_KEYS, 2: _TABLE_KEYS, 3: _TABLE_KEYS | {"images"}}
+_KEYS = {1: _FIRST_KEYS, 2: _TABLE_KEYS, 3: _TABLE_KEYS | {"images"}, 4: _TABLE_KEYS | {"images"}}
+BLANK: Mapping[str, Any] = {
+    "version": VERSION,
+    "features": None,
+    "target": None,
+    "vocabularies": {},
+    "sizes": {},
+    "fills": {},
+    "labels": [],
+    "columns": {},
+    "dtypes": {},
+    "missing_values": [],
+    "files": {},
+    "windows": None,
+    "images": None,
+}
+"""Each key with the value that says nothing, which it gets in an older encoding that lacks it."""
 IMAGE, LABEL = "image", "label"
 
 
@@ -50,8 +65,8 @@ class Encoding(FrozenDict):
     """How columns or image files become numbers: an immutable dict that `json` can write.
 
     A text feature has id 0 for any value outside its vocabulary, and ids from 1 for the rest.
-    Labels have ids from 0. `Encoding(value)` restores one from its JSON. The manual's pages on
-    tables and images list the keys.
+    Labels have ids from 0. `Encoding(value)` restores one from its JSON, of any version. The
+    manual's pages on tables and images list the keys.
     """
 
     def __init__(self, value: Mapping[str, Any]) -> None:
@@ -66,11 +81,11 @@ class Encoding(FrozenDict):
                 f"expected a dataset's encoding, got {value!r:.120}.\n"
                 "Pass dataset.encoding, run.encoding or weights.encoding."
             )
-        super().__init__(_freeze(value))
+        super().__init__(_freeze({**BLANK, **value, "version": VERSION}))
 
     def column(self, name: str) -> Mapping[str, Any]:
         """How a column was read: its `type`, and its `decimal`, `date_format` or `zone` if any."""
-        entry: Mapping[str, Any] = self.get("columns", {}).get(name, {})
+        entry: Mapping[str, Any] = self["columns"].get(name, {})
         return entry
 
     def size(self, column: str) -> int:
@@ -99,10 +114,7 @@ def as_encoding(value: Mapping[str, Any] | None) -> Encoding | None:
 
 def of_names(features: object, target: object) -> Encoding:
     """The encoding of columns that already held numbers."""
-    empty: dict[str, Any] = {key: {} for key in _TABLE_KEYS}
-    nothing: dict[str, Any] = {"labels": [], "missing_values": [], "windows": None}
-    names = {"version": TABLE_VERSION, "features": features, "target": target}
-    return Encoding(empty | nothing | names)
+    return Encoding({**BLANK, "features": features, "target": target})
 
 
 def of_images(
@@ -125,7 +137,7 @@ def of_images(
     """
     images = {"size": size, "resize": resize, "resample": resample, "rounding": rounding}
     usual = {"channels": 3, "column": None}
-    plain = of_names(IMAGE, None) | {"version": VERSION, "images": images | usual}
+    plain = of_names(IMAGE, None) | {"images": images | usual}
     if labels is None:
         return Encoding(plain)
     first = {label: i for i, label in reversed(list(enumerate(labels)))}

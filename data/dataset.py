@@ -206,7 +206,7 @@ class Dataset:
         """
         encoding = self.source.encoding
         for fn in self.augmentations:
-            if encoding and "images" in encoding and isinstance(fn, Spatial):
+            if encoding and encoding["images"] and isinstance(fn, Spatial):
                 encoding = fn.encoded(encoding)
         return encoding
 

@@ -18,8 +18,6 @@ from axonal.data.splits import expand
 from axonal.data.tables import Columns
 from axonal.encoding import (
     IMAGE,
-    TABLE_VERSION,
-    VERSION,
     Encoding,
     as_encoding,
     at_size,
@@ -132,7 +130,7 @@ def _settled(given: Encoding | None, size: Any, chosen: Mapping[str, Any]) -> En
         raise ConfigError("from_images needs a size, as in from_images(folder, 224), or encoding=.")
     if given is None:
         given = of_images(pair("size", size), size, "bilinear", None)
-    elif "images" not in given:
+    elif not given["images"]:
         raise ConfigError(
             "this encoding is a table's, and says nothing of images.\n"
             "Pass that of an image model's weights, or a size in its place."
@@ -183,19 +181,19 @@ def _table_rows(
         for key in ("vocabularies", "sizes", "columns")
     }
     rest["dtypes"] = {name: dtype for name, dtype in encoding["dtypes"].items() if name != "x"}
-    own = {"version": VERSION, "features": IMAGE, "images": images}
+    own = {"features": IMAGE, "images": images}
     return Rows(Encoding(encoding | rest | own), read.arrays.y, read.arrays.weight, read)
 
 
 def _as_table(encoding: Encoding, column: str, target: Any) -> dict[str, Any]:
     """An encoding of images as that of their table. Its only label takes the name of `target`."""
-    table = {key: value for key, value in encoding.items() if key != "images"}
+    table: dict[str, Any] = encoding | {"images": None}
     if isinstance(target, str) and encoding["labels"] == [old := encoding["target"]]:
         table |= {key: {target: encoding[key][old]} for key in ("vocabularies", "sizes", "columns")}
         table |= {"target": target, "labels": [target]}
     table["vocabularies"] = table["vocabularies"] | {column: []}
     table["sizes"] = table["sizes"] | {column: 1}
-    return table | {"version": TABLE_VERSION, "features": column}
+    return table | {"features": column}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

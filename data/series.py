@@ -17,21 +17,10 @@ from axonal.encoding import as_encoding
 from axonal.errors import ConfigError, DataError, warn
 
 
-class _Default(int):
-    """A default that can be told from the same number given by the caller."""
-
-
-class _DefaultText(str):
-    """The same for text."""
-
-
-_NEXT_ROW, _RAISE = _Default(1), _DefaultText("raise")
-
-
 def windows(
     source: Any,
     length: int | None = None,
-    horizon: int | Sequence[int] | None = _NEXT_ROW,
+    horizon: int | Sequence[int] | Literal["auto"] | None = "auto",
     *,
     features: Any = None,
     target: Any = None,
@@ -43,7 +32,7 @@ def windows(
     exclude: str | Sequence[str] = (),
     stride: int = 1,
     per_step: bool = False,
-    duplicates: str = _RAISE,
+    duplicates: str | None = None,
     frequency: str | float | timedelta | None = None,
     gaps: str | None = None,
     encoding: Mapping[str, Any] | None = None,
@@ -60,6 +49,7 @@ def windows(
         length: The rows of a window: `x` is `(batch, length, ...)`.
         horizon: How many steps the target lies after the window's last row. A list of steps gives
             `y` an axis for them, and None gives windows without targets, to forecast from.
+            "auto" is the encoding's, or else 1.
         features: Columns as in `from_table`, or positions in an array; by default all but the
             time, group, static and excluded ones. An input that is just the group column comes
             once per window.
@@ -76,6 +66,7 @@ def windows(
         per_step: Give every row of a window a target, `horizon` steps after that row, as a
             language model needs: `y` is `(batch, length, ...)`.
         duplicates: For a time repeated in a group: "raise", or keep the "first" or "last" row.
+            The default is the encoding's, or else "raise".
         frequency: The step between rows, such as "day", "business day", "15 minutes" or a number.
         gaps: For windows over missing rows: "raise", "warn", "keep" them silently, "drop" them,
             or "fill" the gap with the row before it. The default is "raise" with a `frequency`.
@@ -88,9 +79,9 @@ def windows(
         **options: The options of `read_table`.
     """
     trained = as_encoding(encoding)
-    form = (trained and trained.get("windows")) or {}
+    form = (trained and trained["windows"]) or {}
     window, stride = _window(length, horizon, per_step, form), whole("stride", stride)
-    duplicates = form.get("duplicates", "raise") if duplicates is _RAISE else duplicates
+    duplicates = form.get("duplicates", "raise") if duplicates is None else duplicates
     step, gaps = _step(frequency, gaps, form)
     check_choices(duplicates, gaps, step)
     for option, key in (("time", None if time is False else time), ("group", group)):
@@ -164,8 +155,8 @@ def _window(length: int | None, horizon: Any, per_step: bool, form: Mapping[str,
     """The window of the options that were given, with the others from an encoding's `form`."""
     if length is None and not form:
         raise ConfigError("windows needs length=, or the encoding of windows that were trained on.")
-    if horizon is _NEXT_ROW and form:
-        horizon = form["horizon"]
+    if isinstance(horizon, str) and horizon == "auto":
+        horizon = form.get("horizon", 1)
     per_step = per_step or (form.get("per_step", False) and isinstance(horizon, int))
     return Window.checked(form["length"] if length is None else length, horizon, per_step)
 

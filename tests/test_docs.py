@@ -78,6 +78,24 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     run(page, tmp_path)
 
 
+def code(page):
+    return [block[1] for block in blocks(page, "python")]
+
+
+def released_pages():
+    """The pages of each release's manual, less those whose code a page of today's still has."""
+    current = list(map(code, PAGES))
+    pages = sorted(ROOT.glob("tests/released/*/manual/*.md"))
+    assert pages
+    return [page for page in pages if code(page) not in current]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", released_pages(), ids=lambda p: f"{p.parents[1].name}-{p.name}")
+def test_the_code_of_a_released_page_still_runs(page, tmp_path):
+    run(page, tmp_path)
+
+
 def test_the_readme_links_to_every_page_and_notebook_and_to_nothing_missing():
     linked = {ROOT / path for path in re.findall(r"\]\(([\w./-]+)[#)]", README.read_text("utf-8"))}
     assert {*PAGES, *ROOT.glob("notebooks/*.ipynb")} - linked == {README}

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from axonal import guidance as _guidance
 from axonal.train.checkpoints.reading import checkpoint_weights
 from axonal.train.custom_trainer import CustomTrainer
-from axonal.train.events import Event, Handler, on
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler, on
 from axonal.train.handlers.boards import LivePlot, TensorBoard
 from axonal.train.handlers.checkpoint import Checkpoint
 from axonal.train.handlers.logs import CSVLog, JSONLog

@@ -12,7 +12,8 @@ from axonal.data.sources import as_dataset
 from axonal.devices import DeviceSpec
 from axonal.nn import Precision
 from axonal.train.devices.placement import Placement
-from axonal.train.events import Event, Handler
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler
 from axonal.train.fit import fit
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate

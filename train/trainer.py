@@ -23,7 +23,8 @@ from axonal.nn.precision import entering, is_compiling, is_traced
 from axonal.nn.reports.program_text import Form, program_text
 from axonal.nn.weights import PUBLISHED
 from axonal.train.devices.placement import Placement
-from axonal.train.events import Event, Handler
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler
 from axonal.train.fit import fit
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate

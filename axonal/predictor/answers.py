@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axonal.encoding import Encoding, arrays
+from axonal.encoding import BLANK, Encoding, arrays
 from axonal.errors import ConfigError, listing
 from axonal.nn.node import Shape
 from axonal.predictor.outputs import DECISIONS, Output
@@ -135,8 +135,8 @@ def planned(
 
 
 def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding | None) -> Answer:
-    facts: Mapping[str, Any] = encoding or {}
-    form, text = facts.get("windows") or {}, facts.get("vocabularies", {})
+    facts = encoding or BLANK
+    form, text = facts["windows"] or {}, facts["vocabularies"]
     default, kind, axes = output.name or "prediction", output.kind, list(shape[1:])
     if output.members and (found := axes.pop(0) if axes else None) != output.members:
         raise ConfigError(
@@ -149,7 +149,7 @@ def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding
     stepped = kind != "raw" and axes[:1] == [horizons]
     axes = axes[stepped or last_step :]
     axes = axes[:-1] if axes[1:] and axes[-1] == 1 else axes
-    widths = [facts.get("columns", {}).get(name, {}).get("width") for name in columns]
+    widths = [facts["columns"].get(name, {}).get("width") for name in columns]
     total = sum(width or 1 for width in widths)
 
     def labels(name: str) -> Labels:
@@ -158,7 +158,7 @@ def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding
                 f"the classes of {default!r} lie on the axis {classes!r}, whose size varies, so "
                 "they have no columns.\nUse model.predict."
             )
-        truths = facts.get("columns", {}).get(name, {}).get("type") == "bool"
+        truths = facts["columns"].get(name, {}).get("type") == "bool"
         truths |= kind == "signs"
         words: Labels = text.get(name) or ([False, True] if truths else range(classes))
         return words[:classes]
@@ -175,7 +175,7 @@ def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding
         name = columns[0] if len(columns) == 1 and kind != "raw" else default
         targets = [_Target(name, None, labels(name))]
     # Unless the loss says so, only a target of quantities is taken to be what the output holds.
-    dtypes = [dtype for label, dtype in facts.get("dtypes", {}).items() if label[0] == "y"]
+    dtypes = [dtype for label, dtype in facts["dtypes"].items() if label[0] == "y"]
     vague = kind == "unknown" and not (all("float" in d for d in dtypes) and _fits(axes, total))
     if columns and (vague or (kind in ("values", "quantiles") and set(columns) & set(text))):
         targets = [target._replace(name=f"{target.name}_output") for target in targets]

@@ -72,7 +72,7 @@ def _common(encodings: Sequence[Encoding | None]) -> Encoding | None:
         name: own if name in labels else sorted({w for e in known for w in e["vocabularies"][name]})
         for name, own in first["vocabularies"].items()
     }
-    group = (first.get("windows") or {}).get("group")
+    group = (first["windows"] or {}).get("group")
     if new := {
         w for e in known for w in {*words.get(group, ())} - {*e["vocabularies"].get(group, ())}
     }:

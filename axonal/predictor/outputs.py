@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from axonal.errors import CheckpointError
 
-VERSION = 2  # Written only for an ensemble.
+VERSION = 2
 Kind = Literal["values", "quantiles", "classes", "binary", "signs", "unknown", "raw"]
 DECISIONS = ("classes", "binary", "signs")
 Form = Literal["plain", "log", "logits", "margins"]
@@ -43,12 +43,7 @@ class Output:
 
 
 def to_json(outputs: Sequence[Output]) -> dict[str, Any]:
-    entries = list(map(dataclasses.asdict, outputs))
-    if any(output.members for output in outputs):
-        return {"version": 2, "outputs": entries}
-    for entry in entries:
-        del entry["members"], entry["spread"]
-    return {"version": 1, "outputs": entries}
+    return {"version": VERSION, "outputs": list(map(dataclasses.asdict, outputs))}
 
 
 def from_json(value: Mapping[str, Any]) -> tuple[Output, ...]:
@@ -63,6 +58,7 @@ def from_json(value: Mapping[str, Any]) -> tuple[Output, ...]:
         levels = tuple(map(float, levels)) if isinstance(levels, list) else float(levels)
         if entry["kind"] not in get_args(Kind) or entry["form"] not in get_args(Form):
             raise CheckpointError("it has an output of an unknown kind.")
+        # Version 1 had no ensembles.
         ensemble = int(entry.get("members", 0)), bool(entry.get("spread"))
         outputs.append(Output(entry["name"], entry["kind"], entry["form"], levels, *ensemble))
     return tuple(outputs)

@@ -141,7 +141,7 @@ class Predictor:
         """A published image classifier, ready for paths. The arguments are `nn.pretrained`'s."""
         model, weights = nn.pretrained(name_or_folder, precision, revision=revision)
         (name, node), *_ = model.graph.outputs.items()
-        if "images" not in (weights.encoding or ()) or len(node.shape) != 2:
+        if not (weights.encoding and weights.encoding["images"]) or len(node.shape) != 2:
             raise ConfigError(
                 f"{name_or_folder} is not an image classifier that says how to resize its images.\n"
                 "Open it with nn.pretrained, and use model.predict or train a head."
@@ -181,19 +181,19 @@ class Predictor:
         """How rows are read; None if some of the model's inputs did not come from a table."""
         encoding = self.weights.encoding
         named = arrays(encoding["features"]) if encoding else {}
-        form = (encoding and encoding.get("windows")) or {}
+        form = (encoding and encoding["windows"]) or {}
         needed = [node for node in self.model.graph.inputs.values() if node.default is None]
         return encoding if len(named) + bool(form.get("calendar")) >= max(1, len(needed)) else None
 
     @property
     def forecasts(self) -> bool:
         """Whether the model was trained on a table's windows."""
-        return bool(self.encoding and self.encoding.get("windows"))
+        return bool(self.encoding and self.encoding["windows"])
 
     @property
     def reads_images(self) -> bool:
         """Whether the model takes image files."""
-        return "images" in (self.encoding or ())
+        return bool(self.encoding and self.encoding["images"])
 
     @cached_property
     def answers(self) -> tuple[answers.Answer, ...]:

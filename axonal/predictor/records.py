@@ -55,7 +55,7 @@ class Records:
             else:
                 readers.append((column, _rounded if facts.get("dtype") == "float32" else _number))
         label = "x" if name is None else f"x[{name!r}]"
-        return encoding.get("dtypes", {}).get(label, "int32" if words else "float64"), readers
+        return encoding["dtypes"].get(label, "int32" if words else "float64"), readers
 
 
 def _number(value: object) -> float:

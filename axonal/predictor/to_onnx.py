@@ -67,7 +67,7 @@ class _Columns:
 
     def __init__(self, graph: Export, encoding: Encoding) -> None:
         self._graph, self._encoding = graph, encoding
-        self._form: Mapping[str, Any] = encoding.get("windows") or {}
+        self._form: Mapping[str, Any] = encoding["windows"] or {}
         self._made: dict[str, Value] = {}
         self.lacks: list[Value] = []
 
@@ -128,7 +128,7 @@ class _Columns:
         )
         if words is not None:
             first = column not in encoding["labels"]
-            ids = dict.fromkeys(["", *encoding.get("missing_values", ())], -1)
+            ids = dict.fromkeys(["", *encoding["missing_values"]], -1)
             ids |= {word: i for i, word in enumerate(words, first)}
             table = {"keys_strings": list(ids), "values_int64s": list(ids.values())}
             coded = graph.op("LabelEncoder", raw, domain=_ML, default_int64=first - 1, **table)

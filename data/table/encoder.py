@@ -15,7 +15,7 @@ from axonal.data.mapped import blocks, memory_map
 from axonal.data.splits import Ids
 from axonal.data.table.load import Loader, Names, listed
 from axonal.data.table.spool import Spool
-from axonal.encoding import TABLE_VERSION, Encoding
+from axonal.encoding import BLANK, Encoding
 from axonal.errors import DataError, listing
 
 # Not 3.10 or 20E2, which are codes: no program writes a float so.
@@ -56,8 +56,8 @@ def fit(
     labels = [name for name in seen if name in targets]
     return Encoding(
         {
+            **BLANK,
             **reading,
-            "version": TABLE_VERSION,
             "features": loader.spec.x,
             "target": loader.spec.y,
             "vocabularies": {name: sorted(words) for name, words in seen.items()},
@@ -144,7 +144,7 @@ class Encoder:
 
     def arrays(self) -> Batch:
         encoded = each(self._encode, self.loader.spec, self.raw)
-        dtypes = self.encoding.get("dtypes", {})
+        dtypes = self.encoding["dtypes"]
         trained = {id(array): dtypes.get(label) for label, array in leaves(encoded)}
         arrays = each(lambda array: _in_dtype(array, trained[id(array)]), encoded)
         return arrays._replace(x=arrays.x | self.derived) if self.derived else arrays

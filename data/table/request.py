@@ -22,15 +22,15 @@ def with_encoding(options: Options, encoding: Encoding | None) -> Options:
     """The options, with what an encoding knows of its files."""
     if encoding is None:
         return options
-    if "images" in encoding:
+    if encoding["images"]:
         raise ConfigError("this encoding is one of images. Pass it to data.from_images.")
     return as_read(options, encoding)
 
 
 def as_read(options: Options, encoding: Encoding) -> Options:
     """The same for any encoding, such as that of a table of images."""
-    words = dict.fromkeys([*encoding.get("missing_values", ()), *options.missing_values])
-    return replace(options, missing_values=list(words), trained=encoding.get("files", {}))
+    words = dict.fromkeys([*encoding["missing_values"], *options.missing_values])
+    return replace(options, missing_values=list(words), trained=encoding["files"])
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Request:
 
     def converter(self, options: Options, kinds: Mapping[str, str] = {}) -> Converter:
         """Reads columns as the encoding has settled. `kinds` has those of the time and group."""
-        trained = self.encoding.get("columns", {}) if self.encoding else {}
+        trained = self.encoding["columns"] if self.encoding else {}
         return Converter(Survey(options, {**self._kinds(), **kinds}, trained, strict=True))
 
     def loader(self) -> Loader:
@@ -149,7 +149,7 @@ def _as_used(encoding: Encoding, loader: Loader, windows: Mapping[str, Any] | No
                 f"column {name!r} has {found} numbers in a row, but had {width} in training.\n"
                 "Give it lists of that length."
             )
-    if not (windows and (trained := encoding.get("windows"))):
+    if not (windows and (trained := encoding["windows"])):
         return encoding
     keys = ("length",) if windows["horizon"] is None else ("length", "horizon", "per_step")
     form = {**trained, **{key: windows[key] for key in keys}}

@@ -31,7 +31,7 @@ class NewRows:
     @classmethod
     def opened(cls, rows: object, encoding: Encoding, given: Mapping[str, Any]) -> "NewRows":
         """`given` has the options of `read_table`, and those for missing and unseen values."""
-        form = dict(encoding.get("windows") or {})
+        form = dict(encoding["windows"] or {})
         own = [*_OWN, *(_OF_SERIES if form else ())]
         options = Options.checked({k: v for k, v in given.items() if k not in own}, own)
         missing, unseen, quiet = (given.get(name, default) for name, default in _OWN.items())

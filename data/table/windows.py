@@ -28,7 +28,7 @@ def keys_as_trained(
     source: Source, encoding: Encoding, time: str | Literal[False] | None, group: str | None
 ) -> tuple[str | Literal[False] | None, str | None]:
     """The time and group columns that were given, or else the encoding's if the source has them."""
-    form = encoding.get("windows") or {}
+    form = encoding["windows"] or {}
     if (time is not None or not form.get("time")) and (group or not form.get("group")):
         return form.get("time") if time is None else time, group
     past = named(Batch(without(encoding["features"], form.get("future", ()))))
@@ -69,7 +69,7 @@ def windows(
     """
     converter = request.converter(source.options, series.kinds)
     fragments = converter.read(source, list(dict.fromkeys([*series.kinds, *named(request.spec)])))
-    form = dict((request.encoding and request.encoding.get("windows")) or {})
+    form = dict((request.encoding and request.encoding["windows"]) or {})
     if inputs:
         features, form = inputs.arranged(converter.survey, "past")
         request = _with_features(request, features, inputs, window)

@@ -21,8 +21,8 @@ from axonal.report import printable
 FilePath = str | os.PathLike[str]
 Tensors = dict[str, HostArray]
 
-# Version 2 is written only for metadata that is too long for the header, and moves it to a tensor.
 VERSION = 2
+# These may be too long for the header, where version 1 kept them, so they go in a tensor.
 _NOTES, _NOTES_TENSOR = ("metadata", "encoding"), "axonal.notes"
 _VERSION, _DOCUMENT, _CHECKSUM = "axonal.version", "axonal.document", "axonal.checksum"
 _RESTORE = "Copy or download it again, or use an earlier save."
@@ -57,13 +57,11 @@ def write(path: FilePath, document: Mapping[str, Any], tensors: Mapping[str, Any
     }
     document = {**document, "tensors": _digest(arrays)}
     limits.check_nesting(document)
-    text = json.dumps(document, separators=(",", ":"))
-    if moved := len(text) > limits.LIMITS["bytes of header"]:
-        notes = json.dumps({key: document.pop(key, None) for key in _NOTES})
-        arrays[_NOTES_TENSOR] = np.frombuffer(notes.encode(), np.uint8)
-        text = json.dumps(document | {"notes": _checksum(notes)}, separators=(",", ":"))
+    notes = json.dumps({key: document.pop(key, None) for key in _NOTES})
+    arrays[_NOTES_TENSOR] = np.frombuffer(notes.encode(), np.uint8)
+    text = json.dumps(document | {"notes": _checksum(notes)}, separators=(",", ":"))
     limits.check(len(text), "bytes of header")
-    header = {_VERSION: "2" if moved else "1", _DOCUMENT: text, _CHECKSUM: _checksum(text)}
+    header = {_VERSION: str(VERSION), _DOCUMENT: text, _CHECKSUM: _checksum(text)}
     with writing(path) as temporary:
         safetensors.numpy.save_file(arrays, temporary, header)
 

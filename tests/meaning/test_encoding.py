@@ -88,15 +88,8 @@ def test_an_encoding_survives_json_and_pickle_and_a_newer_one_is_refused():
     encoding = data.windows(pd.DataFrame({"v": [1.0, 2, 3]}), 1, [1, 2]).encoding
     assert data.Encoding(json.loads(json.dumps(encoding))) == encoding
     assert pickle.loads(pickle.dumps(encoding)) == encoding
-    with pytest.raises(ConfigError, match=r"version 4(?s:.*)Upgrade"):
-        data.Encoding({**encoding, "version": 4})
-
-
-def test_a_pickle_of_version_1_finds_its_classes():
-    old = (
-        b"caxonal.data.encoding\n_FrozenDict\n((dVa\ncaxonal.data.encoding\n_FrozenList\n((ltRstR."
-    )
-    assert pickle.loads(old) == {"a": []}
+    with pytest.raises(ConfigError, match=r"version 5(?s:.*)Upgrade"):
+        data.Encoding({**encoding, "version": 5})
 
 
 def test_a_file_that_another_program_saved_shows_its_mark_in_any_column(save):

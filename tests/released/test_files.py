@@ -11,7 +11,7 @@ import pytest
 
 from axonal import data, nn, train
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/every_layer.npz"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -51,11 +51,6 @@ def test_a_model_of_every_layer_predicts_as_it_did(release):
     assert set(found) == set(stored)
     for name, expected in stored.items():
         np.testing.assert_allclose(found[name], expected, 1e-5, 1e-5, err_msg=name)
-
-    exported = json.loads((release / "interface.json").read_text())
-    layers = [getattr(nn, name) for name in nn.__all__ if f"axonal.nn.{name}" in exported]
-    primitive = {kind for kind in layers if hasattr(kind, "forward") and kind is not nn.Model}
-    assert primitive - {type(call.layer) for call in model.graph.calls} == set()
 
 
 @pytest.mark.filterwarnings("ignore:Filled", "ignore:Left out")

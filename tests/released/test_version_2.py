@@ -37,7 +37,8 @@ def test_the_model_file_has_its_weights_notes_and_encoding():
     model, weights = nn.load(path)
     assert model.predict(weights, [[3.0]]).item() == 6
     assert nn.read_metadata(path) == "note " * 300
-    assert weights.encoding == json.loads((FILES / "encoding.json").read_text())
+    stored = json.loads((FILES / "encoding.json").read_text())
+    assert weights.encoding == stored | {"version": 4, "images": None}
 
 
 def test_the_checkpoint_resumes(tmp_path):

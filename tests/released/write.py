@@ -3,14 +3,13 @@
 A folder is written once. Later code must open it as it is.
 """
 
-import hashlib
 import json
+import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-import interface
 import numpy as np
 import programs
 
@@ -20,17 +19,6 @@ from axonal import data, nn, train
 def write_json(path, value):
     lines = (f" {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def remove_path(checkpoint):
-    """Take the writer's own path out of Orbax's marker, and renew the checksums."""
-    marker, text = "arrays/commit_success.txt", b"Checkpoint commit was successful to arrays"
-    (checkpoint / marker).write_bytes(text)
-    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
-    del manifest["sha256"]
-    manifest["files"][marker] = hashlib.sha256(text).hexdigest()
-    manifest["sha256"] = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
-    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest))
 
 
 def write_runs(folder):
@@ -43,7 +31,6 @@ def write_runs(folder):
         *earlier, latest = sorted((folder / name / "checkpoints").iterdir())
         best = json.loads((latest / "checkpoint.json").read_text())["best"]
         for checkpoint in *earlier, latest:
-            remove_path(checkpoint)
             if checkpoint.name not in (best, latest.name):
                 shutil.rmtree(checkpoint)
         with tempfile.TemporaryDirectory() as scratch:
@@ -80,10 +67,19 @@ def write_encodings(folder):
     write_json(folder / "windows_encoding.json", windows.encoding)
 
 
+def write_manual(folder):
+    """Keep the code of each page that has any."""
+    folder.mkdir()
+    root = Path(__file__).parents[2]
+    for page in [*root.glob("*.md"), *root.glob("docs/*.md")]:
+        if blocks := re.findall(r"^```python\n.*?^```$", page.read_text("utf-8"), re.M | re.S):
+            (folder / page.name).write_text("\n\n".join(blocks) + "\n", "utf-8")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     folder.mkdir()
-    write_json(folder / "interface.json", interface.describe())
+    write_manual(folder / "manual")
     write_encodings(folder)
     write_model(folder)
     write_runs(folder)

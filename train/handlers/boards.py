@@ -12,8 +12,8 @@ from axonal.atomic import local
 from axonal.errors import ConfigError, brief, unknown, warn
 from axonal.extras import require
 from axonal.train.display import plots
-from axonal.train.events import Event, Handler
-from axonal.train.events.handler import check_periods, if_periodic
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler, check_periods, if_periodic
 
 
 @dataclasses.dataclass(frozen=True)

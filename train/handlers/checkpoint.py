@@ -11,8 +11,8 @@ from axonal.data.batch import whole
 from axonal.errors import CheckpointError
 from axonal.guidance import guided
 from axonal.train.checkpoints import contents, store
-from axonal.train.events import Event, Handler
-from axonal.train.events.handler import Stage, check_periods, if_periodic
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 
 _PAUSE_SECONDS = 10.0

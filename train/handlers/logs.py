@@ -14,8 +14,8 @@ from pathlib import Path
 from axonal.atomic import local
 from axonal.errors import ConfigError, brief
 from axonal.report import inert
-from axonal.train.events import Event, Handler
-from axonal.train.events.handler import check_periods, if_periodic
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler, check_periods, if_periodic
 from axonal.train.totals import Logs
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from axonal.errors import ConfigError, lookup, unknown
-from axonal.train.events import Event
+from axonal.train.events.event import Event
 from axonal.train.handlers.validate import Validate
 from axonal.train.options import number
 from axonal.train.progress import Memory

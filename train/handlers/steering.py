@@ -14,8 +14,8 @@ from axonal.errors import ConfigError, warn
 from axonal.guidance import guided
 from axonal.nn.precision import is_float
 from axonal.report import printable
-from axonal.train.events import Event, Handler
-from axonal.train.events.handler import Stage, check_periods, if_periodic
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 from axonal.train.options import number
 from axonal.train.progress import Memory

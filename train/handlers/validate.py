@@ -4,8 +4,8 @@ import dataclasses
 
 from axonal.data.batch import whole
 from axonal.errors import ConfigError
-from axonal.train.events import Event, Handler
-from axonal.train.events.handler import Stage
+from axonal.train.events.event import Event
+from axonal.train.events.handler import Handler, Stage
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,7 +68,8 @@ def _balanced(objective: Objective, head: Head, dataset: Dataset) -> dict[int, f
     """As in scikit-learn: all the counted labels, over the classes present times the class's."""
     assert head.loss
     counts = np.zeros(head.classes)
-    small_rows = dataset.examples and dataset.batched and "images" not in (dataset.encoding or ())
+    has_images = dataset.encoding and dataset.encoding["images"]
+    small_rows = dataset.examples and dataset.batched and not has_images
     for batch in dataset.batch(4096) if small_rows else dataset:
         y = as_numbers(objective.part(batch.y, head, "y"), "the target")
         weight = objective.part(batch.weight, head, "weight")

@@ -21,7 +21,7 @@ def check_text(objective: Objective, encoding: Encoding, *, trains: bool) -> Non
                     "them as plain numbers. If it holds classes, use 'cross_entropy'."
                 )
         labels = len(vocabularies[columns[0]]) if columns and columns[0] in vocabularies else 0
-        if trains and own and "images" in encoding and head.loss and 1 < labels < head.classes:
+        if trains and own and encoding["images"] and head.loss and 1 < labels < head.classes:
             warn(
                 f"the images have {labels} classes, but the model scores {head.classes}.\n"
                 f"Give its last layer {labels} units, as with nn.pretrained(..., classes={labels})."

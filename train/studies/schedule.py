@@ -12,7 +12,7 @@ import jax
 
 from axonal import memory
 from axonal.errors import DivergenceError
-from axonal.train.events import Event
+from axonal.train.events.event import Event
 from axonal.train.loop.resident_data import ResidentData
 from axonal.train.studies.course import Course
 from axonal.train.studies.epochs import Done

@@ -13,7 +13,8 @@ from axonal import figures
 from axonal.data.batch import whole
 from axonal.errors import ConfigError, DivergenceError
 from axonal.nn import Weights
-from axonal.train.events import Event, on
+from axonal.train.events.event import Event
+from axonal.train.events.handler import on
 from axonal.train.options import number
 from axonal.train.trainer import Trainer
 

@@ -2,17 +2,11 @@
 
 import numpy as np
 import pytest
-import safetensors
 
 from axonal import CheckpointError, data, nn
 from axonal.nn.saving import limits
 
 MODEL = nn.Model(nn.Input("x", (None, 2)) >> nn.Dense(1))
-
-
-def version(path):
-    with safetensors.safe_open(path, "np") as file:
-        return file.metadata()["axonal.version"]
 
 
 def test_a_million_long_ids_are_saved(tmp_path):
@@ -21,14 +15,12 @@ def test_a_million_long_ids_are_saved(tmp_path):
     assert nn.read_metadata(tmp_path / "m") == {"ids": ids}
 
 
-def test_only_a_file_with_long_notes_needs_version_2_and_they_are_verified(tmp_path, monkeypatch):
+def test_notes_may_be_longer_than_a_header_and_are_verified(tmp_path, monkeypatch):
     encoding = data.from_table({"id": [f"id{i}" for i in range(500)]}, "id").encoding
     weights, path = MODEL.init().with_encoding(encoding), tmp_path / "m"
-    nn.save(path, MODEL, weights, "note")
-    assert version(path) == "1"
     monkeypatch.setitem(limits.LIMITS, "bytes of header", 2000)
     nn.save(path, MODEL, weights, "note")
-    assert (version(path), nn.read_metadata(path)) == ("2", "note")
+    assert nn.read_metadata(path) == "note"
     for loaded in (nn.load(path)[1], nn.load_weights(path)):
         assert loaded.encoding == encoding
         np.testing.assert_array_equal(*(w.params["dense_0"]["kernel"] for w in (loaded, weights)))
