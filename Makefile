@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
-NATIVE := $(wildcard native/*.cc native/*.h native/kernels/*.h)
+NATIVE := $(wildcard native/*.cc native/*.h native/kernels/*.h native/kernels/*/*.h)
 
 .PHONY: help demo test test-slow test-all test-gpu lint docs bench
 

@@ -6,7 +6,7 @@ Import its three parts with `from axonal import data, nn, train`.
 import importlib
 from typing import TYPE_CHECKING
 
-from axonal.errors import (
+from axonal.core.errors import (
     AxonalError,
     AxonalWarning,
     CheckpointError,
@@ -20,8 +20,8 @@ from axonal.errors import (
 
 if TYPE_CHECKING:
     from axonal.nn.execution.sharing import compilation_cache
+    from axonal.predictor.features import features
     from axonal.predictor.predictor import Predictor
-    from axonal.wiring import features
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ __all__ = [
 _ON_USE = {
     "Predictor": "axonal.predictor.predictor",
     "compilation_cache": "axonal.nn.execution.sharing",
-    "features": "axonal.wiring",
+    "features": "axonal.predictor.features",
 }
 
 if not TYPE_CHECKING:

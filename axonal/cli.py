@@ -8,10 +8,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from axonal import __version__, extras
-from axonal.doctor import machine, probe
+from axonal import __version__
+from axonal.core import extras
+from axonal.core.errors import AxonalError
+from axonal.core.hardware import machine
+from axonal.doctor import probe
 from axonal.doctor.report import Report
-from axonal.errors import AxonalError
 
 _READING = dict.fromkeys(("charset", "date_format", "decimal", "delimiter", "sheet"), str) | {
     "skip": int,

@@ -14,13 +14,13 @@ import optax
 from numpy.typing import NDArray
 
 from axonal import data, nn, train
+from axonal.core.errors import ConfigError, DataError
+from axonal.core.extras import require
+from axonal.core.hardware.devices import DeviceSpec
 from axonal.data.batch import whole
-from axonal.devices import DeviceSpec
-from axonal.errors import ConfigError, DataError
-from axonal.extras import require
+from axonal.predictor.features import features
 from axonal.predictor.predictor import Predictor
 from axonal.train.options import number
-from axonal.wiring import features
 
 base = require("sklearn.base", "sklearn")
 checks = require("sklearn.utils.validation", "sklearn")

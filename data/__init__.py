@@ -2,19 +2,19 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from axonal import guidance as _guidance
-from axonal.data.arrayfiles import read_array
-from axonal.data.augment import random_crop, random_flip
-from axonal.data.augment_images import color_jitter, random_erasing, random_resized_crop
+from axonal.codecs.encoding import Encoding
+from axonal.core import guidance as _guidance
+from axonal.data.augment.augmentation import random_crop, random_flip
+from axonal.data.augment.images import color_jitter, random_erasing, random_resized_crop
+from axonal.data.augment.mixing import cutmix, mixup
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
-from axonal.data.images import from_images
-from axonal.data.mixing import cutmix, mixup
-from axonal.data.sequences import from_sequences
-from axonal.data.series import windows
-from axonal.data.sources import from_arrays, from_generator
+from axonal.data.images.image_dataset import from_images
+from axonal.data.series.windows import windows
+from axonal.data.sources.array_files import read_array
+from axonal.data.sources.arrays_and_loaders import from_arrays, from_generator
+from axonal.data.sources.sequences import from_sequences
 from axonal.data.tables import from_table, read_table
-from axonal.encoding import Encoding
 
 __all__ = [
     "Batch",

@@ -3,16 +3,16 @@
 import dis
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from axonal import habits
-from axonal.errors import ConfigError, DataError, brief, columns
-from axonal.extras import from_torch
-from axonal.guidance import WrongUnpacking
+from axonal.core import advice
+from axonal.core.errors import ConfigError, DataError, brief, columns
+from axonal.core.extras import from_torch
+from axonal.core.guidance import WrongUnpacking
 from axonal.identity.digests import array_digest, digest
 
 Array: TypeAlias = NDArray[Any]
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
         # Python's own error for `x, y = batch` does not say what the third value is.
         caller = getattr(inspect.currentframe(), "f_back", None)
         if caller and caller.f_code.co_code.startswith(_INTO_TWO, caller.f_lasti):
-            raise WrongUnpacking(habits.CALLS["Batch"])
+            raise WrongUnpacking(advice.CALLS["Batch"])
         return tuple.__iter__(self)
 
 
@@ -177,3 +177,11 @@ def from_item(item: Any, where: str) -> Batch:
         found = "None" if item is None else f"{len(item)} items"
         raise DataError(f"{where}expected (x,), (x, y) or (x, y, weight), got {found}.")
     return as_batch(*(item if isinstance(item, tuple | list) else (item,)), where=where)
+
+
+def pair(name: str, value: Any) -> tuple[int, int]:
+    """A height and a width, from both or from one number."""
+    sides = (value, value) if isinstance(value, Real) else value
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
+        raise ConfigError(f"{name} is one number or (height, width), got {value!r:.60}.")
+    return whole(name, sides[0]), whole(name, sides[1])

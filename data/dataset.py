@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from axonal import guidance
-from axonal.data.augment import Batched, OverBatch, Spatial
+from axonal.codecs.encoding import Encoding
+from axonal.core import guidance
+from axonal.core.errors import ConfigError, DataError, lookup
+from axonal.data.augment.augmentation import Batched, OverBatch, Spatial
 from axonal.data.batch import Array, Batch, count, from_item, portion, take, whole
-from axonal.encoding import Encoding
-from axonal.errors import ConfigError, DataError, lookup
 
 Share = tuple[int, int] | None
 Batches = Generator[Batch, None, None]

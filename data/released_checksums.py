@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from axonal.data import mapped
 from axonal.data.batch import Array, Batch, leaves, row_bytes
 from axonal.data.dataset import Dataset
-from axonal.data.images import Images
-from axonal.data.indexed import Indexed
-from axonal.data.sequences import Sequences
+from axonal.data.images.image_dataset import Images
+from axonal.data.sources import memory_maps
+from axonal.data.sources.indexed import Indexed
+from axonal.data.sources.sequences import Sequences
 from axonal.data.splits import Ids, expand
 
 
@@ -36,7 +36,7 @@ def _of_indexed(source: Indexed) -> str:
         return _of_batches(source.ids, source.arrays)
     ids = expand(source.ids[:: max(1, len(source.ids) // 256)])
     return _of_batches(
-        ids, mapped.read(source.arrays, source.gather, ids, row_bytes(source.arrays))
+        ids, memory_maps.read(source.arrays, source.gather, ids, row_bytes(source.arrays))
     )
 
 

@@ -4,10 +4,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from axonal.core.errors import ConfigError, DataError
+from axonal.core.extras import require
 from axonal.data.batch import Array
 from axonal.data.dataset import Cut
-from axonal.errors import ConfigError, DataError
-from axonal.extras import require
 
 # A range stands for consecutive ids, so that a huge memory map needs no index in memory.
 Ids: TypeAlias = range | Array

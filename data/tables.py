@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from axonal.codecs.encoding import as_encoding
+from axonal.core.errors import ConfigError
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
-from axonal.encoding import as_encoding
-from axonal.errors import ConfigError
 
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
@@ -37,7 +37,8 @@ def read_table(
             - `sheet`: the name of a workbook's sheet.
             - `missing_values`: further texts that stand for no value.
     """
-    from axonal.data.table import build, fragments, sources
+    from axonal.data.table.load import build
+    from axonal.data.table.read import fragments, sources
 
     reading = fragments.Options.checked({**options, "names": names}, ["columns"])
     return build.table(sources.opened(source, reading), columns)
@@ -79,7 +80,8 @@ def from_table(
             for files of over 256 MB.
         **options: The options of `read_table`.
     """
-    from axonal.data.table import build, fragments, inputs, request, sources
+    from axonal.data.table.load import build, inputs, request
+    from axonal.data.table.read import fragments, sources
 
     trained = as_encoding(encoding)
     own = inspect.signature(from_table).parameters

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from axonal import guidance as _guidance
+from axonal.core import guidance as _guidance
 from axonal.nn.checks.backend_check import check_backends
 from axonal.nn.checks.precision_check import compare_precision
 from axonal.nn.generation.generate import generate
@@ -74,19 +74,19 @@ from axonal.nn.layers.residual import Residual
 from axonal.nn.layers.scaling import Standardize, Unstandardize
 from axonal.nn.layers.shape import Flatten, Pad, Reshape, Resize, Select, Slice, Split, Transpose
 from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
-from axonal.nn.lora import add_lora, merge_lora
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
 from axonal.nn.published.loading import pretrained
-from axonal.nn.quantization import quantize
 from axonal.nn.reports.summary import Summary
 from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
 from axonal.nn.saving.foreign import import_weights
 from axonal.nn.saving.registry import register
 from axonal.nn.scope import Scope
+from axonal.nn.transforms.lora import add_lora, merge_lora
+from axonal.nn.transforms.quantization import quantize
 from axonal.nn.weights import Weights
 
 __all__ = [

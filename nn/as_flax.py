@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
 from axonal.nn.execution.result import Outputs
 from axonal.nn.precision import Precision
 from axonal.nn.weights import Weights

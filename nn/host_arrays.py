@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from axonal.errors import DataError, brief
-from axonal.extras import from_torch
+from axonal.core.errors import DataError, brief
+from axonal.core.extras import from_torch
 from axonal.nn.precision import DType, is_float
 
 HostArray = NDArray[Any]

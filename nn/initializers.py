@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axonal.errors import ConfigError, ShapeError, brief, lookup
+from axonal.core.errors import ConfigError, ShapeError, brief, lookup
 from axonal.nn.host_arrays import HostArray
 
 Init = str | float | HostArray | Callable[..., Any]

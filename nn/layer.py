@@ -17,9 +17,9 @@ from typing import (
 
 import numpy as np
 
-from axonal import habits
-from axonal.errors import ConfigError, unknown
-from axonal.guidance import guided
+from axonal.core import advice
+from axonal.core.errors import ConfigError, unknown
+from axonal.core.guidance import guided
 
 if TYPE_CHECKING:
     from axonal.nn.node import Node
@@ -106,7 +106,7 @@ class Layer(_Options):
         if not valid:
             found = getattr(self, option)
             problem = f"{self.title}: {option} must be {expected}, but is {found!r}."
-            raise ConfigError(f"{problem}\n{habits.POSITIONS.get((self.op, option), '')}".rstrip())
+            raise ConfigError(f"{problem}\n{advice.POSITIONS.get((self.op, option), '')}".rstrip())
 
     def require_positive(self, *options: str) -> None:
         """Require options, each `None`, a whole number or a tuple of them, to be at least 1."""

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import jax
 
-from axonal import devices, guidance, habits, pickling
-from axonal.devices import DeviceSpec
-from axonal.errors import ConfigError
+from axonal.core import advice, guidance, pickling
+from axonal.core.errors import ConfigError
+from axonal.core.hardware import devices
+from axonal.core.hardware.devices import DeviceSpec
 from axonal.nn import weights as _weights
 from axonal.nn.execution import compiler, fit_scalers
 from axonal.nn.execution.boundary import Boundary
@@ -45,7 +46,7 @@ class Model:
     def __init__(self, outputs: Outputs | Graph, precision: str | Precision = "float32") -> None:
         parts: list[object] = [*outputs] if isinstance(outputs, list | tuple) else []
         if isinstance(precision, Node | list | tuple) or any(isinstance(p, Layer) for p in parts):
-            raise guidance.WrongCall(habits.CALLS["Model"])
+            raise guidance.WrongCall(advice.CALLS["Model"])
         graph = outputs if isinstance(outputs, Graph) else Graph(outputs)
         object.__setattr__(self, "graph", graph)
         object.__setattr__(self, "precision", Precision.of(precision))

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from axonal.errors import ConfigError, PrecisionError, ShapeError, unknown
-from axonal.guidance import guided
+from axonal.core.errors import ConfigError, PrecisionError, ShapeError, unknown
+from axonal.core.guidance import guided
 from axonal.nn.layer import Axis, Layer, as_layer
 from axonal.nn.precision import DType, is_float
 

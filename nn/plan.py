@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
 
 
 @dataclasses.dataclass(frozen=True)

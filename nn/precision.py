@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from axonal import forking
-from axonal.errors import ConfigError, PrecisionError, lookup
+from axonal.core.errors import ConfigError, PrecisionError, lookup
+from axonal.core.hardware import forking
 
 DType = np.dtype[Any]
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from axonal.errors import AxonalError, ConfigError, DataError, ShapeError, unknown
+from axonal.core.errors import AxonalError, ConfigError, DataError, ShapeError, unknown
 from axonal.nn import initializers, noise
 from axonal.nn.host_arrays import EitherArray
 from axonal.nn.initializers import Init, Part

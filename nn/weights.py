@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from flax import struct
 
-from axonal.encoding import Encoding, as_encoding
-from axonal.errors import ConfigError, PrecisionError, ShapeError, columns, listing
+from axonal.codecs.encoding import Encoding, as_encoding
+from axonal.core.errors import ConfigError, PrecisionError, ShapeError, columns, listing
+from axonal.core.pickling import KeepsDtypes
 from axonal.nn import initializers
 from axonal.nn.graph.graph import Graph, Variables
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.precision import DType, Precision, is_float, is_traced
-from axonal.pickling import KeepsDtypes
 
 Tree = dict[str, dict[str, jax.Array]]
 

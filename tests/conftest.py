@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from axonal.nn.execution import sharing
-from axonal.nn.kernels import KERNELS, cpu
+from axonal.nn.kernels import KERNELS, xla
 from axonal.nn.kernels.kernel import Kernel
 from axonal.nn.kernels.patterns import Chain
 
@@ -36,7 +36,7 @@ def add_kernel(monkeypatch):
 @pytest.fixture
 def without_native_kernels(monkeypatch):
     """Leaves the CPU the kernels that it has where Axonal was installed without a compiler."""
-    monkeypatch.setitem(KERNELS, "cpu", cpu.KERNELS)
+    monkeypatch.setitem(KERNELS, "cpu", xla.KERNELS)
 
 
 @pytest.fixture

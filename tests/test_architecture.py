@@ -2,15 +2,54 @@
 
 import ast
 import graphlib
+import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 
-# A room may import itself and those of the lines above it. A name is a folder or a module.
+# For each package that has subpackages, its rooms. A room is a folder or a module, and may import
+# itself and those of the lines above it.
 ORDER = {
-    "nn": """
+    "axonal": """
+        core
+        codecs identity
+        nn data
+        predictor
+        train
+        sklearn doctor
+        cli
+        __main__
+    """,
+    "axonal.core": """
+        advice errors extras guidance locks atomic report figures pickling
+        hardware
+    """,
+    "axonal.data": """
+        batch
+        augment prefetch row_hashes
+        dataset
+        splits
+        folds
+        sources
+        table
+        tables series
+        images trained
+        released_checksums
+    """,
+    "axonal.data.table": """
+        read
+        infer
+        load
+    """,
+    "axonal.data.series": """
+        frequency seasons
+        windowing
+        table
+        windows
+    """,
+    "axonal.nn": """
         layer node scope precision initializers noise host_arrays microbatches plan
         graph
         weights layers
@@ -18,10 +57,24 @@ ORDER = {
         execution
         reports as_flax
         model
-        checks saving quantization lora
+        checks saving transforms
         generation published
     """,
-    "train": """
+    "axonal.nn.kernels": """
+        kernel patterns
+        blockwise
+        xla gpu
+        native
+    """,
+    "axonal.nn.saving": """
+        limits registry layouts symbolic
+        container
+        decode shards
+        encode
+        files onnx
+        export foreign
+    """,
+    "axonal.train": """
         state totals targets scores user_scores options progress provenance selection first_weights
         display devices losses
         run metrics
@@ -50,13 +103,13 @@ def module_name(path):
     return ".".join(["axonal", *(part for part in parts if part not in ("axonal", "__init__"))])
 
 
+# The walk does not follow the links from axonal/ to the other three.
 FILES = [
-    *(ROOT / "axonal").glob("*.py"),
-    *(
-        p
-        for top in ("axonal/doctor", "axonal/identity", "axonal/predictor", "data", "nn", "train")
-        for p in (ROOT / top).rglob("*.py")
-    ),
+    Path(folder, name)
+    for top in ("axonal", "data", "nn", "train")
+    for folder, _, names in os.walk(ROOT / top)
+    for name in names
+    if name.endswith(".py")
 ]
 TREES = {module_name(path): ast.parse(path.read_text()) for path in FILES}
 
@@ -82,40 +135,33 @@ def imports(module):
     return {name for name in found if name in TREES and (module, name) not in OPERATORS}
 
 
-def room(module):
-    """A module's package and room; the room of a package's own `__init__` is `None`."""
-    _, package, name, *_ = (*module.split("."), None, None)
-    return package, name
+def rooms(package):
+    """The room of each module within a package."""
+    inner = (module for module in TREES if module.startswith(f"{package}."))
+    return {module: module.removeprefix(f"{package}.").split(".")[0] for module in inner}
+
+
+def test_every_package_with_subpackages_has_an_order():
+    packages = [module_name(path) for path in FILES if path.name == "__init__.py"]
+    assert {package.rpartition(".")[0] for package in packages if "." in package} == set(ORDER)
 
 
 @pytest.mark.parametrize("package", ORDER)
 def test_a_room_imports_only_from_the_lines_above_it(package):
     lines = [line.split() for line in ORDER[package].strip().splitlines()]
     level = {name: number for number, line in enumerate(lines) for name in line}
-    modules = [module for module in TREES if module.startswith(f"axonal.{package}.")]
-    assert {room(module)[1] for module in modules} == set(level)
+    room = rooms(package)
+    assert set(room.values()) == set(level)
 
-    def allowed(own, other):
-        if other is None:
-            return False
+    def allowed(module, other):
+        if other == package:  # Its `__init__` imports the rooms. Only the version lies in the root.
+            return package == "axonal"
+        if other not in room or room[other] == room[module]:
+            return True
         # The first line is the base, whose modules use each other.
-        return own == other or level[other] < level[own] or level[other] == 0
+        return level[room[other]] < level[room[module]] or level[room[other]] == 0
 
-    wrong = [
-        (module, other)
-        for module in modules
-        for other in imports(module)
-        if room(other)[0] == package and not allowed(room(module)[1], room(other)[1])
-    ]
-    assert wrong == []
-
-
-@pytest.mark.parametrize("package", ["nn", "data"])
-def test_nn_and_data_import_neither_each_other_nor_train(package):
-    others = {"nn", "data", "train"} - {package}
-    found = [(m, other) for m in TREES if room(m)[0] == package for other in imports(m)]
-    assert found
-    assert [pair for pair in found if room(pair[1])[0] in others] == []
+    assert [(m, other) for m in room for other in imports(m) if not allowed(m, other)] == []
 
 
 def test_no_import_makes_a_cycle_even_inside_a_function():

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from axonal import guidance as _guidance
+from axonal.core import guidance as _guidance
 from axonal.train.checkpoints.reading import checkpoint_weights
 from axonal.train.custom_trainer import CustomTrainer
 from axonal.train.events.event import Event

@@ -1,6 +1,6 @@
 """Going on from a checkpoint, a state or weights, under options that may have changed."""
 
-from axonal.errors import DataError, listing, warn
+from axonal.core.errors import DataError, listing, warn
 from axonal.train import provenance
 from axonal.train.devices.hosts import Hosts
 from axonal.train.loop.feed import Feed

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
-from axonal import guidance, pickling
+from axonal.core import guidance, pickling
+from axonal.core.hardware.devices import DeviceSpec
 from axonal.data import Batch
-from axonal.data.sources import as_dataset
-from axonal.devices import DeviceSpec
+from axonal.data.sources.arrays_and_loaders import as_dataset
 from axonal.nn import Precision
 from axonal.train.devices.placement import Placement
 from axonal.train.events.event import Event

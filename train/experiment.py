@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from axonal.core.errors import DataError
 from axonal.data import Batch, Dataset
-from axonal.errors import DataError
 from axonal.identity import facts as saved_facts
 from axonal.identity import traces
 from axonal.identity.code import Code, describe_code, is_users

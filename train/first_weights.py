@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.hardware.mesh import is_key
 from axonal.identity.differences import Difference
-from axonal.mesh import is_key
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.precision import is_float
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 
 import jax
 
-from axonal import agreement, memory
+from axonal.codecs import compare
+from axonal.core.errors import ConfigError, DataError, ShapeError, lookup
+from axonal.core.hardware import memory
 from axonal.data import Batch, Dataset
 from axonal.data.batch import whole
-from axonal.data.sources import as_dataset
-from axonal.errors import ConfigError, DataError, ShapeError, lookup
+from axonal.data.sources.arrays_and_loaders import as_dataset
 from axonal.train import continuing, provenance
 from axonal.train.checkpoints import reading, store
 from axonal.train.display.bar import Display
@@ -168,7 +169,7 @@ def validation_feed(
     try:
         examples = as_dataset(dataset)
         encodings = training.plain_encoding(), examples.plain_encoding()
-        agreement.check(*encodings, "the validation table", agreement.FOR_DATASETS)
+        compare.check(*encodings, "the validation table", compare.FOR_DATASETS)
         feed = Feed(examples, program, trains=False, placed=placed, for_checkpoints=for_checkpoints)
         feed.check_first()
     except (DataError, ShapeError) as error:

@@ -3,7 +3,7 @@
 import math
 from numbers import Real
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
 
 
 def number(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from axonal.encoding import Encoding, as_encoding
+from axonal.codecs.encoding import Encoding, as_encoding
 from axonal.train.selection import Frozen
 
 T = TypeVar("T")

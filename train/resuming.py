@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from axonal import agreement
-from axonal.errors import CheckpointError, listing, warn
+from axonal.codecs import compare
+from axonal.core.errors import CheckpointError, listing, warn
 from axonal.identity import facts as saved_facts
 from axonal.identity.differences import Difference, differences, table, weakly_compared
 from axonal.identity.facts import Facts, describe
@@ -102,7 +102,7 @@ class RunIdentity:
         manifest = newest.manifest
         fix = "Read it with encoding=train.checkpoint_weights(directory).encoding."
         trained = Provenance.from_json(manifest).encoding
-        agreement.check(trained, self._datasets[0].plain_encoding(), "this data", fix)
+        compare.check(trained, self._datasets[0].plain_encoding(), "this data", fix)
         # The facts come first, since a change in them explains many changed leaves.
         leaves = reading.differing_leaves(manifest, first)
         if "experiment" not in manifest:

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from axonal import agreement, figures, guidance
-from axonal.encoding import Encoding
-from axonal.errors import ConfigError, unknown, warn
-from axonal.extras import require
+from axonal.codecs import compare
+from axonal.codecs.encoding import Encoding
+from axonal.core import figures, guidance
+from axonal.core.errors import ConfigError, unknown, warn
+from axonal.core.extras import require
 from axonal.nn import Model, Weights
 from axonal.predictor.outputs import Output
 from axonal.predictor.predictor import Predictor
@@ -121,7 +122,7 @@ class Run:
         model, outputs, mapped = self._trained
         weights = self.weights if weights is None else weights
         model.check(weights)
-        agreement.check(weights.encoding, self.encoding, "this run's data", "Pass its own weights.")
+        compare.check(weights.encoding, self.encoding, "this run's data", "Pass its own weights.")
         if mapped:
             warn(
                 "The training data went through map, which a predictor cannot repeat, so this one "

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ConfigError
-from axonal.guidance import guided
+from axonal.core.errors import ConfigError
+from axonal.core.guidance import guided
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import LogSigmoid, LogSoftmax, Sigmoid, Softmax

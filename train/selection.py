@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from axonal.errors import ConfigError, unknown
+from axonal.core.errors import ConfigError, unknown
 from axonal.nn.graph.graph import Graph
 from axonal.nn.weights import Tree
 

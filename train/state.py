@@ -7,9 +7,9 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from axonal.core.pickling import KeepsDtypes
 from axonal.nn.precision import DType
 from axonal.nn.weights import Tree, Weights, check_seed
-from axonal.pickling import KeepsDtypes
 from axonal.train.provenance import Provenance
 
 AnyWeights: TypeAlias = Any

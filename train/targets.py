@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn import host_arrays
 from axonal.nn.host_arrays import EitherArray, HostArray, Locate
 from axonal.nn.precision import DType, is_float

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import optax
 
-from axonal import agreement, guidance, memory, pickling
+from axonal.codecs import compare
+from axonal.core import guidance, pickling
+from axonal.core.errors import ConfigError, warn
+from axonal.core.hardware import memory
+from axonal.core.hardware.devices import DeviceSpec
 from axonal.data import Batch, Dataset
 from axonal.data.batch import from_item, whole
-from axonal.data.sources import as_dataset
-from axonal.devices import DeviceSpec
-from axonal.errors import ConfigError, warn
+from axonal.data.sources.arrays_and_loaders import as_dataset
 from axonal.nn import Model, Weights
 from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.xla import Compiled
@@ -232,7 +234,7 @@ class Trainer:
             # Training on may well be meant to give ids a new meaning, so this only warns.
             trained = getattr(weights if state is None else state.weights, "encoding", None)
             given = feed.dataset.plain_encoding()
-            agreement.check(trained, given, "this data", agreement.FOR_WEIGHTS, refuse=False)
+            compare.check(trained, given, "this data", compare.FOR_WEIGHTS, refuse=False)
             return first
 
         return fit(
@@ -255,7 +257,7 @@ class Trainer:
         self.model.check(weights)
         program, examples = self._program, as_dataset(dataset)
         given = examples.plain_encoding()
-        agreement.check(weights.encoding, given, "the dataset", agreement.FOR_WEIGHTS)
+        compare.check(weights.encoding, given, "the dataset", compare.FOR_WEIGHTS)
         with program.precision.scope(), program.placement.hosts.together():
             feed = Feed(examples, program, trains=False)
             self.runner.refresh()

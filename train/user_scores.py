@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from axonal.errors import ConfigError, ShapeError
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.nn.layer import Layer
 from axonal.train import targets
 from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from axonal.doctor.findings import PLATFORMS
-from axonal.errors import brief
+from axonal.core.errors import brief
+from axonal.core.hardware.findings import PLATFORMS
 
 STARTING, LOADING = "starting JAX's backends", "loading the native kernels"
 

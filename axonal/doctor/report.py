@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from axonal import __version__
-from axonal.doctor.findings import Finding, diagnose
-from axonal.doctor.machine import Machine
+from axonal.core.hardware.findings import Finding, diagnose
+from axonal.core.hardware.machine import Machine
 from axonal.doctor.probe import LOADING, STARTING, Probe
 
 HEALTHY, IMPAIRED, BROKEN = 0, 1, 3  # argparse uses 2 for a wrong command line.

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from axonal.errors import columns
+from axonal.core.errors import columns
+from axonal.core.report import printable
 from axonal.identity.digests import digest
 from axonal.identity.facts import Fact, Facts
-from axonal.report import printable
 
 TRACE = "traced code"
 """The fact that holds the digest of a trace through all of the user's code among the others."""

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.hardware.mesh import is_key
 from axonal.identity.digests import array_digest
-from axonal.mesh import is_key
 
 _PLAIN = type(None), bool, int, float, complex, str, bytes, range, type(...)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axonal.encoding import BLANK, Encoding, arrays
-from axonal.errors import ConfigError, listing
+from axonal.codecs.encoding import BLANK, Encoding, arrays
+from axonal.core.errors import ConfigError, listing
 from axonal.nn.node import Shape
 from axonal.predictor.outputs import DECISIONS, Output
 

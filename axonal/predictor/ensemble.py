@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from axonal import nn
-from axonal.encoding import Encoding, arrays
-from axonal.errors import ConfigError, listing, warn
+from axonal.codecs.encoding import Encoding, arrays
+from axonal.core.errors import ConfigError, listing, warn
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode, StackMembers
 from axonal.nn.precision import with_layers

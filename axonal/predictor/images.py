@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from axonal.data import image_files, read_table
-from axonal.data.images import Rows, of_files, shown
-from axonal.encoding import Encoding
-from axonal.errors import ConfigError, warn
-from axonal.extras import require
+from axonal.codecs.encoding import Encoding
+from axonal.core.errors import ConfigError, warn
+from axonal.core.extras import require
+from axonal.data import read_table
+from axonal.data.images import image_files
+from axonal.data.images.image_dataset import Rows, of_files, shown
 from axonal.predictor import tables
 
 BATCH_SIZE = 32

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from axonal.errors import CheckpointError
+from axonal.core.errors import CheckpointError
 
 VERSION = 2
 Kind = Literal["values", "quantiles", "classes", "binary", "signs", "unknown", "raw"]

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from axonal import figures
-from axonal.errors import ConfigError, unknown
-from axonal.extras import require
+from axonal.core import figures
+from axonal.core.errors import ConfigError, unknown
+from axonal.core.extras import require
 from axonal.nn.saving.container import FilePath
 from axonal.predictor.answers import Answer, quantile_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from axonal.data.table.trained import NewRows
+    from axonal.data.trained import NewRows
 
 _PANELS, _WINDOWS_SHOWN = 6, 3
 
@@ -33,8 +33,8 @@ def draw(
     ]
     if not targets:
         raise ConfigError("a plot needs a target of numbers, and this model forecasts classes.")
-    courses = {name: rows.course(name) for name, _ in targets}
-    *group, _, _ = courses[targets[0][0]].column_names
+    observed = {name: rows.observations(name) for name, _ in targets}
+    *group, _, _ = observed[targets[0][0]].column_names
     time = forecast.column_names[len(group) + 1]
     panels = [(title, *target) for title in _chosen(forecast, group, groups) for target in targets]
     across = min(2, len(panels))
@@ -42,7 +42,7 @@ def draw(
     figure = figures.new_figure(shown=path is None)
     figure.set_size_inches(max(7.5, 5.5 * across), 3.1 * down)
     for place, (title, name, levels) in enumerate(panels, 1):
-        past, ahead = (_of_group(table, group, title) for table in (courses[name], forecast))
+        past, ahead = (_of_group(table, group, title) for table in (observed[name], forecast))
         past = past[-_WINDOWS_SHOWN * max(rows.form["length"], len(ahead)) :]
         axes = figure.add_subplot(down, across, place)
         axes.plot(_clock(past[-2]), past[-1].to_numpy(), color=figures.BLUE, label="history")

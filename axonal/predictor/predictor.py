@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from axonal import nn, pickling
+from axonal import nn
+from axonal.codecs.encoding import Encoding, arrays
+from axonal.core import pickling
+from axonal.core.errors import CheckpointError, ConfigError, DataError
+from axonal.core.extras import require
 from axonal.data import Dataset
-from axonal.encoding import Encoding, arrays
-from axonal.errors import CheckpointError, ConfigError, DataError
-from axonal.extras import require
 from axonal.nn.execution import fit_scalers
 from axonal.nn.saving import container, files
 from axonal.nn.saving.container import FilePath
@@ -22,7 +23,7 @@ from axonal.predictor.records import Records
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from axonal.data.table.trained import NewRows
+    from axonal.data.trained import NewRows
 
 _BATCH_VALUES = 1 << 17
 
@@ -87,7 +88,7 @@ class Predictor:
         if self.forecasts:
             opened = self._opened(rows, options)
             table = self._keyed(opened.windows())
-            kept = {name: tables.at_times(table, opened.course(name)) for name in keep}
+            kept = {name: tables.at_times(table, opened.observations(name)) for name in keep}
             return tables.like(rows, tables.beside(kept, table), aligned=False)
         parts = self.parts(rows, [name for name in keep if name not in own], **options)
         table = require("pyarrow", "tables").concat_tables(part for part, _ in parts)
@@ -259,7 +260,7 @@ class Predictor:
                 "this model was trained on arrays, so it cannot read a table's rows.\nPass arrays, "
                 "or train it on data.from_table, data.from_images or data.windows of a table."
             )
-        from axonal.data.table.trained import NewRows
+        from axonal.data.trained import NewRows
 
         return NewRows.opened(rows, self.encoding, options)
 

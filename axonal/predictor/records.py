@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from axonal.encoding import Encoding
+from axonal.codecs.encoding import Encoding
 
 MOST = 64  # The reader is faster for more.
 _EXACT = 2.0**24  # Every whole number up to here is a float32.

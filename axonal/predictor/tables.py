@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from axonal.errors import ConfigError, DataError
-from axonal.extras import require
+from axonal.core.errors import ConfigError, DataError
+from axonal.core.extras import require
 from axonal.nn.host_arrays import HostArray
 from axonal.predictor.answers import Answer
 from axonal.predictor.outputs import DECISIONS
@@ -67,13 +67,13 @@ def with_keys(keys: Any, answers: Any, *, flat: bool) -> Any:
     return beside(columns, answers)
 
 
-def at_times(answers: Any, course: Any) -> Any:
-    """For each answer, the value of a `course`, which has a group if any, a time and a value."""
-    *group, origin, _ = course.column_names
+def at_times(answers: Any, observed: Any) -> Any:
+    """For each answer, the value of `observed`, which has a group if any, a time and a value."""
+    *group, origin, _ = observed.column_names
     time = answers.column_names[len(group) + 1]
     asked = answers.select([*group, time]).append_column("/", [np.arange(len(answers))])
-    course = course.rename_columns([*group, origin, "/value"])
-    return asked.join(course, [*group, time], [*group, origin]).sort_by("/")["/value"]
+    observed = observed.rename_columns([*group, origin, "/value"])
+    return asked.join(observed, [*group, time], [*group, origin]).sort_by("/")["/value"]
 
 
 def horizons(keys: Any) -> int | None:

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from axonal import nn
-from axonal.data import seasons
-from axonal.encoding import Encoding
-from axonal.errors import ConfigError
+from axonal.codecs.encoding import CALENDAR, Encoding
+from axonal.core.errors import ConfigError
+from axonal.data.series import seasons
 from axonal.nn.saving import container
 from axonal.nn.saving.onnx.builder import Value
 from axonal.nn.saving.onnx.file import Export
@@ -79,19 +79,19 @@ class _Columns:
         )
         inputs = {name: self._input(name, names) for name, names in named.items()}
         if parts := form.get("calendar"):
-            spec = graph.specs[seasons.INPUT]
-            shape = (spec.shape[0], *self._steps(seasons.INPUT))
+            spec = graph.specs[CALENDAR]
+            shape = (spec.shape[0], *self._steps(CALENDAR))
             seconds = graph.input(f"{form['time']}_seconds", shape, np.int64, ["batch"])
             waves = graph.call(
                 lambda s: seasons.features(s, parts, jnp).astype(spec.dtype), seconds
             )
-            inputs[seasons.INPUT] = waves
+            inputs[CALENDAR] = waves
         return inputs
 
     def _steps(self, name: str) -> tuple[int, ...]:
         """The axis of time that an input's columns have, if any."""
         form, features = self._form, self._encoding["features"]
-        if name in form.get("future", ()) or (name == seasons.INPUT and form.get("calendar")):
+        if name in form.get("future", ()) or (name == CALENDAR and form.get("calendar")):
             return tuple(np.shape(form["horizon"]))
         names = features.get(name) if isinstance(features, Mapping) else None
         once = name in form.get("static", ()) or (

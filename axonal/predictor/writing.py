@@ -14,10 +14,10 @@ import pyarrow.csv
 import pyarrow.parquet
 from tqdm import tqdm
 
-from axonal.atomic import local, replacing
-from axonal.errors import ConfigError, DataError, brief
+from axonal.core.atomic import local, replacing
+from axonal.core.errors import ConfigError, DataError, brief
+from axonal.core.report import FORMULA, inert
 from axonal.predictor.predictor import Predictor
-from axonal.report import FORMULA, inert
 
 _NUMBER = r"^[-+]?\d[\d.,]*$"
 
@@ -69,7 +69,7 @@ def write(
 
 
 def _files(sources: Sequence[str | None]) -> list[Path]:
-    from axonal.data.table import paths
+    from axonal.data.table.read import paths
 
     found = (file for source in sources if source for file in paths.files(source) or ())
     return [file.location for file in found if isinstance(file.location, Path)]

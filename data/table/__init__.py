@@ -1,10 +1,8 @@
 """Tables, read with Arrow. Imported on use, since Arrow is an extra.
 
-`sources` cuts files or a dataframe into fragments, `survey` decides what each column means,
-`convert` gives it that type, `load` gathers the columns into arrays and `encoder` applies the
-encoding.
+A table goes through `read`, `infer` and `load`, in that order.
 """
 
-from axonal.extras import require
+from axonal.core.extras import require
 
 require("pyarrow", "tables")

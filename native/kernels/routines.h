@@ -1,13 +1,13 @@
 // Every routine, by the name that Python calls it.
 #pragma once
 
-#include "attention.h"
-#include "cross_entropy.h"
-#include "few_rows.h"
-#include "layer_norm.h"
-#include "linear.h"
-#include "linear_backward.h"
-#include "recurrence_backward.h"
+#include "conv/linear.h"
+#include "conv/linear_backward.h"
+#include "gemm/few_rows.h"
+#include "norm/cross_entropy.h"
+#include "norm/layer_norm.h"
+#include "sequence/attention.h"
+#include "sequence/recurrence_backward.h"
 
 namespace axonal::INSTRUCTION_SET {
 

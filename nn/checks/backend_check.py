@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axonal import devices
-from axonal.errors import AxonalError, ConfigError, brief
+from axonal.core.errors import AxonalError, ConfigError, brief
+from axonal.core.hardware import devices
+from axonal.core.report import Report, Table
 from axonal.nn.checks.probes import ByPort, Probed, probe, unmasked
 from axonal.nn.execution import compiler, fit_scalers, marks
 from axonal.nn.execution.default_plan import default_plan
@@ -25,7 +26,6 @@ from axonal.nn.node import Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision, is_float
 from axonal.nn.weights import Weights
-from axonal.report import Report, Table
 
 _SAMPLE_ROWS, _SAMPLE_TILE = 8, 3
 # Differences are relative to at least this, since values that cancel to 0 are all rounding noise.

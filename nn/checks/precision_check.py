@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
+from axonal.core.report import Report, Table
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.scaling import Unstandardize
 from axonal.nn.model import Model
 from axonal.nn.precision import DType, Precision, is_float
 from axonal.nn.weights import Weights, on_device
-from axonal.report import Report, Table
 
 _POLICIES = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16")
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.encoding import Encoding, arrays, column_names
-from axonal.errors import DataError, ShapeError, listing, unknown, warn
+from axonal.codecs.encoding import Encoding, arrays, column_names
+from axonal.core.errors import DataError, ShapeError, listing, unknown, warn
 from axonal.nn import host_arrays
 from axonal.nn.execution.compiler import Inputs, entry_dtype
 from axonal.nn.execution.index_bounds import Bound, index_bounds

@@ -11,8 +11,8 @@ from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import lower, mixes_rows
 from axonal.nn.execution.xla import largest_value, mostly_native, slow_in_loops
 from axonal.nn.graph.graph import Graph
-from axonal.nn.kernels.cpu.convolution import xla_pipelines
 from axonal.nn.kernels.kernel import Mode
+from axonal.nn.kernels.xla.convolution import xla_pipelines
 from axonal.nn.microbatches import microbatch_size
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision

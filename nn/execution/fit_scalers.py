@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.encoding import Encoding, arrays
-from axonal.errors import ConfigError, DataError, ShapeError, listing, warn
-from axonal.extras import from_torch
+from axonal.codecs.encoding import Encoding, arrays
+from axonal.core.errors import ConfigError, DataError, ShapeError, listing, warn
+from axonal.core.extras import from_torch
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary

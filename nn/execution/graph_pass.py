@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import jax
 from jax import Array
 
-from axonal.errors import ConfigError
-from axonal.mesh import Mesh
-from axonal.nn.execution import trial
+from axonal.core.errors import ConfigError
+from axonal.core.hardware.mesh import Mesh
+from axonal.nn.execution import kernel_selftest
 from axonal.nn.execution.lowering import Group, Lowering
 from axonal.nn.execution.marks import Mark, marked
 from axonal.nn.execution.result import Result
@@ -75,7 +75,9 @@ class GraphPass:
             usable = kernel is None or kernel.accepts(*sites.values())
         if usable and kernel and kernel.tried:
             with products():
-                usable = trial.passes(kernel, group.calls[0], first, self.lowering.platform)
+                usable = kernel_selftest.passes(
+                    kernel, group.calls[0], first, self.lowering.platform
+                )
         if not usable:
             for part in group.otherwise:
                 self.run(part)

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from axonal.errors import ConfigError
-from axonal.mesh import Mesh
+from axonal.core.errors import ConfigError
+from axonal.core.hardware.mesh import Mesh
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels import KERNELS
 from axonal.nn.kernels.kernel import Kernel, Mode

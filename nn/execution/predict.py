@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array
 from jax.stages import Traced
 
-from axonal import agreement, devices, memory
-from axonal.encoding import Encoding
-from axonal.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
+from axonal.codecs import compare
+from axonal.codecs.encoding import Encoding
+from axonal.core.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
+from axonal.core.hardware import devices, memory
+from axonal.core.hardware.mesh import Mesh, spans_hosts
 from axonal.identity.facts import Facts, describe
-from axonal.mesh import Mesh, spans_hosts
 from axonal.nn import weights as _weights
 from axonal.nn.execution import compiler, fit_scalers, sharing
 from axonal.nn.execution.boundary import Boundary
@@ -151,7 +152,7 @@ class Prediction:
         if not isinstance(inputs, DatasetLike):
             return self._boundary.by_column(inputs, encoding)
         given = inputs.plain_encoding()
-        agreement.check(encoding, given, "the dataset", agreement.FOR_WEIGHTS, targets=False)
+        compare.check(encoding, given, "the dataset", compare.FOR_WEIGHTS, targets=False)
         fit_scalers.check_groups(self._graph, given, inputs.unseen)
         return inputs
 

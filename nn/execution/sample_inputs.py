@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from axonal.errors import ConfigError, ShapeError, listing, unknown
+from axonal.core.errors import ConfigError, ShapeError, listing, unknown
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.index_bounds import Bound, consumed_masks

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.experimental.compilation_cache import compilation_cache as persistent
 
-from axonal.atomic import local
-from axonal.errors import ConfigError, brief
+from axonal.core.atomic import local
+from axonal.core.errors import ConfigError, brief
 from axonal.identity import traces
 from axonal.identity.digests import digest
 from axonal.identity.facts import Facts, has_code, to_json

@@ -9,8 +9,8 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from axonal.nn.execution import marks
-from axonal.nn.kernels.cpu import direct_convolution
 from axonal.nn.kernels.native import library
+from axonal.nn.kernels.xla import direct_convolution
 
 State = TypeVar("State")
 Data = TypeVar("Data")

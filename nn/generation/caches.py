@@ -19,8 +19,8 @@ from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.convolution import Conv, DepthwiseConv, convolve
 from axonal.nn.layers.positions import LearnedPositions, Positions, RotaryPositions
 from axonal.nn.layers.recurrent import Carry, Recurrent
-from axonal.nn.quantization import Int8, int8_scope
 from axonal.nn.scope import Scope
+from axonal.nn.transforms.quantization import Int8, int8_scope
 
 Cache = tuple[Array, ...]
 """Arrays that start with the batch axis. Given an empty one, a step makes its first, of zeros."""

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NoReturn
 
-from axonal.errors import AxonalError, ConfigError, listing
+from axonal.core.errors import AxonalError, ConfigError, listing
 from axonal.nn.generation.caches import step_of, unwrapped
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph, walk

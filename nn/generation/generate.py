@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal import memory
-from axonal.errors import ConfigError, DataError, ShapeError, above_zero
-from axonal.guidance import guided
+from axonal.core.errors import ConfigError, DataError, ShapeError, above_zero
+from axonal.core.guidance import guided
+from axonal.core.hardware import memory
 from axonal.identity.facts import describe
 from axonal.nn import host_arrays
 from axonal.nn.execution import fit_scalers, sharing
+from axonal.nn.generation.causality_probe import try_doubtful
 from axonal.nn.generation.decoder import Decoder
 from axonal.nn.generation.sampling import Sampling
-from axonal.nn.generation.trial import try_doubtful
 from axonal.nn.graph.description import describe_graph
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.positions import LearnedPositions

@@ -6,7 +6,7 @@ import numbers
 
 import numpy as np
 
-from axonal.errors import ConfigError, warn
+from axonal.core.errors import ConfigError, warn
 from axonal.nn.host_arrays import HostArray
 
 _ROUNDING = 0.01  # Of a sum of probabilities in half precision.

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import cast
 
-from axonal.errors import ConfigError, ShapeError
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.shape_inference import Inferred, infer
 from axonal.nn.layer import Layer

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from axonal.errors import ConfigError, ShapeError, unknown
+from axonal.core.errors import ConfigError, ShapeError, unknown
 from axonal.nn.graph.composite import Composite
 from axonal.nn.layer import Layer
 from axonal.nn.node import Call, Input, Node

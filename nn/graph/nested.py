@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from axonal.errors import ConfigError, ShapeError, listing, unknown
+from axonal.core.errors import ConfigError, ShapeError, listing, unknown
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.graph import Graph

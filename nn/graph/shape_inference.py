@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axonal.errors import AxonalError, ConfigError, ShapeError, brief
+from axonal.core.errors import AxonalError, ConfigError, ShapeError, brief
 from axonal.nn.layer import Layer
 from axonal.nn.node import Node, Shape
 from axonal.nn.precision import DType, is_float

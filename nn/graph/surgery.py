@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from axonal.errors import AxonalError, ConfigError, ShapeError, listing, unknown
+from axonal.core.errors import AxonalError, ConfigError, ShapeError, listing, unknown
 from axonal.nn.graph import building
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.graph import Graph, Outputs

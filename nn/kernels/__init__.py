@@ -1,10 +1,10 @@
 """Faster equivalents of layers, by platform. The lowering chooses among them."""
 
-from axonal.nn.kernels import blockwise, cpu, gpu, native
+from axonal.nn.kernels import blockwise, gpu, native, xla
 from axonal.nn.kernels.kernel import Kernel
 
 KERNELS: dict[str, list[Kernel]] = {
-    "cpu": [*native.KERNELS, *cpu.KERNELS],
+    "cpu": [*native.KERNELS, *xla.KERNELS],
     "gpu": [*gpu.KERNELS, blockwise.KERNEL],
     "tpu": [blockwise.KERNEL],
 }

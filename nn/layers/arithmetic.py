@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Pointwise
 from axonal.nn.precision import is_float
 from axonal.nn.scope import Scope

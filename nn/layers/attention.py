@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Layer
 from axonal.nn.layers.attention_pairs import Pairs, TakesPairs, check_sizes, pairs_among
 from axonal.nn.precision import DType

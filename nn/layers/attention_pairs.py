@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Layer
 from axonal.nn.node import Node
 from axonal.nn.precision import is_float

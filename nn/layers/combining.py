@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike, NDArray
 
-from axonal.errors import ConfigError, PrecisionError, ShapeError, brief
+from axonal.core.errors import ConfigError, PrecisionError, ShapeError, brief
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Axis, Layer, Pointwise
 from axonal.nn.layers.arithmetic import check_broadcast

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import AxonalError, ShapeError
+from axonal.core.errors import AxonalError, ShapeError
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.initializers import Init

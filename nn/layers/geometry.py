@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from axonal.errors import ConfigError, ShapeError, unknown
+from axonal.core.errors import ConfigError, ShapeError, unknown
 from axonal.nn.layer import Layer
 
 Size = int | tuple[int, ...]

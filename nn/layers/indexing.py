@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Layer
 from axonal.nn.layers.combining import in_one_dtype
 from axonal.nn.layers.shape import real_along

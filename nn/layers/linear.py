@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.scope import Scope

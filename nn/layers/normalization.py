@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Axis, Layer
 from axonal.nn.scope import Scope
 

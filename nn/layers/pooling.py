@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Layer
 from axonal.nn.layers.convolution import convolve, zero_masked
 from axonal.nn.layers.geometry import (

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.initializers import Init
 from axonal.nn.layers import attention_pairs
 from axonal.nn.layers.attention import OnSequences

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ConfigError, ShapeError
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.nn.graph.composite import Composite
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer, as_layer

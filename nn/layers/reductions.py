@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Axis, Layer
 from axonal.nn.layers.normalization import moments
 from axonal.nn.layers.shape import as_tuple, distinct_axes

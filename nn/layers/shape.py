@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.layer import Axis, Layer
 from axonal.nn.precision import is_float
 from axonal.nn.scope import Scope

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
-from axonal.errors import ShapeError, lookup
+from axonal.core.errors import ShapeError, lookup
 from axonal.nn.graph.composite import Composite
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU

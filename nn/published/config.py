@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from axonal.errors import ConfigError, listing
+from axonal.core.errors import ConfigError, listing
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from axonal import extras
-from axonal.atomic import local
-from axonal.errors import CheckpointError, ConfigError, brief
+from axonal.core import extras
+from axonal.core.atomic import local
+from axonal.core.errors import CheckpointError, ConfigError, brief
 from axonal.nn.saving import shards
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from axonal import encoding
-from axonal.errors import CheckpointError, ConfigError, ShapeError, above_zero, listing
-from axonal.guidance import guided
+from axonal.codecs import encoding
+from axonal.core.errors import CheckpointError, ConfigError, ShapeError, above_zero, listing
+from axonal.core.guidance import guided
 from axonal.nn import initializers
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.model import Model

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from axonal.errors import ConfigError, ShapeError
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.nn.execution import compiler
 from axonal.nn.execution.compiler import Inputs
 from axonal.nn.execution.graph_pass import Taps

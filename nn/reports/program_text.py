@@ -4,7 +4,7 @@ from typing import Literal
 
 import jax
 
-from axonal.errors import lookup
+from axonal.core.errors import lookup
 from axonal.nn.execution import marks
 
 Form = Literal["jaxpr", "stablehlo"]

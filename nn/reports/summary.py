@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
+from axonal.core.report import Report, Table, size
 from axonal.nn import weights
 from axonal.nn.graph.graph import Graph
 from axonal.nn.node import Node, Shape
 from axonal.nn.precision import Precision, short_name
-from axonal.report import Report, Table, size
 
 
 @dataclasses.dataclass(frozen=True)

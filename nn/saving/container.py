@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from axonal.atomic import local, replacing
-from axonal.errors import AxonalError, CheckpointError, ConfigError, brief
+from axonal.core.atomic import local, replacing
+from axonal.core.errors import AxonalError, CheckpointError, ConfigError, brief
+from axonal.core.report import printable
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.saving import limits
-from axonal.report import printable
 
 FilePath = str | os.PathLike[str]
 Tensors = dict[str, HostArray]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from axonal.errors import CheckpointError, unknown
+from axonal.core.errors import CheckpointError, unknown
 from axonal.nn.graph.building import connect
 from axonal.nn.graph.graph import Graph
 from axonal.nn.initializers import Unsaved

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.errors import AxonalError, CheckpointError, listing
+from axonal.core.errors import AxonalError, CheckpointError, listing
 from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import infer
 from axonal.nn.layer import Layer

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from axonal import extras
-from axonal.errors import ConfigError, listing, unknown
+from axonal.core import extras
+from axonal.core.errors import ConfigError, listing, unknown
 from axonal.nn.execution import fit_scalers
 from axonal.nn.model import Model
 from axonal.nn.saving import container, symbolic

@@ -8,9 +8,9 @@ from urllib.parse import quote, unquote
 import jax
 import numpy as np
 
-from axonal.encoding import as_encoding
-from axonal.errors import CheckpointError, ConfigError, brief
-from axonal.guidance import guided
+from axonal.codecs.encoding import as_encoding
+from axonal.core.errors import CheckpointError, ConfigError, brief
+from axonal.core.guidance import guided
 from axonal.nn import weights as _weights
 from axonal.nn.model import Model
 from axonal.nn.precision import Precision

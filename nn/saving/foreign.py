@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from axonal.errors import ConfigError, DataError, ShapeError, columns, listing
+from axonal.core.errors import ConfigError, DataError, ShapeError, columns, listing
+from axonal.core.report import Report, Table
 from axonal.nn.host_arrays import HostArray, as_numbers
 from axonal.nn.layer import Layer
 from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
@@ -18,7 +19,6 @@ from axonal.nn.saving import container, shards
 from axonal.nn.saving.files import check_model
 from axonal.nn.saving.layouts import Layouts
 from axonal.nn.weights import Weights, converted, on_device
-from axonal.report import Report, Table
 
 Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str] | None]
 _Convert = Mapping[str, Callable[[HostArray], Any]]

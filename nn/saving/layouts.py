@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from axonal.errors import listing, warn
+from axonal.core.errors import listing, warn
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Pointwise

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from axonal.errors import CheckpointError
+from axonal.core.errors import CheckpointError
 
 LIMITS = {
     "bytes of header": 32 * 2**20,

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
 from axonal.nn.layer import Layer
 from axonal.nn.layers import ensemble  # noqa: F401  No export imports these layers.
 

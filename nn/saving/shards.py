@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from axonal.errors import CheckpointError, brief, listing
+from axonal.core.errors import CheckpointError, brief, listing
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.saving import container
 

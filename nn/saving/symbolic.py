@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from axonal.errors import AxonalError, ConfigError, ShapeError, brief, unknown
+from axonal.core.errors import AxonalError, ConfigError, ShapeError, brief, unknown
 from axonal.nn.model import Model
 
 Size = int | tuple[int, int | None]

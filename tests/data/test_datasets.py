@@ -8,7 +8,7 @@ import pytest
 
 from axonal import ConfigError, DataError, data
 from axonal.data.prefetch import prefetch
-from axonal.data.sources import as_dataset
+from axonal.data.sources.arrays_and_loaders import as_dataset
 
 
 def xs(batches):

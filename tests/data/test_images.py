@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from axonal import AxonalWarning, ConfigError, DataError, data, encoding
+from axonal import AxonalWarning, ConfigError, DataError, data
+from axonal.codecs import encoding
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
@@ -67,7 +68,7 @@ def test_any_batch_comes_again_whatever_the_threads_and_none_is_left_running(fol
 
 def test_pixels_that_fit_in_memory_are_decoded_once(folder, monkeypatch):
     small = data.from_images(folder, 2).batch(10)
-    monkeypatch.setattr("axonal.data.images._KEPT_BYTES", 100)
+    monkeypatch.setattr("axonal.data.images.image_dataset._KEPT_BYTES", 100)
     large = data.from_images(folder, 2).batch(10)
     for dataset in small, large:
         next(iter(dataset)).x[:] = 99

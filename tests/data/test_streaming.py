@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from axonal import DataError, data
-from axonal.data.table import delimited
+from axonal.data.table.read import delimited
 
 N = 3001
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from axonal.doctor import machine
+from axonal.core.hardware import machine
 from axonal.doctor.probe import LOADING, Probe
 from axonal.doctor.report import Report
 

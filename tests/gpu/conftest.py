@@ -7,7 +7,7 @@ takes the place of cuDNN's. That covers Axonal's part, and says nothing of a rea
 import jax
 import pytest
 
-from axonal.nn.execution import trial
+from axonal.nn.execution import kernel_selftest
 from axonal.nn.kernels import KERNELS
 from axonal.nn.kernels.gpu import attention, cards, time_steps
 from axonal.train.devices.placement import Placement
@@ -16,7 +16,7 @@ from axonal.train.devices.placement import Placement
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
     """The name of the platform that is, or stands in for, the GPU."""
-    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(kernel_selftest, "_verdicts", {})
     if jax.default_backend() == "gpu":
         return "gpu"
     monkeypatch.setitem(KERNELS, "cpu", KERNELS["gpu"])

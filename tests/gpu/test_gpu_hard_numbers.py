@@ -11,7 +11,7 @@ from hard_numbers import (
 )
 
 from axonal import nn
-from axonal.nn.execution import trial
+from axonal.nn.execution import kernel_selftest
 from axonal.nn.kernels.gpu import cards
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 def untried_on_a_recent_card(gpu, monkeypatch):
     if not cards.are_ampere_or_later():
         pytest.skip("these kernels need an NVIDIA card of compute capability 8 or more")
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(kernel_selftest, "passes", lambda *_: True)
 
 
 def check(comparison, kernel, hardships):

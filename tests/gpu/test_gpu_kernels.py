@@ -9,7 +9,7 @@ import pytest
 
 import axonal
 from axonal import nn, train
-from axonal.nn.execution import compiler, marks, trial
+from axonal.nn.execution import compiler, kernel_selftest, marks
 from axonal.nn.execution.lowering import lower
 from axonal.nn.execution.tolerances import difference
 from axonal.nn.kernels import KERNELS
@@ -18,7 +18,7 @@ from axonal.nn.kernels.gpu import attention, cards, recurrence, time_steps
 
 @pytest.fixture
 def untried(monkeypatch):
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(kernel_selftest, "passes", lambda *_: True)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from axonal import AxonalWarning, nn
-from axonal.errors import ConfigError, DataError, ShapeError
+from axonal.core.errors import ConfigError, DataError, ShapeError
 from axonal.nn.generation.sampling import Sampling
 
 WORDS = 23

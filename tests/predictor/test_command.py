@@ -10,7 +10,7 @@ import pytest
 
 from axonal import data, nn
 from axonal.cli import main
-from axonal.data.table import delimited
+from axonal.data.table.read import delimited
 
 pytestmark = pytest.mark.filterwarnings("default::axonal.AxonalWarning")
 

@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 
 from axonal import data, train
-from axonal.errors import ConfigError, DivergenceError
+from axonal.core.errors import ConfigError, DivergenceError
 
 RNG = np.random.default_rng(0)
 X, Y, WEIGHT = RNG.normal(size=(11, 1)), RNG.integers(0, 2, 11), RNG.uniform(size=11)

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from axonal import data, nn, train
-from axonal.errors import AxonalWarning, CheckpointError, ConfigError
+from axonal.core.errors import AxonalWarning, CheckpointError, ConfigError
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 Y = X.sum(1, keepdims=True)

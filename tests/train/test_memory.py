@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from axonal import DeviceError, data, memory, nn, train
+from axonal import DeviceError, data, nn, train
+from axonal.core.hardware import memory
 from axonal.train.checkpoints import arrays
 from axonal.train.loop.compiled_loop import CompiledLoop
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.errors import CheckpointError, brief
+from axonal.core.errors import CheckpointError, brief
 from axonal.nn.host_arrays import HostArray
 from axonal.train.checkpoints import orbax_files, tensor_file
 

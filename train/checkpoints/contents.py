@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.errors import ConfigError
-from axonal.mesh import is_key, put
+from axonal.core.errors import ConfigError
+from axonal.core.hardware.mesh import is_key, put
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.checkpoints.tensor_file import same_bytes
 from axonal.train.progress import Progress

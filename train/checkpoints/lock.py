@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from axonal.errors import CheckpointError, brief, warn
-from axonal.locks import locking
+from axonal.core.errors import CheckpointError, brief, warn
+from axonal.core.locks import locking
 
 
 class Unavailable(CheckpointError):

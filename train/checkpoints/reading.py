@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from axonal.errors import CheckpointError, ConfigError, lookup, warn
+from axonal.core.errors import CheckpointError, ConfigError, lookup, warn
 from axonal.identity.differences import Difference, differences, table
 from axonal.identity.facts import Fact
 from axonal.nn import Weights

@@ -16,9 +16,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from axonal.atomic import local, sync
-from axonal.errors import CheckpointError, ConfigError, brief
-from axonal.mesh import spans_hosts
+from axonal.core.atomic import local, sync
+from axonal.core.errors import CheckpointError, ConfigError, brief
+from axonal.core.hardware.mesh import spans_hosts
 from axonal.train.checkpoints import arrays as array_files
 from axonal.train.checkpoints import lock, orbax_files, tensor_file
 

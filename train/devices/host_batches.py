@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from axonal.core.errors import DataError, columns, warn
 from axonal.data import Batch
 from axonal.data.batch import count, each, leaves
 from axonal.data.dataset import Batches
-from axonal.errors import DataError, columns, warn
 from axonal.train.devices.hosts import Hosts
 from axonal.train.devices.placement import Placement
 

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from axonal import errors
-from axonal.devices import Device
-from axonal.errors import AxonalError, DeviceError, brief, listing
-from axonal.mesh import Mesh
+from axonal.core import errors
+from axonal.core.errors import AxonalError, DeviceError, brief, listing
+from axonal.core.hardware.devices import Device
+from axonal.core.hardware.mesh import Mesh
 
 T = TypeVar("T")
 

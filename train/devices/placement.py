@@ -9,10 +9,10 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
-from axonal import devices, memory
+from axonal.core.errors import ConfigError
+from axonal.core.hardware import devices, memory
+from axonal.core.hardware.mesh import Mesh, constrain, is_key, put, spans_hosts
 from axonal.data import Batch
-from axonal.errors import ConfigError
-from axonal.mesh import Mesh, constrain, is_key, put, spans_hosts
 from axonal.nn.execution import sharing, xla
 from axonal.nn.precision import is_traced
 from axonal.train.devices.hosts import Hosts, SeveralHosts

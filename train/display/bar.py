@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from axonal.figures import in_notebook
-from axonal.report import printable
+from axonal.core.figures import in_notebook
+from axonal.core.report import printable
 from axonal.train.totals import Logs
 
 _REFRESH_SECONDS = 0.1

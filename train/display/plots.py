@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from axonal.errors import ConfigError
-from axonal.extras import require
-from axonal.figures import BLUE, ORANGE, style
+from axonal.core.errors import ConfigError
+from axonal.core.extras import require
+from axonal.core.figures import BLUE, ORANGE, style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from axonal.errors import ConfigError, unknown
+from axonal.core.errors import ConfigError, unknown
 from axonal.train.progress import Memory, Progress
 from axonal.train.run import History
 from axonal.train.state import AnyWeights, TrainState

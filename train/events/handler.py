@@ -4,8 +4,8 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeVar
 
+from axonal.core.errors import ConfigError, lookup, unknown
 from axonal.data.batch import whole
-from axonal.errors import ConfigError, lookup, unknown
 from axonal.train.events.event import Event
 from axonal.train.options import number
 

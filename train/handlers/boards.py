@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from axonal import figures
-from axonal.atomic import local
-from axonal.errors import ConfigError, brief, unknown, warn
-from axonal.extras import require
+from axonal.core import figures
+from axonal.core.atomic import local
+from axonal.core.errors import ConfigError, brief, unknown, warn
+from axonal.core.extras import require
 from axonal.train.display import plots
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, check_periods, if_periodic

@@ -11,9 +11,9 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from axonal.atomic import local
-from axonal.errors import ConfigError, brief
-from axonal.report import inert
+from axonal.core.atomic import local
+from axonal.core.errors import ConfigError, brief
+from axonal.core.report import inert
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, check_periods, if_periodic
 from axonal.train.totals import Logs

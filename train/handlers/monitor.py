@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal
 
-from axonal.errors import ConfigError, lookup, unknown
+from axonal.core.errors import ConfigError, lookup, unknown
 from axonal.train.events.event import Event
 from axonal.train.handlers.validate import Validate
 from axonal.train.options import number

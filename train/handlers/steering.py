@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.errors import ConfigError, warn
+from axonal.core.guidance import guided
+from axonal.core.report import printable
 from axonal.data.batch import whole
-from axonal.errors import ConfigError, warn
-from axonal.guidance import guided
 from axonal.nn.precision import is_float
-from axonal.report import printable
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor

@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from axonal.core.errors import ConfigError
 from axonal.data.batch import whole
-from axonal.errors import ConfigError
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, Stage
 

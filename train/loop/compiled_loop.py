@@ -10,7 +10,7 @@ from jax import Array
 
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import AnyWeights, TrainState
-from axonal.train.step.lifting import Numbers
+from axonal.train.step.lifting import OptimizerConstants
 from axonal.train.totals import Totals
 
 CALL_SECONDS = 0.5
@@ -57,7 +57,7 @@ class CompiledLoop:
     loops: bool = True
     block: Callable[..., Any] | None = None
     watches: bool = False
-    numbers: Numbers = ()
+    numbers: OptimizerConstants = ()
     steps_per_call: int = 1
 
     def steps_in(self, seconds: float) -> int:

@@ -22,7 +22,7 @@ from axonal.train.loop.feed import Chunk
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import Augmentations, augment, describe_all
-from axonal.train.step.lifting import Numbers
+from axonal.train.step.lifting import OptimizerConstants
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
 
@@ -34,7 +34,7 @@ Data = tuple[Batch, Array, Array | None]
 """A chunk's `arrays`, `ids` and `rows`."""
 _Stepped = tuple[TrainState | None, Statistics, Array]
 """The next state in training, the batch's statistics, and whether the step was healthy."""
-_Step = Callable[[Numbers, Carried, Data, Array], _Stepped]
+_Step = Callable[[OptimizerConstants, Carried, Data, Array], _Stepped]
 _Carry = tuple[Array, Array, TrainState | None, Totals]
 """The next batch, whether all steps were healthy, the state in training, and the totals."""
 
@@ -85,7 +85,7 @@ class DeviceLoops:
         return self._compiled[key]
 
     @property
-    def numbers(self) -> Numbers:
+    def numbers(self) -> OptimizerConstants:
         """What a compiled loop needs of its program."""
         return self._program.numbers if self._trains else ()
 
@@ -114,7 +114,9 @@ class DeviceLoops:
 
         # Jitted, so that the step is traced once for both the check below and the loop.
         @partial(jax.jit, inline=True)
-        def step(numbers: Numbers, state: Carried, batch: Batch, real: Array | None) -> _Stepped:
+        def step(
+            numbers: OptimizerConstants, state: Carried, batch: Batch, real: Array | None
+        ) -> _Stepped:
             if not self._trains:
                 return None, *program.measure(state, batch, real)
             return (program if eager else program.with_numbers(numbers)).step(state, batch, real)
@@ -122,7 +124,7 @@ class DeviceLoops:
         # The compiled loop is kept, and must not keep this chunk's data alive.
         empty = chunk.holding(None, None, None)
 
-        def once(numbers: Numbers, state: Carried, data: Data, index: Array) -> _Stepped:
+        def once(numbers: OptimizerConstants, state: Carried, data: Data, index: Array) -> _Stepped:
             done: _Stepped = step(numbers, state, *self.batch(state, empty.holding(*data), index))
             return done
 
@@ -160,7 +162,7 @@ class DeviceLoops:
         self,
         once: _Step,
         steps: int | None,
-        numbers: Numbers,
+        numbers: OptimizerConstants,
         state: Carried,
         totals: Totals,
         data: Data,

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.errors import DataError, ShapeError
 from axonal.data import Batch
-from axonal.errors import DataError, ShapeError
 from axonal.train.objective.batch_check import Where, narrowed
 from axonal.train.step.augmentation import augment
 from axonal.train.step.program import Program

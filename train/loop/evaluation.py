@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from axonal import memory
-from axonal.errors import DataError, warn
+from axonal.core.errors import DataError, warn
+from axonal.core.hardware import memory
 from axonal.train import totals as sums
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.feed import Feed

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.errors import DataError
 from axonal.data import Batch, Dataset
-from axonal.data.augment import OverBatch
+from axonal.data.augment.augmentation import OverBatch
 from axonal.data.batch import checksum, count, portion, row_bytes, take
 from axonal.data.dataset import Batches, Resident
 from axonal.data.prefetch import prefetch
-from axonal.errors import DataError
 from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from axonal.errors import DivergenceError
+from axonal.core.errors import DivergenceError
 from axonal.train import totals as sums
 from axonal.train.loop.compiled_loop import CompiledLoop, Sent
 from axonal.train.loop.device_loop import Runner

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from axonal import memory
+from axonal.core.hardware import memory
 from axonal.data import Batch
 from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray

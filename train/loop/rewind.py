@@ -13,8 +13,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from axonal import memory
-from axonal.errors import DivergenceError
+from axonal.core.errors import DivergenceError
+from axonal.core.hardware import memory
 from axonal.train.loop.compiled_loop import CompiledLoop
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.feed import Chunk, Feed

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from axonal.errors import ConfigError, lookup
+from axonal.core.errors import ConfigError, lookup
 from axonal.train.losses.classification import (
     BinaryCrossEntropy,
     BinaryFocal,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.train.scores import SOFTMAX, BuiltIn, Loss, is_number, library

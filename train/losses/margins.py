@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.train import targets
 from axonal.train.losses.classification import OverClasses, distribution
 from axonal.train.scores import BuiltIn, Loss, is_number

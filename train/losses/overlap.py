@@ -3,7 +3,7 @@
 import jax
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.train.losses.classification import OverClasses, distribution
 from axonal.train.scores import BuiltIn, Loss, is_number
 from axonal.train.targets import Dims, Target

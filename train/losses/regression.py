@@ -7,7 +7,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 from axonal.train import targets
 from axonal.train.scores import BuiltIn, Loss, is_number
 from axonal.train.targets import Dims, Target

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from axonal.errors import ConfigError, lookup
+from axonal.core.errors import ConfigError, lookup
 from axonal.train import losses
 from axonal.train.metrics.counts import (
     F1,

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ConfigError, ShapeError
-from axonal.nn.kernels.cpu.barriers import barrier
+from axonal.core.errors import ConfigError, ShapeError
+from axonal.nn.kernels.xla.barriers import barrier
 from axonal.nn.layer import Layer
 from axonal.train import targets
 from axonal.train.scores import SIGMOID, SOFTMAX, BuiltIn, Metric, Task, is_number

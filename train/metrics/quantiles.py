@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ConfigError, listing
+from axonal.core.errors import ConfigError, listing
 from axonal.train import targets
 from axonal.train.losses.regression import Quantile
 from axonal.train.metrics.errors import R2, RMSE, LossMetric

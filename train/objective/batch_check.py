@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
+from axonal.core.errors import DataError, ShapeError
 from axonal.data import Batch
-from axonal.errors import DataError, ShapeError
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray, Locate

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from axonal.codecs.encoding import Encoding, arrays
+from axonal.core.errors import ConfigError, DataError, unknown, warn
 from axonal.data import Dataset
-from axonal.encoding import Encoding, arrays
-from axonal.errors import ConfigError, DataError, unknown, warn
 from axonal.nn.host_arrays import as_numbers
 from axonal.train.objective.heads import Head
 from axonal.train.objective.objective import Objective

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from axonal.errors import AxonalError, ConfigError
+from axonal.core.errors import AxonalError, ConfigError
 from axonal.nn.execution.result import Result, spoil
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.host_arrays import HostArray

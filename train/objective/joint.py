@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ConfigError, listing, unknown
+from axonal.core.errors import ConfigError, listing, unknown
 from axonal.nn.execution.result import Result
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.node import Node

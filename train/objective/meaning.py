@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from axonal.encoding import Encoding, arrays
-from axonal.errors import DataError, listing, warn
+from axonal.codecs.encoding import Encoding, arrays
+from axonal.core.errors import DataError, listing, warn
 from axonal.train.objective.objective import Objective
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.core.errors import ConfigError, DataError, listing, unknown
 from axonal.data import Batch
-from axonal.errors import ConfigError, DataError, listing, unknown
 from axonal.identity.facts import Facts, describe
 from axonal.nn import Model, Weights
 from axonal.nn.execution import compiler

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ConfigError, unknown
+from axonal.core.errors import ConfigError, unknown
 from axonal.nn.graph.graph import Graph
 from axonal.train.scores import is_number
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.errors import ConfigError, ShapeError
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.host_arrays import EitherArray
 from axonal.train import targets, user_scores

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
+from axonal.core.report import Report, Table
 from axonal.nn import Precision
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.native import library
 from axonal.nn.precision import DType
-from axonal.report import Report, Table
 from axonal.train.step.jaxpr_ops import (
     CAST,
     LOSS,

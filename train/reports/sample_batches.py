@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.errors import ConfigError, brief, unknown
 from axonal.data import Batch
-from axonal.errors import ConfigError, brief, unknown
 from axonal.nn import Input
 from axonal.nn.execution import sample_inputs
 from axonal.nn.host_arrays import HostArray

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import jax
 from jax.stages import Traced
 
+from axonal.core.report import Table, size
 from axonal.data import Batch
 from axonal.nn import Plan, Summary
 from axonal.nn.execution import marks
 from axonal.nn.reports.summary import seen_from, summarize
-from axonal.report import Table, size
 from axonal.train.state import TrainState
 from axonal.train.step import jaxpr_ops
 from axonal.train.step.supervised import Supervised

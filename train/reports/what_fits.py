@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from axonal import memory
+from axonal.core.hardware import memory
+from axonal.core.hardware.memory import amount
 from axonal.data import Batch
 from axonal.data.batch import count
-from axonal.memory import amount
 from axonal.train.step.supervised import Supervised
 
 Needs = Callable[[Batch, Mapping[str, Any]], int]

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.data import Batch, Dataset
-from axonal.data.augment import OverBatch, Spatial
-from axonal.data.mixing import VALUES, Mix
-from axonal.errors import ConfigError, ShapeError
+from axonal.data.augment.augmentation import OverBatch, Spatial
+from axonal.data.augment.mixing import VALUES, Mix
 from axonal.identity.facts import Facts, describe
 from axonal.nn import host_arrays
 from axonal.nn.graph.shape_inference import explain

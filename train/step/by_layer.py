@@ -7,7 +7,7 @@ import jax
 import optax
 from flax import struct
 
-from axonal.errors import ConfigError, listing
+from axonal.core.errors import ConfigError, listing
 from axonal.nn.graph.graph import Graph
 from axonal.nn.weights import Tree
 from axonal.train import selection

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.core.errors import ConfigError, listing
 from axonal.data import Batch
-from axonal.errors import ConfigError, listing
 from axonal.nn.node import Input
 from axonal.nn.precision import DType
 from axonal.train import metrics

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.core.errors import ConfigError, DataError, PrecisionError, columns, listing
 from axonal.data import Batch, Dataset
-from axonal.errors import ConfigError, DataError, PrecisionError, columns, listing
 from axonal.identity.facts import Facts, describe
 from axonal.nn import Precision, host_arrays
 from axonal.nn.graph.shape_inference import explain

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.core.errors import DivergenceError
 from axonal.data import Batch
-from axonal.errors import DivergenceError
 from axonal.nn import Node
 from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.precision import is_float

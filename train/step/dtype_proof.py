@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from axonal.errors import (
+from axonal.core.errors import (
     AxonalError,
     ConfigError,
     PrecisionError,

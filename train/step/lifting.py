@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as
 
 from axonal.nn.execution import sharing
 
-Numbers = tuple[Any, ...]
+OptimizerConstants = tuple[Any, ...]
 """The scalars and arrays that a function held."""
 
 
@@ -26,7 +26,7 @@ class Lifted:
     jaxpr: Jaxpr
     results: jax.tree_util.PyTreeDef
 
-    def __call__(self, numbers: Numbers, *arguments: object) -> Any:
+    def __call__(self, numbers: OptimizerConstants, *arguments: object) -> Any:
         run = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, list(numbers)))
         return jax.tree.unflatten(self.results, run(*jax.tree.leaves(arguments)))
 
@@ -41,7 +41,7 @@ class Lifted:
         return sharing.by_text(traced, traced.lower())
 
 
-def lift(function: Callable[..., Any], *specs: object) -> tuple[Lifted, Numbers]:
+def lift(function: Callable[..., Any], *specs: object) -> tuple[Lifted, OptimizerConstants]:
     """A function of such arguments, and its numbers. Those within a branch or loop stay there."""
     traced, results = jax.make_jaxpr(function, return_shape=True)(*specs)
     found: dict[Hashable, tuple[Var, Any]] = {}

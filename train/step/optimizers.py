@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from axonal.errors import ConfigError, lookup
+from axonal.core.errors import ConfigError, lookup
 from axonal.nn.weights import Tree
 
 Part = TypeVar("Part")

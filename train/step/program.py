@@ -6,8 +6,8 @@ from typing import Any
 
 from jax import Array
 
+from axonal.codecs.encoding import Encoding
 from axonal.data import Batch, Dataset
-from axonal.encoding import Encoding
 from axonal.identity.facts import Facts
 from axonal.nn import Precision
 from axonal.nn.execution.sharing import Key
@@ -18,7 +18,7 @@ from axonal.train.run import Trained
 from axonal.train.scores import Metric
 from axonal.train.selection import Frozen
 from axonal.train.state import AnyWeights, TrainState
-from axonal.train.step.lifting import Numbers
+from axonal.train.step.lifting import OptimizerConstants
 from axonal.train.step.update import is_sound
 from axonal.train.totals import Logs, Statistics
 
@@ -102,11 +102,11 @@ class Program(ABC):
         return None
 
     @property
-    def numbers(self) -> Numbers:
+    def numbers(self) -> OptimizerConstants:
         """The optimizer's settings on the devices, which a compiled loop takes as an argument."""
         return ()
 
-    def with_numbers(self, numbers: Numbers) -> "Program":
+    def with_numbers(self, numbers: OptimizerConstants) -> "Program":
         """Within a trace: this program with these numbers in place of its own."""
         return self
 

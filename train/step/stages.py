@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from axonal.errors import ConfigError, listing, warn
+from axonal.core.errors import ConfigError, listing, warn
 from axonal.train.selection import Frozen
 from axonal.train.state import TrainState
 from axonal.train.step.dtype_proof import first_opt_state, named_leaves

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.core.errors import ConfigError
 from axonal.data import Batch
-from axonal.errors import ConfigError
 from axonal.nn import Weights
 from axonal.nn.execution.compiler import plain
 from axonal.nn.execution.lowering import Lowering

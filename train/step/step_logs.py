@@ -8,7 +8,7 @@ import jax
 import optax
 from jax import Array
 
-from axonal.errors import ConfigError, lookup
+from axonal.core.errors import ConfigError, lookup
 from axonal.nn.weights import Tree
 from axonal.train.state import TrainState
 from axonal.train.totals import LATEST, Statistics

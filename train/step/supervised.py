@@ -13,9 +13,9 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
+from axonal.codecs.encoding import Encoding
+from axonal.core.errors import ConfigError, warn
 from axonal.data import Batch, Dataset
-from axonal.encoding import Encoding
-from axonal.errors import ConfigError, warn
 from axonal.identity import traces
 from axonal.identity.differences import TRACE
 from axonal.identity.facts import Fact, Facts, describe
@@ -38,7 +38,7 @@ from axonal.train.run import Trained
 from axonal.train.state import Accumulator, TrainState, start
 from axonal.train.step import by_layer, divergence, dtype_proof, stages
 from axonal.train.step.eager import EagerStep
-from axonal.train.step.lifting import Lifted, Numbers, shared_jit
+from axonal.train.step.lifting import Lifted, OptimizerConstants, shared_jit
 from axonal.train.step.optimizer_settings import describe_optimizer
 from axonal.train.step.program import Program
 from axonal.train.step.step import SKIPPED, Step
@@ -131,16 +131,16 @@ class Supervised(Program):
         return sharing.joined(keys, step.accumulate, self.frozen, step.inference, step.logs)
 
     @functools.cached_property
-    def _lifted(self) -> tuple[Lifted, Numbers] | None:
+    def _lifted(self) -> tuple[Lifted, OptimizerConstants] | None:
         with self.precision.scope():
             return self.definition.update.lifted(self.abstract_state)
 
     @functools.cached_property
-    def numbers(self) -> Numbers:
+    def numbers(self) -> OptimizerConstants:
         with self.precision.scope():
             return self.placement.place(self._lifted[1]) if self._lifted else ()
 
-    def with_numbers(self, numbers: Numbers) -> "Supervised":
+    def with_numbers(self, numbers: OptimizerConstants) -> "Supervised":
         if not self._lifted:
             return self
         program, update = copy.copy(self), self.definition.update.through(self._lifted[0], numbers)
@@ -274,10 +274,10 @@ class Supervised(Program):
         return state
 
     @functools.cached_property
-    def _flush(self) -> Callable[[Numbers, TrainState], tuple[TrainState, Array]]:
+    def _flush(self) -> Callable[[OptimizerConstants, TrainState], tuple[TrainState, Array]]:
         placement = self.placement
 
-        def guarded(numbers: Numbers, state: TrainState) -> tuple[TrainState, Array]:
+        def guarded(numbers: OptimizerConstants, state: TrainState) -> tuple[TrainState, Array]:
             sound = self.is_sound(new := self.with_numbers(numbers).flush(state))
             kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
             return placement.keep(kept), placement.whole(sound)

@@ -12,13 +12,13 @@ import optax
 from jax import Array
 
 from axonal.nn import Precision, Weights, noise
-from axonal.nn.kernels.cpu.barriers import barrier
+from axonal.nn.kernels.xla.barriers import barrier
 from axonal.nn.precision import DType, cast_floats, is_float
 from axonal.nn.weights import Tree
 from axonal.train.selection import Frozen, merged
 from axonal.train.state import ROUNDING, LossScale, TrainState
 from axonal.train.step import optimizers
-from axonal.train.step.lifting import Lifted, Numbers, lift
+from axonal.train.step.lifting import Lifted, OptimizerConstants, lift
 
 INITIAL_SCALE, GROWTH_INTERVAL = 2.0**15, 2000
 MIN_SCALE, MAX_SCALE = 2.0**-14, 2.0**60
@@ -56,7 +56,7 @@ class Update:
         """The optimizer's first state."""
         return strong(self.optimizer.init(self.trained(weights, self.dtype)))
 
-    def lifted(self, state: TrainState) -> tuple[Lifted, Numbers] | None:
+    def lifted(self, state: TrainState) -> tuple[Lifted, OptimizerConstants] | None:
         """The optimizer's update apart from its numbers, unless it evaluates the loss itself."""
 
         def no_loss(params: Tree) -> NoReturn:
@@ -72,7 +72,7 @@ class Update:
         except _EvaluatesLoss:
             return None
 
-    def through(self, lifted: Lifted, numbers: Numbers) -> "Update":
+    def through(self, lifted: Lifted, numbers: OptimizerConstants) -> "Update":
         """The same, with `lifted` in place of the optimizer's own code."""
         update = copy.copy(self)
         update._lifted = functools.partial(lifted, numbers)

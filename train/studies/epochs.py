@@ -20,14 +20,14 @@ from axonal.train import totals as sums
 from axonal.train.loop.device_loop import Body, Runner
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import TrainState
-from axonal.train.step.lifting import Numbers
+from axonal.train.step.lifting import OptimizerConstants
 from axonal.train.step.program import Program
 from axonal.train.totals import Statistics, Totals
 
 _MOST_EPOCHS, _RECORD_BYTES = 64, 16 << 20
 
 
-class Part(NamedTuple):
+class BatchIndices(NamedTuple):
     """Batches of one shape, as in a `Chunk`. Each epoch runs the next `steps` of them."""
 
     ids: Any
@@ -35,17 +35,17 @@ class Part(NamedTuple):
     steps: Any
 
 
-class Work(NamedTuple):
+class EpochInputs(NamedTuple):
     """What one member brings to a call. All but the data's arrays differ within a group."""
 
-    numbers: Numbers
+    numbers: OptimizerConstants
     state: TrainState
-    training: Sequence[Part]
-    validation: Sequence[Part]
+    training: Sequence[BatchIndices]
+    validation: Sequence[BatchIndices]
     epochs: Any
 
 
-class Record(NamedTuple):
+class EpochRecord(NamedTuple):
     """What an epoch leaves. The loop stacks these along a first axis."""
 
     training: Totals
@@ -54,11 +54,11 @@ class Record(NamedTuple):
     weights: Weights | None
 
 
-class Done(NamedTuple):
+class EpochOutputs(NamedTuple):
     """What a call gives a member. If it was not `healthy`, the rest is void."""
 
     state: TrainState
-    records: Record
+    records: EpochRecord
     healthy: Any
 
 
@@ -73,7 +73,7 @@ class EpochLoop:
     runner: Runner[Program]
     training: Sequence[Body]
     validation: Sequence[Body]
-    empty: Record
+    empty: EpochRecord
 
     @classmethod
     def of(
@@ -97,7 +97,7 @@ class EpochLoop:
             if keeps_weights
             else None
         )
-        empty = Record(sums.zeros(training[0].statistics, full), measured[0], samples, weights)
+        empty = EpochRecord(sums.zeros(training[0].statistics, full), measured[0], samples, weights)
         return cls(runner, training, validation, jax.eval_shape(lambda: empty))
 
     @property
@@ -113,46 +113,52 @@ class EpochLoop:
         on_cpu = self.runner.program.placement.platform == "cpu"
         return np.inf if on_cpu and slow_in_loops(jaxpr) else marks.values_made(jaxpr)
 
-    def compile(self, arrays: tuple[Batch, Batch], work: Work, width: int) -> jax.stages.Compiled:
-        """The loop for this member's work or, with a `width`, for so many of them stacked."""
+    def compile(
+        self, arrays: tuple[Batch, Batch], inputs: EpochInputs, width: int
+    ) -> jax.stages.Compiled:
+        """The loop for this member's inputs or, with a `width`, for so many of them stacked."""
 
         def stacked(x: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((width,) * (width > 1) + x.shape, x.dtype)
 
         loop = jax.vmap(self._epochs, (None, 0)) if width > 1 else self._epochs
-        traced = jax.jit(loop).trace(arrays, jax.tree.map(stacked, work))
+        traced = jax.jit(loop).trace(arrays, jax.tree.map(stacked, inputs))
         return self.runner.program.placement.compile(traced, self.training[0].jaxpr)
 
-    def _epochs(self, arrays: tuple[Batch, Batch], work: Work) -> Done:
-        def epoch(carry: tuple[Array, Done]) -> tuple[Array, Done]:
-            number, done = carry
-            state, record, healthy = self._epoch(arrays, work._replace(state=done.state), number)
-            records = jax.tree.map(lambda all, new: all.at[number].set(new), done.records, record)
-            return number + 1, Done(state, records, healthy)
+    def _epochs(self, arrays: tuple[Batch, Batch], inputs: EpochInputs) -> EpochOutputs:
+        def epoch(carry: tuple[Array, EpochOutputs]) -> tuple[Array, EpochOutputs]:
+            number, outputs = carry
+            state, record, healthy = self._epoch(
+                arrays, inputs._replace(state=outputs.state), number
+            )
+            records = jax.tree.map(
+                lambda all, new: all.at[number].set(new), outputs.records, record
+            )
+            return number + 1, EpochOutputs(state, records, healthy)
 
         records = jax.tree.map(lambda x: jnp.zeros((self.room, *x.shape), x.dtype), self.empty)
-        first = jnp.int32(0), Done(work.state, records, jnp.array(True))
-        return jax.lax.while_loop(lambda c: (c[0] < work.epochs) & c[1].healthy, epoch, first)[1]
+        first = jnp.int32(0), EpochOutputs(inputs.state, records, jnp.array(True))
+        return jax.lax.while_loop(lambda c: (c[0] < inputs.epochs) & c[1].healthy, epoch, first)[1]
 
     def _epoch(
-        self, arrays: tuple[Batch, Batch], work: Work, number: Array
-    ) -> tuple[TrainState, Record, Array]:
-        runner, state, healthy = self.runner, work.state, jnp.int32(1)
+        self, arrays: tuple[Batch, Batch], inputs: EpochInputs, number: Array
+    ) -> tuple[TrainState, EpochRecord, Array]:
+        runner, state, healthy = self.runner, inputs.state, jnp.int32(1)
         empty = jax.tree.map(
             lambda x: jnp.zeros(x.shape, x.dtype), self.empty._replace(weights=None)
         )
         trained, measured, samples = empty.training, empty.validation, []
-        for body, (ids, rows, steps) in zip(self.training, work.training, strict=True):
+        for body, (ids, rows, steps) in zip(self.training, inputs.training, strict=True):
             status = jnp.stack([number * steps, (number + 1) * steps, healthy])
             new, trained, (_, _, healthy) = runner.training.loop(
-                body.once, None, work.numbers, state, trained, (arrays[0], ids, rows), status
+                body.once, None, inputs.numbers, state, trained, (arrays[0], ids, rows), status
             )
             state = new or state
         if state.accumulator:
-            state = runner.program.with_numbers(work.numbers).flush(state)
+            state = runner.program.with_numbers(inputs.numbers).flush(state)
             healthy &= runner.program.is_sound(state).astype(jnp.int32)
         for body, (ids, rows, steps), room in zip(
-            self.validation, work.validation, empty.samples, strict=True
+            self.validation, inputs.validation, empty.samples, strict=True
         ):
             totals = measured | ({"samples": room} if room else {})
             status = jnp.stack([jnp.int32(0), steps, healthy])
@@ -161,4 +167,4 @@ class EpochLoop:
             )
             samples.append(measured.pop("samples", {}))
         weights = self.empty.weights and state.weights
-        return state, Record(trained, measured, samples, weights), healthy > 0
+        return state, EpochRecord(trained, measured, samples, weights), healthy > 0

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axonal import memory
-from axonal.mesh import is_key
+from axonal.core.hardware import memory
+from axonal.core.hardware.mesh import is_key
 from axonal.train.loop.compiled_loop import CALL_SECONDS
-from axonal.train.studies.course import Course
-from axonal.train.studies.epochs import Done
+from axonal.train.studies.epochs import EpochOutputs
+from axonal.train.studies.fold_runner import FoldRunner
 from axonal.train.studies.trial import Trial
 
-Entry = tuple[Trial, Course]
+Entry = tuple[Trial, FoldRunner]
 
 # A group's arguments cross to the device and back in each call, which must stay a small part of it.
 _MOST_MEMBERS, _MOST_CARRIED_BYTES, _MOST_OF_DEVICE = 256, 256 << 20, 1 / 2
@@ -23,19 +23,19 @@ _MOST_MEMBERS, _MOST_CARRIED_BYTES, _MOST_OF_DEVICE = 256, 256 << 20, 1 / 2
 
 def width_for(entries: Sequence[Entry]) -> int:
     """How many of these members, which one loop serves, are to be in a group."""
-    trial, course = entries[0]
-    placement = course.program.placement
+    trial, runner = entries[0]
+    placement = runner.program.placement
     # With `deterministic`, a member's bits must not depend on which others are left to train.
     if not placement.runs_ahead or placement.deterministic or len(entries) == 1:
         return 1
-    course.begin(trial)
-    work = course.work(trial, 1)
-    carried = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(work))
+    runner.begin(trial)
+    inputs = runner.inputs(trial, 1)
+    carried = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(inputs))
     most = min(_MOST_MEMBERS, _MOST_CARRIED_BYTES // carried)
     if room := memory.capacity(placement.devices[0]):
-        data = sum({id(x): x.nbytes for x in jax.tree.leaves(course.arrays)}.values())
+        data = sum({id(x): x.nbytes for x in jax.tree.leaves(runner.arrays)}.values())
         # The arguments, the results and a copy; and at most every value that a step makes.
-        each = 3 * carried + course.loop.step_values * course.program.precision.full.itemsize
+        each = 3 * carried + runner.loop.step_values * runner.program.precision.full.itemsize
         most = min(most, int((_MOST_OF_DEVICE * room - data) // each))
     groups = -(-len(entries) // max(most, 1))
     return -(-len(entries) // groups)
@@ -54,41 +54,41 @@ class Group:
         """Whether a member has epochs left."""
         return any(trial.epochs_ahead(self._until) > 0 for trial, _ in self._entries)
 
-    def call(self) -> Callable[[], Done]:
+    def call(self) -> Callable[[], EpochOutputs]:
         """The next call, for any thread to make."""
         entries = [entry for entry in self._entries if entry[0].epochs_ahead(self._until) > 0]
-        self._entries, works, self._epochs = entries, [], []
-        for trial, course in entries:
-            course.begin(trial)
-            self._epochs.append(min(trial.epochs_ahead(self._until), course.room, self._pace[0]))
-            works.append(course.work(trial, self._epochs[-1]))
-        course, work = entries[0][1], works[0]
-        compiled, arrays = course.compiled(work, self._width), course.arrays
+        self._entries, all_inputs, self._epochs = entries, [], []
+        for trial, runner in entries:
+            runner.begin(trial)
+            self._epochs.append(min(trial.epochs_ahead(self._until), runner.room, self._pace[0]))
+            all_inputs.append(runner.inputs(trial, self._epochs[-1]))
+        runner, inputs = entries[0][1], all_inputs[0]
+        compiled, arrays = runner.compiled(inputs, self._width), runner.arrays
         if self._width > 1:
-            idle = [work._replace(epochs=np.int32(0))] * (self._width - len(works))
-            work = jax.tree.map(_stacked, *works, *idle)
+            idle = [inputs._replace(epochs=np.int32(0))] * (self._width - len(all_inputs))
+            inputs = jax.tree.map(_stacked, *all_inputs, *idle)
 
-        def run() -> Done:
+        def run() -> EpochOutputs:
             began = time.perf_counter()
-            with course.program.precision.scope():  # 64-bit mode is per thread.
-                done: Done = jax.tree.map(_on_host, compiled(arrays, work))
+            with runner.program.precision.scope():  # 64-bit mode is per thread.
+                done: EpochOutputs = jax.tree.map(_on_host, compiled(arrays, inputs))
             seconds = (time.perf_counter() - began) / max(self._epochs)
             self._pace[0] = max(1, int(CALL_SECONDS / seconds))
             return done
 
         return run
 
-    def receive(self, result: Done, told: set[str]) -> tuple[list[Trial], list[Trial]]:
+    def receive(self, result: EpochOutputs, told: set[str]) -> tuple[list[Trial], list[Trial]]:
         """Record a call. Gives the members that it advanced, and those that it failed."""
         advanced, failed = [], []
-        for place, ((trial, course), epochs) in enumerate(
+        for place, ((trial, runner), epochs) in enumerate(
             zip(self._entries, self._epochs, strict=True)
         ):
             done = _item(result, place) if self._width > 1 else result
             if not done.healthy:
                 failed.append(trial)
                 continue
-            for epoch, logs in enumerate(course.logs(done, epochs, told)):
+            for epoch, logs in enumerate(runner.logs(done, epochs, told)):
                 trial.record(logs, lambda: _item(done.records.weights, epoch))  # noqa: B023
             trial.pause(done.state)
             advanced.append(trial)

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from axonal.errors import CheckpointError, DivergenceError, brief, warn
-from axonal.mesh import is_key
+from axonal.core.errors import CheckpointError, DivergenceError, brief, warn
+from axonal.core.hardware.mesh import is_key
 from axonal.nn.saving import container, files
 from axonal.train.experiment import Experiment
 from axonal.train.step.dtype_proof import named_leaves

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from axonal.errors import AxonalError, DivergenceError
+from axonal.core.errors import AxonalError, DivergenceError
 from axonal.train.studies import member_file
 from axonal.train.studies.trial import Trial
 

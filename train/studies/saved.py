@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from axonal.errors import warn
+from axonal.core.errors import warn
 from axonal.identity.differences import differences, weakly_compared
 from axonal.train.experiment import Experiment
 from axonal.train.studies import member_file

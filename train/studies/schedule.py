@@ -10,12 +10,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import jax
 
-from axonal import memory
-from axonal.errors import DivergenceError
+from axonal.core.errors import DivergenceError
+from axonal.core.hardware import memory
 from axonal.train.events.event import Event
 from axonal.train.loop.resident_data import ResidentData
-from axonal.train.studies.course import Course
-from axonal.train.studies.epochs import Done
+from axonal.train.studies.epochs import EpochOutputs
+from axonal.train.studies.fold_runner import FoldRunner
 from axonal.train.studies.groups import Entry, Group, width_for
 from axonal.train.studies.trial import Trial
 
@@ -46,15 +46,15 @@ class Schedule:
     def _of_one_program(self, trials: Sequence[Trial], until: int) -> None:
         placement = trials[0].trainer.runner.program.placement
         placed = self._placed.setdefault(placement.key, ResidentData(placement))
-        courses: dict[int, Course] = {}
+        runners: dict[int, FoldRunner] = {}
         loops: dict[Hashable, list[Entry]] = {}
         alone = []
         for trial in trials:
-            course = courses[trial.fold] = courses.get(trial.fold) or Course(trial, placed)
-            if course.is_fused:
+            runner = runners[trial.fold] = runners.get(trial.fold) or FoldRunner(trial, placed)
+            if runner.is_fused:
                 # Under `vmap`, the members of a group read the same arrays.
-                arrays = map(id, jax.tree.leaves(course.arrays)) if placement.runs_ahead else ()
-                loops.setdefault((course.form, *arrays), []).append((trial, course))
+                arrays = map(id, jax.tree.leaves(runner.arrays)) if placement.runs_ahead else ()
+                loops.setdefault((runner.form, *arrays), []).append((trial, runner))
             else:
                 alone.append(trial)
         threads = 1 if placement.runs_ahead else _cores()
@@ -67,7 +67,7 @@ class Schedule:
             self._by_fit(trial, until)
 
     def _in_parallel(self, groups: Iterator[Group], threads: int) -> list[Trial]:
-        running: dict[Future[Done], Group] = {}
+        running: dict[Future[EpochOutputs], Group] = {}
         pool, failed = ThreadPoolExecutor(threads, "axonal-search"), list[Trial]()
         try:
             while True:

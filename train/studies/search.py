@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from axonal import guidance
+from axonal.core import guidance
+from axonal.core.errors import CheckpointError, ConfigError, brief, listing, unknown, warn
 from axonal.data import Dataset
 from axonal.data.batch import whole
-from axonal.errors import CheckpointError, ConfigError, brief, listing, unknown, warn
 from axonal.identity.differences import differences
 from axonal.nn.weights import check_seed
 from axonal.train.checkpoints import lock, store

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from axonal import figures
+from axonal.core import figures
+from axonal.core.errors import ConfigError, DivergenceError
+from axonal.core.extras import require
+from axonal.core.report import Report, Table
 from axonal.data import Dataset
-from axonal.errors import ConfigError, DivergenceError
-from axonal.extras import require
 from axonal.nn.layer import show_option
 from axonal.predictor import ensemble, tables
 from axonal.predictor.predictor import Predictor
-from axonal.report import Report, Table
 from axonal.train.display import plots
 from axonal.train.handlers.monitor import Monitor
 from axonal.train.run import Run

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.core.errors import DivergenceError
 from axonal.data import Dataset
-from axonal.errors import DivergenceError
 from axonal.nn import Weights
 from axonal.train.handlers.monitor import Monitor
 from axonal.train.progress import Columns

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from axonal import data
+from axonal.core.errors import AxonalError, ConfigError, brief
+from axonal.core.report import Report, Table
 from axonal.data import Batch
-from axonal.errors import AxonalError, ConfigError, brief
 from axonal.nn import Plan
 from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.lowering import lower
@@ -20,7 +21,6 @@ from axonal.nn.execution.tolerances import difference, rounding, tolerance
 from axonal.nn.execution.xla import Compiled
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.microbatches import microbatch_size
-from axonal.report import Report, Table
 from axonal.train.loop.feed import Feed
 from axonal.train.objective.batch_check import by_row
 from axonal.train.reports import sample_batches

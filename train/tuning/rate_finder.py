@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import optax
 
-from axonal import figures
+from axonal.core import figures
+from axonal.core.errors import ConfigError, DivergenceError
 from axonal.data.batch import whole
-from axonal.errors import ConfigError, DivergenceError
 from axonal.nn import Weights
 from axonal.train.events.event import Event
 from axonal.train.events.handler import on

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.nn.kernels.cpu import dense
 from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
 from axonal.nn.kernels.native import library
 from axonal.nn.kernels.native.linear import POINT, Linear, Windows
 from axonal.nn.kernels.native.operation import in_float32
 from axonal.nn.kernels.patterns import Kinds, Run
+from axonal.nn.kernels.xla import dense
 from axonal.nn.layers.activations import GELU, ReLU, ReLU6, SiLU
 from axonal.nn.layers.arithmetic import Add
 from axonal.nn.layers.convolution import Conv, DepthwiseConv, zero_masked
@@ -73,8 +73,8 @@ def _is_pointwise(geometry: Geometry) -> bool:
     return max(steps) == 1 and not any(map(sum, geometry.padding))
 
 
-def _repays(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
-    """A call has a fixed cost and lays the weights out anew. XLA wins at large products too."""
+def _beats_xla(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
+    """Each call has a fixed cost and packs the weights. XLA also wins at large products."""
     training = first.scope.training
     if not training and kernel.size == math.prod(kernel.shape[-2:]) < _FEWEST_WEIGHTS:
         return False  # Its vectors would be nearly empty.
@@ -93,7 +93,7 @@ def _accepts(first: _First, *others: Site[Any]) -> bool:
     (x,), geometry, (norm, add, _, pool) = first.inputs, _geometry(first), _Followers.of(others)
     kernel, _ = _weights(first)
     shape = _after(geometry, x.shape, kernel.shape[-1])
-    if not _repays(first, kernel, math.prod(shape[:-1]), bool(norm)):
+    if not _beats_xla(first, kernel, math.prod(shape[:-1]), bool(norm)):
         return False
     if add and [other.shape for other in add.inputs] != [shape]:
         return False

@@ -4,6 +4,6 @@
 `builder` collects the nodes, and `file` puts a model's inputs and outputs around them.
 """
 
-from axonal.extras import require
+from axonal.core.extras import require
 
 require("onnx", "onnx")

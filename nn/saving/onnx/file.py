@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
 from axonal.nn.model import Model
 from axonal.nn.saving import container, symbolic
 from axonal.nn.saving.onnx import arithmetic, control, indexing, movement, products

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from axonal import ConfigError, DataError, data
-from axonal.data.table import delimited
+from axonal.data.table.read import delimited
 
 CLEAN = """day,ticker,price,note
 2024-01-02,T,17.25,café

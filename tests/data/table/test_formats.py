@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from axonal import AxonalWarning, ConfigError, DataError, data
-from axonal.data.table import delimited
+from axonal.data.table.read import delimited
 
 ROWS = {
     "day": [datetime(2024, 1, 2), datetime(2024, 1, 15), datetime(2024, 2, 3)],

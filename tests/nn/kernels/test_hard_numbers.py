@@ -29,7 +29,7 @@ from hard_numbers import (
 
 from axonal import data, nn, train
 from axonal.nn.execution import marks
-from axonal.nn.kernels import KERNELS, cpu, native
+from axonal.nn.kernels import KERNELS, native, xla
 from axonal.nn.kernels.native import fused_layers, library
 from axonal.nn.kernels.native.cross_entropy import cross_entropy
 from axonal.train.objective import blocks
@@ -185,7 +185,7 @@ def fit_running_statistics(case, samples):
 def test_a_kernel_is_about_as_accurate_as_the_plain_definition(name, instruction_sets, monkeypatch):
     case = (QUICK | SLOW)[name]
     is_native = case.kernel.startswith("native_")
-    monkeypatch.setitem(KERNELS, "cpu", native.KERNELS if is_native else cpu.KERNELS)
+    monkeypatch.setitem(KERNELS, "cpu", native.KERNELS if is_native else xla.KERNELS)
     monkeypatch.setattr(fused_layers, "_repays", lambda *_: case.kernel != "native_few_rows")
     comparison = Comparison(case.output, case.rows, case.mode, case.frozen)
     assert case.kernel in comparison.kernels

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from axonal import nn
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 
 RNG = np.random.default_rng(0)
 X = nn.Input("x", (None, "time", 8))

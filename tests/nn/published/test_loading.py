@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from axonal import AxonalWarning, data, nn, train
-from axonal.errors import CheckpointError, ConfigError, DataError
+from axonal.core.errors import CheckpointError, ConfigError, DataError
 
 LLAMA = {"model_type": "llama", "hidden_size": 4, "num_attention_heads": 2, "vocab_size": 5}
 LLAMA |= {"num_hidden_layers": 0, "tie_word_embeddings": True, "rms_norm_eps": 1e-9}

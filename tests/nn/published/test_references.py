@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from axonal import nn
-from axonal.errors import CheckpointError
+from axonal.core.errors import CheckpointError
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from axonal import nn
-from axonal.errors import CheckpointError, ConfigError, ShapeError
+from axonal.core.errors import CheckpointError, ConfigError, ShapeError
 
 MODEL = nn.Model(nn.Input("x", (None, 2)) >> nn.Dense(3, name="a") >> nn.Dense(1, False, name="b"))
 TENSORS = {

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from axonal import train
-from axonal.errors import AxonalWarning
+from axonal.core.errors import AxonalWarning
 from axonal.train.checkpoints import arrays, store
 
 

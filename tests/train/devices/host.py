@@ -12,7 +12,7 @@ import numpy as np
 from problem import X, Y, bytes_per_device, dataset, model, steering, trainer
 
 from axonal import AxonalWarning, data, nn, train
-from axonal.data import mapped
+from axonal.data.sources import memory_maps
 
 HEARTBEAT_SECONDS = 20
 INTERRUPTED = "hidden=[64, 32] back\\slash"
@@ -66,10 +66,10 @@ def results(host, folder):
         seen.setdefault("read", []).extend(ids.tolist())
         return read(arrays, gather, ids, size)
 
-    read, mapped.read = mapped.read, spy
+    read, memory_maps.read = memory_maps.read, spy
     on_disk = data.from_arrays(np.load(folder / "x.npy", mmap_mode="r"), Y).batch(8)
     both.fit(on_disk, weights=run.weights, **QUIET)
-    mapped.read = read
+    memory_maps.read = read
 
     def fail(data, **options):
         return caught(both.fit, data, 2, **{"weights": run.weights} | options, **QUIET)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from axonal import train
-from axonal.errors import ConfigError
+from axonal.core.errors import ConfigError
 
 
 @pytest.mark.parametrize(("steps", "epochs"), [(3, 1), (7, 2), (10, 2)])

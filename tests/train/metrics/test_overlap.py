@@ -6,7 +6,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import f1_score, jaccard_score
 
 from axonal import data, nn, train
-from axonal.errors import ShapeError
+from axonal.core.errors import ShapeError
 
 
 @pytest.mark.parametrize(("channels", "loss"), [(3, "dice_loss"), (1, "binary_dice_loss")])

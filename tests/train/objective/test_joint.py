@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from axonal import data, nn, train
-from axonal.errors import AxonalWarning, ConfigError, DataError, ShapeError
+from axonal.core.errors import AxonalWarning, ConfigError, DataError, ShapeError
 
 RNG = np.random.default_rng(0)
 X, LABELS, WEIGHT = RNG.normal(size=(11, 3)), RNG.integers(0, 2, 11), RNG.uniform(size=11)

@@ -7,16 +7,8 @@ import numpy as np
 import optax
 import pytest
 
-from axonal import (
-    AxonalWarning,
-    CheckpointError,
-    ConfigError,
-    DivergenceError,
-    data,
-    memory,
-    nn,
-    train,
-)
+from axonal import AxonalWarning, CheckpointError, ConfigError, DivergenceError, data, nn, train
+from axonal.core.hardware import memory
 from axonal.nn.saving import container
 from axonal.train.devices.placement import Placement
 from axonal.train.studies import epochs, groups, trial

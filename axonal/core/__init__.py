@@ -1,0 +1,1 @@
+"""What `nn`, `data` and `train` all stand on. It imports none of them."""

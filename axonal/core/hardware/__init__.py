@@ -1,0 +1,1 @@
+"""Devices and their memory, and why one may be missing."""

@@ -1,0 +1,56 @@
+"""How much memory a device has, and a short error when it runs out."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+import jax
+
+from axonal.core.errors import AxonalError, DeviceError
+from axonal.core.hardware import devices
+
+_EXHAUSTED = "RESOURCE_EXHAUSTED"
+
+
+def capacity(device: devices.Device) -> int | None:
+    """The bytes that JAX may use on a device, if that is known."""
+    if device.platform == "cpu":
+        known = hasattr(os, "sysconf")
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else None
+    limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
+    return limit
+
+
+def needed(compiled: jax.stages.Compiled) -> int:
+    """The bytes on one device of a program's arguments, results and temporary buffers."""
+    if (sizes := compiled.memory_analysis()) is None:
+        return 0
+    own = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return int(own + sizes.temp_size_in_bytes)
+
+
+def require_room(compiled: jax.stages.Compiled, device: devices.Device) -> None:
+    """Fail as a call would on a device that cannot swap, but before it consumes its arguments."""
+    if device.platform != "cpu" and (limit := capacity(device)) and needed(compiled) > limit:
+        raise jax.errors.JaxRuntimeError(_EXHAUSTED)
+
+
+def amount(count: float) -> str:
+    """A number of bytes, to three digits."""
+    unit = min(4, max(1, (int(count * 1.025).bit_length() - 1) // 10))
+    return f"{count / 1024**unit:.3g} {' KMGT'[unit]}iB"
+
+
+@contextlib.contextmanager
+def explaining(where: devices.DeviceSpec, advice: Callable[[], str]) -> Iterator[None]:
+    """Turn the device's lack of memory into a `DeviceError` that goes on with this advice."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        told = str(error)
+        if isinstance(error, AxonalError) or not (_EXHAUSTED in told or "Out of memory" in told):
+            raise
+        device = devices.resolve(where)[0]
+        has = f", of which it has {amount(limit)}" if (limit := capacity(device)) else ""
+        name = devices.describe([device])
+        raise DeviceError(f"{name} is out of memory{has}.\n{advice()}") from None

@@ -1,0 +1,84 @@
+"""Arrays on several devices: one mesh axis, along which rows and large arrays are divided."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from axonal.core.hardware.devices import Device
+
+T = TypeVar("T")
+Placeable = jax.Array | np.ndarray[Any, Any]
+AXIS = "devices"
+
+
+class Mesh:
+    """A line of devices. The compiler derives all communication from where arrays are said to be.
+
+    Attributes:
+        whole: The sharding by which every device holds all of an array.
+    """
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.size = len(devices)
+        # Not `jax.make_mesh`: under its explicit axes, indexing a table needs an annotation.
+        self._mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+        self.whole = NamedSharding(self._mesh, PartitionSpec())
+
+    def along(self, axis: int) -> NamedSharding:
+        """The sharding that gives each device a run of this axis."""
+        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, AXIS))
+
+    def take(self, array: Placeable) -> jax.Array:
+        """An array on these devices: as it is if it is on them already, and else whole on each."""
+        there = getattr(getattr(array, "sharding", None), "mesh", None) == self._mesh
+        return array if there and isinstance(array, jax.Array) else put(array, self.whole)
+
+    def split(self, batch: T) -> T:
+        """Within a trace, spread rows over the devices, whose number need not divide them."""
+        return jax.tree.map(lambda x: constrain(x, self.along(0)) if x.ndim else x, batch)  # type: ignore[no-any-return]
+
+    def by_rows(self, function: Callable[..., T], *arrays: jax.Array) -> T:
+        """Within a trace, have each device apply a function to its own rows."""
+        rows, spec = len(arrays[0]), PartitionSpec(AXIS)
+        if extra := -rows % self.size:
+            arrays = tuple(jnp.pad(x, [(0, extra), *[(0, 0)] * (x.ndim - 1)]) for x in arrays)
+        each = jax.shard_map(
+            function, mesh=self._mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        results: T = jax.tree.map(lambda y: y[:rows], each(*arrays))
+        return results
+
+
+def constrain(array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Tell the compiler where a traced array is. Op by op, an array stays where it is."""
+    traced = isinstance(array, jax.core.Tracer)
+    placed: jax.Array = jax.lax.with_sharding_constraint(array, sharding) if traced else array
+    return placed
+
+
+def put(array: Placeable, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Place an array. Across hosts each fills its own devices, and must give the same values."""
+    if sharding.is_fully_addressable or spans_hosts(array):
+        placed: jax.Array = jax.device_put(array, sharding)
+        return placed
+    if isinstance(array, jax.Array) and is_key(array):
+        words = put(jax.random.key_data(array), sharding)
+        placed = jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
+        return placed
+    # `device_put` would send the whole array to every other host, to compare.
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+
+def is_key(array: object) -> bool:
+    """Whether this is a typed random key, which NumPy cannot hold."""
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)  # type: ignore[attr-defined]
+
+
+def spans_hosts(array: object) -> bool:
+    """Whether some of an array's devices belong to another process."""
+    return isinstance(array, jax.Array) and not array.is_fully_addressable

@@ -1,0 +1,1 @@
+"""Random changes to training data, which run on the device."""

@@ -1,0 +1,1 @@
+"""Deciding what each column means from all of its values, and giving it that type."""

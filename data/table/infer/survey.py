@@ -1,0 +1,303 @@
+"""Deciding what each column means, from all of its values."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from axonal.core.errors import ConfigError, DataError, unknown
+from axonal.data.table.infer import dates, numbers
+from axonal.data.table.read.fragments import Fragment, Options, fold
+
+TRUTHS = pa.array(["true", "false"])
+_NANOSECOND_YEARS = range(1678, 2262)
+
+
+@dataclass
+class Times:
+    """What has been seen of a column's dates.
+
+    Attributes:
+        orders: By file, whether some date shows that the day comes first, or the month.
+        years: The years that have two digits, and `days` the first numbers of those dates.
+        year_first: Whether every date could also be read with the year first.
+        rising: The orders under which the distinct dates come from the earliest to the latest.
+        like_days: Among dates such as Jan-05, how much more often the month stays from one to
+            the next than the number does.
+        fine: Whether some time needs nanoseconds, and `far` whether one is beyond their range.
+    """
+
+    orders: dict[str, set[dates.Order]] = field(default_factory=lambda: defaultdict(set))
+    years: set[int] = field(default_factory=set)
+    days: set[int] = field(default_factory=set)
+    year_first: bool = True
+    rising: set[dates.Order] = field(default_factory=lambda: {"day", "month", "year"})
+    like_days: int = 0
+    fine: bool = False
+    far: bool = False
+
+    def note_range(self, times: Any) -> None:
+        ends = pc.min_max(pc.year(times.cast(pa.timestamp("us"), safe=False))).as_py().values()
+        self.far |= any(year is not None and year not in _NANOSECOND_YEARS for year in ends)
+
+    def doubts(self, name: str, first_year: int) -> Iterator[str]:
+        """Warnings about years of two digits."""
+        # A year changes less often than a day does.
+        if self.year_first and (len(self.days) < len(self.years) or self.rising == {"year"}):
+            yield (
+                f"Column {name!r} was read with the year last, but its dates could begin with "
+                "the year.\nGive the form, as in date_format='%y/%m/%d' or '%d/%m/%y'."
+            )
+        elif self.like_days > 0 and self.years <= set(range(1, 32)):
+            yield (
+                f"Column {name!r} was read as months and years, but its numbers could be days.\n"
+                f"Pass date_format='%b-%y' or '%b-%d', or types={{{name!r}: 'text'}}."
+            )
+        elif not dates.century_is_clear(self.years, first_year):
+            yield (
+                f"Column {name!r} has years of two digits, which were read as {first_year} to "
+                f"{first_year + 99}.\nWrite them with four digits or, if that is right, give "
+                "date_format=."
+            )
+
+
+@dataclass
+class Column:
+    """What has been seen of a column: its strings by kind, and its types in typed sources.
+
+    Attributes:
+        kind: "number", "text", "date" or "bool". Before the decision it may also be None, "time"
+            for a number or a date, or "value" for a number or a bool. A "copy" is not interpreted.
+        trained: How an encoding's training rows were read.
+        code: The first number with a leading zero, or too long for an integer.
+        quoted: The first number in a typed source's column of strings.
+        exact: For a copy, the types in which all of its strings would keep their value.
+    """
+
+    kind: str | None
+    trained: Mapping[str, Any]
+    date_format: str | None
+    counts: Counter[str] = field(default_factory=Counter)
+    types: set[Any] = field(default_factory=set)
+    times: Times = field(default_factory=Times)
+    whole: bool = True
+    code: str | None = None
+    quoted: str | None = None
+    exact: list[Any] = field(default_factory=lambda: [pa.int64(), pa.float64()])
+
+    @property
+    def periods(self) -> bool:
+        """Whether most of its dates are months or quarters, which may serve as categories."""
+        return 2 * self.counts["period"] > self.counts["date"]
+
+
+class Survey:
+    """Observes every fragment, then decides.
+
+    Args:
+        kinds: The kinds of columns that are known, as in `Column`.
+        trained: An encoding's entry for each column.
+        strict: Whether to refuse a column that could be numbers or codes, not keep it as text.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        kinds: Mapping[str, str] = {},
+        trained: Mapping[str, Mapping[str, Any]] = {},
+        *,
+        strict: bool = False,
+    ) -> None:
+        self.options, self.trained, self.strict = options, trained, strict
+        self.kinds = {fold(name): kind for name, kind in {**kinds, **options.types}.items()}
+        self.columns: dict[str, Column] = {}
+        self.marks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self.doubts: dict[str, None] = {}
+        self.rows: dict[str, int] = {}
+        self.empty = pa.array(["", *options.missing_values])
+
+    def observe(self, fragment: Fragment) -> None:
+        self.doubts.update(dict.fromkeys(fragment.doubts))
+        span = fragment.span
+        self.rows[span.file] = max(self.rows.get(span.file, 0), span.first + span.rows)
+        for name, array in fragment.columns.items():
+            if name not in self.columns:
+                self.columns[name] = self._new_column(name, fragment)
+            column = self.columns[name]
+            if array.type != pa.string():
+                column.types.add(pa.float64() if pa.types.is_decimal(array.type) else array.type)
+                if is_dated(array.type):
+                    column.times.note_range(array)
+                    column.times.fine |= pa.types.is_timestamp(array.type) and _fine(array)
+            elif column.kind == "copy":
+                # Beside another delimiter than a comma, a point may set apart thousands.
+                kinds = [k for k in column.exact if k == pa.int64() or fragment.delimiter == ","]
+                kinds = kinds if fragment.delimiter else []
+                column.exact = [k for k in kinds if numbers.exact(self.present(array), k)]
+            elif column.kind != "text" and len(array):
+                self._count(fragment, name)
+
+    def check_types(self) -> None:
+        """Raise if `types` names a column that was not read."""
+        read = set(map(fold, self.columns))
+        for name in self.options.types:
+            if fold(name) not in read:
+                raise ConfigError(f"types: {unknown('column', name, self.columns)}")
+
+    def decide(self) -> None:
+        for name, column in self.columns.items():
+            if column.kind == "value":
+                truths = column.counts["bool"] and not column.counts["number"]
+                column.kind = "bool" if truths else "number"
+            elif column.kind in (None, "time"):
+                column.kind = self._kind(name, column)
+
+    def marks_of_numbers(self, file: str) -> dict[str, set[str]]:
+        """The decimal marks that each column of numbers shows in a file, if any."""
+        marks = self.marks[file]
+        return {n: own for n, own in marks.items() if own and self.columns[n].kind == "number"}
+
+    def present(self, strings: Any) -> Any:
+        """Strings with null for the empty ones, and for the user's words for no value."""
+        return pc.if_else(pc.is_in(strings, self.empty), None, strings)
+
+    def clean(self, strings: Any) -> Any:
+        """Strings as floats if every one is a plainly written number, as most are; else None."""
+        floats = None if self.options.missing_values else numbers.cast(strings, pa.float64())
+        return None if floats is None or total(pc.is_nan(floats)) else floats
+
+    def _new_column(self, name: str, fragment: Fragment) -> Column:
+        trained = self.trained.get(name, {})
+        date_format = self.options.date_format or trained.get("date_format")
+        text = name in fragment.text and (self.strict or not is_dated(fragment.columns[name].type))
+        kind = self.kinds.get(fold(name)) or ("text" if text else None)
+        return Column("date" if kind == "time" and date_format else kind, trained, date_format)
+
+    def _count(self, fragment: Fragment, name: str) -> None:
+        column, file, strings = self.columns[name], fragment.span.file, fragment.columns[name]
+        if fragment.floats and total(pc.is_in(strings, pa.array(fragment.floats))):
+            self.marks[file][name].add(".")
+        if column.kind != "date" and self.clean(strings) is not None:
+            column.counts["number"] += len(strings) - strings.null_count
+            self._note_numbers(fragment, name, strings, pc.is_valid(strings))
+            marks = self.marks[file][name]
+            if not (column.whole or "." in marks or _all(numbers.matches(strings, ","))):
+                marks.add(".")
+            return
+        strings = self.present(strings)
+        values = numbers.without_missing(numbers.tidy(strings))
+        column.counts["NA"] += total(pc.equal(strings, "NA"))
+        if not (rest := len(values) - values.null_count):
+            return
+        if (times := dates.iso(values)) is not None:
+            column.counts["date"] += rest
+            column.times.note_range(times)
+            return
+        if column.kind != "date":
+            point, comma = numbers.matches(values, "."), numbers.matches(values, ",")
+            number = pc.or_(point, comma)
+            for mark, only in ((".", pc.and_not(point, comma)), (",", pc.and_not(comma, point))):
+                if total(only):
+                    self.marks[file][name].add(mark)
+            if found := total(number):
+                self._note_numbers(fragment, name, values, number)
+                column.counts["number"] += found
+                values, rest = pc.if_else(number, None, values), rest - found
+        if rest:
+            counts = {
+                "date": _count_dates(column, file, values),
+                "number": total(numbers.decorated(values)),
+                "bool": total(pc.is_in(pc.ascii_lower(values), TRUTHS)),
+            }
+            column.counts.update(counts, text=max(0, rest - sum(counts.values())))
+
+    def _note_numbers(self, fragment: Fragment, name: str, values: Any, number: Any) -> None:
+        column = self.columns[name]
+        if column.whole and not _all(pc.ascii_is_decimal(values)):
+            column.whole = not total(pc.match_substring_regex(values, "[eE.,iI]"))
+        if not column.code and total(code := numbers.codes(values)):
+            column.code = fragment.first(name, code)
+        if not column.quoted and fragment.delimiter is None and name not in fragment.from_path:
+            column.quoted = fragment.first(name, number)
+
+    def _kind(self, name: str, column: Column) -> str:
+        counts, time = column.counts, column.kind == "time"
+        if column.types:
+            dated = any(map(is_dated, column.types))
+            return "date" if dated else "bool" if column.types == {pa.bool_()} else "number"
+        kind = max(("number", "date", "bool", "text"), key=lambda kind: counts[kind])
+        if time:
+            return "number" if kind == "number" else "date"
+        if not counts[kind]:
+            return "text" if counts["NA"] else "number"
+        if kind == "bool" and counts["text"]:
+            return "text"
+        # A date is no feature, so there "2023Q3" is a category. So it is among other words.
+        if kind == "date" and column.periods:
+            return "text" if self.strict or counts["text"] or counts["number"] else "date"
+        doubt = column.code or column.quoted
+        if kind == "number" and doubt and not (self.strict and counts["text"] and not column.code):
+            if not self.strict or (column.code and column.quoted):
+                return "text"
+            raise DataError(
+                f"{doubt} could be a number or a code.\nSay which the column holds: "
+                f"types={{{name!r}: 'number'}} or types={{{name!r}: 'text'}}."
+            )
+        return kind
+
+
+def _count_dates(column: Column, file: str, strings: Any) -> int:
+    spelt, times = dates.spelt(strings, column.date_format), column.times
+    if not total(pc.is_valid(spelt.date["year"])):
+        return 0
+    readings = spelt.local("day"), spelt.local("month")
+    day, month = map(pc.is_valid, readings)
+    if total(pc.and_not(day, month)):
+        times.orders[file].add("day")
+    if total(pc.and_not(month, day)):
+        times.orders[file].add("month")
+    valid = pc.or_(day, month)
+    times.years |= spelt.short_years()
+    times.days |= spelt.short_years("day")
+    times.year_first &= _all(spelt.unclear)
+    if times.year_first:
+        by_order = {"day": readings[0], "month": readings[1], "year": spelt.local("year")}
+        times.year_first = by_order["year"].null_count == strings.null_count
+        times.rising = {order for order in times.rising if _rising(by_order[order])}
+    short = pc.and_(spelt.period, pc.equal(pc.binary_length(spelt.date["year"]), 2))
+    months, years = (spelt.date[part].filter(short) for part in ("month", "year"))
+    times.like_days += _repeats(months) - _repeats(years)
+    times.fine |= bool(pc.max(spelt.nanoseconds).as_py())
+    times.note_range(pc.coalesce(*readings))
+    column.counts["period"] += total(pc.and_(valid, spelt.period.take(spelt.rows)))
+    return total(valid)
+
+
+def _rising(times: Any) -> bool:
+    distinct = times.drop_null().unique()
+    return len(distinct) > 0 and not total(pc.less(distinct[1:], distinct[:-1]))
+
+
+def _repeats(values: Any) -> int:
+    return total(pc.equal(values[1:], values[:-1]))
+
+
+def is_dated(kind: Any) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def total(mask: Any) -> int:
+    """The number of true values."""
+    return int(mask.true_count)
+
+
+def _all(mask: Any) -> bool:
+    return bool(pc.all(mask).as_py())
+
+
+def _fine(times: Any) -> bool:
+    ticks = times.cast(pa.int64()).fill_null(0).to_numpy()
+    return times.type.unit == "ns" and bool((ticks % 1000).any())

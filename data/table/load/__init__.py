@@ -1,0 +1,1 @@
+"""From typed columns to encoded arrays."""

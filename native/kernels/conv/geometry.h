@@ -1,0 +1,59 @@
+// The sizes of a layer that slides a window over `(images, height, width, channels)`.
+#pragma once
+
+#include "../ranges.h"
+
+namespace axonal::INSTRUCTION_SET {
+
+// Output `o` reads input `o * stride + t * dilation - before` through tap `t`.
+struct Axis {
+  Index size, window, stride, dilation, before, outputs;
+};
+
+struct Plane {
+  Axis y, x;
+
+  static Plane read(const Call& call, std::string_view option) {
+    const Indices n = call.options(option, 12);
+    const Plane plane{{n[0], n[1], n[2], n[3], n[4], n[5]}, {n[6], n[7], n[8], n[9], n[10], n[11]}};
+    for (const Axis& axis : {plane.y, plane.x}) {
+      require(std::min({axis.size, axis.window, axis.stride, axis.dilation, axis.outputs}) > 0,
+              "a size, window, stride or dilation is 0");
+    }
+    return plane;
+  }
+
+  Index inputs() const { return y.size * x.size; }
+  Index outputs() const { return y.outputs * x.outputs; }
+  Index taps() const { return y.window * x.window; }
+};
+
+// A dense layer is a convolution over images of one pixel.
+struct Geometry {
+  Plane plane;
+  Index images, channels, filters;
+  bool depthwise;
+
+  explicit Geometry(const Call& call)
+      : plane(Plane::read(call, "windows")),
+        images(divide_up(call.rows("x"), plane.inputs())),
+        channels(call.size("x", -1)),
+        filters(call.size("kernel", -1)),
+        depthwise(call.flag("depthwise")) {
+    require(!depthwise || channels == filters, "a depthwise kernel needs a filter per channel");
+  }
+
+  const float* read_x(const Call& call) const {
+    return call.input("x", {images, plane.y.size, plane.x.size, channels});
+  }
+  const float* read_kernel(const Call& call) const {
+    return call.input("kernel", {plane.y.window, plane.x.window, depth(), filters});
+  }
+
+  Index depth() const { return depthwise ? 1 : channels; }
+  Index weights() const { return plane.taps() * depth() * filters; }
+  Index input_values() const { return plane.inputs() * channels; }
+  Index output_values() const { return plane.outputs() * filters; }
+};
+
+}  // namespace axonal::INSTRUCTION_SET

@@ -1,0 +1,50 @@
+// Fetching what a task will need next into the cache, while its products keep the core busy.
+#pragma once
+
+#include "../vectors.h"
+
+namespace axonal::INSTRUCTION_SET {
+
+class Prefetcher {
+ public:
+  // So many floats. With no start, it stands for nothing.
+  struct Span {
+    const float* start;
+    Index count;
+  };
+
+  // The calling thread's.
+  static Prefetcher& for_this_thread() {
+    static thread_local Prefetcher prefetcher;
+    return prefetcher;
+  }
+
+  // Queues ranges to prefetch during the next GEMM, in place of any earlier ones. A range is
+  // skipped if it would not fit in the cache beside the present work.
+  void schedule(std::initializer_list<Span> spans) {
+    Index room = kMostValues;
+    next_ = end_ = 0;
+    for (const Span& span : spans) {
+      if (span.start == nullptr || span.count > room || end_ == spans_.size()) continue;
+      room -= span.count;
+      spans_[end_++] = span;
+    }
+  }
+
+  // The next floats to fetch, or `idle` if all are fetched. They are never read.
+  const float* take(Index count, const float* idle) {
+    if (next_ == end_) return idle;
+    Span& span = spans_[next_];
+    const float* start = span.start;
+    span.count > count ? void(span = {start + count, span.count - count}) : void(++next_);
+    return start;
+  }
+
+ private:
+  static constexpr Index kMostValues = 80 << 10;
+
+  std::array<Span, 6> spans_{};
+  std::size_t next_ = 0, end_ = 0;
+};
+
+}  // namespace axonal::INSTRUCTION_SET

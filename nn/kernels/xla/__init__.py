@@ -1,0 +1,16 @@
+"""A CPU's kernels in JAX, for what the native ones do not cover or where those were not built."""
+
+from axonal.nn.kernels import blockwise
+from axonal.nn.kernels.xla import batch_norm, convolution, dense, folded_norm, gelu, lstm, pooling
+
+KERNELS = [
+    folded_norm.KERNEL,
+    blockwise.KERNEL,
+    convolution.TRAINING,
+    convolution.INFERENCE,
+    dense.KERNEL,
+    gelu.KERNEL,
+    lstm.KERNEL,
+    batch_norm.KERNEL,
+    pooling.KERNEL,
+]

@@ -1,0 +1,1 @@
+"""Rewrites of a model and its weights."""

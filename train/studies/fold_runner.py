@@ -1,0 +1,164 @@
+"""One fold's arrays on the device, and each trial's batch order."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from axonal.data import Batch
+from axonal.nn import Weights
+from axonal.nn.execution import sharing
+from axonal.nn.host_arrays import HostArray
+from axonal.train import totals as sums
+from axonal.train.fit import validation_feed
+from axonal.train.loop.device_loop import form_of
+from axonal.train.loop.evaluation import final_logs
+from axonal.train.loop.feed import Chunk, Feed
+from axonal.train.loop.resident_data import ResidentData
+from axonal.train.studies.epochs import BatchIndices, EpochInputs, EpochLoop, EpochOutputs
+from axonal.train.studies.trial import Trial
+from axonal.train.totals import Logs, Statistics
+
+T = TypeVar("T")
+
+# Beyond these, an epoch is too long for one call, and the host's part of it no longer counts.
+_MOST_IDS = {False: 1 << 16, True: 1 << 20}
+_MOST_VALUES = {False: 1 << 30, True: 1 << 35}
+
+
+class FoldRunner:
+    """Serves the members whose trainers share a program, on one fold."""
+
+    def __init__(self, trial: Trial, placed: ResidentData) -> None:
+        self._runner = trial.trainer.runner
+        self.program = program = self._runner.program
+        self._keeps_weights = trial.rules.patience is not None
+        self._training = Feed(trial.training, program, trains=True, placed=placed)
+        self._validation = validation_feed(trial.validation, program, trial.training, placed)
+        # The settings take turns with one seed, and so with its first weights and its order.
+        self._drawn: tuple[int | None, Weights | None] = None, None
+        self._ordered: tuple[Hashable, list[BatchIndices]] = None, []
+
+    @cached_property
+    def is_fused(self) -> bool:
+        """Whether its epochs run in the study's own loop. Otherwise a member goes through `fit`."""
+        placement, feeds = self.program.placement, (self._training, self._validation)
+        if placement.mesh or placement.hosts.count > 1 or not all(feed.arrays for feed in feeds):
+            return False
+        ids, _ = _one_epoch(self._training)[0]
+        if ids.size > _MOST_IDS[placement.runs_ahead]:
+            return False
+        return len(ids) * self.loop.step_values <= _MOST_VALUES[placement.runs_ahead]
+
+    @property
+    def arrays(self) -> tuple[Batch, Batch]:
+        """The training and the validation data on the device."""
+        return self._chunks[0][0].arrays, self._chunks[1][0].arrays
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Equal for runners of one program that the same compiled loop serves."""
+        chunks = [chunk for own in self._chunks for chunk in own]
+        reading = tuple((chunk.gather, chunk.augmentations) for chunk in chunks)
+        data = [[(chunk.arrays, chunk.ids, chunk.rows) for chunk in own] for own in self._chunks]
+        return form_of(data), reading, self._keeps_weights
+
+    @cached_property
+    def key(self) -> sharing.Key | None:
+        """Equal for runners of any program and study that the same compiled loop serves."""
+        loops = self._runner.training, self._runner.evaluation
+        keys = [each.key(own[0]) for each, own in zip(loops, self._chunks, strict=True)]
+        return sharing.joined(keys, EpochLoop, self.form)
+
+    @cached_property
+    def loop(self) -> EpochLoop:
+        """The traced loop."""
+        state = self.program.abstract_state
+        return self._shared(
+            EpochLoop, lambda: EpochLoop.of(self._runner, state, self._chunks, self._keeps_weights)
+        )
+
+    def compiled(self, inputs: EpochInputs, width: int) -> jax.stages.Compiled:
+        """The loop for a group of so many members."""
+        return self._shared(width, lambda: self.loop.compile(self.arrays, inputs, width))
+
+    def _shared(self, what: Hashable, make: Callable[[], T]) -> T:
+        own = self._runner.kept
+        if (self.form, what) not in own:
+            own[self.form, what] = sharing.shared(sharing.joined([self.key], what), make)
+        found: T = own[self.form, what]
+        return found
+
+    @property
+    def room(self) -> int:
+        """The most epochs in a call."""
+        chunk = self._chunks[0][0]
+        return min(self.loop.room, len(chunk.ids) // chunk.stop)
+
+    def begin(self, trial: Trial) -> None:
+        """Give a member its first state, as `fit` would."""
+        if trial.state is not None:
+            return
+        feed, (seed, weights) = self._training, self._drawn
+        state = trial.trainer.init(trial.seed, weights if seed == trial.seed else None)
+        state = self.program.with_scalers(state, feed.host_batches, feed.dataset.plain_encoding())
+        trial.state = self.program.placement.snapshot(state)
+        self._drawn = trial.seed, trial.state.weights
+
+    def inputs(self, trial: Trial, epochs: int) -> EpochInputs:
+        """A member's next epochs."""
+        assert trial.state
+        span = trial.seed, trial.epoch, epochs
+        if self._ordered[0] != span:
+            self._ordered = span, self._orders(trial, max(epochs, 1))
+        validation = [BatchIndices(c.ids, c.rows, np.int32(c.stop)) for c in self._chunks[1]]
+        numbers = trial.trainer.runner.program.numbers
+        return EpochInputs(numbers, trial.state, self._ordered[1], validation, np.int32(epochs))
+
+    def logs(self, outputs: EpochOutputs, epochs: int, told: set[str]) -> Iterator[Logs]:
+        """The logs of each epoch of a call."""
+        records = outputs.records
+        both = (sums.read_each(totals, epochs) for totals in (records.training, records.validation))
+        for epoch, (trained, measured) in enumerate(zip(*both, strict=True)):
+            scores = final_logs(self.program, self._with_samples(measured, outputs, epoch), told)
+            validation = {f"val_{name}": value for name, value in scores.items()}
+            yield final_logs(self.program, trained, told) | validation
+
+    def _with_samples(self, measured: Statistics, outputs: EpochOutputs, epoch: int) -> Statistics:
+        collected = sums.Collected()
+        for samples, chunk in zip(outputs.records.samples, self._chunks[1], strict=True):
+            if samples:
+                collected.add(jax.tree.map(lambda x: x[epoch], samples), 0, chunk.stop)
+        return collected.joined(measured)
+
+    def _orders(self, trial: Trial, epochs: int) -> list[BatchIndices]:
+        resident = trial.training.resident()
+        assert resident
+        numbers = range(trial.epoch, trial.epoch + epochs)
+        batched = [self._training.batched(resident.order(epoch)) for epoch in numbers]
+        parts = []
+        for chunk, own in zip(self._chunks[0], zip(*batched, strict=True), strict=True):
+            ids, rows = jax.tree.map(lambda *each: np.concatenate(each), *own)
+            whole = self._training.chunk(ids, rows, len(chunk.ids))
+            parts.append(BatchIndices(whole.ids, whole.rows, np.int32(chunk.stop)))
+        return parts
+
+    @cached_property
+    def _chunks(self) -> tuple[list[Chunk], list[Chunk]]:
+        """One epoch of each dataset, on the host, in arrays with the room that a call has."""
+        training, validation = _one_epoch(self._training), _one_epoch(self._validation)
+        room = max(1, _MOST_IDS[self.program.placement.runs_ahead] // training[0][0].shape[1])
+        return (
+            [self._training.chunk(ids, rows, room) for ids, rows in training],
+            [
+                self._validation.chunk(ids, rows, 1 << max(len(ids) - 1, 15).bit_length())
+                for ids, rows in validation
+            ],
+        )
+
+
+def _one_epoch(feed: Feed) -> list[tuple[HostArray, HostArray | None]]:
+    assert feed.resident
+    return feed.batched(feed.resident.order(0))
