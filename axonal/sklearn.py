@@ -14,13 +14,13 @@ import optax
 from numpy.typing import NDArray
 
 from axonal import data, nn, train
+from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.extras import require
 from axonal.core.hardware.devices import DeviceSpec
-from axonal.data.batch import whole
+from axonal.core.options import number, whole
 from axonal.predictor.features import features
 from axonal.predictor.predictor import Predictor
-from axonal.train.options import number
 
 base = require("sklearn.base", "sklearn")
 checks = require("sklearn.utils.validation", "sklearn")
@@ -91,14 +91,14 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
 
     def _table(self, X: Any, *, reset: bool) -> Any:
         """The features as a table with named columns, which keeps a dataframe's types."""
-        if not hasattr(X, "columns"):
+        if not frames.is_frame(X):
             try:
                 X = checks.check_array(X, ensure_all_finite="allow-nan", estimator=self)
             except ValueError as error:
                 error.add_note("An array holds numbers alone. For text, pass a dataframe.")
                 raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
-        if hasattr(X, "iloc"):  # Its index is no feature.
+        if frames.is_pandas(X):  # Its index is no feature.
             frame = X.set_axis(self._names(), axis=1).reset_index(drop=True)
             times = [name for name, dtype in frame.dtypes.items() if dtype.kind in "mM"]
             return frame.assign(**{n: _seconds(pa.array(frame[n])).to_pandas() for n in times})
@@ -118,7 +118,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         while any(stem in name for name in taken):
             stem += "_"
         targets = {stem: y} if y.ndim == 1 else {f"{stem}{i}": v for i, v in enumerate(y.T)}
-        if hasattr(table, "iloc"):
+        if frames.is_pandas(table):
             empty, table = list(table.columns[table.isna().all()]), table.assign(**targets)
         else:
             empty = [n for n in table.column_names if np.all(table[n].is_null(nan_is_null=True))]
@@ -134,7 +134,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         folds = rows.folds(min(max(members, _LEAST_FOLDS), len(y)), stratify=y.ndim == 1, seed=seed)
         model = nn.Model(self._body(features(rows)) >> nn.Block(*head), self.precision)
         number("learning_rate", self.learning_rate, 0)
-        number("weight_decay", self.weight_decay, 0, on=True)
+        number("weight_decay", self.weight_decay, 0, includes_low=True)
         optimizer = optax.adamw(self.learning_rate, weight_decay=self.weight_decay)
         trainer = train.Trainer(model, loss, optimizer, device=self.device)
         # About a hundred steps an epoch, within the sizes that suit a table.

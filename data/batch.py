@@ -3,14 +3,13 @@
 import dis
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from axonal.core import advice
-from axonal.core.errors import ConfigError, DataError, brief, columns
+from axonal.core.errors import DataError, brief, columns
 from axonal.core.extras import from_torch
 from axonal.core.guidance import WrongUnpacking
 from axonal.identity.digests import array_digest, digest
@@ -95,13 +94,6 @@ def portion(rows: int, share: tuple[int, int] | None) -> slice:
     return slice(index * size, (index + 1) * size)
 
 
-def whole(name: str, value: object, least: int = 1) -> int:
-    """Check that an option is an integer of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigError(f"{name} must be an integer of at least {least}, got {value!r}.")
-    return int(value)
-
-
 def as_array(value: Any, label: str) -> Array:
     """View a value as a numeric NumPy array with a row axis, keeping its dtype."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -177,11 +169,3 @@ def from_item(item: Any, where: str) -> Batch:
         found = "None" if item is None else f"{len(item)} items"
         raise DataError(f"{where}expected (x,), (x, y) or (x, y, weight), got {found}.")
     return as_batch(*(item if isinstance(item, tuple | list) else (item,)), where=where)
-
-
-def pair(name: str, value: Any) -> tuple[int, int]:
-    """A height and a width, from both or from one number."""
-    sides = (value, value) if isinstance(value, Real) else value
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
-        raise ConfigError(f"{name} is one number or (height, width), got {value!r:.60}.")
-    return whole(name, sides[0]), whole(name, sides[1])

@@ -12,8 +12,9 @@ import numpy as np
 from axonal.codecs.encoding import Encoding
 from axonal.core import guidance
 from axonal.core.errors import ConfigError, DataError, lookup
+from axonal.core.options import whole
 from axonal.data.augment.augmentation import Batched, OverBatch, Spatial
-from axonal.data.batch import Array, Batch, count, from_item, portion, take, whole
+from axonal.data.batch import Array, Batch, count, from_item, portion, take
 
 Share = tuple[int, int] | None
 Batches = Generator[Batch, None, None]

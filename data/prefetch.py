@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from axonal.data.batch import whole
+from axonal.core.options import whole
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """Weights: their initial values, and the check that they fit a graph and a policy."""
 
 import logging
-import numbers
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from flax import struct
 
 from axonal.codecs.encoding import Encoding, as_encoding
 from axonal.core.errors import ConfigError, PrecisionError, ShapeError, columns, listing
+from axonal.core.options import is_number
 from axonal.core.pickling import KeepsDtypes
 from axonal.nn import initializers
 from axonal.nn.graph.graph import Graph, Variables
@@ -92,13 +92,9 @@ def leaves(weights: Weights) -> Iterator[tuple[str, Any]]:
                 yield f"{part}.{layer}.{name}", leaf
 
 
-def check_seed(seed: object) -> int:
+def check_seed(seed: Any) -> int:
     """The seed as a plain integer."""
-    if (
-        isinstance(seed, bool)
-        or not isinstance(seed, numbers.Integral)
-        or not 0 <= int(seed) < 2**64
-    ):
+    if not is_number(seed, 0, 2**64 - 1, whole=True):
         raise ConfigError(f"seed must be a whole number from 0 up, but is {seed!r}.")
     return int(seed)
 

@@ -23,7 +23,7 @@ ORDER = {
         __main__
     """,
     "axonal.core": """
-        advice errors extras guidance locks atomic report figures pickling
+        advice errors options frames extras guidance locks atomic report figures pickling
         hardware
     """,
     "axonal.data": """
@@ -75,7 +75,7 @@ ORDER = {
         export foreign
     """,
     "axonal.train": """
-        state totals targets scores user_scores options progress provenance selection first_weights
+        state totals targets scores user_scores progress provenance selection first_weights
         display devices losses
         run metrics
         objective events

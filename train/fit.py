@@ -10,8 +10,8 @@ import jax
 from axonal.codecs import compare
 from axonal.core.errors import ConfigError, DataError, ShapeError, lookup
 from axonal.core.hardware import memory
+from axonal.core.options import whole
 from axonal.data import Batch, Dataset
-from axonal.data.batch import whole
 from axonal.data.sources.arrays_and_loaders import as_dataset
 from axonal.train import continuing, provenance
 from axonal.train.checkpoints import reading, store

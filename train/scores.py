@@ -1,8 +1,6 @@
 """The base classes of losses and metrics."""
 
 import dataclasses
-import math
-import numbers
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, dataclass_transform
@@ -153,14 +151,6 @@ class Metric(Score):
     def is_mean(self) -> bool:
         """Whether its statistics are the weighted mean of `__call__`."""
         return type(self).statistics is Metric.statistics
-
-
-def is_number(value: Any, low: float = 0, high: float = math.inf, *, whole: bool = False) -> bool:
-    """Whether an option is a finite number from `low` to `high`."""
-    kind: Any = numbers.Integral if whole else numbers.Real
-    if isinstance(value, bool) or not isinstance(value, kind):
-        return False
-    return math.isfinite(value) and bool(low <= value <= high)
 
 
 def weighted(values: Array, weight: Array | None) -> dict[str, Array]:

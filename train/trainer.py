@@ -14,8 +14,9 @@ from axonal.core import guidance, pickling
 from axonal.core.errors import ConfigError, warn
 from axonal.core.hardware import memory
 from axonal.core.hardware.devices import DeviceSpec
+from axonal.core.options import whole
 from axonal.data import Batch, Dataset
-from axonal.data.batch import from_item, whole
+from axonal.data.batch import from_item
 from axonal.data.sources.arrays_and_loaders import as_dataset
 from axonal.nn import Model, Weights
 from axonal.nn.execution import fit_scalers

@@ -162,11 +162,3 @@ def arrays(selection: Any) -> dict[str | None, list[str]]:
     """The columns of each array of the features or the target, by name; None if it has no name."""
     parts = selection if isinstance(selection, Mapping) else {None: selection}
     return {key: [part] if isinstance(part, str) else part for key, part in parts.items() if part}
-
-
-def column_names(value: object) -> list[str] | None:
-    """The columns of a pandas, Polars or Arrow table, if they are named by text."""
-    names = getattr(value, "column_names", None) or getattr(value, "columns", None)
-    names = [] if names is None or isinstance(value, Mapping) else list(names)
-    named = names and all(isinstance(name, str) for name in names)
-    return list(map(str, names)) if named and len(set(names)) == len(names) else None

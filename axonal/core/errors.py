@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -51,12 +50,21 @@ class DivergenceError(AxonalError):
         step: The number of steps that succeeded before the one that failed.
         layer: The first layer that gave a non-finite value or gradient, if one did.
         state: The last good training state.
+        problem: The message without what it says of that state.
     """
 
     def __init__(
-        self, message: str, *, step: int = 0, layer: str | None = None, state: Any = None
+        self,
+        message: str,
+        *,
+        step: int = 0,
+        layer: str | None = None,
+        state: Any = None,
+        caveat: str = "",
     ) -> None:
-        super().__init__(message)
+        about_state = f"\nThe last good state is this error's .state.{caveat}"
+        super().__init__(message if state is None else message + about_state)
+        self.problem = message
         self.step = step
         self.layer = layer
         self.state = state
@@ -108,13 +116,6 @@ def lookup(kind: str, name: object, table: Mapping[str, T]) -> T:
     if not isinstance(name, str) or name not in table:
         raise ConfigError(unknown(kind, name, table))
     return table[name]
-
-
-def above_zero(name: str, value: object) -> int:
-    """An option as a plain integer, or a `ConfigError` unless it is a whole number above 0."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ConfigError(f"{name} must be a whole number above 0, but is {value!r}.")
-    return int(value)
 
 
 def brief(error: BaseException) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from axonal import nn
 from axonal.codecs.encoding import Encoding, arrays
-from axonal.core import pickling
+from axonal.core import frames, pickling
 from axonal.core.errors import CheckpointError, ConfigError, DataError
 from axonal.core.extras import require
 from axonal.data import Dataset
@@ -247,7 +247,7 @@ class Predictor:
             return set(rows) == set(self.model.graph.inputs) and not columns <= set(rows)
         first = rows[0] if isinstance(rows, list | tuple) and rows else rows
         if self.encoding:
-            frame = any(hasattr(type(first), name) for name in ("columns", "collect", "iloc"))
+            frame = frames.is_frame(first) or frames.is_pandas(first)
             return not frame and (
                 hasattr(first, "shape") or (isinstance(first, list) and bool(first))
             )

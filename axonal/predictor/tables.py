@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.extras import require
 from axonal.nn.host_arrays import HostArray
@@ -97,7 +98,7 @@ def spread(answers: Any, usable: HostArray) -> Any:
 
 def own_columns(rows: object) -> Sequence[str]:
     """The names of a frame's columns, which `like` can copy as they are."""
-    if _library(rows) is None or hasattr(type(rows), "collect"):
+    if frames.library(rows) is None or frames.is_lazy(rows):
         return ()
     return list(getattr(rows, "column_names", None) or rows.columns)  # type: ignore[attr-defined]
 
@@ -108,7 +109,7 @@ def like(rows: Any, table: Any, keep: Sequence[str] = (), *, aligned: bool = Tru
     Args:
         aligned: Whether it has a row for each of theirs, and so takes their index.
     """
-    library = _library(rows)
+    library = frames.library(rows)
     if library is None or library == "pyarrow":
         return beside({name: rows[name] for name in keep}, table)
     names = [_apart(name, table.column_names) for name in keep]
@@ -120,13 +121,6 @@ def like(rows: Any, table: Any, keep: Sequence[str] = (), *, aligned: bool = Tru
     for position, (name, new) in enumerate(zip(keep, names, strict=True)):
         frame.insert(position, new, rows[name].array)
     return frame.set_axis(rows.index) if aligned else frame
-
-
-def _library(rows: object) -> str | None:
-    if not any(hasattr(type(rows), name) for name in ("columns", "collect")):
-        return None
-    libraries = (kind.__module__.partition(".")[0] for kind in type(rows).__mro__)
-    return next((name for name in libraries if name in ("pandas", "polars", "pyarrow")), None)
 
 
 def _apart(name: str, answers: Sequence[str]) -> str:

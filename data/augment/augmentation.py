@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from axonal.codecs.encoding import Encoding, at_size
 from axonal.core.errors import ConfigError, ShapeError, lookup
-from axonal.data.batch import Batch, whole
+from axonal.core.options import is_number, whole
+from axonal.data.batch import Batch
 
 Augmentation = Callable[[Any, Any, Any], tuple[Any, Any]]
 
@@ -51,7 +52,7 @@ def random_crop(
 
 def chance(probability: float) -> float:
     """A checked probability."""
-    if not (isinstance(probability, Real) and 0 <= float(probability) <= 1):
+    if not is_number(probability, 0, 1):
         raise ConfigError(f"probability must lie between 0 and 1, got {probability!r}.")
     return float(probability)
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from axonal.codecs.encoding import Encoding, at_size
 from axonal.core.errors import ConfigError, ShapeError
+from axonal.core.options import is_number, pair
 from axonal.data.augment.augmentation import Augmentation, Spatial, chance, need_axes
-from axonal.data.batch import pair
 
 Range: TypeAlias = tuple[float, float]
 _ATTEMPTS = 10
@@ -81,7 +81,7 @@ def random_erasing(
         value: What fills it. By default, the image's mean colour.
         input: The input to change, where there are several.
     """
-    if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+    if value is not None and not is_number(value, -math.inf):
         raise ConfigError(f"value must be a number or None, got {value!r:.60}.")
     fill = None if value is None else float(value)
     return _Erasing(input, False, chance(probability), *_box_ranges(scale, ratio), fill)

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from axonal.core.errors import ConfigError, DataError, ShapeError
+from axonal.core.options import number, whole
 from axonal.data.augment.augmentation import OverBatch, chance, chosen_input
 from axonal.data.augment.images import as_floats, inside, restored
-from axonal.data.batch import Batch, whole
+from axonal.data.batch import Batch
 
 VALUES = 0  # In place of a number of classes: the target is mixed as it is.
 _SHARES = 1024  # The quantiles of the Beta distribution among which a share is drawn.
@@ -59,8 +59,7 @@ def cutmix(
 def _checked(
     alpha: float, probability: float, classes: int | None
 ) -> tuple[float, float, tuple[tuple[str | None, int], ...]]:
-    if not (isinstance(alpha, Real) and 0 < float(alpha) < math.inf):
-        raise ConfigError(f"alpha must be a number above 0, got {alpha!r:.60}.")
+    number("alpha", alpha, 0)
     known = () if classes is None else ((None, whole("classes", classes, 2)),)
     return float(alpha), chance(probability), known
 

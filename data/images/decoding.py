@@ -10,7 +10,8 @@ import numpy as np
 
 from axonal.core.errors import ConfigError, DataError, brief, lookup
 from axonal.core.extras import require
-from axonal.data.batch import Array, pair, whole
+from axonal.core.options import pair, whole
+from axonal.data.batch import Array
 
 # Pillow knows many more, and would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")

@@ -17,7 +17,8 @@ from axonal.codecs.encoding import (
     of_images,
 )
 from axonal.core.errors import ConfigError, DataError, unknown
-from axonal.data.batch import Array, Batch, pair, whole
+from axonal.core.options import pair, whole
+from axonal.data.batch import Array, Batch
 from axonal.data.dataset import Batches, Batching, Dataset, Share
 from axonal.data.images import image_files
 from axonal.data.images.decoding import Decoder

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from axonal.codecs.encoding import Encoding
+from axonal.core import frames
 from axonal.core.atomic import local
 from axonal.core.errors import DataError, brief, listing, warn
 
@@ -38,8 +39,7 @@ def is_table(source: Any) -> bool:
         return not _IMAGE.search(os.fspath(source)) and local(source).is_file()
     if isinstance(source, list | tuple):
         return any(isinstance(item, Mapping) for item in source[:1])
-    named = any(hasattr(type(source), name) for name in ("columns", "collect"))
-    return named or isinstance(source, Mapping)
+    return frames.is_frame(source) or isinstance(source, Mapping)
 
 
 def find(source: Any, *, classes: bool, quiet: bool = False) -> Files:

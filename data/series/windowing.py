@@ -10,7 +10,8 @@ import numpy as np
 
 from axonal.core.errors import ConfigError, DataError, brief, lookup
 from axonal.core.extras import require
-from axonal.data.batch import Array, Batch, count, each, place, whole
+from axonal.core.options import whole
+from axonal.data.batch import Array, Batch, count, each, place
 from axonal.data.dataset import Batching, Cut, Folding
 from axonal.data.folds import Pairs, walk_forward
 from axonal.data.series.frequency import Frequency

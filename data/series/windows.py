@@ -9,8 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from axonal.codecs.encoding import as_encoding
+from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError, warn
-from axonal.data.batch import Array, Batch, as_array, as_batch, count, each, whole
+from axonal.core.options import whole
+from axonal.data.batch import Array, Batch, as_array, as_batch, count, each
 from axonal.data.dataset import Dataset
 from axonal.data.series.frequency import Frequency
 from axonal.data.series.windowing import Window, Windows, check_choices
@@ -95,8 +97,11 @@ def windows(
                 "windows over an array take only features, target, stride and per_step.\n"
                 "For the other options, pass a table or a dict of columns."
             )
-        dated = hasattr(getattr(source, "index", None), "day_of_week")  # A pandas Series.
-        if dated and time is None and not source.index.is_monotonic_increasing:
+        if (
+            frames.has_time_index(source)
+            and time is None
+            and not source.index.is_monotonic_increasing
+        ):
             warn(
                 "The series is not in the order of its dates, and windows take it as it comes.\n"
                 "Pass series.sort_index(), or time=False to keep its order."
@@ -165,9 +170,8 @@ def _window(length: int | None, horizon: Any, per_step: bool, form: Mapping[str,
 
 def _is_table(source: Any) -> bool:
     first = source[0] if isinstance(source, list | tuple) and source else source
-    frame = any(hasattr(type(source), name) for name in ("columns", "collect"))
     records = first is not source and isinstance(first, Mapping)
-    return frame or records or isinstance(first, str | os.PathLike)
+    return frames.is_frame(source) or records or isinstance(first, str | os.PathLike)
 
 
 def _over_arrays(source: Any, window: Window, stride: int, features: Any, target: Any) -> Windows:

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from axonal.codecs import compare
-from axonal.codecs.encoding import Encoding, column_names, of_names
+from axonal.codecs.encoding import Encoding, of_names
+from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.guidance import guided
 from axonal.data.batch import Array, as_batch, count, each, from_item, portion, take
@@ -52,8 +53,10 @@ def _names(batch: object) -> Encoding | None:
 def _columns(value: object) -> object:
     """The column names of a dataframe, or of each one in a dict."""
     if isinstance(value, Mapping):
-        return {key: names for key, part in value.items() if (names := column_names(part))} or None
-    return column_names(value)
+        return {
+            key: names for key, part in value.items() if (names := frames.column_names(part))
+        } or None
+    return frames.column_names(value)
 
 
 def from_generator(factory: Callable[[], Iterable[Any]], *, iid: bool = False) -> Dataset:
@@ -91,7 +94,7 @@ def as_dataset(source: Any) -> Dataset:
     if isinstance(source, Iterator):
         raise DataError(_ONE_SHOT)
     kind, fix = type(source).__name__, None
-    if isinstance(source, str | os.PathLike) or hasattr(source, "columns"):
+    if isinstance(source, str | os.PathLike) or frames.is_frame(source):
         fix = "data.from_table(source, features, target).batch(32)"
     elif hasattr(source, "shape") or isinstance(source, Mapping):
         fix = "data.from_arrays(x, y).batch(32)"

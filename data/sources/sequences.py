@@ -8,16 +8,8 @@ from typing import Any
 import numpy as np
 
 from axonal.core.errors import ConfigError, DataError
-from axonal.data.batch import (
-    Array,
-    Batch,
-    as_array,
-    as_batch,
-    checksum,
-    portion,
-    take,
-    whole,
-)
+from axonal.core.options import whole
+from axonal.data.batch import Array, Batch, as_array, as_batch, checksum, portion, take
 from axonal.data.dataset import Batches, Batching, Cut, Dataset, Folding, Share, Source
 from axonal.data.folds import deal
 from axonal.data.splits import divide, expand, need_both, row_keys

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.codecs.encoding import Encoding, arrays, column_names
+from axonal.codecs.encoding import Encoding, arrays
+from axonal.core import frames
 from axonal.core.errors import DataError, ShapeError, listing, unknown, warn
 from axonal.nn import host_arrays
 from axonal.nn.execution.compiler import Inputs, entry_dtype
@@ -56,7 +57,7 @@ class Boundary:
         named, trained = self.by_name(inputs), arrays(encoding["features"])
         for name, frame in named.items():
             wanted = trained.get(name, trained.get(None) if len(named) == 1 else None)
-            found = column_names(frame)
+            found = frames.column_names(frame)
             own = found or [getattr(frame, "name", "")]  # A series has one name.
             if text := [c for c in wanted or () if c in own and c in encoding["vocabularies"]]:
                 warn(
@@ -73,7 +74,7 @@ class Boundary:
                     raise DataError(f"{problem}, and the table lacks {absent[0]!r}.\n{fix}")
                 warn(f"{problem}, and takes {listing(map(repr, found))} in their place.\n{fix}")
             else:
-                named[name] = frame[wanted] if hasattr(frame, "iloc") else frame.select(wanted)
+                named[name] = frame[wanted] if frames.is_pandas(frame) else frame.select(wanted)
         return named
 
     def on_host(

@@ -19,6 +19,7 @@ from axonal.codecs.encoding import Encoding
 from axonal.core.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
 from axonal.core.hardware import devices, memory
 from axonal.core.hardware.mesh import Mesh, spans_hosts
+from axonal.core.options import whole
 from axonal.identity.facts import Facts, describe
 from axonal.nn import weights as _weights
 from axonal.nn.execution import compiler, fit_scalers, sharing
@@ -112,11 +113,9 @@ class Prediction:
         """See `Model.predict`."""
         if mode not in MODES:
             raise ConfigError(unknown("mode", mode, MODES))
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise ConfigError(f"batch_size must be a whole number above 0, but is {batch_size!r}.")
+        size = whole("batch_size", batch_size)
         if plan is not None:
             check_plan(plan, self._graph, "inference")
-        size = int(batch_size)
         if not self._graph.mixes_rows_in_inference:
             size = 1 << (size.bit_length() - 1)  # So that only the last batch needs padding.
         eager = mode == "eager" or jax.config.jax_disable_jit  # type: ignore[attr-defined]

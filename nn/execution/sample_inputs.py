@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from axonal.core.errors import ConfigError, ShapeError, listing, unknown
+from axonal.core.options import whole
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.index_bounds import Bound, consumed_masks
@@ -29,8 +30,7 @@ def input_shapes(
     for axis, size in [*sizes.items(), (None, batch_size)]:
         if axis is not None and axis not in axes:
             raise ConfigError(unknown("axis", axis, sorted(axes)))
-        if not isinstance(size, int | np.integer) or size < 1:
-            raise ConfigError(f"{axis or 'batch_size'} must be at least 1, but is {size!r}.")
+        whole(axis or "batch_size", size)
 
     def shapes(length: int) -> dict[str, tuple[int, ...]]:
         known: dict[str | None, int] = {axis: sizes.get(axis, length) for axis in axes}

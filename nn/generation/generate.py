@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.core.errors import ConfigError, DataError, ShapeError, above_zero
+from axonal.core.errors import ConfigError, DataError, ShapeError
 from axonal.core.guidance import guided
 from axonal.core.hardware import memory
+from axonal.core.options import whole
 from axonal.identity.facts import describe
 from axonal.nn import host_arrays
 from axonal.nn.execution import fit_scalers, sharing
@@ -60,7 +61,7 @@ def generate(
     """
     check_pair("generate", model, weights)
     fit_scalers.require_fitted(model.graph, weights)
-    steps = above_zero("steps", steps)
+    steps = whole("steps", steps)
     sampling, seed = Sampling(temperature, top_k, top_p), check_seed(seed)
     weights = on_device(weights, model.precision)
     leaves = jax.tree.leaves(weights) or [jax.numpy.zeros(())]

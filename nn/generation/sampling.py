@@ -1,12 +1,11 @@
 """From scores to the next id. It is NumPy, so that no setting compiles anything."""
 
 import dataclasses
-import math
-import numbers
 
 import numpy as np
 
 from axonal.core.errors import ConfigError, warn
+from axonal.core.options import is_number, number, whole
 from axonal.nn.host_arrays import HostArray
 
 _ROUNDING = 0.01  # Of a sum of probabilities in half precision.
@@ -22,11 +21,10 @@ class Sampling:
 
     def __post_init__(self) -> None:
         temperature, k, p = self.temperature, self.top_k, self.top_p
-        if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
-            raise ConfigError(f"temperature must be a number from 0 up, but is {temperature!r}.")
-        if k is not None and not (isinstance(k, numbers.Integral) and int(k) > 0):
-            raise ConfigError(f"top_k must be a whole number above 0, but is {k!r}.")
-        if p is not None and not (isinstance(p, numbers.Real) and 0 < float(p) <= 1):
+        number("temperature", temperature, 0, includes_low=True)
+        if k is not None:
+            whole("top_k", k)
+        if p is not None and not (is_number(p, 0, 1) and p > 0):
             raise ConfigError(f"top_p must be above 0 and at most 1, but is {p!r}.")
         if not temperature and (k or 1, p or 1) != (1, 1):
             warn(

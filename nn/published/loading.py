@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from axonal.codecs import encoding
-from axonal.core.errors import CheckpointError, ConfigError, ShapeError, above_zero, listing
+from axonal.core.errors import CheckpointError, ConfigError, ShapeError, listing
 from axonal.core.guidance import guided
+from axonal.core.options import whole
 from axonal.nn import initializers
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.model import Model
@@ -54,7 +55,7 @@ def pretrained(
         revision: A branch, tag or commit on the hub.
     """
     policy = Precision.of(precision)
-    classes = None if classes is None else above_zero("classes", classes)
+    classes = None if classes is None else whole("classes", classes)
     source = hub.Source(name_or_folder, revision)
     if (config := _settings(source, hub.CONFIG)) is None:
         raise CheckpointError(f"cannot load {source.name}: it has no {hub.CONFIG}.")

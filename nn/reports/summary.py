@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from axonal.core.errors import ConfigError
+from axonal.core.options import whole
 from axonal.core.report import Report, Table, size
 from axonal.nn import weights
 from axonal.nn.graph.graph import Graph
@@ -137,8 +137,8 @@ def summarize(
     graph: Graph, precision: Precision, batch_size: int | None, frozen: Collection[str] = ()
 ) -> Summary:
     """Describe a graph, from its declarations alone."""
-    if batch_size is not None and (not hasattr(batch_size, "__index__") or batch_size < 1):
-        raise ConfigError(f"batch_size must be a whole number above 0, but is {batch_size!r}.")
+    if batch_size is not None:
+        whole("batch_size", batch_size)
 
     def shape(node: Node) -> Shape:
         return tuple(batch_size if size is None else size for size in node.shape)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from axonal.core.errors import ConfigError, above_zero, listing
+from axonal.core.errors import ConfigError, listing
+from axonal.core.options import whole
 from axonal.nn import weights as _weights
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph
@@ -44,7 +45,7 @@ def add_lora(
         alpha: By default the rank, which makes the factor 1.
     """
     check_pair("add_lora", model, weights)
-    graph, rank = model.graph, above_zero("rank", rank)
+    graph, rank = model.graph, whole("rank", rank)
     if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
         raise ConfigError(f"alpha must be a number above 0, but is {alpha!r}.")
     adapters: dict[Layer, tuple[Layer, ...]] = {

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeVar
 
 from axonal.core.errors import ConfigError, lookup, unknown
-from axonal.data.batch import whole
+from axonal.core.options import number, whole
 from axonal.train.events.event import Event
-from axonal.train.options import number
 
 EVENTS = ("run_start", "epoch_start", "step", "epoch_end", "run_end", "interrupt", "close")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from axonal.core.errors import CheckpointError
 from axonal.core.guidance import guided
-from axonal.data.batch import whole
+from axonal.core.options import whole
 from axonal.train.checkpoints import contents, store
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic

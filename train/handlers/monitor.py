@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Literal
 
 from axonal.core.errors import ConfigError, lookup, unknown
+from axonal.core.options import number
 from axonal.train.events.event import Event
 from axonal.train.handlers.validate import Validate
-from axonal.train.options import number
 from axonal.train.progress import Memory
 
 Mode = Literal["min", "max"] | None
@@ -27,7 +27,7 @@ class Monitor:
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
-        number("min_delta", self.min_delta, 0, on=True)
+        number("min_delta", self.min_delta, 0, includes_low=True)
         if not isinstance(self.name, str):
             raise ConfigError(
                 f"monitor is the name of a log, such as 'val_loss', not {self.name!r}."

@@ -11,13 +11,12 @@ import numpy as np
 
 from axonal.core.errors import ConfigError, warn
 from axonal.core.guidance import guided
+from axonal.core.options import number, whole
 from axonal.core.report import printable
-from axonal.data.batch import whole
 from axonal.nn.precision import is_float
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
-from axonal.train.options import number
 from axonal.train.progress import Memory
 
 _AVERAGE = "average_"
@@ -170,7 +169,7 @@ class ReduceOnPlateau(_Periodic):
 
     def __post_init__(self) -> None:
         number("factor", self.factor, 0, 1)
-        number("min_scale", self.min_scale, 0, 1, on=True)
+        number("min_scale", self.min_scale, 0, 1, includes_low=True)
         whole("patience", self.patience, 0)
         whole("cooldown", self.cooldown, 0)
         check_periods(self)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from axonal.core.errors import ConfigError
-from axonal.data.batch import whole
+from axonal.core.options import whole
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, Stage
 

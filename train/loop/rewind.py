@@ -120,8 +120,8 @@ class Rewind:
             local, seen = placement.release((state, self._loops.batch(state, chunk, good)))
             layer, cause = self._program.diagnose(local, *seen)
         return DivergenceError(
-            f"training diverged at {where}: {cause}\nThe last good state is this error's .state."
-            + self._caveat(lacking),
+            f"training diverged at {where}: {cause}",
+            caveat=self._caveat(lacking),
             step=step,
             layer=layer,
             state=placement.release(at_position(state, self._program, call.epoch, batch)),

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from axonal.core.options import is_number
 from axonal.train import targets
-from axonal.train.scores import BuiltIn, Loss, is_number
+from axonal.train.scores import BuiltIn, Loss
 from axonal.train.targets import Dims, Target
 
 

@@ -7,9 +7,10 @@ import optax
 from jax import Array
 
 from axonal.core.errors import ShapeError
+from axonal.core.options import is_number
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
-from axonal.train.scores import SOFTMAX, BuiltIn, Loss, is_number, library
+from axonal.train.scores import SOFTMAX, BuiltIn, Loss, library
 from axonal.train.targets import Dims, Target
 
 

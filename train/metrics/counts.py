@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from axonal.core.options import is_number
 from axonal.train.metrics.decisions import Classifying, Deciding, spoilt
-from axonal.train.scores import is_number, library, share
+from axonal.train.scores import library, share
 from axonal.train.targets import Dims, Target
 
 

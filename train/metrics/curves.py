@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.core.options import is_number
 from axonal.train import targets
 from axonal.train.metrics.counts import Averaged
 from axonal.train.metrics.decisions import spoilt
-from axonal.train.scores import Metric, is_number, library, share
+from axonal.train.scores import Metric, library, share
 from axonal.train.totals import Samples, Statistics
 
 # Bins are even in asinh(logit) from -50 to 50: finest near 0, yet confident scores stay apart.

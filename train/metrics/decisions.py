@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.core.errors import ConfigError, ShapeError
+from axonal.core.options import is_number
 from axonal.nn.kernels.xla.barriers import barrier
 from axonal.nn.layer import Layer
 from axonal.train import targets
-from axonal.train.scores import SIGMOID, SOFTMAX, BuiltIn, Metric, Task, is_number
+from axonal.train.scores import SIGMOID, SOFTMAX, BuiltIn, Metric, Task
 from axonal.train.targets import Dims, Target
 
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.core.errors import ConfigError, listing
+from axonal.core.options import is_number
 from axonal.train import targets
 from axonal.train.losses.regression import Quantile
 from axonal.train.metrics.errors import R2, RMSE, LossMetric
-from axonal.train.scores import BuiltIn, Loss, Metric, is_number
+from axonal.train.scores import BuiltIn, Loss, Metric
 from axonal.train.targets import Dims, Target
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from axonal.core.errors import AxonalError, ConfigError
+from axonal.core.options import is_number
 from axonal.nn.execution.result import Result, spoil
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.host_arrays import HostArray
@@ -19,7 +20,7 @@ from axonal.nn.scope import spread_masks
 from axonal.train.metrics import quantiles
 from axonal.train.objective import logits
 from axonal.train.objective.scored_batch import View
-from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, is_number, weighted
+from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, weighted
 from axonal.train.targets import Dims, Target, lead
 from axonal.train.totals import Statistics
 

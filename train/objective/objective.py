@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.core.errors import ConfigError, DataError, listing, unknown
+from axonal.core.options import is_number
 from axonal.data import Batch
 from axonal.identity.facts import Facts, describe
 from axonal.nn import Model, Weights
@@ -25,7 +26,7 @@ from axonal.train.objective import blocks, fused_loss
 from axonal.train.objective.heads import Head, Reading, Term
 from axonal.train.objective.joint import Joint, JointLoss
 from axonal.train.objective.penalties import Penalty
-from axonal.train.scores import Metric, is_number, library, mean, share, weighted
+from axonal.train.scores import Metric, library, mean, share, weighted
 from axonal.train.totals import Logs, Statistics
 
 EXTRA, PENALTY = "extra_loss", "penalty"

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.core.errors import ConfigError, unknown
+from axonal.core.options import is_number
 from axonal.nn.graph.graph import Graph
-from axonal.train.scores import is_number
 
 _MATRICES = ("kernel", "embedding")
 

@@ -63,8 +63,7 @@ def bad_last_update(state: TrainState) -> DivergenceError:
     """The error for an epoch's last accumulated update, given the state before it."""
     return DivergenceError(
         f"training diverged at step {int(state.step)}, at the end of an epoch: the accumulated "
-        f"gradients are finite, but the update is not.\n{_USUAL}\n"
-        "The last good state is this error's .state.",
+        f"gradients are finite, but the update is not.\n{_USUAL}",
         step=int(state.step),
         state=state,
     )

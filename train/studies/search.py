@@ -13,8 +13,8 @@ import numpy as np
 
 from axonal.core import guidance
 from axonal.core.errors import CheckpointError, ConfigError, brief, listing, unknown, warn
+from axonal.core.options import whole
 from axonal.data import Dataset
-from axonal.data.batch import whole
 from axonal.identity.differences import differences
 from axonal.nn.weights import check_seed
 from axonal.train.checkpoints import lock, store

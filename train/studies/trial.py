@@ -119,8 +119,7 @@ class Trial:
 
     def fail(self, error: DivergenceError) -> None:
         """End in this error, less its state and its traceback, which would hold arrays."""
-        told = "\n".join(line for line in str(error).splitlines() if "error's .state" not in line)
-        self._end(None, DivergenceError(told, step=error.step, layer=error.layer))
+        self._end(None, DivergenceError(error.problem, step=error.step, layer=error.layer))
 
     def _end(self, run: Run | None, error: DivergenceError | None) -> None:
         self.member = Member(dict(self.params), self.fold, self.seed, run, error)

@@ -11,11 +11,10 @@ import optax
 
 from axonal.core import figures
 from axonal.core.errors import ConfigError, DivergenceError
-from axonal.data.batch import whole
+from axonal.core.options import number, whole
 from axonal.nn import Weights
 from axonal.train.events.event import Event
 from axonal.train.events.handler import on
-from axonal.train.options import number
 from axonal.train.trainer import Trainer
 
 if TYPE_CHECKING:

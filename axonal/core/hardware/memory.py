@@ -9,7 +9,9 @@ import jax
 from axonal.core.errors import AxonalError, DeviceError
 from axonal.core.hardware import devices
 
-_EXHAUSTED = "RESOURCE_EXHAUSTED"
+
+class _NoRoom(MemoryError):
+    """A program that needs more memory than its device has."""
 
 
 def capacity(device: devices.Device) -> int | None:
@@ -32,7 +34,7 @@ def needed(compiled: jax.stages.Compiled) -> int:
 def require_room(compiled: jax.stages.Compiled, device: devices.Device) -> None:
     """Fail as a call would on a device that cannot swap, but before it consumes its arguments."""
     if device.platform != "cpu" and (limit := capacity(device)) and needed(compiled) > limit:
-        raise jax.errors.JaxRuntimeError(_EXHAUSTED)
+        raise _NoRoom
 
 
 def amount(count: float) -> str:
@@ -46,11 +48,16 @@ def explaining(where: devices.DeviceSpec, advice: Callable[[], str]) -> Iterator
     """Turn the device's lack of memory into a `DeviceError` that goes on with this advice."""
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        told = str(error)
-        if isinstance(error, AxonalError) or not (_EXHAUSTED in told or "Out of memory" in told):
+    except (_NoRoom, jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (isinstance(error, _NoRoom) or _is_xla_out_of_memory(error)):
             raise
         device = devices.resolve(where)[0]
         has = f", of which it has {amount(limit)}" if (limit := capacity(device)) else ""
         name = devices.describe([device])
         raise DeviceError(f"{name} is out of memory{has}.\n{advice()}") from None
+
+
+def _is_xla_out_of_memory(error: Exception) -> bool:
+    """XLA has no class for this error, so only its text tells."""
+    signs = ("RESOURCE_EXHAUSTED", "Out of memory")
+    return not isinstance(error, AxonalError) and any(sign in str(error) for sign in signs)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
 from axonal.codecs.encoding import Encoding
 from axonal.core.errors import ConfigError, DataError, lookup, unknown
+from axonal.core.options import is_number
 from axonal.data.batch import Array, Batch
 from axonal.data.splits import Ids
 from axonal.data.table.infer.convert import Converter
@@ -75,7 +75,7 @@ class Request:
             for name, value in fill.items():
                 if name not in known:
                     raise ConfigError(f"fill: {unknown('feature', name, known)}")
-                if not (isinstance(value, Real) and math.isfinite(value)):
+                if not (is_number(value, -math.inf) or isinstance(value, bool)):
                     raise ConfigError(f"the fill of {name!r} must be a number, got {value!r}.")
         if encoding and missing == "fill" and not encoding["fills"]:
             raise ConfigError('this encoding has no fill values: fit it with missing="fill".')

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.core.errors import ConfigError, DataError, lookup, unknown
-from axonal.data.batch import Array, whole
+from axonal.core.options import whole
+from axonal.data.batch import Array
 
 KINDS = ("number", "text", "date")
 SPACE = " \t\n\r\0\xa0\u200b\u202f\u3000\ufeff"

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError, brief, listing
 from axonal.data.table.read import formats, paths
 from axonal.data.table.read.formats import Wanted
@@ -122,7 +123,7 @@ class Frame:
         else:
             names = list(map(str, table.columns))
             series = {n: table.iloc[:, i] for n, i in find(wanted, names, self.name).items()}
-            if has_time_index(table) and table.index.name is None and "index" not in names:
+            if frames.has_time_index(table) and table.index.name is None and "index" not in names:
                 names.append("index")
                 series |= {"index": table.index.to_series()} if "index" in (wanted or ()) else {}
             columns = pa.table({name: _from_pandas(each) for name, each in series.items()})
@@ -139,9 +140,9 @@ def opened(source: Any, options: Options) -> Source:
         return Files(f"{source!s:.200}", options, files)
     if options.file_column or options.names:
         raise ConfigError("names= and file_column= apply to files, not to a table in memory.")
-    if hasattr(type(source), "collect"):  # A lazy Polars frame.
+    if frames.is_lazy(source):
         source = source.collect()
-    if hasattr(source, "iloc") and not hasattr(source, "columns"):  # One row of a pandas frame.
+    if frames.is_pandas(source) and not frames.is_frame(source):  # One row of a pandas frame.
         source = source.to_dict() if all(isinstance(n, str) for n in source.index) else source
     if isinstance(source, Mapping) and any(map(_is_one_value, source.values())):
         source = [source]
@@ -152,7 +153,7 @@ def opened(source: Any, options: Options) -> Source:
             raise DataError("there are no records, or they are empty. Check what made them.")
     if isinstance(source, Mapping):
         source = {name: _from_column(name, column) for name, column in source.items()}
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
+    if frames.is_pandas(source) and frames.is_frame(source):
         named = [name for name in source.index.names if name and name not in source.columns]
         return Frame(source.reset_index(named) if named else source, options)
     try:
@@ -176,10 +177,6 @@ def first_fragment(source: Source, wanted: Sequence[str] | None) -> Fragment:
 
 def no_rows(source: Source) -> DataError:
     return DataError(f"{source.name} has no rows. Check the export or the filter that made it.")
-
-
-def has_time_index(frame: Any) -> bool:
-    return hasattr(frame.index, "day_of_week")
 
 
 def _from_column(name: object, column: Any) -> Any:

@@ -47,6 +47,18 @@ def test_a_model_with_a_scatter_is_tuned_on_valid_indices_within_the_budget(caps
     assert np.isfinite(run.history["loss"][0])
 
 
+@pytest.mark.parametrize(("seconds", "is_adopted"), [(0.9, True), (0.99, False), (1.1, False)])
+def test_a_plan_is_adopted_if_it_is_clearly_faster(seconds, is_adopted, monkeypatch):
+    candidate = nn.Plan(tile=4)
+
+    def time(bench, trainer):
+        return seconds if trainer.plan == candidate else 1.0
+
+    monkeypatch.setattr(plan_tuner._Bench, "_time", time)
+    chosen = train.tune(small_trainer(), 8, seconds=600, candidates=[candidate])
+    assert chosen == (candidate if is_adopted else nn.Plan())
+
+
 @pytest.mark.slow
 def test_the_search_tries_tiles_kernels_unrolling_and_rematerialisation(capsys, monkeypatch):
     # The search follows the winner, so real timings would change which plans it meets.
