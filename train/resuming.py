@@ -109,7 +109,12 @@ class RunIdentity:
             rows = released.differences(manifest, self._program, *self._datasets) + leaves
             self._refuse(newest, rows or self._differing_start(newest, first))
             return newest
-        self._refuse(newest, self._differing_experiment(manifest, first) + leaves)
+        rows = self._differing_experiment(manifest, first)
+        if leaves and not rows:  # A schedule has a state of its own, which a constant rate lacks.
+            rows = differences(
+                Experiment.from_json(manifest["experiment"]).rate, self._experiment.rate
+            )
+        self._refuse(newest, rows + leaves)
         self._check_options(newest)
         if self._check_streams(newest):
             return newest
@@ -179,8 +184,9 @@ class RunIdentity:
     def _check_rows(self, newest: Found, name: str) -> None:
         if log := self._logs.get(name):
             saved = newest.manifest["streams"][name]
-            if not self._program.placement.hosts.all(log.matches(saved)):
-                self._refuse(newest, [Difference(name, "its rows", "other rows, or other code")])
+            difference = log.difference(saved)
+            if not self._program.placement.hosts.all(difference is None):
+                self._refuse(newest, [Difference(name, "as it was", difference or "other rows")])
             log.restore(saved)
 
     def _epoch_start(self, newest: Found, first: TrainState) -> Found | None:

@@ -9,15 +9,18 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from axonal.identity.digests import digest
 from axonal.identity.literals import is_array, literal_text
 
 # A function may close over a whole dataset, which must not hold up the start.
-_MOST_VALUES, _LARGEST_ARRAY_BYTES = 100_000, 256 << 20
+_MOST_VALUES, _LARGEST_ARRAY_BYTES = 200_000, 256 << 20
 _SPECIAL_METHODS = ("__call__", "__iter__", "__getitem__")
+
+Part = tuple[str, Any]
+"""A value, after the name of the variable, attribute or key that holds it, if one does."""
 
 
 class Code(NamedTuple):
@@ -42,24 +45,49 @@ class Code(NamedTuple):
 
 def describe_code(objects: Iterable[object]) -> Code:
     """The digests of these objects, and of the user's functions and classes that they reach."""
-    values, bytecode, floats = list[str](), list[object](), set[float]()
-    pending = list(objects)[::-1]
-    seen: dict[int, object] = {}  # It keeps the objects alive, so that no id is used again.
-    while pending and len(values) + len(seen) < _MOST_VALUES:
-        value = pending.pop()
-        if is_array(value) and value.nbytes > _LARGEST_ARRAY_BYTES:  # type: ignore[attr-defined]
-            value = value.shape  # type: ignore[attr-defined]
+    values, bytecode = list[object](), list[object]()
+    for _, value in reached(objects, parts_of):
         if (text := literal_text(value)) is not None:
             values.append(text)
+        elif codes := users_code(value):
+            values.append(floats_in(codes))
+            bytecode.append(instructions(codes))
+    return Code(digest(values), digest(bytecode), sys.implementation.cache_tag)
+
+
+def reached(objects: Iterable[object], parts: Callable[[Any], list[Part]]) -> Iterator[Part]:
+    """These objects and all that they refer to, each with the name of the nearest variable."""
+    pending: list[Part] = [("", value) for value in objects][::-1]
+    seen: dict[int, object] = {}  # It keeps the objects alive, so that no id is used again.
+    for _ in range(_MOST_VALUES):
+        if not pending:
+            return
+        name, value = pending.pop()
+        if is_array(value):
+            yield name, value if value.nbytes <= _LARGEST_ARRAY_BYTES else str(value.shape)
+        elif literal_text(value) is not None:
+            yield name, value
         elif id(value) not in seen:
             seen[id(value)] = value
-            if isinstance(value, types.FunctionType) and is_users(value):
-                for code in _nested(value.__code__):
-                    bytecode.append((code.co_code, code.co_names, _constants(code)))
-                    # Which integers and signs are among the constants depends on the version.
-                    floats |= {abs(c) for c in code.co_consts if isinstance(c, float)}
-            pending += _parts(value)[::-1]
-    return Code(digest(values, sorted(floats)), digest(bytecode), sys.implementation.cache_tag)
+            yield name, value
+            pending += [(inner or name, part) for inner, part in reversed(parts(value))]
+
+
+def users_code(value: object) -> list[types.CodeType]:
+    """The code of one of the user's functions and of those within it. Other values have none."""
+    if isinstance(value, types.FunctionType) and is_users(value):
+        return list(_nested(value.__code__))
+    return []
+
+
+def instructions(codes: Iterable[types.CodeType]) -> list[object]:
+    """What some code does, without its line numbers and the names of its local variables."""
+    return [(code.co_code, code.co_names, _constants(code)) for code in codes]
+
+
+def floats_in(codes: Iterable[types.CodeType]) -> list[float]:
+    """The constants that any Python has alike. Integers and signs depend on the version."""
+    return sorted({abs(c) for code in codes for c in code.co_consts if isinstance(c, float)})
 
 
 def is_users(definition: types.FunctionType | types.ModuleType | type) -> bool:
@@ -85,40 +113,45 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     return variables
 
 
-def _parts(value: Any) -> list[object]:
+def parts_of(value: Any) -> list[Part]:
     """What a value refers to, in an order that is the same in every process."""
     if isinstance(value, dict):
-        return list(value.items())
+        return [(key if isinstance(key, str) else "", (key, v)) for key, v in list(value.items())]
+    if isinstance(value, types.FunctionType) and is_users(value):
+        defaults = [("", value.__defaults__), ("", value.__kwdefaults__)]
+        return [*defaults, *closure_of(value).items(), *_globals(value)]
+    has_variables = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    if (has_variables or is_users(type(value))) and not isinstance(value, tuple | list | type):
+        return [("", type(value)), *list(getattr(value, "__dict__", {}).items())]
+    return [("", part) for part in _unnamed_parts(value)]
+
+
+def _unnamed_parts(value: Any) -> list[object]:
     if isinstance(value, tuple | list):
         return [len(value), *value[:_MOST_VALUES]]
     if isinstance(value, set | frozenset):
-        return [*sorted(filter(None, map(literal_text, value)))]
+        return [*sorted(filter(None, map(literal_text, list(value))))]
     if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
+        return [value.func, value.args, list(value.keywords.items())]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
         return [value.fget]
-    if isinstance(value, types.FunctionType) and is_users(value):
-        return [value.__defaults__, value.__kwdefaults__, closure_of(value), *_globals(value)]
     if isinstance(value, type):
-        return [_members(base) for base in value.__mro__ if is_users(base)]
+        return [list(_members(base).items()) for base in value.__mro__ if is_users(base)]
     if isinstance(value, types.ModuleType):
         return []
-    attributes = getattr(value, "__dict__", {})
-    if is_users(type(value)) or isinstance(value, types.SimpleNamespace | argparse.Namespace):
-        return [type(value), attributes]
-    if "__wrapped__" in attributes:  # As by `jax.jit`.
-        return [attributes["__wrapped__"]]
+    if "__wrapped__" in getattr(value, "__dict__", {}):  # As by `jax.jit`.
+        return [value.__wrapped__]
     return [getattr(value, "__name__", None)] if callable(value) else []
 
 
-def _globals(function: types.FunctionType) -> list[object]:
+def _globals(function: types.FunctionType) -> list[Part]:
     """The globals that a function may read, and the attributes of the user's own modules."""
     names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
-    used = [function.__globals__[name] for name in names if name in function.__globals__]
-    modules = [vars(value) for value in used if inspect.ismodule(value) and is_users(value)]
-    return used + [module[name] for module in modules for name in names if name in module]
+    used = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+    modules = [vars(value) for _, value in used if inspect.ismodule(value) and is_users(value)]
+    return used + [(name, module[name]) for module in modules for name in names if name in module]
 
 
 def _members(kind: type) -> dict[str, object]:

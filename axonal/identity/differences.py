@@ -107,7 +107,8 @@ def _shortened(*sides: str) -> list[str]:
     texts = [re.sub(r"(#[0-9a-f]{8})[0-9a-f]{24}", r"\1", side) for side in sides]
     words = [text.split(" ") for text in texts]
     common = len(list(itertools.takewhile(bool, map(operator.eq, *words))))
-    # The last word that they have in common stays, as it often names the option.
+    # The last word that they have in common stays if it is short, as it often names the option.
     if common > 1 and max(map(len, texts)) > _CELL_WIDTH:
-        texts = ["..." + " ".join(own[common - 1 :]) for own in words]
+        start = common - (len(words[0][common - 1]) < _CELL_WIDTH // 2)
+        texts = ["..." + " ".join(own[start:]) for own in words]
     return [text if len(text) <= _CELL_WIDTH else f"{text[: _CELL_WIDTH - 3]}..." for text in texts]

@@ -1,5 +1,6 @@
 """Datasets from arrays, generators and other libraries' loaders."""
 
+import functools
 import inspect
 import os
 import sys
@@ -113,7 +114,7 @@ def as_dataset(source: Any) -> Dataset:
         raise DataError(f"the {kind} has no batches. Check what fills it.")
     endless = length is not None and length >= sys.maxsize // 2**20
     names = _names(source[0]) if isinstance(source, list | tuple) else None
-    return Dataset(Generated(lambda: source, None if endless else length, names))
+    return Dataset(Generated(functools.partial(iter, source), None if endless else length, names))
 
 
 def native(array: Array) -> Array:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 import studies
 
@@ -62,3 +63,14 @@ def test_another_search_trains_members_of_its_own(name, change, tmp_path):
     for member, expected in zip(members, fresh, strict=True):
         for log, values in expected.run.history.items():
             assert member.run.history[log] == pytest.approx(values, rel=1e-5)
+
+
+def test_a_schedule_that_only_begins_alike_trains_members_of_its_own(tmp_path):
+    folder = shutil.copytree(FILES / "plain", tmp_path / "plain")
+    falling = optax.piecewise_constant_schedule(0.1, {4: 0.01})  # An epoch has three steps.
+    with pytest.warns(AxonalWarning, match="another study"):
+        members = studies.search("plain", folder, rate=falling).members
+    for member, expected in zip(
+        members, studies.search("plain", None, rate=falling).members, strict=True
+    ):
+        assert member.run.history["loss"] == pytest.approx(expected.run.history["loss"], rel=1e-5)

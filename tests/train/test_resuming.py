@@ -95,10 +95,26 @@ CHANGES = {
     "order of rows": (lambda n: {"dataset": rows(x=X[:: 1 - 2 * n])}, "data +#"),
     "sample weights": (lambda n: {"dataset": rows(weight=np.full(16, 1 + n))}, "data +#"),
     "validation": (lambda n: {"validation": rows(y=Y + n)}, "validation data +#"),
-    "list": (lambda n: {"dataset": [(X[:8], Y[:8]), (X[8:], Y[8:] + n)]}, "data +its rows"),
-    "validation list": (lambda n: {"validation": [(X, Y + n)]}, "validation data +its rows"),
-    "map": (lambda n: {"dataset": shifted(n)}, "data +its rows"),
+    "list": (
+        lambda n: {"dataset": [(X[:8], Y[:8]), (X[8:], Y[8:] + n)]},
+        "data +as it was +other rows",
+    ),
+    "validation list": (
+        lambda n: {"validation": [(X, Y + n)]},
+        "validation data +as it was +other rows",
+    ),
+    "map": (lambda n: {"dataset": shifted(n)}, "data +as it was +other rows"),
     "a map more": (lambda n: {"dataset": shifted(0) if n else rows()}, "data maps +0 +1"),
+    "mask of a weight decay": (
+        lambda n: {
+            "optimizer": optax.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > n, p))
+        },
+        "optimizer mask +#",
+    ),
+    "a schedule for a constant": (
+        lambda n: {"optimizer": optax.adam(optax.linear_schedule(0.1, 0, 9) if n else 0.1)},
+        "learning rate kind +plain +.*_schedule",
+    ),
     "seed": (lambda n: {"seed": n}, "seed +0 +1"),
     "weights": (lambda n: {"weights": model().init(n)}, "first weights: params.base.kernel and 1"),
     "frozen base": (

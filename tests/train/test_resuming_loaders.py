@@ -1,10 +1,12 @@
 """A generator or loader that resumes gives each row once an epoch, and other rows are refused."""
 
+import argparse
 import itertools
 import sqlite3
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 from axonal import AxonalWarning, CheckpointError, DataError, data, train
@@ -83,7 +85,7 @@ def test_one_that_repeats_its_order_goes_on_where_it_stopped(options, step, tmp_
 @pytest.mark.parametrize("step", [3, 8, 11])
 def test_other_rows_in_any_order_are_refused(step, tmp_path):
     fit(Loader(), 3, stop_at(step), resume=tmp_path)
-    with pytest.raises(CheckpointError, match=r"data +its rows"):
+    with pytest.raises(CheckpointError, match=r"data +as it was +(other rows|a change in offset)"):
         fit(Loader(offset=0.5), 3, resume=tmp_path)
 
 
@@ -110,8 +112,98 @@ def test_random_rows_are_told_apart_by_their_code(source, tmp_path):
 
     fit(dataset(0.1), 1, resume=tmp_path)
     assert fit(dataset(0.1), 2, resume=tmp_path).weights.tolist() == [2] * ROWS
-    with pytest.raises(CheckpointError, match="other code"):
+    with pytest.raises(CheckpointError, match="a change in noise"):
         fit(dataset(0.2), 2, resume=tmp_path)
+
+
+def noisy(ids, scale=1.0):
+    return ids + scale * np.random.default_rng(next(FRESH_SEEDS)).normal(size=len(ids))
+
+
+def test_a_loader_of_random_rows_is_told_apart_by_its_attributes(tmp_path):
+    fit(Loader(noise=1.0), 1, resume=tmp_path)
+    with pytest.raises(CheckpointError, match="a change in offset"):
+        fit(Loader(noise=1.0, offset=9.0), 1, resume=tmp_path)
+
+
+def test_random_rows_of_a_dataframe_are_told_apart_by_its_numbers(tmp_path):
+    def dataset(offset):
+        frame = pd.DataFrame({"x": np.arange(ROWS) + offset, "id": np.arange(ROWS), "note": "a"})
+        return data.from_generator(lambda: [(noisy(frame["x"].to_numpy()), frame["id"].to_numpy())])
+
+    fit(dataset(0.0), 1, resume=tmp_path)
+    assert fit(dataset(0.0), 2, resume=tmp_path).weights.tolist() == [2] * ROWS
+    with pytest.raises(CheckpointError, match="a change in frame"):
+        fit(dataset(9.0), 2, resume=tmp_path)
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, dict])
+def test_only_the_settings_that_random_code_names_count(kind, tmp_path):
+    def dataset(**settings):
+        options, ids = kind(**settings), np.arange(ROWS)
+        if kind is dict:
+            return data.from_generator(lambda: [(noisy(ids, options["noise"]), ids)])
+        return data.from_generator(lambda: [(noisy(ids, options.noise), ids)])
+
+    fit(dataset(noise=0.1, epochs=1), 1, resume=tmp_path)
+    assert fit(dataset(noise=0.1, epochs=2), 2, resume=tmp_path).weights.tolist() == [2] * ROWS
+    with pytest.raises(CheckpointError, match="a change in noise"):
+        fit(dataset(noise=0.2, epochs=2), 2, resume=tmp_path)
+
+
+def test_what_random_code_changes_as_it_runs_does_not_count(tmp_path):
+    ids, seen = np.arange(ROWS), {"passes": 0}
+
+    def batches():
+        seen["passes"] += 1
+        np.random.default_rng(next(FRESH_SEEDS)).shuffle(ids)
+        yield noisy(ids), ids
+
+    for epochs in (1, 2, 3):
+        run = fit(data.from_generator(batches), epochs, resume=tmp_path)
+        assert run.weights.tolist() == [epochs] * ROWS
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"size": 4}, "other batch sizes"), ({"seed": 1}, "a change in seed")]
+)
+def test_the_same_rows_in_other_batches_are_refused(change, message, tmp_path):
+    def dataset(size=SIZE, seed=0):
+        def batches():
+            for ids in np.random.default_rng(seed).permutation(ROWS).reshape(-1, size):
+                yield ids * 1.0, ids
+
+        return data.from_generator(batches)
+
+    fit(dataset(), 1, resume=tmp_path)
+    with pytest.raises(CheckpointError, match=message):
+        fit(dataset(**change), 1, resume=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"offset": 9.0}, "a change in tensors"),
+        ({"weight": 2.0}, "a change in weights"),
+        ({"size": 9}, "other batch sizes"),
+    ],
+)
+def test_a_pytorch_loader_of_random_rows_resumes_as_itself_alone(change, message, tmp_path):
+    torch = pytest.importorskip("torch")
+    tools = torch.utils.data
+
+    def loader(offset=0.0, weight=1.0, size=SIZE, **options):
+        ids = torch.arange(ROWS)
+        sampler = tools.WeightedRandomSampler([weight] + [1.0] * (ROWS - 1), ROWS)
+        rows = tools.TensorDataset(ids + offset, ids)
+        return tools.DataLoader(rows, size, sampler=sampler, **options)
+
+    torch.manual_seed(0)
+    fit(loader(), 1, resume=tmp_path)
+    assert int(fit(loader(in_order=False), 2, resume=tmp_path).weights.sum()) == 2 * ROWS
+    with pytest.raises(CheckpointError, match=message):
+        fit(loader(**change), 2, resume=tmp_path)
 
 
 def test_a_state_goes_on_within_an_epoch_only_in_the_same_order():

@@ -1,6 +1,7 @@
 """Hashing the batches of a generator, a loader or a `map` as they are consumed."""
 
 import dataclasses
+import functools
 import itertools
 from collections import deque
 from collections.abc import Mapping
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from axonal.core.errors import listing
 from axonal.data import Batch, Dataset
 from axonal.data.batch import leaves
 from axonal.data.dataset import Batches
 from axonal.data.prefetch import prefetch
-from axonal.data.row_hashes import RowHashes, same_rows
-from axonal.identity.code import Code, describe_code
-from axonal.identity.digests import as_bytes
+from axonal.data.row_hashes import RowHashes, Verdict, compare_rows
+from axonal.identity.digests import as_bytes, digest
+from axonal.identity.host_code import describe_host_code
 from axonal.train.devices.host_batches import CHUNK_STEPS
 from axonal.train.provenance import BatchOrder
 
@@ -50,7 +52,7 @@ class StreamLog:
     def __init__(self, dataset: Dataset, *, for_checkpoints: bool) -> None:
         self._dataset = dataset
         self._hashes_rows = for_checkpoints and not dataset.source.is_iid
-        self._code = describe_code(dataset.host_code) if for_checkpoints else None
+        self._code = describe_host_code(dataset.host_code) if for_checkpoints else {}
         self._first: _FirstPass | None = None
         self._orders: deque[tuple[int, int, BatchOrder]] = deque(maxlen=_KEPT_ORDERS)
         self._open: _OpenPass | None = None
@@ -92,7 +94,7 @@ class StreamLog:
 
     def to_json(self) -> dict[str, Any]:
         """What a checkpoint holds of the rows and the code."""
-        saved: dict[str, Any] = {"code": self._code}
+        saved: dict[str, Any] = {"code": self._steady_code}
         if first := self._first:
             saved |= {"epoch": first.epoch, "complete": first.is_complete, **first.rows.to_json()}
         return saved
@@ -102,18 +104,33 @@ class StreamLog:
         self.close()
         self._first = _first_pass(saved)
 
-    def matches(self, saved: Mapping[str, Any]) -> bool:
-        """Whether this is the data of a checkpoint: by its rows or, if they vary, by its code."""
+    def difference(self, saved: Mapping[str, Any]) -> str | None:
+        """How this data differs from a checkpoint's: by its rows or, if they vary, by its code."""
         self.close()
-        assert self._code
-        first, same_code = _first_pass(saved), not self._code.differs_from(Code(*saved["code"]))
+        changed = [n for n, now in self._code.items() if saved["code"].get(digest(n), now) != now]
+        in_code = f"a change in {listing(changed)}" if changed else None
+        first = _first_pass(saved)
         if self._dataset.source.is_iid:
             # With rows in the checkpoint, `iid=True` is new, and may have needed a new function.
-            return same_code or first is not None
+            return None if first else in_code
         if first is None:
-            return True  # Nothing has been read yet.
-        verdict = same_rows(first.rows, lambda: self._read_like(first))
-        return same_code if verdict is None else verdict
+            return None  # Nothing has been read yet.
+        return {
+            Verdict.SAME: None,
+            Verdict.OTHER_ROWS: "other rows",
+            Verdict.OTHER_BATCH_SIZES: "other batch sizes",
+            Verdict.OTHER_ORDER: in_code,
+            Verdict.UNKNOWN: in_code,
+        }[compare_rows(first.rows, lambda: self._read_like(first))]
+
+    @functools.cached_property
+    def _steady_code(self) -> dict[str, str]:
+        """The code's digests, less those of variables that reading changes, such as a cache.
+
+        Their names are digests too, since a checkpoint holds no text of the user's code.
+        """
+        now = describe_host_code(self._dataset.host_code)
+        return {digest(name): value for name, value in self._code.items() if now.get(name) == value}
 
     def _read_like(self, first: _FirstPass) -> RowHashes:
         with closing(self._dataset.batches(first.epoch)) as batches:

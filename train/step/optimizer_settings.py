@@ -1,34 +1,46 @@
 """An optimizer's settings by name. Optax keeps them only in the closures of its functions."""
 
+import contextlib
 import functools
 import types
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 from jax.extend.core import JaxprEqn
 
 from axonal.identity.code import closure_of, is_users
+from axonal.identity.digests import digest
 from axonal.identity.facts import Fact, Facts, describe
 from axonal.identity.literals import literal_text
 
 # Optax's names for a learning rate, and for the transformations that apply one.
 _RATE_VARIABLES = ("learning_rate", "step_size", "step_size_fn")
 _RATE_STEPS = ("scale", "scale_by_schedule")
+_CODE = "optimizer's code"
+_SELECTORS = ("mask", "param_labels")
 _PLUMBING = ("chain", "init_empty_state", "with_extra_args_support", *_RATE_STEPS)
 
 
-def describe_optimizer(optimizer: optax.GradientTransformation) -> tuple[Facts, Facts]:
+def describe_optimizer(
+    optimizer: optax.GradientTransformation, params: object
+) -> tuple[Facts, Facts]:
     """The facts of an optimizer apart from its learning rate, and those of the rate.
 
-    The user's own functions count as the rate, since nothing says which of their numbers it is.
+    A mask counts by what it selects among `params`, which may be abstract. The user's other
+    functions count as the rate, since nothing says which of their numbers it is.
     """
-    search = _Search()
+    search = _Search(params)
     search.visit((optimizer.init, optimizer.update), search.settings)
-    rate = search.rate.facts() | (
-        {"optimizer's code": describe(search.code)} if search.code else {}
-    )
+    rate = search.rate.facts() | ({_CODE: describe(search.code)} if search.code else {})
     return search.settings.facts(), rate
+
+
+def is_constant(rate: Facts) -> bool:
+    """Whether these facts of a learning rate are those of a plain number."""
+    return _CODE not in rate and rate["learning rate kind"].text == "plain"
 
 
 def applies_rate(equation: JaxprEqn) -> bool:
@@ -65,7 +77,8 @@ class _Group:
 class _Search:
     """Goes through the closures of Optax's functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, params: object) -> None:
+        self._params = params
         self.settings, self.rate = _Group("optimizer"), _Group("learning rate")
         self.code: list[object] = []
         self._seen: dict[int, object] = {}
@@ -88,8 +101,19 @@ class _Search:
             self.visit((value.func, value.args, value.keywords), group, step, name)
         elif isinstance(value, type):  # A dtype, such as `jnp.bfloat16`.
             group.add(step, name, value.__name__)
+        elif callable(value) and name in _SELECTORS and (chosen := self._selection(value)):
+            group.add(step, name, chosen)
         elif callable(value):
             self._visit_function(value, group)
+
+    def _selection(self, selector: Callable[[object], object]) -> str | None:
+        """A digest of the mask or the labels that a function gives the parameters."""
+        results: list[object] = []
+        # One within another transformation may expect other arguments, and then counts as code.
+        with contextlib.suppress(Exception):
+            jax.eval_shape(lambda params: results.append(selector(params)), self._params)
+            return digest(list(map(literal_text, jax.tree.leaves(results))))
+        return None
 
     def _visit_function(self, function: Any, group: _Group) -> None:
         if isinstance(function, types.MethodType) and not is_users(type(function.__self__)):

@@ -324,7 +324,8 @@ class Supervised(Program):
         return self.objective.facts() | {name: describe(value) for name, value in options.items()}
 
     def optimizer_facts(self) -> tuple[Facts, Facts]:
-        settings, rate = describe_optimizer(self._optimizer)
+        trainable = self.frozen.others(self.model.weight_specs.params)
+        settings, rate = describe_optimizer(self._optimizer, trainable)
         if self._lifted:
             update = ClosedJaxpr(self._lifted[0].jaxpr, list(self._lifted[1]))
             rate[TRACE] = Fact(traces.trace_digest(update), valid_for=traces.libraries())

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from axonal.data import Dataset
 from axonal.data.row_hashes import RowHashes
-from axonal.identity.code import describe_code
 from axonal.identity.digests import digest
 from axonal.identity.facts import Fact, Facts, as_text, describe
+from axonal.identity.host_code import describe_host_code
 from axonal.train.experiment import Experiment, describe_data
 from axonal.train.studies.trial import Trial
 
@@ -78,4 +78,4 @@ def _data_facts(trial: Trial) -> Facts:
 def _mapped_rows(dataset: Dataset) -> Fact:
     """What `map` makes of all the rows or, if that is random, its code."""
     first, second = (RowHashes.of(dataset).total for _ in range(2))
-    return Fact(digest(first if first == second else describe_code(dataset.maps)))
+    return Fact(digest(first if first == second else describe_host_code(dataset.maps)))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from axonal.core.errors import AxonalError, DivergenceError
+from axonal.train.step.optimizer_settings import is_constant
 from axonal.train.studies import member_file
 from axonal.train.studies.trial import Trial
 
@@ -86,12 +87,15 @@ def _scores_as_logged(loaded: Trial, trial: Trial) -> bool:
 
 
 def _begins_as_logged(member: Mapping[str, Any], trial: Trial) -> bool:
-    losses = member["history"].get("loss")
+    losses = member["history"].get("loss", [])
+    _, rate = trial.trainer.runner.program.optimizer_facts()
+    # Two schedules may agree for any number of epochs.
+    epochs = 1 if is_constant(rate) else max(1, len(losses))
     try:
-        run = trial.trainer.fit(trial.training, seed=trial.seed, progress=False)
+        run = trial.trainer.fit(trial.training, epochs, seed=trial.seed, progress=False)
     except DivergenceError:
         return not losses
-    return bool(losses) and _is_close("loss", run.history["loss"][0], losses[0], trial)
+    return bool(losses) and _is_close("loss", run.history["loss"], losses[:epochs], trial)
 
 
 def _is_close(name: str, value: Any, logged: Any, trial: Trial) -> bool:

@@ -1,0 +1,70 @@
+"""The user's loaders and `map`s by their code and variables, for when their rows are random.
+
+Such code often holds all of a script's settings, so only those that it names count.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from axonal.core import frames
+from axonal.core.extras import from_torch
+from axonal.identity import code
+from axonal.identity.digests import digest
+from axonal.identity.literals import literal_text
+
+# The attributes of PyTorch's loader that say how it runs, and not what it gives.
+_HOW_IT_RUNS = ("worker", "pin_memory", "prefetch", "timeout", "multiprocessing", "in_order")
+
+
+def describe_host_code(objects: Sequence[object]) -> dict[str, str]:
+    """A digest for each variable that these objects use, and one for their bytecode."""
+    used = _names_in_code(objects)
+    groups = defaultdict[str, list[object]](list)
+    for name, value in code.reached(objects, lambda value: _used_parts(value, used)):
+        if (text := literal_text(value)) is not None:
+            groups[name or "arguments"].append(text)
+        elif codes := code.users_code(value):
+            groups["constants"].append(code.floats_in(codes))
+            groups[f"code ({sys.implementation.cache_tag})"].append(code.instructions(codes))
+    return {name: digest(values) for name, values in groups.items()}
+
+
+def _names_in_code(objects: Sequence[object]) -> set[str]:
+    """Every variable, attribute and string that the user's code in these objects mentions."""
+    names = set[str]()
+    for _, value in code.reached(objects, _parts):
+        for each in code.users_code(value):
+            strings = (constant for constant in each.co_consts if isinstance(constant, str))
+            names.update(each.co_names, each.co_freevars, strings)
+    return names
+
+
+def _used_parts(value: Any, used: Container[str]) -> list[code.Part]:
+    parts = _parts(value)
+    if _is_from_torch(value):
+        return parts
+    if any(name in used for name, _ in parts if name):
+        return [(name, part) for name, part in parts if not name or name in used]
+    # The code names none of them, as in a lookup table, so it may use any.
+    return [("", part) for _, part in parts]
+
+
+def _parts(value: Any) -> list[code.Part]:
+    """As `code.parts_of`, and also the insides of tensors, dataframes and PyTorch's loaders."""
+    if frames.is_pandas(value):
+        numbers = value.select_dtypes("number") if frames.is_frame(value) else value
+        return [("", numbers.to_numpy())]
+    if not _is_from_torch(value):
+        return code.parts_of(value)
+    if str(getattr(value, "layout", "")) == "torch.strided":
+        return [("", np.asarray(from_torch(value)))]
+    public = [part for part in list(getattr(value, "__dict__", {}).items()) if part[0][0] != "_"]
+    return [(name, part) for name, part in public if not any(w in name for w in _HOW_IT_RUNS)]
+
+
+def _is_from_torch(value: object) -> bool:
+    return type(value).__module__.startswith("torch")
