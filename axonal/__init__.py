@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from axonal.predictor.features import features
     from axonal.predictor.predictor import Predictor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AxonalError",

@@ -5,6 +5,7 @@ is no trace to compare: for code that runs on the host, and after an upgrade tha
 """
 
 import argparse
+import dis
 import functools
 import inspect
 import sys
@@ -149,9 +150,17 @@ def _unnamed_parts(value: Any) -> list[object]:
 def _globals(function: types.FunctionType) -> list[Part]:
     """The globals that a function may read, and the attributes of the user's own modules."""
     names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
-    used = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+    # Those include the names of attributes, which a global may have by chance.
+    loaded = _loaded_globals(function.__code__) & function.__globals__.keys()
+    used = [(name, function.__globals__[name]) for name in sorted(loaded)]
     modules = [vars(value) for _, value in used if inspect.ismodule(value) and is_users(value)]
     return used + [(name, module[name]) for module in modules for name in names if name in module]
+
+
+@functools.lru_cache(1024)
+def _loaded_globals(outer: types.CodeType) -> frozenset[str]:
+    steps = (step for code in _nested(outer) for step in dis.get_instructions(code))
+    return frozenset(s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 
 
 def _members(kind: type) -> dict[str, object]:

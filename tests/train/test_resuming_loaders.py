@@ -151,6 +151,23 @@ def test_only_the_settings_that_random_code_names_count(kind, tmp_path):
         fit(dataset(noise=0.2, epochs=2), 2, resume=tmp_path)
 
 
+def test_random_rows_from_a_file_are_told_apart_by_it_wherever_it_lies(tmp_path):
+    def dataset(name, offset):
+        np.save(path := tmp_path / name, np.arange(ROWS) + offset)
+        return data.from_generator(lambda: [(noisy(np.load(path)), np.arange(ROWS))])
+
+    fit(dataset("x.npy", 0.0), 1, resume=tmp_path)
+    assert fit(dataset("moved.npy", 0.0), 2, resume=tmp_path).weights.tolist() == [2] * ROWS
+    with pytest.raises(CheckpointError, match="a change in the files of path"):
+        fit(dataset("x.npy", 9.0), 2, resume=tmp_path)
+
+
+def test_a_global_with_the_name_of_an_attribute_does_not_count(tmp_path, monkeypatch):
+    for epochs in (1, 2):
+        monkeypatch.setitem(globals(), "offset", epochs)
+        assert fit(Loader(noise=1.0), epochs, resume=tmp_path).weights.tolist() == [epochs] * ROWS
+
+
 def test_what_random_code_changes_as_it_runs_does_not_count(tmp_path):
     ids, seen = np.arange(ROWS), {"passes": 0}
 

@@ -52,7 +52,7 @@ class StreamLog:
     def __init__(self, dataset: Dataset, *, for_checkpoints: bool) -> None:
         self._dataset = dataset
         self._hashes_rows = for_checkpoints and not dataset.source.is_iid
-        self._code = describe_host_code(dataset.host_code) if for_checkpoints else {}
+        self._code = self._describe_code() if for_checkpoints else {}
         self._first: _FirstPass | None = None
         self._orders: deque[tuple[int, int, BatchOrder]] = deque(maxlen=_KEPT_ORDERS)
         self._open: _OpenPass | None = None
@@ -129,8 +129,14 @@ class StreamLog:
 
         Their names are digests too, since a checkpoint holds no text of the user's code.
         """
-        now = describe_host_code(self._dataset.host_code)
+        now = self._describe_code()
         return {digest(name): value for name, value in self._code.items() if now.get(name) == value}
+
+    def _describe_code(self) -> dict[str, str]:
+        # The files of a live feed may grow.
+        return describe_host_code(
+            self._dataset.host_code, with_files=not self._dataset.source.is_iid
+        )
 
     def _read_like(self, first: _FirstPass) -> RowHashes:
         with closing(self._dataset.batches(first.epoch)) as batches:
