@@ -81,4 +81,5 @@ nav:
       - api/data.md
       - api/sklearn.md
       - api/errors.md
+      - formats.md
       - architecture.md

@@ -79,6 +79,13 @@ def from_table(
         stream: Whether to keep the numbers in a temporary file rather than in memory. By default,
             for files of over 256 MB.
         **options: The options of `read_table`.
+
+    Examples:
+        >>> rows = {"area": [50.0, 80.0], "city": ["Oslo", "Bergen"]}
+        >>> table = data.from_table(rows, features=["area"], target="city")
+        >>> (batch,) = table.batch(2)
+        >>> batch.x.tolist(), table.encoding.decode(batch.y).tolist()
+        ([[50.0], [80.0]], ['Oslo', 'Bergen'])
     """
     from axonal.data.table.load import build, inputs, request
     from axonal.data.table.read import fragments, sources

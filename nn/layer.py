@@ -62,6 +62,16 @@ class Layer(_Options):
         keeps_values: Whether the outputs only rearrange the inputs' values, as a reshape does.
             Index ranges and logits are followed through such layers.
         gives_mask: Whether the last input is the outputs' new mask on the axis that it has.
+
+    Examples:
+        >>> class Scale(nn.Layer):
+        ...     start: float = 2.0
+        ...
+        ...     def forward(self, scope, x):
+        ...         return x * scope.param("scale", x.shape[-1:], self.start)
+        >>> model = nn.Model(nn.Input("x", (None, 2)) >> Scale())
+        >>> model.predict(model.init(), [[1.0, 3.0]]).tolist()
+        [[2.0, 6.0]]
     """
 
     name: str | None = dataclasses.field(default=None, kw_only=True)

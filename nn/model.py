@@ -38,6 +38,12 @@ class Model:
     Args:
         outputs: A node, or a dict of nodes by name.
         precision: A preset's name or a `Precision`.
+
+    Examples:
+        >>> model = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(8) >> nn.ReLU() >> nn.Dense(2))
+        >>> weights = model.init(seed=0)
+        >>> model.predict(weights, np.ones((5, 4))).shape
+        (5, 2)
     """
 
     graph: Graph

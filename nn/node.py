@@ -132,6 +132,11 @@ class Input(Node):
         mask: A bool node of shape `(None, axis_name)`, true at the real positions of that
             axis, or one for each of several axes.
         default: Makes the input optional: the value that fills it when it is left out.
+
+    Examples:
+        >>> tokens = nn.Input("tokens", (None, "time"), "int32")
+        >>> (tokens >> nn.Embedding(1000, 16)).shape
+        (None, 'time', 16)
     """
 
     name: str

@@ -80,6 +80,15 @@ class Trainer:
         deterministic: Whether a run on a GPU must repeat bit for bit, as one on a CPU does anyway.
             It is slower.
         plan: How to run the graph, as from `tune`. By default, a fixed rule chooses.
+
+    Examples:
+        >>> x = np.linspace(-1, 1, 64)[:, None]
+        >>> batches = data.from_arrays(x, 3 * x + 1).shuffle(0).batch(16)
+        >>> model = nn.Model(nn.Input("x", (None, 1)) >> nn.Dense(1))
+        >>> trainer = train.Trainer(model, loss="mse", optimizer=optax.sgd(0.3))
+        >>> run = trainer.fit(batches, epochs=20, progress=False)
+        >>> model.predict(run.weights, [[2.0]]).round(2).tolist()
+        [[7.0]]
     """
 
     model: Model

@@ -36,6 +36,15 @@ class Predictor:
         model: The model.
         weights: Its weights, whose `encoding` says how rows are read.
         outputs: What the model's outputs mean. Pass them on to a predictor of a changed model.
+
+    Examples:
+        >>> homes = {"area": [30.0, 40.0, 110.0, 120.0], "kind": ["flat", "flat", "house", "house"]}
+        >>> table = data.from_table(homes, target="kind")
+        >>> model = nn.Model(axonal.features(table) >> nn.Dense(2))
+        >>> trainer = train.Trainer(model, "cross_entropy", optax.adam(0.1))
+        >>> predictor = trainer.fit(table.batch(4), epochs=50, progress=False).predictor()
+        >>> predictor.predict({"area": [35.0, 115.0]})["kind"].to_pylist()
+        ['flat', 'house']
     """
 
     model: nn.Model

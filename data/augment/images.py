@@ -80,6 +80,9 @@ def random_erasing(
         ratio: The range of its width over its height.
         value: What fills it. By default, the image's mean colour.
         input: The input to change, where there are several.
+
+    References:
+        Zhong et al., 2017: <https://arxiv.org/abs/1708.04896>
     """
     if value is not None and not is_number(value, -math.inf):
         raise ConfigError(f"value must be a number or None, got {value!r:.60}.")

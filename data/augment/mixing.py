@@ -33,6 +33,9 @@ def mixup(
         probability: The chance that an example is mixed.
         classes: The number of classes, where the trainer's loss does not tell it.
         input: The input to change, where there are several.
+
+    References:
+        Zhang et al., 2017: <https://arxiv.org/abs/1710.09412>
     """
     return _Mixup(*_checked(alpha, probability, classes), input)
 
@@ -52,6 +55,9 @@ def cutmix(
         probability: The chance that an example is mixed.
         classes: The number of classes, where the trainer's loss does not tell it.
         input: The input to change, where there are several.
+
+    References:
+        Yun et al., 2019: <https://arxiv.org/abs/1905.04899>
     """
     return _CutMix(*_checked(alpha, probability, classes), input)
 

@@ -79,6 +79,11 @@ def windows(
         unseen: As in `from_table`.
         quiet: As in `from_table`; it covers repeated rows and short groups too.
         **options: The options of `read_table`.
+
+    Examples:
+        >>> (batch,) = data.windows(np.arange(5), length=3).batch(2)
+        >>> batch.x.tolist(), batch.y.tolist()
+        ([[0, 1, 2], [1, 2, 3]], [3, 4])
     """
     trained = as_encoding(encoding)
     form = (trained and trained["windows"]) or {}

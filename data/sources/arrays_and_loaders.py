@@ -38,6 +38,11 @@ def from_arrays(x: Any, y: Any = None, weight: Any = None) -> Dataset:
         x: Inputs, `(examples, ...)`.
         y: Targets, `(examples, ...)`.
         weight: Sample weights, matching the leading axes of `y`.
+
+    Examples:
+        >>> dataset = data.from_arrays(np.zeros((100, 3)), np.arange(100))
+        >>> [len(batch.x) for batch in dataset.shuffle(seed=0).batch(40)]
+        [40, 40, 20]
     """
     arrays = each(native, as_batch(x, y, weight))
     if not count(arrays):
@@ -69,6 +74,13 @@ def from_generator(factory: Callable[[], Iterable[Any]], *, iid: bool = False) -
         factory: Takes no argument, and gives an iterator of batches.
         iid: Whether the batches are independent random draws, as from a simulator or a live feed.
             A resumed run then takes whichever come, and does not look for the earlier ones.
+
+    Examples:
+        >>> def batches():
+        ...     for size in (4, 2):
+        ...         yield np.zeros((size, 3)), np.ones(size)
+        >>> [batch.x.shape for batch in data.from_generator(batches)]
+        [(4, 3), (2, 3)]
     """
     if not isinstance(iid, bool):
         raise ConfigError(f"iid is True or False, not {iid!r}.")

@@ -59,7 +59,11 @@ class LeakyReLU(Activation):
 
 
 class PReLU(Activation):
-    """A `LeakyReLU` that learns its slope: one per channel (the last axis), or one if `shared`."""
+    """A `LeakyReLU` that learns its slope: one per channel (the last axis), or one if `shared`.
+
+    References:
+        He et al., 2015: <https://arxiv.org/abs/1502.01852>
+    """
 
     slope_init: Init = 0.25
     shared: bool = False
@@ -70,7 +74,11 @@ class PReLU(Activation):
 
 
 class ELU(Activation):
-    """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
+    """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere.
+
+    References:
+        Clevert et al., 2015: <https://arxiv.org/abs/1511.07289>
+    """
 
     alpha: float = 1.0
 
@@ -82,7 +90,11 @@ class ELU(Activation):
 
 
 class CELU(Activation):
-    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere.
+
+    References:
+        Barron, 2017: <https://arxiv.org/abs/1704.07483>
+    """
 
     alpha: float = 1.0
 
@@ -94,14 +106,22 @@ class CELU(Activation):
 
 
 class SELU(Activation):
-    """`1.0507 * ELU(alpha=1.6733)`, which draws values to mean 0 and variance 1."""
+    """`1.0507 * ELU(alpha=1.6733)`, which draws values to mean 0 and variance 1.
+
+    References:
+        Klambauer et al., 2017: <https://arxiv.org/abs/1706.02515>
+    """
 
     def forward(self, scope: Scope, x: Array) -> Array:
         return jax.nn.selu(x)
 
 
 class GELU(Activation):
-    """`x * P(X <= x)` for a standard normal `X`; `approximate` uses the tanh formula."""
+    """`x * P(X <= x)` for a standard normal `X`; `approximate` uses the tanh formula.
+
+    References:
+        Hendrycks and Gimpel, 2016: <https://arxiv.org/abs/1606.08415>
+    """
 
     approximate: bool = False
 
@@ -120,7 +140,11 @@ class SiLU(Activation):
 
 
 class Mish(Activation):
-    """`x * tanh(softplus(x))`."""
+    """`x * tanh(softplus(x))`.
+
+    References:
+        Misra, 2019: <https://arxiv.org/abs/1908.08681>
+    """
 
     def forward(self, scope: Scope, x: Array) -> Array:
         return jax.nn.mish(x)

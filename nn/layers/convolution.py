@@ -98,6 +98,11 @@ class Conv(_Filters):
             lets no output see a later position of the first spatial axis, and is `"same"` on
             the others. Or a width, or a width or `(before, after)` pair for each axis.
         groups: Splits the channels and the filters into groups that do not mix.
+
+    Examples:
+        >>> images = nn.Input("image", (None, 32, 32, 3))
+        >>> (images >> nn.Conv(16, 3, stride=2, padding="same")).shape
+        (None, 16, 16, 16)
     """
 
     def geometry(self, shape: Sequence[int]) -> Geometry:

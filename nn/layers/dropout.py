@@ -34,7 +34,11 @@ class _Dropout(Pointwise):
 
 
 class Dropout(_Dropout):
-    """Zeroes each value with probability `rate`, and scales the rest by `1 / (1 - rate)`."""
+    """Zeroes each value with probability `rate`, and scales the rest by `1 / (1 - rate)`.
+
+    References:
+        Hinton et al., 2012: <https://arxiv.org/abs/1207.0580>
+    """
 
 
 class SpatialDropout(_Dropout):
@@ -44,7 +48,11 @@ class SpatialDropout(_Dropout):
 
 
 class StochasticDepth(_Dropout):
-    """Dropout of whole examples. At the end of a residual branch, it leaves the branch out."""
+    """Dropout of whole examples. At the end of a residual branch, it leaves the branch out.
+
+    References:
+        Huang et al., 2016: <https://arxiv.org/abs/1603.09382>
+    """
 
     shared_axes = slice(1, None)
 

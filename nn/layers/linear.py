@@ -31,7 +31,13 @@ class _Affine(Layer):
 
 
 class Dense(_Affine):
-    """An affine map of the last axis: `(..., n) -> (..., units)`."""
+    """An affine map of the last axis: `(..., n) -> (..., units)`.
+
+    Examples:
+        >>> model = nn.Model(nn.Input("x", (None, 2)) >> nn.Dense(1, kernel_init="ones"))
+        >>> model.predict(model.init(), [[3.0, 4.0]]).tolist()
+        [[7.0]]
+    """
 
     def kernel(self, scope: Scope, x: Array) -> Array:
         return scope.param("kernel", (x.shape[-1], self.units), self.kernel_init)

@@ -60,6 +60,9 @@ class BatchNorm(_Norm):
 
     Attributes:
         momentum: The share of the running value that each step keeps.
+
+    References:
+        Ioffe and Szegedy, 2015: <https://arxiv.org/abs/1502.03167>
     """
 
     momentum: float = 0.9
@@ -141,13 +144,20 @@ class LayerNorm(_AlongAxes):
 
     Attributes:
         axis: One axis or several. The scale and the bias have their shape.
+
+    References:
+        Ba et al., 2016: <https://arxiv.org/abs/1607.06450>
     """
 
     centres = True
 
 
 class RMSNorm(_AlongAxes):
-    """Divides by the root mean square along `axis`, then applies a learned scale."""
+    """Divides by the root mean square along `axis`, then applies a learned scale.
+
+    References:
+        Zhang and Sennrich, 2019: <https://arxiv.org/abs/1910.07467>
+    """
 
     use_bias: bool = False
 
@@ -155,7 +165,11 @@ class RMSNorm(_AlongAxes):
 
 
 class GroupNorm(_Norm):
-    """Normalises each example's groups of adjacent channels (the last axis) over all positions."""
+    """Normalises each example's groups of adjacent channels (the last axis) over all positions.
+
+    References:
+        Wu and He, 2018: <https://arxiv.org/abs/1803.08494>
+    """
 
     groups: int = 32
     epsilon: float = 1e-5
@@ -179,7 +193,11 @@ class GroupNorm(_Norm):
 
 
 class InstanceNorm(_Norm):
-    """Normalises each channel (the last axis) of each example over its positions."""
+    """Normalises each channel (the last axis) of each example over its positions.
+
+    References:
+        Ulyanov et al., 2016: <https://arxiv.org/abs/1607.08022>
+    """
 
     epsilon: float = 1e-5
     use_scale: bool = True

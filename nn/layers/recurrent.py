@@ -174,6 +174,9 @@ class GRU(Recurrent):
     """A gated recurrent unit with gates in the order r, z, n. See `Recurrent` for options.
 
     As in PyTorch, the reset gate acts after the product: `r * (h @ kernel_n + recurrent_bias)`.
+
+    References:
+        Cho et al., 2014: <https://arxiv.org/abs/1406.1078>
     """
 
     gate_biases = (0.0, 0.0, 0.0)
@@ -204,6 +207,11 @@ class LSTM(_LongShortTerm):
     """Long short-term memory, with the state `(h, c)`. See `Recurrent` for options.
 
     The gates are in the order i, f, g, o, and the forget gate's bias starts at 1.
+
+    Examples:
+        >>> days = nn.Input("days", (None, 30, 3))
+        >>> (days >> nn.LSTM(64)).shape  # The output of the last step.
+        (None, 64)
     """
 
 
@@ -211,6 +219,9 @@ class ConvLSTM(_LongShortTerm):
     """An LSTM whose products are convolutions with `"same"` padding, over 1 to 3 spatial axes.
 
     `(batch, time, *spatial, channels) -> (batch, *spatial, units)`. See `Recurrent` for options.
+
+    References:
+        Shi et al., 2015: <https://arxiv.org/abs/1506.04214>
     """
 
     return_sequences: bool = dataclasses.field(default=False, kw_only=True)

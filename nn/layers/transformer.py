@@ -80,6 +80,9 @@ class MultiHeadAttention(_Attending):
         kv_heads: Fewer heads for keys and values, which groups of query heads then share.
         rotary: Whether queries and keys pass through `RotaryPositions`, or one to take the options
             from, as in `rotary=nn.RotaryPositions(base=500_000)`.
+
+    References:
+        Vaswani et al., 2017: <https://arxiv.org/abs/1706.03762>
     """
 
     head_size: int | None = None

@@ -32,6 +32,13 @@ def save(path: FilePath, model: Model, weights: Weights, metadata: Any = None) -
         model: Its own layers and functions must have been passed to `register`.
         weights: The model's weights. Their `encoding` is saved with them.
         metadata: Any JSON value; see `read_metadata`.
+
+    Examples:
+        >>> model = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(2, name="head"))
+        >>> nn.save("model.safetensors", model, model.init())
+        >>> model, weights = nn.load("model.safetensors")
+        >>> weights.params["head"]["kernel"].shape
+        (4, 2)
     """
     write_model(path, model, weights, metadata, {})
 

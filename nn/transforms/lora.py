@@ -43,6 +43,13 @@ def add_lora(
             dense layers.
         rank: The width between `down` and `up`.
         alpha: By default the rank, which makes the factor 1.
+
+    Examples:
+        >>> model = nn.Model(nn.Input("x", (None, 64)) >> nn.Dense(64, name="query"))
+        >>> weights, x = model.init(), np.ones((1, 64))
+        >>> adapted, start = nn.add_lora(model, weights, "query", rank=4)
+        >>> np.allclose(adapted.predict(start, x), model.predict(weights, x), atol=1e-6)
+        True
     """
     check_pair("add_lora", model, weights)
     graph, rank = model.graph, whole("rank", rank)

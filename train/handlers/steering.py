@@ -85,6 +85,15 @@ class EarlyStopping(_Periodic):
         min_delta: A new best must beat the old by more than this.
         mode: Whether the best is the `"min"` or the `"max"`. By default, the name decides.
         every_steps: Check at these steps in place of each epoch's end; see `Validate`.
+
+    Examples:
+        >>> batches = data.from_arrays(np.ones((8, 1)), np.ones(8)).batch(8)
+        >>> model = nn.Model(nn.Input("x", (None, 1)) >> nn.Dense(1))
+        >>> stuck = train.Trainer(model, "mse", optax.sgd(0.0))
+        >>> stop = train.EarlyStopping("val_loss", patience=2)
+        >>> run = stuck.fit(batches, 100, validation=batches, handlers=[stop], progress=False)
+        >>> len(run.history["loss"])
+        3
     """
 
     monitor: str = "val_loss"

@@ -76,6 +76,9 @@ class Focal(OverClasses):
 
     Attributes:
         ignore: A label that marks positions which do not count.
+
+    References:
+        Lin et al., 2017: <https://arxiv.org/abs/1708.02002>
     """
 
     gamma: float = 2.0

@@ -69,6 +69,15 @@ def search(
             many times as long.
         resume: A directory in which each finished member is kept, and from which it is taken.
         progress: Whether to show the bar.
+
+    Examples:
+        >>> def make(rate):
+        ...     model = nn.Model(nn.Input("x", (None, 1)) >> nn.Dense(1))
+        ...     return train.Trainer(model, "mse", optax.sgd(rate))
+        >>> x = np.linspace(-1, 1, 64)[:, None]
+        >>> folds = data.from_arrays(x, 3 * x).folds(4)
+        >>> train.search(make, {"rate": [1e-4, 0.3]}, folds, epochs=10, progress=False).best
+        {'rate': 0.3}
     """
     global _interrupted
     _interrupted = None
