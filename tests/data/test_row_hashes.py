@@ -51,6 +51,7 @@ def test_other_inputs_are_noticed_although_a_short_batch_is_dropped():
     )
 
 
+@pytest.mark.slow
 def test_a_small_table_that_loses_a_tenth_of_its_rows_in_each_pass_is_told_from_others():
     x, y = X[:178], np.repeat([0, 1, 2], [59, 71, 48])
     for seed in range(50):

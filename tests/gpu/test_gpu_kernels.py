@@ -15,6 +15,9 @@ from axonal.nn.execution.tolerances import difference
 from axonal.nn.kernels import KERNELS
 from axonal.nn.kernels.gpu import attention, cards, recurrence, time_steps
 
+# A CPU interprets the kernels, which takes long.
+pytestmark = [] if jax.default_backend() == "gpu" else pytest.mark.slow
+
 
 @pytest.fixture
 def untried(monkeypatch):

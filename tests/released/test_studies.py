@@ -39,6 +39,7 @@ def test_the_same_search_gets_its_members_without_training(name, trained, tmp_pa
     assert all((folder / p.name).read_bytes() == p.read_bytes() for p in (FILES / name).iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -65,6 +66,7 @@ def test_another_search_trains_members_of_its_own(name, change, tmp_path):
             assert member.run.history[log] == pytest.approx(values, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_schedule_that_only_begins_alike_trains_members_of_its_own(tmp_path):
     folder = shutil.copytree(FILES / "plain", tmp_path / "plain")
     falling = optax.piecewise_constant_schedule(0.1, {4: 0.01})  # An epoch has three steps.

@@ -105,7 +105,7 @@ PLACES = {
 }
 
 
-QUICK = "constant", "class weights", "jitted loss", "reference", "augmentation", "optimizer"
+QUICK = "constant", "jitted loss", "reference"
 
 
 def pair(size):

@@ -167,7 +167,12 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
+QUICK = "targets", "list", "frozen base", "closure", "seed"
+
+
+@pytest.mark.parametrize(
+    "change", [pytest.param(c, marks=() if c in QUICK else pytest.mark.slow) for c in CHANGES]
+)
 def test_the_same_script_goes_on_and_any_other_is_refused(change, tmp_path, bits):
     options, row = CHANGES[change]
     first = fit(tmp_path, **options(0))
@@ -194,6 +199,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_another_rate_trains_on_but_is_never_given_the_finished_run(name, tmp_path, bits):
     make = OPTIMIZERS[name]

@@ -186,7 +186,7 @@ def test_a_kernel_is_about_as_accurate_as_the_plain_definition(name, instruction
     case = (QUICK | SLOW)[name]
     is_native = case.kernel.startswith("native_")
     monkeypatch.setitem(KERNELS, "cpu", native.KERNELS if is_native else xla.KERNELS)
-    monkeypatch.setattr(fused_layers, "_repays", lambda *_: case.kernel != "native_few_rows")
+    monkeypatch.setattr(fused_layers, "_beats_xla", lambda *_: case.kernel != "native_few_rows")
     comparison = Comparison(case.output, case.rows, case.mode, case.frozen)
     assert case.kernel in comparison.kernels
     variants = list(instruction_sets) if is_native else [library.start()]

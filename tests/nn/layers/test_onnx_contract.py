@@ -19,6 +19,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.layer.op)
 def test_a_layer_gives_the_same_in_onnx_runtime(row, tmp_path):
     model = nn.Model(row.outputs(masked=not row.refuses_masks))

@@ -26,7 +26,7 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def forge(path, document, version="2"):
+def forge(path, document, version="1"):
     """Write a file whose checksum is right, whatever its document says."""
     text = document if isinstance(document, str) else json.dumps(document)
     checksum = hashlib.sha256(text.encode()).hexdigest()

@@ -36,7 +36,7 @@ def assert_close(found, expected, tolerance=2e-5):
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(fused_layers, "_repays", lambda *_: True)
+    monkeypatch.setattr(fused_layers, "_beats_xla", lambda *_: True)
 
 
 def test_every_kernel_has_a_case():
@@ -73,7 +73,7 @@ def test_a_kernel_matches_the_reference_also_around_a_nan(case, seed, instructio
 
 @seeds(1, 6)
 def test_few_rows_match_numpy(seed, instruction_sets, monkeypatch):
-    monkeypatch.setattr(fused_layers, "_repays", lambda *_: False)
+    monkeypatch.setattr(fused_layers, "_beats_xla", lambda *_: False)
     rng = np.random.default_rng(seed)
     rows, (depth, width, words) = rng.integers(1, 5), rng.integers(257, 700, 3).tolist()
     projection = nn.TiedProjection(nn.Embedding(words, width, name="table"))

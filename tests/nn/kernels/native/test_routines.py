@@ -20,7 +20,7 @@ import jax
 from native_cases import CASES, Example, large_images
 from axonal.nn.kernels.native import fused_layers, library
 
-fused_layers._repays = lambda *_: True
+fused_layers._beats_xla = lambda *_: True
 for case in CASES:
     for seed in range(2):
         example = Example(case, seed, rows=5 if case is large_images else (24, 300)[seed])
@@ -47,7 +47,7 @@ def calls_of(run, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(library, "call", recording)
-        patch.setattr(fused_layers, "_repays", lambda *_: True)
+        patch.setattr(fused_layers, "_beats_xla", lambda *_: True)
         jax.eval_shape(run)
     return calls
 
