@@ -49,10 +49,9 @@ def describe_host_code(objects: Sequence[object], *, with_files: bool = True) ->
 
 def _sample_of_files(candidates: Sequence[str | os.PathLike[str]]) -> list[tuple[int, str]]:
     """The size and a digest of the start of some of the files, where these name any."""
+    step = max(1, math.ceil(len(candidates) / _MOST_FILES))
     files = []
-    for path in filter(
-        os.path.isfile, candidates[:: math.ceil(len(candidates) / _MOST_FILES) or 1]
-    ):
+    for path in filter(os.path.isfile, candidates[::step]):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             files.append((os.path.getsize(path), bytes_digest([file.read(_FILE_BYTES)])))
     return files
@@ -84,8 +83,8 @@ def _used_parts(value: Any, used: Container[str]) -> list[code.Part]:
 def _parts(value: Any) -> list[code.Part]:
     """As `code.parts_of`, and also the insides of tensors, dataframes and PyTorch's loaders."""
     if frames.is_pandas(value):
-        numbers = value.select_dtypes("number") if frames.is_frame(value) else value
-        return [("", numbers.to_numpy())]
+        columns = [column for _, column in value.items()] if frames.is_frame(value) else [value]
+        return [("", column.to_numpy()) for column in columns if column.dtype.kind in "biuf"]
     if not _is_from_torch(value):
         return code.parts_of(value)
     if str(getattr(value, "layout", "")) == "torch.strided":

@@ -37,6 +37,7 @@ def test_both_parts_of_a_split_share_one_copy(trainer):
     assert found == [1]
 
 
+@pytest.mark.slow
 def test_data_that_is_too_large_is_streamed_with_the_same_result(fit, bits, monkeypatch):
     x = np.random.default_rng(1).normal(size=(39, 3))
     noisy = data.from_arrays(x, x[:, 0]).augment(lambda key, x, y: (x * jax.random.uniform(key), y))

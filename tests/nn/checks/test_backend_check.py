@@ -37,9 +37,8 @@ def random_graph(rng, depth):
     return {"last": nodes[-1], "pooled": nodes[rng.integers(len(nodes))] >> nn.Mean("time")}
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 10))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10))
 def test_backends_agree_on_random_graphs(seed):
     model = nn.Model(random_graph(np.random.default_rng(seed), 3 + seed // 3), PRESETS[seed % 5])
     inputs = model.sample_inputs(3, seed, sizes={"time": 3})

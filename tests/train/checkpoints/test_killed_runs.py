@@ -59,8 +59,9 @@ def test_a_run_killed_twenty_times_ends_bit_identical(tmp_path):
             for _ in range(moments.randint(1, 30)):
                 assert process.stdout.readline()
             while kill % 2 and not saving() and process.poll() is None:
-                time.sleep(0.001)
-            time.sleep(moments.uniform(0, 0.03))
+                time.sleep(0.0001)
+            # A save takes a few milliseconds, so some kills must not wait at all to land in one.
+            time.sleep(moments.uniform(0, [0.03, 0, 0.03, 0.005][kill % 4]))
             process.kill()
         assert process.returncode == -signal.SIGKILL
         in_save += saving()

@@ -36,6 +36,7 @@ def rows():
 @pytest.mark.parametrize(
     ("problem", "plan"), [(sequences, {}), (sequences, {"tile": 2, "remat": True}), (rows, {})]
 )
+@pytest.mark.slow
 def test_training_and_evaluation_equal_the_reference(problem, plan):
     graph, dataset = problem()
     loss, model = train.CrossEntropy(-100, label_smoothing=0.1), nn.Model(graph, "float64")

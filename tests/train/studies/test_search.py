@@ -54,6 +54,7 @@ def widths(request, monkeypatch):
     assert (max(found) > 1) == linear(0).runner.program.placement.runs_ahead
 
 
+@pytest.mark.slow
 def test_members_stop_and_diverge_each_on_its_own(widths):
     rates = {"rate": [0.3, 1e9, 0.02]}
     study = train.search(linear, rates, FOLDS, epochs=12, seeds=[0, 5], patience=2, **QUIET)

@@ -32,6 +32,7 @@ def test_wrong_and_failing_candidates_are_reported_and_never_chosen(add_kernel, 
     assert "no such instruction" in table
 
 
+@pytest.mark.slow
 def test_a_model_with_a_scatter_is_tuned_on_valid_indices_within_the_budget(capsys):
     base, updates = nn.Input("base", (None, 6, 2)), nn.Input("updates", (None, 4, 2))
     where = nn.Input("where", (None, 4), "uint16")
