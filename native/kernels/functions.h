@@ -42,7 +42,7 @@ struct Normal {
 // The standard normal distribution, with a small relative error even far into the lower tail.
 // It has the form of formula 26.2.17 of Abramowitz and Stegun, with eight terms. They are a minimax
 // fit for `|x|` up to 13.5, with a relative error below `1e-7 * (1 + x^2 / 2)`, which is what
-// rounding `x` costs. nn/kernels/cpu/gelu.py has the same terms.
+// rounding `x` costs. nn/kernels/xla/gelu.py has the same terms.
 inline Normal normal(Vector x) {
   const Vector density = exp(x * x * -0.5F) * 0.398942280F;
   const Vector t = 1 / (1 + 0.295F * larger(-x, x));
