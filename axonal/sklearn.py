@@ -91,7 +91,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
 
     def _table(self, X: Any, *, reset: bool) -> Any:
         """The features as a table with named columns, which keeps a dataframe's types."""
-        if not frames.is_frame(X):
+        if not frames.has_columns(X):
             try:
                 X = checks.check_array(X, ensure_all_finite="allow-nan", estimator=self)
             except ValueError as error:

@@ -8,7 +8,12 @@ _LIBRARIES = ("pandas", "polars", "pyarrow")
 
 def is_frame(value: object) -> bool:
     """Whether this is a table with columns, of any library."""
-    return hasattr(type(value), "columns") or is_lazy(value)
+    return has_columns(value) or is_lazy(value)
+
+
+def has_columns(value: object) -> bool:
+    """The stricter test, for where another object with a `collect` method is also valid."""
+    return hasattr(type(value), "columns")
 
 
 def is_lazy(value: object) -> bool:

@@ -107,7 +107,7 @@ def as_dataset(source: Any) -> Dataset:
     if isinstance(source, Iterator):
         raise DataError(_ONE_SHOT)
     kind, fix = type(source).__name__, None
-    if isinstance(source, str | os.PathLike) or frames.is_frame(source):
+    if isinstance(source, str | os.PathLike) or frames.has_columns(source):
         fix = "data.from_table(source, features, target).batch(32)"
     elif hasattr(source, "shape") or isinstance(source, Mapping):
         fix = "data.from_arrays(x, y).batch(32)"

@@ -242,3 +242,11 @@ def test_a_pass_stays_in_one_thread(tmp_path):
 
     fit(data.from_generator(batches), 1, stop_at(3), resume=tmp_path)
     assert fit(data.from_generator(batches), 1, resume=tmp_path).weights.tolist() == [1] * ROWS
+
+
+def test_a_loader_with_a_collect_method_is_not_taken_for_a_lazy_dataframe():
+    class Rollouts(Loader):
+        def collect(self):
+            return list(self)
+
+    assert fit(Rollouts(), 1).weights.tolist() == [1] * ROWS
