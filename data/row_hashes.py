@@ -6,7 +6,6 @@ therefore show how much it varies, and a saved pass counts as other data only be
 """
 
 import enum
-import itertools
 import math
 import struct
 from collections import Counter
@@ -116,17 +115,16 @@ def _differing_samples(
 ) -> list[str]:
     """The samples in which the saved pass is further from the source than chance explains."""
     first = passes[0]
-    for count_read in itertools.count(len(passes)):
+    while True:
         excess = {label: _excess(label, saved, passes) for label in first.samples}
         # So few passes may agree by luck, which a margin of some standard errors allows for.
         certain = [label for label, errors in excess.items() if errors > _STANDARD_ERRORS]
         doubtful = [label for label, errors in excess.items() if errors > 0]
         if certain or not doubtful or first.batches > _SHORT_PASS_BATCHES:
             return certain
-        if count_read == _MOST_PASSES:
-            break
+        if len(passes) == _MOST_PASSES:
+            return doubtful
         passes = [*passes, read()]
-    return doubtful
 
 
 def _excess(label: str, saved: RowHashes, passes: list[RowHashes]) -> float:

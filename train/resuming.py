@@ -109,20 +109,20 @@ class RunIdentity:
             rows = released.differences(manifest, self._program, *self._datasets) + leaves
             self._refuse(newest, rows or self._differing_start(newest, first))
             return newest
-        rows = self._differing_experiment(manifest, first)
+        saved = Experiment.from_json(manifest["experiment"])
+        rows = self._differing_experiment(saved, manifest["run"], first)
         if leaves and not rows:  # A schedule has a state of its own, which a constant rate lacks.
-            rows = differences(
-                Experiment.from_json(manifest["experiment"]).rate, self._experiment.rate
-            )
+            rows = differences(saved.rate, self._experiment.rate)
         self._refuse(newest, rows + leaves)
         self._check_options(newest)
         if self._check_streams(newest):
             return newest
         return self._epoch_start(newest, first)
 
-    def _differing_experiment(self, manifest: Manifest, first: TrainState) -> list[Difference]:
-        saved = Experiment.from_json(manifest["experiment"])
-        if first.provenance and first.provenance.run_id == manifest["run"]:
+    def _differing_experiment(
+        self, saved: Experiment, run_id: str, first: TrainState
+    ) -> list[Difference]:
+        if first.provenance and first.provenance.run_id == run_id:
             # `state=` is from this very run, and so says nothing of how that began.
             ours = self._experiment.with_facts({_FIRST_STEP: saved.facts[_FIRST_STEP]})
             self._experiment = dataclasses.replace(saved, facts=ours.facts, rate=ours.rate)

@@ -9,9 +9,6 @@ from numpy.typing import NDArray
 from axonal.core.errors import ConfigError, DataError, lookup
 
 VERSION = 4
-_FIRST_KEYS = {"version", "features", "target", "vocabularies", "sizes", "fills", "labels"}
-_TABLE_KEYS = _FIRST_KEYS | {"columns", "dtypes", "missing_values", "files", "windows"}
-_KEYS = {1: _FIRST_KEYS, 2: _TABLE_KEYS, 3: _TABLE_KEYS | {"images"}, 4: _TABLE_KEYS | {"images"}}
 BLANK: Mapping[str, Any] = {
     "version": VERSION,
     "features": None,
@@ -28,6 +25,12 @@ BLANK: Mapping[str, Any] = {
     "images": None,
 }
 """Each key with the value that says nothing, which it gets in an older encoding that lacks it."""
+_KEYS = {
+    1: {"version", "features", "target", "vocabularies", "sizes", "fills", "labels"},
+    2: set(BLANK) - {"images"},
+    3: set(BLANK),
+    4: set(BLANK),
+}
 IMAGE, LABEL, CALENDAR = "image", "label", "calendar"
 """The names of the input or the target that Axonal makes, where no column gives one."""
 
@@ -67,7 +70,7 @@ class Encoding(FrozenDict):
 
     A text feature has id 0 for any value outside its vocabulary, and ids from 1 for the rest.
     Labels have ids from 0. `Encoding(value)` restores one from its JSON, of any version. The
-    manual's pages on tables and images list the keys.
+    manual's page on file formats lists the keys.
     """
 
     def __init__(self, value: Mapping[str, Any]) -> None:

@@ -63,6 +63,18 @@ def as_text(value: object) -> str:
     return _Writer().text(value)
 
 
+def default_options(kind: Any) -> dict[str, Any]:
+    """The default of each option that has one: its field's, or else that of `__init__`."""
+    parameters = inspect.signature(kind).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    for field in dataclasses.fields(kind):
+        if field.default_factory is not dataclasses.MISSING:
+            defaults[field.name] = field.default_factory()
+        elif field.default is not dataclasses.MISSING:
+            defaults[field.name] = field.default
+    return defaults
+
+
 def has_code(facts: Facts) -> bool:
     """Whether any of the facts depends on the user's code, and so on more than its text."""
     return any(fact.code for fact in facts.values())
@@ -125,12 +137,4 @@ def _is_built_in(definition: Any) -> bool:
 
 @functools.lru_cache(512)
 def _defaults(kind: Any) -> dict[str, str]:
-    """The default of each option that has one: its field's, or else that of `__init__`."""
-    parameters = inspect.signature(kind).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    for field in dataclasses.fields(kind):
-        if field.default_factory is not dataclasses.MISSING:
-            defaults[field.name] = field.default_factory()
-        elif field.default is not dataclasses.MISSING:
-            defaults[field.name] = field.default
-    return {name: as_text(value) for name, value in defaults.items()}
+    return {name: as_text(value) for name, value in default_options(kind).items()}

@@ -65,9 +65,9 @@ def cutmix(
 def _checked(
     alpha: float, probability: float, classes: int | None
 ) -> tuple[float, float, tuple[tuple[str | None, int], ...]]:
-    number("alpha", alpha, 0)
+    alpha = number("alpha", alpha, 0)
     known = () if classes is None else ((None, whole("classes", classes, 2)),)
-    return float(alpha), chance(probability), known
+    return alpha, chance(probability), known
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ import numpy as np
 from axonal.data import Dataset
 from axonal.data.released_checksums import released_checksum
 from axonal.identity.differences import ABSENT, Difference
+from axonal.identity.facts import default_options
 from axonal.nn.layer import Layer, show_option
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.objective.objective import Objective
@@ -166,16 +167,8 @@ def _fields(value: object) -> tuple[dataclasses.Field[object], ...]:
 
 
 def _defaults(value: object) -> dict[str, str]:
-    """The default of each option that has one: its field's, or else that of `__init__`."""
-    parameters, defaults = inspect.signature(type(value)).parameters, {}
-    for field in _fields(value):
-        if field.default_factory is not dataclasses.MISSING:
-            defaults[field.name] = _show(field.default_factory())
-        elif field.default is not dataclasses.MISSING:
-            defaults[field.name] = _show(field.default)
-        elif field.name in parameters:
-            defaults[field.name] = _show(parameters[field.name].default)
-    return defaults
+    defaults = default_options(type(value))
+    return {f.name: _show(defaults[f.name]) for f in _fields(value) if f.name in defaults}
 
 
 def _show(option: object) -> str:

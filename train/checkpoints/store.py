@@ -201,9 +201,11 @@ class Writer:
         return frozen
 
     def _prune(self, keep: int | None, newest: Manifest) -> None:
+        if not keep:
+            return
         # If a loader does not repeat its order, the run must go back to where an epoch began.
         fallback = between_epochs(self._directory)[:1] if newest["order"] else []
-        for folder in folders(self._directory)[keep:] if keep else ():
+        for folder in folders(self._directory)[keep:]:
             if folder.name != newest["best"] and folder not in fallback:
                 # Hide it first, so that a crash cannot leave a half-deleted checkpoint visible.
                 shutil.rmtree(folder.rename(folder.with_name(PARTIAL + folder.name)), True)
