@@ -15,7 +15,7 @@ help:
 	@echo "make test-gpu   the layers, the kernels and resuming, on a GPU"
 	@echo "make lint       ruff, mypy, clang-format and clang-tidy"
 	@echo "make docs       build the manual in site/"
-	@echo "make bench      compare with Keras, PyTorch and plain JAX; takes ARGS=--help"
+	@echo "make bench      compare with Keras, PyTorch and other peers; takes ARGS=--help"
 	@echo "PYTHON=... chooses the interpreter of a new environment, and VENV=... its folder."
 
 demo: $(VENV)/.extra-demo
@@ -51,6 +51,7 @@ docs: $(VENV)/.extra-dev
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/published.py)
 
 # pip comes last into a new environment, so a creation that failed halfway is tried again.
 $(BIN)/pip:

@@ -13,7 +13,7 @@ from axonal.core import extras
 from axonal.core.errors import AxonalError
 from axonal.core.hardware import machine
 from axonal.doctor import probe
-from axonal.doctor.report import Report
+from axonal.doctor.report import DoctorReport
 
 _READING = dict.fromkeys(("charset", "date_format", "decimal", "delimiter", "sheet"), str) | {
     "skip": int,
@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    report = Report(machine.inspect(), probe.run(options.timeout))
+    report = DoctorReport(machine.inspect(), probe.run(options.timeout))
     print(report.to_json() if options.json else report)
     return report.status
 
@@ -99,6 +99,7 @@ def _summary(options: argparse.Namespace) -> int:
 
 def _predict(options: argparse.Namespace) -> int:
     extras.require("pyarrow", "tables")
+    from axonal.core.report import printable
     from axonal.predictor import writing
     from axonal.predictor.predictor import Predictor
 
@@ -118,7 +119,7 @@ def _predict(options: argparse.Namespace) -> int:
         raise type(error)(_with_flags(error)) from None
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    print(f"Wrote {rows:,} rows to {path}")
+    print(printable(f"Wrote {rows:,} rows to {path}"))
     return 0
 
 

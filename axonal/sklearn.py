@@ -14,8 +14,10 @@ import optax
 from numpy.typing import NDArray
 
 from axonal import data, nn, train
+from axonal.codecs.date import DateCodec
+from axonal.codecs.encoding import schema_of
 from axonal.core import frames
-from axonal.core.errors import ConfigError, DataError
+from axonal.core.errors import ConfigError, DataError, listing, warn
 from axonal.core.extras import require
 from axonal.core.hardware.devices import DeviceSpec
 from axonal.core.options import number, whole
@@ -32,7 +34,7 @@ __all__ = ["Classifier", "Regressor"]
 
 _LEAST_FOLDS = 5
 # Every column is a feature, gaps are filled, and new categories are to be expected.
-_READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True}
+_READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True, "skip_footer": 0}
 
 
 def _seconds(column: Any) -> Any:
@@ -56,11 +58,16 @@ def _advice_for_frames() -> Iterator[None]:
         if "=" not in advice:
             raise
         fix = "Make that column one of numbers or, if it holds codes, use .astype('category')."
+        if "date_format" in advice:
+            fix = "Convert it first, as with pandas.to_datetime(column, format=...)."
         raise DataError(f"{cause}\n{fix}") from None
 
 
 class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     """What the two estimators share."""
+
+    _dates: Mapping[str, DateCodec]
+    _quantities: Sequence[str]  # The columns that are no ids, however evenly they rise.
 
     def __init__(
         self,
@@ -99,11 +106,26 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
                 raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
         if frames.is_pandas(X):  # Its index is no feature.
-            frame = X.set_axis(self._names(), axis=1).reset_index(drop=True)
-            times = [name for name, dtype in frame.dtypes.items() if dtype.kind in "mM"]
-            return frame.assign(**{n: _seconds(pa.array(frame[n])).to_pandas() for n in times})
-        columns = map(pa.array, X.T) if isinstance(X, np.ndarray) else pa.table(X).columns
-        return pa.table(list(map(_seconds, columns)), self._names())
+            table = X.set_axis(self._names(), axis=1).reset_index(drop=True)
+        else:
+            columns = map(pa.array, X.T) if isinstance(X, np.ndarray) else pa.table(X).columns
+            table = pa.table(list(columns), self._names())
+        from axonal.data.table.load.build import with_dates
+
+        with _advice_for_frames():
+            arrays, dates = with_dates(table, None if reset else self._dates)
+        if reset:
+            self._dates = dates
+        for name, array in arrays.items():
+            if pa.types.is_floating(array.type) and pc.is_inf(array).true_count:
+                raise ValueError(f"column {name!r} contains infinity. Replace it, or make it NaN.")
+        seconds = {n: _seconds(a) for n, a in arrays.items() if pa.types.is_temporal(a.type)}
+        if reset:
+            is_plain = isinstance(X, np.ndarray) and X.dtype.kind in "iuf"
+            self._quantities = list(arrays if is_plain else seconds)
+        if frames.is_pandas(table):
+            return table.assign(**{name: array.to_pandas() for name, array in seconds.items()})
+        return pa.table({name: seconds.get(name, table[name]) for name in table.column_names})
 
     def _names(self) -> list[str]:
         numbered = (f"x{i}" for i in range(self.n_features_in_))
@@ -127,7 +149,8 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         with _advice_for_frames():
             read = functools.partial(data.from_table, table, None, target, missing="fill")
             # The folds only stop the training, so they may share one encoding.
-            rows = read(encoding=read(exclude=empty, **_READING).encoding, **_READING)
+            types = {name: "number" for name in self._quantities if name not in empty}
+            rows = read(encoding=read(exclude=empty, types=types, **_READING).encoding, **_READING)
 
         members = whole("members", self.members)
         seed = int(checks.check_random_state(self.random_state).randint(2**31))
@@ -147,6 +170,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
             batch_size=size if self.batch_size is None else self.batch_size,
             seeds=[seed],
             patience=self.patience,
+            stop_on="validation",
             progress=bool(self.verbose),
         )
         for member in study.members:
@@ -168,10 +192,23 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
             node = node >> nn.Dropout(self.dropout) if self.dropout else node
         return node
 
+    def _tell_of_new_categories(self, rows: Any) -> None:
+        """A few are to be expected. A column of nothing else has likely been renamed."""
+        schema = schema_of(self.predictor_.encoding)
+        for name, codec in schema.categories.items() if schema else ():
+            words = data.read_table(rows, columns=[name], types={name: "text"})[0].drop_null()
+            if len(words) > 2 and (codec.find(words.unique().to_pylist()) < 0).all():
+                warn(
+                    f"Column {name!r} has none of the categories that fit saw, such as "
+                    f"{listing(map(repr, codec.words), 3)}, so it tells the model nothing."
+                )
+
     def _answers(self, X: Any) -> list[NDArray[Any]]:
         checks.check_is_fitted(self, "predictor_")
+        rows = self._table(X, reset=False)
         with _advice_for_frames():
-            table = self._exact.predict(self._table(X, reset=False), **_READING)
+            table = self._exact.predict(rows, **_READING)
+        self._tell_of_new_categories(rows)
         names = getattr(table, "column_names", None) or table.columns
         return [np.array(table[name]) for name in names]
 

@@ -17,6 +17,7 @@ import with_axonal
 from PIL import Image
 
 from axonal import data, nn, train
+from axonal.data.dataset import pipeline
 from axonal.train.loop.stream_log import StreamLog
 
 EPOCHS, BATCH = 10, 128
@@ -39,8 +40,8 @@ def read_epochs(batches):
 
 
 def hashing_seconds(dataset):
-    if not dataset.makes_batches:
-        return seconds(dataset.checksum)
+    if not pipeline(dataset).is_loader:
+        return seconds(pipeline(dataset).source.checksum)
     # A run hashes the rows of a generator's first epoch, and the order of each.
     logged = seconds(lambda: read_epochs(StreamLog(dataset, for_checkpoints=True).batches))
     return logged - seconds(lambda: read_epochs(dataset.batches))

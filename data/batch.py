@@ -123,8 +123,8 @@ def as_array(value: Any, label: str) -> Array:
 
 
 def _not_numbers(array: Array, label: str) -> str:
-    odd = (i for i, value in np.ndenumerate(array) if not isinstance(value, int | float))
-    index = next(odd, None)
+    non_numbers = (i for i, value in np.ndenumerate(array) if not isinstance(value, int | float))
+    index = next(non_numbers, None)
     if index is None:
         return f"{label} has dtype {array.dtype}, not a numeric one. Convert it: .astype(float)."
     value = array[index]
@@ -166,6 +166,6 @@ def from_item(item: Any, where: str) -> Batch:
     if isinstance(item, Mapping) and "x" in item and "y" in item and set(item) <= {*Batch._fields}:
         return as_batch(**item, where=where)
     if item is None or (isinstance(item, tuple | list) and not 1 <= len(item) <= 3):
-        found = "None" if item is None else f"{len(item)} items"
-        raise DataError(f"{where}expected (x,), (x, y) or (x, y, weight), got {found}.")
+        received = "None" if item is None else f"{len(item)} items"
+        raise DataError(f"{where}expected (x,), (x, y) or (x, y, weight), got {received}.")
     return as_batch(*(item if isinstance(item, tuple | list) else (item,)), where=where)

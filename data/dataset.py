@@ -1,159 +1,28 @@
 """The dataset: a source of examples, and the batching by which it is read."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
-from numbers import Real
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from axonal.codecs.encoding import Encoding
+from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.schema import Schema
 from axonal.core import guidance
 from axonal.core.errors import ConfigError, DataError, lookup
-from axonal.core.options import whole
+from axonal.core.options import is_number, whole
 from axonal.data.augment.augmentation import Batched, OverBatch, Spatial
-from axonal.data.batch import Array, Batch, count, from_item, portion, take
-
-Share = tuple[int, int] | None
-Batches = Generator[Batch, None, None]
-BUFFER_BYTES = 32 << 20
-
-
-@dataclass(frozen=True)
-class Batching:
-    """How examples are ordered and batched. A `size` of 0 means not batched."""
-
-    size: int = 0
-    drop: bool = False
-    seed: int | None = None
-    buffer_bytes: int = BUFFER_BYTES
-
-    def random(self, epoch: int, stream: int = 0) -> np.random.Generator:
-        """A generator that depends on the seed, the epoch and `stream` alone."""
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(epoch, stream)))
-
-    def steps(self, examples: int) -> int:
-        """The number of batches that `examples` make."""
-        return examples // self.size if self.drop else -(-examples // self.size)
-
-
-@dataclass(frozen=True)
-class Cut:
-    """The arguments of a split, with the dataset's shuffle seed."""
-
-    fraction: float | None
-    at: Any
-    stratify: Any
-    seed: int | None
-
-    def size(self, examples: int) -> int:
-        """The number of examples that go to the first part."""
-        if self.fraction is None:
-            return whole("split(at=...), a row here,", self.at, 0)
-        return round(self.fraction * examples)
-
-
-@dataclass(frozen=True)
-class Folding:
-    """The arguments of `Dataset.folds`."""
-
-    count: int
-    stratify: Any
-    group: Any
-    seed: int | None
-    gap: int
-
-
-@dataclass(frozen=True, eq=False)
-class Resident:
-    """A dataset in the form that lets a device hold it and gather its own batches.
-
-    Attributes:
-        arrays: The base arrays, in the structure of a batch. For windows, the series.
-        gather: `(arrays, ids) -> Batch`, for NumPy and traced arrays alike; equal by value.
-        ids: The int32 id of every example, in natural order.
-        order: `epoch -> ids`, in the order of that epoch's batches.
-        locate: `(id, field, name, index) -> str`: where an element of an example came from.
-    """
-
-    arrays: Batch
-    gather: Callable[[Batch, Any], Batch]
-    ids: Array
-    order: Callable[[int], Array]
-    locate: Callable[[int, str, str | None, tuple[int, ...]], str]
-
-
-class Source(ABC):
-    """Where examples come from."""
-
-    @property
-    def examples(self) -> int | None:
-        """The number of examples, or None for a source that makes its own batches."""
-        return None
-
-    @property
-    def encoding(self) -> Encoding | None:
-        """How a table's columns became numbers."""
-        return None
-
-    @property
-    def report(self) -> Mapping[str, int]:
-        """Counts of what was dropped or filled."""
-        return {}
-
-    def unseen(self, column: str) -> list[str]:
-        """The values of a text feature that the encoding lacks, unless the user expects them."""
-        return []
-
-    def checksum(self) -> str | None:
-        """A digest of all the examples, if they are known before they are read."""
-        return None
-
-    @property
-    def host_code(self) -> tuple[object, ...]:
-        """The user's code that makes the batches, if any does."""
-        return ()
-
-    @property
-    def is_iid(self) -> bool:
-        """Whether the user has said that its batches are independent random draws."""
-        return False
-
-    def keys(self) -> Any:
-        """An Arrow table that tells each example's place in the source."""
-        raise ConfigError("a generator or loader does not say where its examples come from.")
-
-    def steps(self, batching: Batching) -> int | None:
-        """The number of batches in an epoch, if known."""
-        return batching.steps(self.examples) if batching.size and self.examples else None
-
-    def batch_rows(self, batching: Batching, step: int) -> int | None:
-        """The number of rows in a batch, if known without reading it."""
-        if not (batching.size and self.examples):
-            return None
-        return max(0, min(batching.size, self.examples - step * batching.size))
-
-    def resident(self, batching: Batching) -> Resident | None:
-        """The form for a device, if the examples are in memory."""
-        return None
-
-    def signature(self, batching: Batching) -> dict[str, Any]:
-        """The source's own options that decide its batches."""
-        return {}
-
-    @abstractmethod
-    def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
-        """The batches of an epoch, from batch `start` on."""
-
-    @abstractmethod
-    def split(self, cut: Cut) -> tuple["Source", "Source"]:
-        """The first part and the rest."""
-
-    def folds(self, folding: Folding) -> Sequence[tuple["Source", "Source"]]:
-        """The training and the validation part of each fold."""
-        raise ConfigError("cannot fold a generator or loader. Make a pair of them for each fold.")
+from axonal.data.batch import Batch, count, from_item, portion, take
+from axonal.data.source import (
+    BUFFER_BYTES,
+    Batches,
+    Batching,
+    Folding,
+    Pipeline,
+    Share,
+    Source,
+    Splitting,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,8 +33,8 @@ class Dataset:
     `from_generator`. Its order depends only on the shuffle seed and the epoch.
     """
 
-    source: Source
-    _batching: Batching = Batching()
+    _source: Source
+    _batching: Batching = field(default_factory=Batching)
     _maps: tuple[Callable[[Batch], Any], ...] = ()
     augmentations: tuple[Callable[..., Any], ...] = ()
 
@@ -177,12 +46,12 @@ class Dataset:
     @property
     def examples(self) -> int | None:
         """The number of examples; None for generators and outside loaders."""
-        return self.source.examples
+        return self._source.examples
 
     @property
     def batched(self) -> bool:
         """Whether the dataset yields batches yet."""
-        return self._batching.size > 0 or self.makes_batches
+        return self._batching.size > 0 or self.examples is None
 
     @property
     def shuffled(self) -> bool:
@@ -197,24 +66,26 @@ class Dataset:
     @property
     def steps(self) -> int | None:
         """The batches in an epoch, if known."""
-        return self.source.steps(self._batching)
+        return self._source.steps(self._batching)
 
-    @property
+    @cached_property
     def encoding(self) -> Encoding | None:
         """How columns or image files became numbers; None where the columns had no names.
 
         After a crop that changes the size of images, it has the size that training sees.
         """
-        encoding = self.source.encoding
+        if (schema := self._source.schema) is None:
+            return None
+        images = schema.images
         for fn in self.augmentations:
-            if encoding and encoding["images"] and isinstance(fn, Spatial):
-                encoding = fn.encoded(encoding)
-        return encoding
+            if images and isinstance(fn, Spatial):
+                images = fn.resized(images)
+        return Encoding(replace(schema, images=images, mapped=bool(self._maps)))
 
     @property
     def report(self) -> dict[str, int]:
         """Counts of the rows, values and groups that were dropped, filled or unseen on reading."""
-        return dict(self.source.report)
+        return dict(self._source.report)
 
     def keys(self) -> Any:
         """An Arrow table that says which example each of `predict`'s rows belongs to.
@@ -223,7 +94,7 @@ class Dataset:
         the time of the window's last row as `origin`, and the time of its target, or a list for
         several.
         """
-        keys = self.source.keys()
+        keys = self._source.keys()
         return keys[: len(self) * self._batching.size] if self._batching.drop else keys
 
     def shuffle(self, seed: int | None = 0, *, buffer_bytes: int = BUFFER_BYTES) -> "Dataset":
@@ -234,9 +105,8 @@ class Dataset:
         self._need_examples("shuffle")
         seed = None if seed is None else whole("seed", seed, 0)
         buffer_bytes = whole("buffer_bytes", buffer_bytes)
-        return replace(
-            self, _batching=replace(self._batching, seed=seed, buffer_bytes=buffer_bytes)
-        )
+        order = replace(self._batching, seed=seed, buffer_bytes=buffer_bytes)
+        return replace(self, _batching=replace(order, keeps_order=seed is None))
 
     @guidance.guided
     def batch(self, size: int, remainder: str = "keep") -> "Dataset":
@@ -247,7 +117,12 @@ class Dataset:
         return replace(self, _batching=batching)._not_empty()
 
     def split(
-        self, fraction: float | None = None, *, at: Any = None, stratify: Any = False
+        self,
+        fraction: float | None = None,
+        *,
+        at: Any = None,
+        stratify: Any = False,
+        gap: int | None = None,
     ) -> tuple["Dataset", "Dataset"]:
         """Divide the examples into `(first, rest)`.
 
@@ -256,11 +131,13 @@ class Dataset:
                 random choice that is the same in every epoch. Windows are always cut by time.
             at: The row or, for windows, the time at which the rest begins.
             stratify: True to divide each class of the target by `fraction`, or an array with one
-                class per example.
+                class per example. It is the default for a folder of images that is not shuffled.
+            gap: For windows, the steps of time to leave out before the rest. By default, the first
+                part keeps only the targets that were known at the rest's first origin.
         """
         if (fraction is None) == (at is None):
             raise ConfigError("split takes a fraction or at=, as in split(0.8) or split(at=1000).")
-        if fraction is not None and not (isinstance(fraction, Real) and 0 < float(fraction) < 1):
+        if fraction is not None and not (is_number(fraction) and 0 < fraction < 1):
             raise ConfigError(
                 f"the fraction of a split must lie between 0 and 1, got {fraction!r}.\n"
                 "For a row or a time, use split(at=...)."
@@ -268,8 +145,10 @@ class Dataset:
         stratify = None if stratify is False else stratify
         if stratify is not None and fraction is None:
             raise ConfigError("a stratified split takes a fraction, not at=.")
-        first, rest = self.source.split(Cut(fraction, at, stratify, self._batching.seed))
-        return replace(self, source=first)._not_empty(), replace(self, source=rest)._not_empty()
+        gap = None if gap is None else whole("gap", gap, 0)
+        cut = Splitting(fraction, at, stratify, self._batching.seed, gap)
+        first, rest = self._source.split(cut)
+        return replace(self, _source=first)._not_empty(), replace(self, _source=rest)._not_empty()
 
     @guidance.guided
     def folds(
@@ -279,7 +158,7 @@ class Dataset:
         stratify: Any = False,
         group: Any = None,
         seed: int | None = 0,
-        gap: int = 0,
+        gap: int | None = None,
     ) -> list[tuple["Dataset", "Dataset"]]:
         """`k` pairs `(training, validation)` for cross-validation, neither shuffled nor batched.
 
@@ -293,15 +172,16 @@ class Dataset:
                 column, or an array with one class per example.
             group: A table's column, or an array with one value per example. A group stays whole.
             seed: Decides which examples go together. With `None`, consecutive ones do.
-            gap: For windows, the steps of time to leave out between training and validation.
+            gap: For windows, as in `split`.
         """
         seed = None if seed is None else whole("seed", seed, 0)
         stratify = None if stratify is False else stratify
-        folding = Folding(whole("k, the folds,", k, 2), stratify, group, seed, whole("gap", gap, 0))
+        gap = None if gap is None else whole("gap", gap, 0)
+        folding = Folding(whole("k, the folds,", k, 2), stratify, group, seed, gap)
         plain = replace(self, _batching=Batching())
         return [
-            (replace(plain, source=training), replace(plain, source=validation))
-            for training, validation in self.source.folds(folding)
+            (replace(plain, _source=training), replace(plain, _source=validation))
+            for training, validation in self._source.folds(folding)
         ]
 
     def map(self, fn: Callable[[Batch], Any]) -> "Dataset":
@@ -336,52 +216,28 @@ class Dataset:
         epoch, start = whole("epoch", epoch, 0), whole("start", start, 0)
         if self._maps:
             return self._mapped(epoch, start, share)
-        return self.source.batches(self._batching, epoch, start, share)
-
-    def batch_rows(self, step: int) -> int | None:
-        """The number of rows in batch `step` of any epoch, if known without reading it."""
-        return None if self._maps else self.source.batch_rows(self._batching, step)
-
-    def resident(self) -> Resident | None:
-        """The form in which a device can hold the dataset; None for a stream."""
-        return None if self._maps else self.source.resident(self._batching)
-
-    def signature(self) -> dict[str, Any]:
-        """What a resumed run must find unchanged, as JSON."""
-        return {
-            "examples": self.examples,
-            "batch_size": self.batch_size,
-            "remainder": "drop" if self._batching.drop else "keep",
-            "shuffle_seed": self._batching.seed,
-            **self.source.signature(self._batching),
-        }
-
-    def checksum(self) -> str | None:
-        """A digest of all the examples, before any `map`; None for generators and loaders."""
-        return self.source.checksum()
+        return self._source.batches(self._batching, epoch, start, share)
 
     @property
     def maps(self) -> tuple[Callable[[Batch], Any], ...]:
         """The functions that were given to `map`."""
         return self._maps
 
-    @property
-    def makes_batches(self) -> bool:
-        """Whether this is a generator or an outside loader, which chooses its own order."""
-        return self.examples is None
+    def recoded(self, encoding: Mapping[str, Any] | Schema) -> "Dataset":
+        """The same rows with the ids and the fill values of another encoding.
 
-    @property
-    def host_code(self) -> tuple[object, ...]:
-        """The user's code that runs when batches are read, and so may give any rows."""
-        return (*self.source.host_code, *self._maps)
-
-    def plain_encoding(self) -> Encoding | None:
-        """The encoding, unless `map` may have changed what the arrays mean."""
-        return None if self._maps else self.encoding
+        `fit`, `evaluate` and `predict` do this with the encoding of the weights. A dataset that has
+        a `map` stays as it is, since the function may depend on its ids.
+        """
+        trained = schema_of(encoding)
+        if trained is None or self._maps:
+            return self
+        source = self._source.recoded(trained)
+        return self if source is self._source else replace(self, _source=source)
 
     def unseen(self, column: str) -> list[str]:
         """The values of a text feature that the encoding lacks, unless the user expects them."""
-        return self.source.unseen(column)
+        return self._source.unseen(column)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
@@ -397,12 +253,12 @@ class Dataset:
         return True
 
     def __repr__(self) -> str:
-        facts = {**self.signature(), **self.report}
+        facts = {**pipeline(self).signature(), **self.report}
         return f"Dataset({', '.join(f'{k}={v!r}' for k, v in facts.items() if v is not None)})"
 
     def _mapped(self, epoch: int, start: int, share: Share) -> Batches:
         # A function may mix or filter rows, so every host gives it the whole batch.
-        with closing(self.source.batches(self._batching, epoch, start, None)) as batches:
+        with closing(self._source.batches(self._batching, epoch, start, None)) as batches:
             for step, batch in enumerate(batches, start):
                 for fn in self._maps:
                     result = fn(batch)
@@ -417,7 +273,7 @@ class Dataset:
                     yield take(batch, portion(rows, share)) if share else batch
 
     def _need_examples(self, method: str) -> None:
-        if self.makes_batches:
+        if self.examples is None:
             raise ConfigError(
                 f"cannot {method} a generator or loader, which makes its own batches.\n"
                 f"Have it {method} its examples itself, or use data.from_arrays."
@@ -430,3 +286,14 @@ class Dataset:
                 'leave no batches.\nUse a smaller batch, or remainder="keep".'
             )
         return self
+
+
+def pipeline(dataset: Dataset) -> Pipeline:
+    """The parts of a dataset that Axonal's own packages read."""
+    return Pipeline(dataset._source, dataset._batching, dataset._maps)
+
+
+def set_aside(dataset: Dataset, parts: int) -> tuple[Dataset, Dataset]:
+    """A dataset less one of so many parts, and that part. Both keep its encoding."""
+    rest, part = dataset._source.set_aside(parts)
+    return replace(dataset, _source=rest), replace(dataset, _source=part)

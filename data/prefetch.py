@@ -60,14 +60,14 @@ def prefetch(iterator: Iterable[T], depth: int = 2) -> Iterator[Iterator[T]]:
 
     thread = threading.Thread(target=fill, name="axonal-prefetch", daemon=True)
     thread.start()
-    patience = None
+    join_timeout = None
     try:
         yield drain()
     except KeyboardInterrupt:
-        patience = 1.0  # A source that hangs must not hold up Ctrl-C.
+        join_timeout = 1.0  # A source that hangs must not hold up Ctrl-C.
         raise
     finally:
         with changed:
             stopped = True
             changed.notify_all()
-        thread.join(patience)
+        thread.join(join_timeout)

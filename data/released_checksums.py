@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from axonal.data.batch import Array, Batch, leaves, row_bytes
-from axonal.data.dataset import Dataset
+from axonal.data.dataset import Dataset, pipeline
 from axonal.data.images.image_dataset import Images
 from axonal.data.sources import memory_maps
 from axonal.data.sources.indexed import Indexed
@@ -17,18 +17,16 @@ from axonal.data.splits import Ids, expand
 
 def released_checksum(dataset: Dataset) -> str | None:
     """It covers 256 rows of data on disk, the sizes of image files, and nothing of a loader."""
-    source = dataset.source
+    source = pipeline(dataset).source
     if isinstance(source, Images):
         sizes = np.zeros(len(source.ids), np.int64)
         for place, id in enumerate(expand(source.ids)):
             with suppress(OSError):  # A missing file is reported when it is read.
                 sizes[place] = os.path.getsize(source.paths[id])
         return _crc32(sizes, np.frombuffer(_of_indexed(source).encode(), np.uint8))
-    if isinstance(source, Indexed):
-        return _of_indexed(source)
     if isinstance(source, Sequences):
-        return _of_batches(source.ids, Batch(source.values, source.step_targets), source.rows)
-    return None
+        return _of_batches(source.ids, Batch(source.values, source.step_targets), source.arrays)
+    return _of_indexed(source) if isinstance(source, Indexed) else None
 
 
 def _of_indexed(source: Indexed) -> str:

@@ -98,7 +98,7 @@ def compare_rows(saved: RowHashes, read: Callable[[], RowHashes]) -> Verdict:
     if first == saved:
         return Verdict.SAME
     passes = [first, read()]
-    has_saved_rows = any(each.total == saved.total for each in passes)
+    has_saved_rows = any(hashes.total == saved.total for hashes in passes)
     if not has_saved_rows and passes[1].total == first.total:
         return Verdict.OTHER_ROWS
     if first.samples.keys() != saved.samples.keys():
@@ -129,7 +129,7 @@ def _differing_samples(
 
 def _excess(label: str, saved: RowHashes, passes: list[RowHashes]) -> float:
     """How far a saved sample lies beyond the variation between passes, in standard errors."""
-    sample, *others = (each.samples.get(label, {}) for each in passes)
+    sample, *others = (hashes.samples.get(label, {}) for hashes in passes)
     size = sum(sample.values())
     variation = max(_distance(sample, other) for other in others)
     slack = min(4 / size, 0.5)  # For a few rare values, which may differ only in the saved pass.

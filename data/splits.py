@@ -5,9 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axonal.core.errors import ConfigError, DataError
-from axonal.core.extras import require
 from axonal.data.batch import Array
-from axonal.data.dataset import Cut
+from axonal.data.source import Splitting
 
 # A range stands for consecutive ids, so that a huge memory map needs no index in memory.
 Ids: TypeAlias = range | Array
@@ -18,14 +17,11 @@ def expand(ids: Ids) -> Array:
     return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
 
 
-def row_keys(ids: Ids) -> Any:
-    """Ids as an Arrow table."""
-    return require("pyarrow", "tables").table({"row": expand(ids)})
-
-
-def divide(ids: Ids, targets: Any, cut: Cut) -> tuple[Ids, Ids]:
+def divide(ids: Ids, targets: Any, cut: Splitting) -> tuple[Ids, Ids]:
     """The ids of the first part and of the rest, each in their natural order."""
     size = cut.size(len(ids))
+    if cut.gap:
+        raise ConfigError("gap= is for windows, which are split by time. These examples have none.")
     if cut.fraction is None or (cut.seed is None and cut.stratify is None):
         return ids[:size], ids[size:]
     ids = expand(ids)
@@ -44,14 +40,34 @@ def divide(ids: Ids, targets: Any, cut: Cut) -> tuple[Ids, Ids]:
     return ids[chosen], ids[~chosen]
 
 
-def need_both(first: int, rest: int, cut: Cut) -> None:
-    """Refuse a split that leaves a part empty."""
-    if not (first and rest):
-        asked = f"at={cut.at!r}" if cut.fraction is None else cut.fraction
-        raise DataError(
-            f"split({asked}) leaves {first} examples in the first part and {rest} in the rest.\n"
-            "Move the cut so that both parts have some."
-        )
+def sorted_classes(y: Any) -> Array | None:
+    """Each example's class, if the targets are labels that come grouped by class.
+
+    That is, if the label changes at most a tenth as often as it would in a random order.
+    """
+    if not isinstance(y, np.ndarray) or y.ndim > 2 or y.dtype.kind not in "biuf":
+        return None
+    labels = y.reshape(len(y), -1)  # (examples, 1), or one-hot rows
+    starts = np.r_[0, 1 + np.flatnonzero((labels[1:] != labels[:-1]).any(1))]
+    if not 1 < len(starts) <= len(y) // 10 or (labels[starts] % 1).any():
+        return None
+    of_run = np.unique(labels[starts], axis=0, return_inverse=True)[1].reshape(-1)
+    classes = np.repeat(of_run, np.diff(np.r_[starts, len(y)]))
+    by_chance = len(y) * (1 - np.square(np.bincount(classes) / len(y)).sum())
+    return classes if 10 * (len(starts) - 1) <= by_chance else None
+
+
+def refuse_split_by_class(targets: Any, size: int) -> None:
+    """Raise if the first `size` examples, or the rest, lack a class since they are sorted by it."""
+    for y in targets.values() if isinstance(targets, dict) else [targets]:
+        if (classes := sorted_classes(y)) is None or not 0 < size < len(classes):
+            continue
+        if len(lacking := np.setxor1d(classes[:size], classes[size:])):
+            raise DataError(
+                f"the examples are sorted by their target, so {len(lacking)} of its "
+                f"{classes.max() + 1} values would be in only one part of the split.\nShuffle "
+                f"first, or pass stratify=True. To cut them as they stand, use split(at={size})."
+            )
 
 
 def _quotas(counts: Array, fraction: float, total: int) -> Array:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from axonal.codecs.encoding import as_encoding
+from axonal.codecs.encoding import schema_of
 from axonal.core.errors import ConfigError
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
@@ -40,7 +40,7 @@ def read_table(
     from axonal.data.table.load import build
     from axonal.data.table.read import fragments, sources
 
-    reading = fragments.Options.checked({**options, "names": names}, ["columns"])
+    reading = fragments.ReadOptions.checked({**options, "names": names}, ["columns"])
     return build.table(sources.opened(source, reading), columns)
 
 
@@ -65,8 +65,8 @@ def from_table(
         source: As for `read_table`.
         features: A list of columns, which gives `(batch, columns)`; one name, which gives
             `(batch,)`; or a dict of either for several inputs. Numbers come as floats, and text
-            as int32 ids. By default, the features of `encoding`, or else all other columns: with
-            text among them, an input `numbers` and one for each column of text.
+            as int32 ids. By default, the features of `encoding`, or else all other columns but
+            dates and ids: with text among them, an input `numbers` and one for each column of text.
         target: The same for the targets. Whole numbers stay integers.
         weight: A column of sample weights.
         exclude: Columns to leave out of the default features.
@@ -77,7 +77,7 @@ def from_table(
         unseen: "keep" silences the warning that much of a feature's text is not in the encoding.
         quiet: Count what was filled or left out in the dataset's `report`, with no warning.
         stream: Whether to keep the numbers in a temporary file rather than in memory. By default,
-            for files of over 256 MB.
+            for files of over 256 MB, on disk or unpacked.
         **options: The options of `read_table`.
 
     Examples:
@@ -87,19 +87,20 @@ def from_table(
         >>> batch.x.tolist(), table.encoding.decode(batch.y).tolist()
         ([[50.0], [80.0]], ['Oslo', 'Bergen'])
     """
-    from axonal.data.table.load import build, inputs, request
+    from axonal.data.table.load import build, default_features, request
     from axonal.data.table.read import fragments, sources
 
-    trained = as_encoding(encoding)
-    own = inspect.signature(from_table).parameters
-    reading = request.with_encoding(fragments.Options.checked(options, own), trained)
-    table, chosen = sources.opened(source, reading), features is not None or trained is not None
+    trained = schema_of(encoding)
+    parameters = inspect.signature(from_table).parameters
+    reading = request.as_trained(fragments.ReadOptions.checked(options, parameters), trained)
+    table = sources.opened(source, reading)
+    chosen = features is not None or trained is not None
     if not chosen:
-        features = inputs.other_columns(table, Batch(None, target, weight), exclude)
+        features = default_features.other_columns(table, Batch(None, target, weight), exclude)
     elif exclude:
         raise ConfigError(
             "exclude= applies to the default features, not to features= or encoding=."
         )
     spec = Batch(features, target, weight)
-    asked = request.Request.checked(spec, trained, missing, fill, unseen, quiet)
+    asked = request.TableRequest.checked(spec, trained, missing, fill, unseen, quiet)
     return Dataset(build.rows(table, asked, stream, chosen=chosen))

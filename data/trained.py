@@ -4,47 +4,53 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from axonal.codecs.encoding import Encoding
+from axonal.codecs.schema import Schema
+from axonal.codecs.window import WindowCodec
 from axonal.core.errors import ConfigError
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
 from axonal.data.series.frequency import Frequency
 from axonal.data.series.table import latest, windows
-from axonal.data.series.table.series_rows import Series
+from axonal.data.series.table.series_rows import SeriesOptions
 from axonal.data.series.windowing import Window, check_choices
 from axonal.data.table.load import chunks
-from axonal.data.table.load.request import Request, with_encoding
+from axonal.data.table.load.request import TableRequest, as_trained
 from axonal.data.table.read import sources
-from axonal.data.table.read.fragments import Options
+from axonal.data.table.read.fragments import ReadOptions
 
-_OWN = {"missing": "raise", "unseen": "warn", "quiet": False}
-_OF_SERIES = ("duplicates", "gaps")
+_VALUE_DEFAULTS = {"missing": "raise", "unseen": "warn", "quiet": False}
+_SERIES_OPTIONS = ("duplicates", "gaps", "time")
 
 
 @dataclass(frozen=True)
 class NewRows:
     """A source of rows, and how to read them."""
 
-    source: sources.Source
-    request: Request
-    encoding: Encoding
-    form: Mapping[str, Any]
+    source: sources.TableSource
+    request: TableRequest
+    schema: Schema
 
     @classmethod
-    def opened(cls, rows: object, encoding: Encoding, given: Mapping[str, Any]) -> "NewRows":
-        """`given` has the options of `read_table`, and those for missing and unseen values."""
-        form = dict(encoding["windows"] or {})
-        own = [*_OWN, *(_OF_SERIES if form else ())]
-        options = Options.checked({k: v for k, v in given.items() if k not in own}, own)
-        missing, unseen, quiet = (given.get(name, default) for name, default in _OWN.items())
-        unfilled = (
-            Encoding({**encoding, "fills": {}}) if given.get("missing") == "raise" else encoding
-        )
-        request = Request.checked(Batch(None), unfilled, missing, None, unseen, quiet)
-        form |= {name: given[name] for name in _OF_SERIES if name in given}
-        return cls(sources.opened(rows, with_encoding(options, encoding)), request, encoding, form)
+    def opened(cls, rows: object, schema: Schema, keywords: Mapping[str, Any]) -> "NewRows":
+        """`keywords` has the options of `read_table`, and those for missing and unseen values."""
+        others = [*_VALUE_DEFAULTS, *(_SERIES_OPTIONS if schema.windows else ())]
+        reading = {name: value for name, value in keywords.items() if name not in others}
+        options = ReadOptions.checked(reading, others)
+        missing, unseen, quiet = (keywords.get(*default) for default in _VALUE_DEFAULTS.items())
+        request = TableRequest.checked(Batch(None), schema, missing, None, unseen, quiet)
+        request = replace(request, refuses_missing=keywords.get("missing") == "raise")
+        if schema.windows:
+            choices = {name: keywords[name] for name in _SERIES_OPTIONS if name in keywords}
+            schema = replace(schema, windows=replace(schema.windows, **choices))
+        return cls(sources.opened(rows, as_trained(options, schema)), request, schema)
 
-    def chunks(self, keep: Sequence[str]) -> Iterator[chunks.Chunk]:
+    @property
+    def codec(self) -> WindowCodec:
+        """The windows that the model was trained on."""
+        assert self.schema.windows
+        return self.schema.windows
+
+    def chunks(self, keep: Sequence[str]) -> Iterator[chunks.RowChunk]:
         """Every row, a part at a time."""
         return chunks.chunks(self.source, self.request, keep)
 
@@ -56,8 +62,8 @@ class NewRows:
         """The last window of each group."""
         if self._window.horizon is None:
             raise ConfigError("this model was trained with horizon=None, so it forecasts nothing.")
-        options = Options(date_format=self.source.options.date_format)
-        options = replace(with_encoding(options, self.encoding), trained={})
+        options = ReadOptions(date_format=self.source.options.date_format)
+        options = replace(as_trained(options, self.schema), trained={})
         coming = None if future is None else sources.opened(future, options)
         return latest.latest(self.source, coming, self.request, self._window, self._series())
 
@@ -68,12 +74,12 @@ class NewRows:
 
     @property
     def _window(self) -> Window:
-        return Window.checked(self.form["length"], self.form["horizon"], self.form["per_step"])
+        return Window.checked(self.codec.length, self.codec.horizon, self.codec.per_step)
 
-    def _series(self) -> Series:
-        form = self.form
-        time, group = windows.keys_as_trained(self.source, self.encoding, None, None)
-        step = Frequency.of(form["frequency"]) if "frequency" in form else None
-        duplicates, gaps = form.get("duplicates", "raise"), form.get("gaps", "warn")
-        check_choices(duplicates, gaps, step)
-        return Series(time, group, 1, duplicates, gaps, step)
+    def _series(self) -> SeriesOptions:
+        codec = self.codec
+        time, group = windows.keys_as_trained(self.source, self.schema, None, None)
+        step = Frequency.of(codec.frequency) if codec.frequency else None
+        gaps = codec.gaps or "warn"
+        check_choices(codec.duplicates, gaps, step)
+        return SeriesOptions(time, group, 1, codec.duplicates, gaps, step, codec)

@@ -54,6 +54,6 @@ print(f"Held-out loss in nats: {run.history['val_loss'][-1]:.3f}; a bigram model
 
 # The model has seen only CONTEXT positions, so each prompt and its continuation stay within them.
 prompts = pairs.x[:6, :16]
-written = nn.generate(model, run.weights, prompts, CONTEXT - 16, temperature=0.7)
+written = nn.generate(model, run.weights, prompts, CONTEXT - 16, temperature=0.7, seed=0)
 for prompt, rest in zip(prompts, written, strict=True):
     print(repr(f"{''.join(alphabet[prompt])}|{''.join(alphabet[rest])}"))

@@ -34,5 +34,5 @@ print(f"Held-out loss in nats: {before:.3f} before, {after:.3f} after")
 model, weights = nn.merge_lora(model, run.weights)
 nn.save(args.out / "language.safetensors", model, weights)
 prompt = ids[len(ids) * 9 // 10 :][:16]
-(written,) = nn.generate(model, weights, [prompt], 60, temperature=0.7, top_p=0.95)
+(written,) = nn.generate(model, weights, [prompt], 60, temperature=0.7, top_p=0.95, seed=0)
 print(f"\n{tokenizer.decode(prompt)}|{tokenizer.decode(written)}")

@@ -1,6 +1,7 @@
 // One call of a routine: its arrays, each checked as it is taken, and its options.
 #pragma once
 
+#include <cassert>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
@@ -14,15 +15,25 @@ using Index = std::int64_t;
 using Indices = std::vector<Index>;
 using Shape = std::initializer_list<Index>;
 
-enum class Type { kFloat, kByte, kInteger };
+// The upper half of a float32.
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+enum class DType { kFloat, kByte, kInteger, kInt8, kBFloat16 };
 
 template <typename T>
-inline constexpr Type kTypeOf = Type::kFloat;
+inline constexpr DType kTypeOf = DType::kFloat;
 template <>
-inline constexpr Type kTypeOf<std::uint8_t> = Type::kByte;
+inline constexpr DType kTypeOf<std::uint8_t> = DType::kByte;
 template <>
-inline constexpr Type kTypeOf<std::int32_t> = Type::kInteger;
+inline constexpr DType kTypeOf<std::int32_t> = DType::kInteger;
+template <>
+inline constexpr DType kTypeOf<std::int8_t> = DType::kInt8;
+template <>
+inline constexpr DType kTypeOf<BFloat16> = DType::kBFloat16;
 
+// For what Python passes. What one kernel owes another is an `assert`, which a release leaves out.
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
@@ -35,14 +46,15 @@ class Call {
   virtual ~Call() = default;
 
   virtual bool has(std::string_view name) const = 0;
-  // A whole number from `least` to `most`.
-  virtual Index option(std::string_view name, Index least, Index most) const = 0;
-  // So many whole numbers, none negative or large enough to overflow a product of two.
+  // A whole number from `low` to `high`.
+  virtual Index option(std::string_view name, Index low, Index high) const = 0;
+  // `count` whole numbers, none negative or large enough to overflow a product of two.
   virtual Indices options(std::string_view name, std::size_t count) const = 0;
-  virtual float real(std::string_view name) const = 0;
+  virtual float float_option(std::string_view name) const = 0;
+  virtual DType dtype(std::string_view name) const = 0;
   // The size of an array on one axis, which is at least 1. The last axis is also -1.
-  virtual Index size(std::string_view name, Index axis) const = 0;
-  // The number of vectors that an array has on its last axis.
+  virtual Index dim(std::string_view name, Index axis) const = 0;
+  // The product of an array's sizes on all axes but the last.
   virtual Index rows(std::string_view name) const = 0;
 
   bool flag(std::string_view name) const { return option(name, 0, 1) == 1; }
@@ -65,7 +77,7 @@ class Call {
   }
 
  private:
-  virtual void* array(std::string_view name, Type type, Shape shape, bool written) const = 0;
+  virtual void* array(std::string_view name, DType type, Shape shape, bool is_output) const = 0;
 };
 
 }  // namespace axonal

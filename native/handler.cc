@@ -18,9 +18,9 @@ class XlaCall final : public Call {
 
   bool has(std::string_view name) const override { return attributes_.contains(name); }
 
-  Index option(std::string_view name, Index least, Index most) const override {
+  Index option(std::string_view name, Index low, Index high) const override {
     const auto value = attribute<Index>(name);
-    if (value < least || value > most) fail(name, "is out of range");
+    if (value < low || value > high) fail(name, "is out of range");
     return value;
   }
 
@@ -31,9 +31,16 @@ class XlaCall final : public Call {
     return {values.begin(), values.end()};
   }
 
-  float real(std::string_view name) const override { return attribute<float>(name); }
+  float float_option(std::string_view name) const override { return attribute<float>(name); }
 
-  Index size(std::string_view name, Index axis) const override {
+  DType dtype(std::string_view name) const override {
+    constexpr std::array kTypes{ffi::F32, ffi::U8, ffi::S32, ffi::S8, ffi::BF16};
+    const auto* found = std::find(kTypes.begin(), kTypes.end(), buffer(name).element_type());
+    if (found == kTypes.end()) fail(name, kWrongDType);
+    return static_cast<DType>(found - kTypes.begin());
+  }
+
+  Index dim(std::string_view name, Index axis) const override {
     const auto sizes = buffer(name).dimensions();
     const auto rank = static_cast<Index>(sizes.size());
     if (axis < 0) axis += rank;
@@ -42,7 +49,7 @@ class XlaCall final : public Call {
   }
 
   Index rows(std::string_view name) const override {
-    const Index rows = static_cast<Index>(buffer(name).element_count()) / size(name, -1);
+    const Index rows = static_cast<Index>(buffer(name).element_count()) / dim(name, -1);
     if (rows < 1) fail(name, kWrongShape);
     return rows;
   }
@@ -56,6 +63,7 @@ class XlaCall final : public Call {
 
  private:
   static constexpr const char* kWrongShape = "has the wrong shape";
+  static constexpr const char* kWrongDType = "has the wrong dtype";
 
   [[noreturn]] static void fail(std::string_view name, const char* problem) {
     throw std::invalid_argument(std::string(name) + " " + problem);
@@ -71,22 +79,21 @@ class XlaCall final : public Call {
     return *results_.get<ffi::AnyBuffer>(at - operands_.size()).value();
   }
 
-  void* array(std::string_view name, Type type, Shape shape, bool written) const override {
-    constexpr std::array kTypes{ffi::F32, ffi::U8, ffi::S32};
-    const ffi::AnyBuffer found = buffer(name);
-    const auto sizes = found.dimensions();
-    if (found.element_type() != kTypes[static_cast<int>(type)]) fail(name, "has the wrong dtype");
+  void* array(std::string_view name, DType type, Shape shape, bool is_output) const override {
+    const ffi::AnyBuffer given = buffer(name);
+    const auto sizes = given.dimensions();
+    if (dtype(name) != type) fail(name, kWrongDType);
     std::size_t count = 1;
     for (const Index size : shape) {
       if (__builtin_mul_overflow(count, size, &count)) fail(name, kWrongShape);
     }
-    if (found.element_count() != count || sizes.size() == 0) fail(name, kWrongShape);
+    if (given.element_count() != count || sizes.size() == 0) fail(name, kWrongShape);
     if (shape.size() > 1 && sizes.back() != *(shape.end() - 1)) fail(name, kWrongShape);
-    if (written) {
+    if (is_output) {
       if (position(name) < operands_.size()) fail(name, "must be a result");
-      prefer_huge_pages(found.untyped_data(), found.size_bytes());
+      prefer_huge_pages(given.untyped_data(), given.size_bytes());
     }
-    return found.untyped_data();
+    return given.untyped_data();
   }
 
   ffi::RemainingArgs operands_;
@@ -94,14 +101,14 @@ class XlaCall final : public Call {
   ffi::Dictionary attributes_;
 };
 
-std::atomic<Run*> chosen{portable::run};
+std::atomic<Dispatch*> active_dispatch{portable::dispatch};
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) noexcept {
   try {
     const XlaCall call(operands, results, attributes);
     const Threads threads(pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); });
-    chosen.load()(call.attribute<std::string_view>("routine"), call, threads);
+    active_dispatch.load()(call.attribute<std::string_view>("routine"), call, threads);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "Out of memory in a native kernel."};
@@ -111,15 +118,15 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
 }
 
 // The routines for an instruction set, or null if this processor lacks it.
-Run* routines_for(std::string_view name) {
+Dispatch* routines_for(std::string_view name) {
 #ifdef __x86_64__
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (name == "avx512" && has_avx2 && has_avx512) return avx512::run;
-  if (name == "avx2" && has_avx2) return avx2::run;
+  if (name == "avx512" && has_avx2 && has_avx512) return avx512::dispatch;
+  if (name == "avx2" && has_avx2) return avx2::dispatch;
 #endif
-  return name == "portable" ? portable::run : nullptr;
+  return name == "portable" ? portable::dispatch : nullptr;
 }
 
 }  // namespace
@@ -133,8 +140,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 // Uses an instruction set from now on, if this processor has it.
 extern "C" bool axonal_choose(const char* instruction_set) {
-  axonal::Run* routines = axonal::routines_for(instruction_set);
-  if (routines != nullptr) axonal::chosen = routines;
+  axonal::Dispatch* routines = axonal::routines_for(instruction_set);
+  if (routines != nullptr) axonal::active_dispatch = routines;
   return routines != nullptr;
 }
 

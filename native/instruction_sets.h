@@ -19,16 +19,16 @@
 
 namespace axonal {
 
-using Run = void(std::string_view routine, const Call& call, const Threads& threads);
+using Dispatch = void(std::string_view routine, const Call& call, const Threads& threads);
 
 namespace portable {
-Run run;
+Dispatch dispatch;
 }
 namespace avx2 {
-Run run;
+Dispatch dispatch;
 }
 namespace avx512 {
-Run run;
+Dispatch dispatch;
 }
 
 }  // namespace axonal

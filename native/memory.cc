@@ -14,23 +14,23 @@ constexpr std::align_val_t kAlignment{64};
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr std::size_t kMostKept = 0;  // A larger block would hide an overrun.
+constexpr std::size_t kMaxKeptBytes = 0;  // A larger block would hide an overrun.
 #else
-constexpr std::size_t kMostKept = std::size_t{48} << 20;
+constexpr std::size_t kMaxKeptBytes = std::size_t{48} << 20;
 #endif
 
 // The blocks that a thread is not using. The last to come back is the likeliest to be in cache.
-class Spares {
+class FreeList {
  public:
   struct Block {
     float* data;
     std::size_t bytes;
   };
 
-  Spares() { blocks_.reserve(kMostBlocks + 1); }
-  ~Spares() { shrink_to(0); }
+  FreeList() { blocks_.reserve(kMaxBlocks + 1); }
+  ~FreeList() { shrink_to(0); }
 
-  Block take(std::size_t bytes) {
+  Block acquire(std::size_t bytes) {
     for (std::size_t i = blocks_.size(); i-- > 0;) {
       if (bytes <= blocks_[i].bytes && blocks_[i].bytes <= 4 * bytes) return remove(i);
     }
@@ -39,14 +39,14 @@ class Spares {
     return {data, bytes};
   }
 
-  void give(Block block) {
+  void release(Block block) {
     blocks_.push_back(block);
     bytes_ += block.bytes;
-    shrink_to(kMostKept);
+    shrink_to(kMaxKeptBytes);
   }
 
  private:
-  static constexpr std::size_t kMostBlocks = 64;
+  static constexpr std::size_t kMaxBlocks = 64;
 
   Block remove(std::size_t i) {
     const Block block = blocks_[i];
@@ -56,7 +56,7 @@ class Spares {
   }
 
   void shrink_to(std::size_t bytes) {
-    while (bytes_ > bytes || blocks_.size() > kMostBlocks) {
+    while (bytes_ > bytes || blocks_.size() > kMaxBlocks) {
       ::operator delete(remove(0).data, kAlignment);
     }
   }
@@ -65,19 +65,20 @@ class Spares {
   std::size_t bytes_ = 0;
 };
 
-thread_local Spares spares;
+thread_local FreeList free_list;
 
 }  // namespace
 
 Scratch::Scratch(Index count) {
+  assert(count >= 0);
   if (count == 0) return;
-  const Spares::Block block = spares.take(count * sizeof(float));
+  const FreeList::Block block = free_list.acquire(count * sizeof(float));
   data_ = block.data;
   bytes_ = block.bytes;
 }
 
 Scratch::~Scratch() {
-  if (data_ != nullptr) spares.give({data_, bytes_});
+  if (data_ != nullptr) free_list.release({data_, bytes_});
 }
 
 Scratch::Scratch(Scratch&& other) noexcept

@@ -7,7 +7,7 @@
 
 namespace axonal {
 
-// Floats of no set value, aligned for any vector. A thread keeps some blocks for later calls.
+// Uninitialised floats, aligned for any vector. A thread keeps some blocks for later calls.
 class Scratch {
  public:
   explicit Scratch(Index count);

@@ -22,41 +22,41 @@ std::atomic<Index> callers{0};
 class Job {
  public:
   Job(Index count, Index threads, const std::function<void(Index)>& task)
-      : task_(task), runs_(threads), left_(count) {
+      : task_(task), queues_(threads), unfinished_(count) {
     for (Index i = 0; i < threads; ++i) {
-      runs_[i].next = count * i / threads;
-      runs_[i].end = count * (i + 1) / threads;
+      queues_[i].next = count * i / threads;
+      queues_[i].end = count * (i + 1) / threads;
     }
   }
 
-  void work(std::size_t own) noexcept {
-    for (std::size_t i = 0; i < runs_.size(); ++i) {
-      Run& run = runs_[(own + i) % runs_.size()];
-      for (Index number = run.next++; number < run.end; number = run.next++) {
+  void work(std::size_t worker) noexcept {
+    for (std::size_t i = 0; i < queues_.size(); ++i) {
+      Queue& queue = queues_[(worker + i) % queues_.size()];
+      for (Index index = queue.next++; index < queue.end; index = queue.next++) {
         try {
-          task_(number);
+          task_(index);
         } catch (...) {
           std::call_once(failed_, [&] { error_ = std::current_exception(); });
         }
-        --left_;
+        --unfinished_;
       }
     }
   }
 
   void wait() const {
-    while (left_ > 0) std::this_thread::yield();
+    while (unfinished_ > 0) std::this_thread::yield();
     if (error_) std::rethrow_exception(error_);
   }
 
  private:
-  struct alignas(64) Run {
+  struct alignas(64) Queue {
     std::atomic<Index> next;
     Index end;
   };
 
   const std::function<void(Index)>& task_;
-  std::vector<Run> runs_;
-  std::atomic<Index> left_;
+  std::vector<Queue> queues_;
+  std::atomic<Index> unfinished_;
   std::once_flag failed_;
   std::exception_ptr error_;
 };
@@ -70,18 +70,19 @@ Threads::Threads(Index pool_size, Schedule schedule)
 
 Threads::~Threads() { --callers; }
 
-Index Threads::size(Index work) const {
+Index Threads::count_for(Index work) const {
   return std::max<Index>(1, std::min(pool_size_ + 1 - callers, work / kWorkPerThread));
 }
 
 void Threads::run(Index count, Index work, const std::function<void(Index)>& task) const {
-  const Index threads = std::min(count, size(work));
+  const Index threads = std::min(count, count_for(work));
   if (threads <= 1) {
-    for (Index number = 0; number < count; ++number) task(number);
+    for (Index index = 0; index < count; ++index) task(index);
     return;
   }
   const auto job = std::make_shared<Job>(count, threads, task);
-  for (Index own = 1; own < threads; ++own) schedule_([job, own] { job->work(own); });
+  for (Index worker = 1; worker < threads; ++worker)
+    schedule_([job, worker] { job->work(worker); });
   job->work(0);
   job->wait();
 }

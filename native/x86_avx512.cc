@@ -16,15 +16,24 @@
 namespace axonal::avx512 {
 
 constexpr Index kLanes = 16;
-constexpr Index kTileRows = 8;
+constexpr Index kMR = 8;  // Rows of a GEMM tile: 16 accumulators in 32 registers.
 using Vector = float __attribute__((vector_size(64)));
 
-inline Vector load_some(const float* from, Index count) {
-  return _mm512_maskz_loadu_ps((1U << count) - 1, from);
+inline Vector load_partial(const float* src, Index count) {
+  return _mm512_maskz_loadu_ps((1U << count) - 1, src);
 }
 
-inline void store_some(float* to, Vector value, Index count) {
-  _mm512_mask_storeu_ps(to, (1U << count) - 1, value);
+inline void store_partial(float* dst, Vector value, Index count) {
+  _mm512_mask_storeu_ps(dst, (1U << count) - 1, value);
+}
+
+inline Vector widen(const std::int8_t* src) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)src)));
+}
+
+inline Vector widen(const BFloat16* src) {
+  const __m512i halves = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)src));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(halves, 16));
 }
 
 }  // namespace axonal::avx512

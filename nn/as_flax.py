@@ -10,6 +10,7 @@ from axonal.core.errors import ConfigError
 from axonal.nn.execution.result import Outputs
 from axonal.nn.precision import Precision
 from axonal.nn.weights import Weights
+from axonal.nn.weights_encoding import StaticEncoding
 
 T = TypeVar("T")
 
@@ -38,7 +39,10 @@ def to_linen(model: Pure, weights: Weights) -> linen.Module:
                 {layer: self.variable(collection, layer, _copy, tree[layer]) for layer in tree}
                 for collection, tree in (("params", weights.params), ("batch_stats", weights.state))
             )
-            current = Weights(*({k: v.value for k, v in part.items()} for part in (params, state)))
+            current = weights.replace(
+                params={layer: variable.value for layer, variable in params.items()},
+                state={layer: variable.value for layer, variable in state.items()},
+            )
             if not train or self.is_initializing():
                 return model.apply(current, inputs)
             outputs, updated = model.forward(current, inputs, self.make_rng("dropout"))
@@ -54,6 +58,7 @@ class AxonalModule(nnx.Module):
 
     def __init__(self, model: Pure, weights: Weights, rngs: nnx.Rngs | None) -> None:
         self.model = model
+        self._encoding = nnx.static(StaticEncoding(weights.encoding))
         with model.precision.scope():
             self.params = nnx.data(jax.tree.map(nnx.Param, _copy(weights.params)))
             self.state = nnx.data(jax.tree.map(nnx.BatchStat, _copy(weights.state)))
@@ -64,7 +69,8 @@ class AxonalModule(nnx.Module):
     def weights(self) -> Weights:
         """The current values, for use with the Axonal model."""
         parts = self.params, self.state
-        return Weights(*jax.tree.map(lambda v: v.get_value(), parts, is_leaf=_is_variable))
+        params, state = jax.tree.map(lambda v: v.get_value(), parts, is_leaf=_is_variable)
+        return Weights(params, state, self._encoding.encoding)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The hook of `nnx.view`."""

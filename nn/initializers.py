@@ -9,7 +9,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ _Draw = Callable[[np.random.Generator, _Dims], HostArray]
 _TRUNCATED_STD = 0.87962566103423978
 
 
-def _truncated(rng: np.random.Generator, shape: _Dims) -> HostArray:
+def _truncated_normal(rng: np.random.Generator, shape: _Dims) -> HostArray:
     values = rng.standard_normal(math.prod(shape), np.float32)
     while (outside := np.flatnonzero(np.abs(values) > 2)).size:
         values[outside] = rng.standard_normal(outside.size, np.float32)
@@ -39,14 +39,14 @@ def _uniform(rng: np.random.Generator, shape: _Dims) -> HostArray:
     return 2 * rng.random(shape, np.float32) - 1
 
 
-def _scaled(
-    gain: float, both_fans: bool, uniform: bool, rng: np.random.Generator, shape: _Dims
+def _variance_scaling(
+    rng: np.random.Generator, shape: _Dims, *, gain: float, fan: Literal["in", "avg"], uniform: bool
 ) -> HostArray:
     fan_in, fan_out = math.prod(shape[:-1] or shape), math.prod(shape[:-2] + shape[-1:])
-    variance = gain / ((fan_in + fan_out) / 2 if both_fans else fan_in)
+    variance = gain / ((fan_in + fan_out) / 2 if fan == "avg" else fan_in)
     if uniform:
         return np.asarray(_uniform(rng, shape) * math.sqrt(3 * variance))
-    return np.asarray(_truncated(rng, shape) * (math.sqrt(variance) / _TRUNCATED_STD))
+    return np.asarray(_truncated_normal(rng, shape) * (math.sqrt(variance) / _TRUNCATED_STD))
 
 
 def _orthogonal(rng: np.random.Generator, shape: _Dims) -> HostArray:
@@ -61,14 +61,14 @@ _NAMED: dict[str, _Draw] = {
     "ones": lambda rng, shape: np.ones(shape, np.float32),
     "identity": lambda rng, shape: np.eye(math.prod(shape[:-1]), shape[-1]).reshape(shape),
     "normal": lambda rng, shape: 0.05 * rng.standard_normal(shape, np.float32),
-    "truncated_normal": lambda rng, shape: 0.05 * _truncated(rng, shape),
+    "truncated_normal": lambda rng, shape: 0.05 * _truncated_normal(rng, shape),
     "uniform": lambda rng, shape: 0.05 * _uniform(rng, shape),
-    "glorot_uniform": partial(_scaled, 1.0, True, True),
-    "glorot_normal": partial(_scaled, 1.0, True, False),
-    "he_uniform": partial(_scaled, 2.0, False, True),
-    "he_normal": partial(_scaled, 2.0, False, False),
-    "lecun_uniform": partial(_scaled, 1.0, False, True),
-    "lecun_normal": partial(_scaled, 1.0, False, False),
+    "glorot_uniform": partial(_variance_scaling, gain=1.0, fan="avg", uniform=True),
+    "glorot_normal": partial(_variance_scaling, gain=1.0, fan="avg", uniform=False),
+    "he_uniform": partial(_variance_scaling, gain=2.0, fan="in", uniform=True),
+    "he_normal": partial(_variance_scaling, gain=2.0, fan="in", uniform=False),
+    "lecun_uniform": partial(_variance_scaling, gain=1.0, fan="in", uniform=True),
+    "lecun_normal": partial(_variance_scaling, gain=1.0, fan="in", uniform=False),
     "orthogonal": _orthogonal,
 }
 
@@ -85,7 +85,7 @@ class Unsaved:
         )
 
 
-class Joint:
+class JointInitializer:
     """Variables that one function of a key initialises together, as a Flax module's `init` does."""
 
     def __init__(self, function: Callable[[jax.Array], dict[str, Any]]) -> None:
@@ -93,7 +93,7 @@ class Joint:
         self._pending: dict[tuple[int, str], dict[str, Any]] = {}
 
     def draw(self, seed: int, path: str, name: str) -> HostArray:
-        """One variable's values. The others wait for their turn, so the function runs once."""
+        """One variable's values. The others are kept until asked for, so it runs once."""
         layer = path.removesuffix(name)
         drawn = self._pending.get((seed, layer), {})
         if name not in drawn:
@@ -105,9 +105,9 @@ class Joint:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The initialiser of one variable of a `Joint`."""
+    """The initialiser of one variable of a `JointInitializer`."""
 
-    joint: Joint
+    joint: JointInitializer
     name: str
 
 
@@ -119,14 +119,14 @@ def check(init: Init | Part, shape: _Dims) -> None:
         lookup("initialiser", init, _NAMED)
     elif callable(init):
         try:
-            found = jax.eval_shape(lambda: init(jax.random.key(0), shape, jnp.float32)).shape
+            actual = jax.eval_shape(lambda: init(jax.random.key(0), shape, jnp.float32)).shape
         except Exception as error:
             raise ConfigError(
                 f"the initialiser failed for shape {shape} ({brief(error)}). It is called as "
                 "init(key, shape, dtype), like jax.nn.initializers.he_normal()."
             ) from None
-        if found != shape:
-            raise ShapeError(f"the initialiser gives shape {found}, but {shape} is needed.")
+        if actual != shape:
+            raise ShapeError(f"the initialiser gives shape {actual}, but {shape} is needed.")
     elif np.asarray(init).dtype.kind not in "biuf":
         raise ConfigError(f"an initialiser is a name, a number, an array or a function: {init!r}.")
     elif np.shape(init) not in ((), shape):

@@ -37,7 +37,7 @@ _KINDS: dict[Any, tuple[Any, str]] = {
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Options:
+class _LayerOptions:
     """Makes each subclass a frozen dataclass that is compared by identity."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -47,7 +47,7 @@ class _Options:
         guided(cls)
 
 
-class Layer(_Options):
+class Layer(_LayerOptions):
     """A layer: its options as dataclass fields, and a pure `forward(self, scope, *inputs)`.
 
     That one definition yields the output shape, the summary row, the initial weights, the casts
@@ -114,8 +114,8 @@ class Layer(_Options):
     def require(self, option: str, valid: bool, expected: str) -> None:
         """Raise a `ConfigError` about an option unless `valid`."""
         if not valid:
-            found = getattr(self, option)
-            problem = f"{self.title}: {option} must be {expected}, but is {found!r}."
+            value = getattr(self, option)
+            problem = f"{self.title}: {option} must be {expected}, but is {value!r}."
             raise ConfigError(f"{problem}\n{advice.POSITIONS.get((self.op, option), '')}".rstrip())
 
     def require_positive(self, *options: str) -> None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import jax
 
+from axonal.codecs import compare
+from axonal.codecs.encoding import schema_of
 from axonal.core import advice, guidance, pickling
 from axonal.core.errors import ConfigError
 from axonal.core.hardware import devices
@@ -96,23 +98,26 @@ class Model:
 
     def cast(self, weights: Weights) -> Weights:
         """Weights converted to this model's policy."""
-        cast = _weights.cast(weights, self.weight_specs, self.precision)
-        return cast.with_encoding(weights.encoding)
+        return _weights.cast(weights, self.weight_specs, self.precision)
 
     def adapt(self, weights: Weights, dataset: Any) -> Weights:
         """Weights with every `Standardize` and `Unstandardize` fitted to a dataset."""
         self.check(weights)
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
+        if isinstance(dataset, DatasetLike):
+            trained = schema_of(weights.encoding)
+            dataset = compare.conformed(
+                dataset, trained, "this data", compare.FOR_WEIGHTS, trains=True
+            )
         calls = fit_scalers.scalers(self.graph)
-        adapted = fit_scalers.adapt(
+        return fit_scalers.adapt(
             self.graph,
             self.precision,
             weights,
             lambda: batches_of(dataset, 1024) if isinstance(dataset, DatasetLike) else dataset,
             calls,
         )
-        return adapted.with_encoding(weights.encoding)
 
     @guidance.guided
     def apply(self, weights: Weights, inputs: object) -> Any:
@@ -244,7 +249,7 @@ class Model:
             key: A random key makes it a training pass.
         """
         self.check(weights)
-        named = self.boundary.on_host(self.boundary.by_column(inputs, weights.encoding))
+        named = self._boundary.on_host(self._boundary.by_column(inputs, weights.encoding))
         return inspection.activations(self.graph, self.precision, weights, named, layers, key)
 
     def gradients(
@@ -261,7 +266,7 @@ class Model:
         By default that number is the sum of the outputs at their real positions.
         """
         self.check(weights)
-        named = self.boundary.on_host(self.boundary.by_column(inputs, weights.encoding))
+        named = self._boundary.on_host(self._boundary.by_column(inputs, weights.encoding))
         return inspection.gradients(self.graph, self.precision, weights, named, of, layers, key)
 
     def to_mermaid(self) -> str:
@@ -330,13 +335,12 @@ class Model:
         return _weights.abstract(self.graph, self.precision)
 
     @cached_property
-    def boundary(self) -> Boundary:
-        """The checks on this model's inputs."""
+    def _boundary(self) -> Boundary:
         return Boundary(self.graph, self.precision)
 
     @cached_property
     def _prediction(self) -> Prediction:
-        return Prediction(self.graph, self.precision, self.boundary)
+        return Prediction(self.graph, self.precision, self._boundary)
 
     def _with_graph(self, graph: Graph) -> "Model":
         return Model(graph, surgery.surviving_pins(self.precision, graph))
@@ -344,11 +348,16 @@ class Model:
     def _run(self, weights: Weights, inputs: object, key: jax.Array | None) -> tuple[Any, ...]:
         with entering(self.precision, (weights, inputs, key)):
             self.check(weights)
-            named = self.boundary.on_device(self.boundary.by_column(inputs, weights.encoding))
+            named = self._boundary.on_device(self._boundary.by_column(inputs, weights.encoding))
             result = compiler.run(self.graph, self.precision, weights, named, key=key)
             result.raise_faults()
             outputs = result.outputs(self.graph, self.precision)
-            return outputs, Weights(weights.params, result.state), dict(result.losses)
+            return outputs, weights.replace(state=result.state), dict(result.losses)
+
+
+def boundary_of(model: Model) -> Boundary:
+    """The checks on a model's inputs."""
+    return model._boundary
 
 
 def check_pair(function: str, model: Model, weights: Weights) -> None:

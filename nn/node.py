@@ -155,10 +155,10 @@ class Input(Node):
             raise ConfigError(
                 f"an Input starts with its name: Input('x', (None, 3)); got {name!r}."
             )
-        checked = _input_shape(name, shape)
+        sizes = _input_shape(name, shape)
         masks = () if mask is None else mask if isinstance(mask, tuple | list) else (mask,)
-        by_axis = {_masked_axis(name, checked, each): each for each in masks}
-        super().__init__(checked, _input_dtype(name, dtype), by_axis, None)
+        by_axis = {_masked_axis(name, sizes, node): node for node in masks}
+        super().__init__(sizes, _input_dtype(name, dtype), by_axis, None)
         if default is not None and not (isinstance(default, numbers.Real) and np.isfinite(default)):
             raise ConfigError(f"input {name!r}: default must be a number, but is {default!r}.")
         object.__setattr__(self, "name", name)
@@ -216,8 +216,7 @@ def _masked_axis(name: str, shape: Shape, mask: object) -> str:
 def _arithmetic(symbol: str, left: object, right: object) -> Node:
     from axonal.nn.layers.arithmetic import BY_SYMBOL, Arithmetic
 
-    slip = isinstance(left, Layer) or isinstance(right, Layer) or (left is right and symbol in "+-")
-    if slip:
+    if isinstance(left, Layer) or isinstance(right, Layer) or (left is right and symbol in "+-"):
         raise ConfigError(
             f"{symbol} binds tighter than >>, so Python reads `x {symbol} x >> block` as "
             f"`(x {symbol} x) >> block`, and a layer is not a value.\n"

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from axonal.core.errors import ConfigError
+from axonal.core.options import whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +30,6 @@ class Plan:
         object.__setattr__(
             self, "fast", (self.fast,) if isinstance(self.fast, str) else (*self.fast,)
         )
-        for option, value in (
-            ("tile", 1 if self.tile is None else self.tile),
-            ("unroll", self.unroll),
-        ):
-            if type(value) is not int or value < 1:
-                raise ConfigError(
-                    f"a plan's {option} must be a whole number above 0, not {value!r}."
-                )
+        if self.tile is not None:
+            object.__setattr__(self, "tile", whole("a plan's tile", self.tile))
+        object.__setattr__(self, "unroll", whole("a plan's unroll", self.unroll))

@@ -18,6 +18,7 @@ from axonal.nn.initializers import Init, Part
 from axonal.nn.layer import Axis
 from axonal.nn.node import Node
 from axonal.nn.precision import DType, is_float
+from axonal.nn.storage import FORMATS, SCALE, STORED, Storage, StoredMatrix
 
 
 class Variable(NamedTuple):
@@ -44,6 +45,7 @@ class Fault(NamedTuple):
     failed: Array
     error: type[AxonalError]
     message: Callable[[], str]
+    valid: Array  # The condition, element by element.
 
 
 @dataclasses.dataclass
@@ -54,6 +56,7 @@ class Facts:
     state: dict[str, Variable] = dataclasses.field(default_factory=dict)
     ranges: list[IndexRange] = dataclasses.field(default_factory=list)
     reads_mask: bool = False
+    draws: bool = False
     draws_per_batch: bool = False
     adds_loss: bool = False
     updates_state: bool = False
@@ -83,6 +86,7 @@ class Scope:
     _params: Mapping[str, Array] | None = None
     _state: Mapping[str, Array] | None = None
     _use: int = 0
+    _storage: Storage = "float"
     _draws: int = 0
     unroll: int = 1
     facts: Facts = dataclasses.field(default_factory=Facts)
@@ -92,6 +96,11 @@ class Scope:
 
     def param(self, name: str, shape: Sequence[int], init: Init | Part = "glorot_uniform") -> Array:
         """Declare a trainable parameter and return it in `dtype`."""
+        if name in STORED and (packed := FORMATS.get(self._storage)):
+            layout = packed.layout(name, shape).items()
+            arrays = {key: self.state(key, size, dtype=dtype) for key, (size, dtype) in layout}
+            values: Array = packed.unpack(name, arrays)
+            return values.astype(self.dtype)
         self.facts.params[name] = variable = Variable(tuple(map(int, shape)), init)
         return self._read(self._params, name, variable, self.dtype)
 
@@ -188,7 +197,7 @@ class Scope:
     ) -> None:
         """Require a condition on values. If any element is false, the caller gets `error`."""
         describe = message if callable(message) else lambda: message
-        self.faults.append(Fault(self._name, ~jnp.all(valid), error, describe))
+        self.faults.append(Fault(self._name, ~jnp.all(valid), error, describe, jnp.asarray(valid)))
 
     def add_loss(self, values: Array) -> None:
         """Add a term to the training loss: one value per row, such as a VAE's KL divergence."""
@@ -219,6 +228,7 @@ class Scope:
 
     def _next_key(self) -> Array:
         self._draws += 1
+        self.facts.draws = True
         salt = zlib.crc32(f"{self._name}:{self._use}:{self._draws}".encode())
         return jax.random.fold_in(self._key(), np.uint32(salt))
 
@@ -238,10 +248,21 @@ class Scope:
         return jnp.asarray(stored[name]).astype(dtype)
 
 
-def coins(scope: Scope, probability: float) -> Callable[[Array], Array]:
-    """One draw of `Scope.bernoulli`, as a function of the places in a row that are wanted."""
-    key, threshold = scope._next_key(), np.uint32(min(round(probability * 2**32), 2**32 - 1))
-    return lambda places: noise.bits_at(key, scope._rows(), places) < threshold
+def as_stored(scope: Scope, name: str) -> StoredMatrix:
+    """A parameter that has been read, in its own format if that is narrower than `scope.dtype`."""
+    assert scope._params is not None
+    assert scope._state is not None
+    if scope._storage in FORMATS:
+        return StoredMatrix(scope._state[name], scope._state[SCALE])
+    values = jnp.asarray(scope._params[name])
+    is_narrower = values.dtype.itemsize < scope.dtype.itemsize
+    return StoredMatrix(values if is_narrower else values.astype(scope.dtype), None)
+
+
+def coins(scope: Scope, probability: float) -> noise.Coins:
+    """One draw of `Scope.bernoulli`."""
+    keys = noise.row_keys(scope._next_key(), scope._rows())
+    return noise.Coins(keys, min(round(probability * 2**32), 2**32 - 1))
 
 
 def spread_masks(node: Node, masks: Mapping[str, EitherArray]) -> EitherArray | None:

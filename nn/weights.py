@@ -1,13 +1,14 @@
 """Weights: their initial values, and the check that they fit a graph and a policy."""
 
+import dataclasses
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from flax import struct
+from flax import serialization
 
 from axonal.codecs.encoding import Encoding, as_encoding
 from axonal.core.errors import ConfigError, PrecisionError, ShapeError, columns, listing
@@ -18,7 +19,9 @@ from axonal.nn.graph.graph import Graph, Variables
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.precision import DType, Precision, is_float, is_traced
+from axonal.nn.weights_encoding import StaticEncoding, after_reuse
 
+T = TypeVar("T")
 Tree = dict[str, dict[str, jax.Array]]
 
 _log = logging.getLogger("axonal")
@@ -27,40 +30,75 @@ PUBLISHED: weakref.WeakSet[Layer] = weakref.WeakSet()
 """The layers that `pretrained` made, in whatever graph. To draw them afresh is likely a slip."""
 
 
-class Weights(KeepsDtypes, struct.PyTreeNode):
+@dataclasses.dataclass(frozen=True)
+class Weights(KeepsDtypes):
     """A model's arrays, as a pytree.
 
     Attributes:
         params: Trainable parameters, as `{layer: {name: array}}`.
         state: Untrained state, such as batch statistics, in the same form.
+        encoding: How the data that they were trained on was read. Data that they meet is read
+            alike. It is a static part of the pytree, so it passes through `jit` and `tree.map`.
+
+    Examples:
+        >>> import jax
+        >>> weights = nn.Model(nn.Input("x", (None, 3)) >> nn.Dense(2, name="head")).init()
+        >>> jax.tree.map(np.shape, weights.params)
+        {'head': {'bias': (2,), 'kernel': (3, 2)}}
     """
 
     params: Tree
-    state: Tree = struct.field(default_factory=dict)
+    state: Tree = dataclasses.field(default_factory=dict)
+    encoding: Encoding | None = dataclasses.field(default=None, repr=False, compare=False)
 
-    @property
-    def encoding(self) -> Encoding | None:
-        """How the table that they were trained on was read. Data that they meet must agree.
-
-        It is no part of the pytree, so `jit` and `jax.tree.map` give weights without it.
-        """
-        encoding: Encoding | None = vars(self).get("_encoding")
-        return encoding
+    def replace(self, **changes: Any) -> "Weights":
+        """A copy with other `params` or another `state`."""
+        return dataclasses.replace(self, **changes)
 
     def with_encoding(self, encoding: Mapping[str, Any] | None) -> "Weights":
         """The same arrays with another encoding, or with none."""
-        weights = Weights(self.params, self.state)
-        vars(weights)["_encoding"] = as_encoding(encoding)
-        return weights
+        return Weights(self.params, self.state, as_encoding(encoding))
 
     def under(self, name: str) -> "Weights":
         """These weights as an outer model names them, where their model is its layer `name`."""
-        parts = self.params, self.state
-        return Weights(*({f"{name}/{layer}": tree[layer] for layer in tree} for tree in parts))
+        params = {f"{name}/{layer}": arrays for layer, arrays in self.params.items()}
+        state = {f"{name}/{layer}": arrays for layer, arrays in self.state.items()}
+        return Weights(params, state, self.encoding)
 
     def __or__(self, other: "Weights") -> "Weights":
-        """The layers of both; `other` wins where both have one."""
-        return Weights(self.params | other.params, self.state | other.state)
+        """The layers of both; `other` wins where both have one, or both have an encoding."""
+        encoding = other.encoding or self.encoding
+        return Weights(self.params | other.params, self.state | other.state, encoding)
+
+
+_PARAMS, _STATE = jax.tree_util.GetAttrKey("params"), jax.tree_util.GetAttrKey("state")
+jax.tree_util.register_pytree_with_keys(
+    Weights,
+    lambda w: (((_PARAMS, w.params), (_STATE, w.state)), StaticEncoding(w.encoding)),
+    lambda static, parts: Weights(*parts, static.encoding),  # type: ignore[call-arg]
+    lambda w: ((w.params, w.state), StaticEncoding(w.encoding)),
+)
+serialization.register_serialization_state(
+    Weights,
+    lambda w: serialization.to_state_dict({"params": w.params, "state": w.state}),
+    lambda w, saved: w.replace(
+        **serialization.from_state_dict({"params": w.params, "state": w.state}, saved)
+    ),
+)
+
+
+def without_encodings(tree: T) -> T:
+    """A pytree as compiled programs take it, so that none compiles again for another encoding."""
+
+    def is_weights(node: object) -> bool:
+        return isinstance(node, Weights)
+
+    bare: T = jax.tree.map(
+        lambda node: node.with_encoding(None) if is_weights(node) else node,
+        tree,
+        is_leaf=is_weights,
+    )
+    return bare
 
 
 def abstract(graph: Graph, precision: Precision) -> Weights:
@@ -114,24 +152,32 @@ def initialize(
     weights = _fill(graph, precision, check_seed(seed), old, place)
     if reuse is not None:
         check(weights, abstract(graph, precision), precision)
-        ours, theirs = {*graph.params, *graph.state}, {*old.params, *old.state}
+        needed_layers, offered_layers = {*graph.params, *graph.state}, {*old.params, *old.state}
+        if needed_layers and needed_layers.isdisjoint(offered_layers):
+            raise ConfigError(
+                f"reuse= has none of this model's layers, so all would be random. It has "
+                f"{listing(sorted(offered_layers), 4) or 'no layers'}, and the model has "
+                f"{listing(sorted(needed_layers), 4)}.\n"
+                "For a model inside another, pass weights.under(name)."
+            )
+        weights = weights.with_encoding(
+            after_reuse(old.encoding, graph, needed_layers - offered_layers)
+        )
         # A warning is the lowest level that Python shows without any logging set up.
         _log.warning(
-            "Layers reused: %d. Initialised: %s. Not used: %s.%s",
-            len(ours & theirs),
+            "Layers reused: %d. Initialised: %s. Not used: %s.",
+            len(needed_layers & offered_layers),
             *(
                 f"{len(part)} ({listing(sorted(part))})" if part else "none"
-                for part in (ours - theirs, theirs - ours)
+                for part in (needed_layers - offered_layers, offered_layers - needed_layers)
             ),
-            "" if ours & theirs else "\nFor a model inside another, pass weights.under(name).",
         )
     return weights if place else on_device(weights, precision)
 
 
 def completed(graph: Graph, precision: Precision, weights: Weights) -> Weights:
     """Weights, with fresh ones for the layers that they lack."""
-    whole = on_device(_fill(graph, precision, 0, weights, None), precision)
-    return whole.with_encoding(weights.encoding)
+    return on_device(_fill(graph, precision, 0, weights, None), precision)
 
 
 def _fill(
@@ -159,9 +205,8 @@ def _fill(
             for layer, variables in table.items()
         }
 
-    return Weights(
-        fill(graph.params, specs.params, old.params), fill(graph.state, specs.state, old.state)
-    )
+    params = fill(graph.params, specs.params, old.params)
+    return old.replace(params=params, state=fill(graph.state, specs.state, old.state))
 
 
 def on_device(weights: Weights, precision: Precision) -> Weights:
@@ -197,16 +242,16 @@ def converted(name: str, array: Any, dtype: DType) -> HostArray:
 def check(weights: Weights, specs: Weights, precision: Precision) -> None:
     """Raise unless weights have exactly the leaves, shapes and dtypes of `specs`."""
     check_shapes(weights, specs)
-    found = dict(leaves(weights))
+    actual = dict(leaves(weights))
     wrong = [
-        (path, spec.dtype, found[path].dtype)
+        (path, spec.dtype, actual[path].dtype)
         for path, spec in leaves(specs)
-        if found[path].dtype != spec.dtype
+        if actual[path].dtype != spec.dtype
     ]
     if wrong:
         raise PrecisionError(
             f"the weights do not follow the {precision.name} policy "
-            f"({len(wrong)} of {len(found)} leaves)\n\n"
+            f"({len(wrong)} of {len(actual)} leaves)\n\n"
             f"{columns([('leaf', 'policy', 'found'), *wrong])}\n\n"
             "Weights are never cast silently. Convert them with model.cast(weights)."
         )
@@ -215,20 +260,21 @@ def check(weights: Weights, specs: Weights, precision: Precision) -> None:
 def check_shapes(weights: Weights, specs: Weights) -> None:
     """Raise unless weights have exactly the leaves and shapes of `specs`."""
     needed = {path: spec.shape for path, spec in leaves(specs)}
-    found = {
+    actual = {
         path: getattr(leaf, "shape", type(leaf).__name__)
         for path, leaf in leaves(check_type(weights))
     }
     wrong = [
-        (path, needed.get(path, "absent"), found.get(path, "missing"))
-        for path in needed | found
-        if needed.get(path) != found.get(path)
+        (path, needed.get(path, "absent"), actual.get(path, "missing"))
+        for path in needed | actual
+        if needed.get(path) != actual.get(path)
     ]
     if wrong:
         raise ShapeError(
             f"the weights do not fit this model\n\n{columns([('leaf', 'model', 'found'), *wrong])}"
-            "\n\nTo take the layers that match by name and initialise the rest, use "
-            "model.init(reuse=weights); a layer whose shape changed needs a new name."
+            "\n\nmodel.init(reuse=weights) takes the layers that match by name, and initialises "
+            "the rest. A layer whose shape changed needs a new name, or must be left out of "
+            "weights.params."
         )
 
 

@@ -29,6 +29,7 @@ ORDER = {
     "axonal.data": """
         batch
         augment prefetch row_hashes
+        source
         dataset
         splits
         folds
@@ -44,14 +45,16 @@ ORDER = {
         load
     """,
     "axonal.data.series": """
-        frequency seasons
+        frequency
+        date_rules
         windowing
         table
         windows
     """,
     "axonal.nn": """
-        layer node scope precision initializers noise host_arrays microbatches plan
+        layer node scope precision initializers noise host_arrays microbatches plan storage
         graph
+        weights_encoding
         weights layers
         kernels
         execution
@@ -65,6 +68,7 @@ ORDER = {
         blockwise
         xla gpu
         native
+        losses
     """,
     "axonal.nn.saving": """
         limits registry layouts symbolic
@@ -81,7 +85,7 @@ ORDER = {
         objective events
         step
         loop checkpoints reports
-        handlers continuing experiment
+        handlers continuing experiment preflight
         resuming
         fit
         trainer custom_trainer

@@ -141,10 +141,12 @@ def test_the_main_program_runs_installed_beside_a_users_train_and_data(
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's runtime libraries")
-def test_the_native_kernels_pass_their_tests_under_address_sanitizer(clone, tmp_path):
-    flags = dict.fromkeys(("CFLAGS", "CXXFLAGS"), "-fsanitize=address")
+def test_the_native_kernels_pass_their_tests_with_asserts_and_address_sanitizer(clone, tmp_path):
+    flags = dict.fromkeys(("CFLAGS", "CXXFLAGS"), "-fsanitize=address -UNDEBUG")
     environment = install(f"git+{clone.as_uri()}", tmp_path, **flags)
-    assert b"__asan_report_load" in (tmp_path / ROUTINES).read_bytes()
+    binary = (tmp_path / ROUTINES).read_bytes()
+    assert b"__asan_report_load" in binary
+    assert b"__assert_fail" in binary
     runtimes = (run("g++", f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
     environment["LD_PRELOAD"] = " ".join(map(str.strip, runtimes))
     # Python frees little when it exits, and a stack for each allocation would slow XLA's compiler.
@@ -162,4 +164,6 @@ def test_the_native_kernels_build_for_arm(clone, tmp_path):
     compiler = dict.fromkeys(("CC", "CXX"), "aarch64-linux-gnu-g++") | {"CFLAGS": "-O3"}
     linker = dict.fromkeys(("LDSHARED", "LDCXXSHARED"), "aarch64-linux-gnu-g++ -shared")
     install(f"git+{clone.as_uri()}", tmp_path, **compiler, **linker)
-    assert (tmp_path / ROUTINES).read_bytes()[18] == 183  # The ELF header's number for AArch64.
+    binary = (tmp_path / ROUTINES).read_bytes()
+    assert binary[18] == 183  # The ELF header's number for AArch64.
+    assert b"__assert_fail" not in binary

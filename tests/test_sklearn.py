@@ -87,3 +87,18 @@ def test_a_pipeline_is_searched_in_two_processes():
 def test_scikit_learns_checks_pass_at_the_defaults(kind):
     results = check_estimator(kind(), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_dates_as_text_are_dates_an_infinity_is_refused_and_renamed_categories_are_told():
+    days = pd.date_range("2020-01-01", periods=300)
+    frame = pd.DataFrame({"day": days.strftime("%d.%m.%Y"), "town": ["a", "b"] * 150, "n": 1.0})
+    y = np.arange(300.0)
+    regressor = Regressor(**SMALL).fit(frame, y)
+    assert regressor.score(frame, y) > 0.95
+    np.testing.assert_allclose(
+        regressor.predict(frame.assign(day=days.date)), regressor.predict(frame)
+    )
+    with pytest.raises(ValueError, match="'n' contains infinity"):
+        regressor.predict(frame.assign(n=np.inf))
+    with pytest.warns(axonal.AxonalWarning, match="'town' has none of the categories"):
+        regressor.predict(frame.assign(town="c"))

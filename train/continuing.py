@@ -1,6 +1,7 @@
 """Going on from a checkpoint, a state or weights, under options that may have changed."""
 
 from axonal.core.errors import DataError, listing, warn
+from axonal.data.dataset import pipeline
 from axonal.train import provenance
 from axonal.train.devices.hosts import Hosts
 from axonal.train.loop.feed import Feed
@@ -11,7 +12,7 @@ from axonal.train.state import TrainState
 
 def check_order(before: Provenance, feed: Feed, position: Progress, hosts: Hosts) -> None:
     """Refuse to go on within an epoch of a loader that now gives its batches in another order."""
-    if not (before.order and feed.log) or feed.dataset.source.is_iid:
+    if not (before.order and feed.log) or pipeline(feed.dataset).source.is_iid:
         return
     if position.batch == feed.dataset.steps:
         return
@@ -25,7 +26,7 @@ def check_order(before: Provenance, feed: Feed, position: Progress, hosts: Hosts
 
 
 def check_state(before: Provenance) -> None:
-    """Tell of a state whose weights are not those that its optimizer left."""
+    """Warn if a handler replaced the weights that go with the optimizer's state."""
     if before.replaced_by:
         warn(
             f"{before.replaced_by} replaced the last weights of this state, so they do not belong "
@@ -35,9 +36,9 @@ def check_state(before: Provenance) -> None:
 
 
 def retuned(state: TrainState, before: Hyperparameters | None, now: Hyperparameters) -> TrainState:
-    """The state with those injected hyperparameters that the optimizer was now given anew.
+    """Put into the state each injected hyperparameter that differs between `before` and `now`.
 
-    One that was given as before keeps its value, which a handler may have changed.
+    The others keep the state's value, which a handler may have changed.
     """
     if before is not None:
         changed = {name: value for name, value in now.items() if before.get(name, value) != value}

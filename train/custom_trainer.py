@@ -19,8 +19,9 @@ from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
 from axonal.train.metrics import MetricLike
+from axonal.train.preflight import stage
 from axonal.train.run import Run
-from axonal.train.state import TrainState, start
+from axonal.train.state import TrainState, encoding_of, for_program, start
 from axonal.train.step.custom_program import Custom
 from axonal.train.totals import Logs
 
@@ -83,11 +84,13 @@ class CustomTrainer:
 
         `state` is your first state, or the `run.state` of a run to continue.
         """
-        program = self._runner.program
+        program, goes_on = self._runner.program, isinstance(state, TrainState)
+        encoding = encoding_of(state.weights if goes_on else state)
 
         def first_state(feed: Feed) -> TrainState:
-            first = state
-            if not isinstance(first, TrainState):
+            if goes_on:
+                first = for_program(state)
+            else:
                 first = start(program.as_arrays(state), None, seed, program.precision.full)
             program.validate(first)
             first = program.with_loss_scale(first)
@@ -99,13 +102,14 @@ class CustomTrainer:
         return fit(
             self._runner,
             first_state,
-            dataset,
+            stage.for_weights(program, dataset, encoding, trains=True),
             epochs,
             validation=validation,
             handlers=handlers,
             resume=resume,
             progress=progress,
             mode=mode,
+            encoding=encoding if goes_on else None,
             advice=lambda *_: (
                 "Use smaller batches, jax.checkpoint or a half precision in the step."
             ),
@@ -114,8 +118,10 @@ class CustomTrainer:
     def evaluate(self, state: Any, dataset: object) -> Logs:
         """The means of `measure` over a dataset, for a state of your own."""
         program = self._runner.program
+        examples = stage.for_weights(program, dataset, encoding_of(state), trains=False)
         with program.precision.scope(), program.placement.hosts.together():
-            state, feed = program.as_arrays(state), Feed(as_dataset(dataset), program, trains=False)
+            state = program.as_arrays(state)
+            feed = stage.checked_feed(program, examples, trains=False)
             program.learn_measure_names(state, feed.dataset)
             self._runner.refresh()
             return evaluate(self._runner, program.placement.place_state(state), feed)

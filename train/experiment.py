@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr
 
 from axonal.core.errors import DataError
 from axonal.data import Batch, Dataset
+from axonal.data.dataset import pipeline
 from axonal.identity import facts as saved_facts
 from axonal.identity import traces
 from axonal.identity.code import Code, describe_code, is_users
@@ -18,10 +19,10 @@ from axonal.identity.differences import TRACE, Difference, differences
 from axonal.identity.digests import digest
 from axonal.identity.facts import Fact, Facts, describe, has_code
 from axonal.train import first_weights, provenance
-from axonal.train.loop.entry import Entry
+from axonal.train.loop.entry import BatchValidator
 from axonal.train.objective.batch_check import by_row
 from axonal.train.state import AUGMENTATION, TrainState
-from axonal.train.step import augmentation
+from axonal.train.step import augmentation, made_targets
 from axonal.train.step.dtype_proof import abstract, named_leaves
 from axonal.train.step.optimizer_settings import applies_rate
 from axonal.train.step.program import Program
@@ -68,12 +69,12 @@ class Experiment:
             if unseen := _untraced_code(program, facts, trace):
                 text, valid_for = digest(text, unseen), digest(valid_for, unseen[0].python)
             facts[TRACE] = Fact(text, valid_for=valid_for)
-        leaves = named_leaves(state.weights)
+        leaves, release = named_leaves(state.weights), program.placement.release
         for name, value in provenance.injected(state.weights).items():  # Of a custom step.
             is_rate = name.endswith(".learning_rate")
-            (rate if is_rate else facts)[name] = describe(program.placement.release(value))
+            (rate if is_rate else facts)[name] = describe(release(value))
             del leaves[name]
-        sketches = first_weights.sketch(leaves, program.placement.release)
+        sketches = {name: first_weights.sketch(release(leaf)) for name, leaf in leaves.items()}
         return cls(facts, rate, sketches, traces.libraries() if is_drawn else None)
 
     def with_facts(self, facts: Facts) -> "Experiment":
@@ -99,13 +100,13 @@ class Experiment:
 
 def describe_data(training: Dataset, validation: Dataset | None) -> Facts:
     """The batching and the examples, hashed in full. What the user's code yields is not read."""
-    batching = training.signature() | {"maps": len(training.maps)}
-    if training.makes_batches:
+    batching = pipeline(training).signature() | {"maps": len(training.maps)}
+    if pipeline(training).is_loader:
         batching["batches"] = training.steps
     facts = {f"data {name}": describe(value) for name, value in batching.items()}
-    facts["data"] = Fact(training.checksum() or "a loader")
+    facts["data"] = Fact(pipeline(training).source.checksum() or "a loader")
     if validation is not None:
-        facts["validation data"] = Fact(validation.checksum() or "a loader")
+        facts["validation data"] = Fact(pipeline(validation).source.checksum() or "a loader")
         facts["validation data maps"] = describe(len(validation.maps))
     return facts
 
@@ -115,17 +116,23 @@ def _trace(
 ) -> tuple[ClosedJaxpr, str]:
     """A step and an evaluation by the plain definitions, and what their trace is valid for."""
     augmentations = augmentation.settled(training, program)
-    batch = _first_batch(training, Entry(program, augmentations))
-    held_out = None if validation is None else _first_batch(validation, Entry(program, ()))
+    batch = _first_batch(training, BatchValidator(program, augmentations))
+    makers: augmentation.Augmentations = ()
+    held_out = None
+    if validation is not None:
+        makers = made_targets.makers(validation, training.augmentations, program)
+        held_out = _first_batch(validation, BatchValidator(program, makers))
 
-    def both(state: TrainState, batch: Batch, held_out: Batch | None) -> object:
+    def step_and_evaluate(state: TrainState, batch: Batch, held_out: Batch | None) -> object:
         if augmentations:
             key = state.step_key(AUGMENTATION)
             batch = augmentation.augment(key, program.widen(batch), augmentations)
+        if held_out and makers:
+            held_out = augmentation.with_fixed_key(program, makers, held_out)
         return program.plain_pass(state, batch, held_out)
 
     shapes = jax.tree.map(lambda x: f"{x.dtype}{x.shape}", (batch, held_out))
-    trace = jax.make_jaxpr(both)(*abstract((state, batch, held_out)))
+    trace = jax.make_jaxpr(step_and_evaluate)(*abstract((state, batch, held_out)))
     return trace, digest(traces.libraries(), shapes)
 
 
@@ -133,13 +140,13 @@ def _untraced_code(program: Program, facts: Facts, trace: ClosedJaxpr) -> list[C
     """The user's code that runs on the host: behind a callback, or as a metric's `result`."""
     if traces.calls_python(trace):
         return [fact.code for fact in facts.values() if fact.code]
-    results = (inspect.unwrap(type(metric).result) for metric in program.metrics)
+    results = (inspect.unwrap(type(metric).result) for metric in program.logged_metrics.values())
     return [describe_code([f]) for f in results if inspect.isfunction(f) and is_users(f)]
 
 
-def _first_batch(dataset: Dataset, entry: Entry) -> Batch:
-    in_order = dataset if dataset.makes_batches else dataset.shuffle(None)
+def _first_batch(dataset: Dataset, validator: BatchValidator) -> Batch:
+    in_order = dataset if pipeline(dataset).is_loader else dataset.shuffle(None)
     with closing(in_order.batches()) as batches:
         if (batch := next(batches, None)) is None:
             raise DataError("the dataset gave no batches.")
-        return entry.check(batch, by_row())
+        return validator.check(batch, by_row())

@@ -6,7 +6,7 @@ otherwise. So each array is reduced to its norm and one random projection, and n
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,22 +25,20 @@ _BLOCK = 1 << 16
 _TOLERANCE, _HALF_TOLERANCE = 1e-6, 1e-4
 
 
-def sketch(arrays: Mapping[str, Any], fetch: Callable[[Any], Any]) -> Sketches:
-    """The sketches of some arrays. `fetch` gives this host the whole of one."""
-    return {name: _sketch(fetch(array)) for name, array in arrays.items()}
-
-
-def differences(saved: Mapping[str, Sequence[float]], ours: Sketches) -> list[Difference]:
+def differences(saved: Mapping[str, Sequence[float]], current: Sketches) -> list[Difference]:
     """A row for the arrays of the same name whose values differ, if any do."""
-    changed = [name for name in ours if name in saved and not _is_close(saved[name], ours[name])]
+    changed = [
+        name for name in current if name in saved and not _is_close(saved[name], current[name])
+    ]
     if not changed:
         return []
     more = f" and {len(changed) - 1} more" * (len(changed) > 1)
-    sides = (f"norm {side[changed[0]][0]:.7g}" for side in (saved, ours))
+    sides = (f"norm {side[changed[0]][0]:.7g}" for side in (saved, current))
     return [Difference(f"first weights: {changed[0]}{more}", *sides)]
 
 
-def _sketch(array: Any) -> list[float]:
+def sketch(array: Any) -> list[float]:
+    """One entry of `Sketches`, for an array that this host holds whole."""
     values = np.asarray(jax.random.key_data(array) if is_key(array) else array).reshape(-1)
     is_half = is_float(values.dtype) and values.itemsize < 4
     squares = projection = 0.0
@@ -60,6 +58,6 @@ def _direction() -> HostArray:
     return np.random.RandomState(0).standard_normal(_BLOCK)  # NumPy never changes this stream.
 
 
-def _is_close(saved: Sequence[float], ours: Sequence[float]) -> bool:
+def _is_close(saved: Sequence[float], current: Sequence[float]) -> bool:
     *numbers, tolerance = saved
-    return bool(np.allclose(numbers, ours[:-1], rtol=0, atol=tolerance))
+    return bool(np.allclose(numbers, current[:-1], rtol=0, atol=tolerance))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 
 import jax
 
-from axonal.codecs import compare
-from axonal.core.errors import ConfigError, DataError, ShapeError, lookup
+from axonal.codecs.encoding import Encoding
+from axonal.core.errors import ConfigError, lookup
 from axonal.core.hardware import memory
 from axonal.core.options import whole
 from axonal.data import Batch, Dataset
-from axonal.data.sources.arrays_and_loaders import as_dataset
+from axonal.data.dataset import pipeline
 from axonal.train import continuing, provenance
 from axonal.train.checkpoints import reading, store
 from axonal.train.display.bar import Display
@@ -25,18 +25,19 @@ from axonal.train.loop.feed import Feed
 from axonal.train.loop.host_loop import HostLoop
 from axonal.train.loop.live_run import LiveRun
 from axonal.train.loop.resident_data import ResidentData
+from axonal.train.preflight.stage import checked_feed, validation_feed
 from axonal.train.progress import Progress
 from axonal.train.provenance import Provenance
 from axonal.train.resuming import RunIdentity
 from axonal.train.run import Run
-from axonal.train.state import TrainState
+from axonal.train.state import TrainState, for_program, provenance_of
 from axonal.train.step.program import Program
 
 
 def fit(
     runner: Runner[Program],
     first_state: Callable[[Feed], TrainState],
-    dataset: object,
+    dataset: Dataset,
     epochs: int,
     *,
     validation: object,
@@ -45,17 +46,18 @@ def fit(
     progress: bool,
     mode: str,
     advice: Callable[[Batch | None, int], str],
+    encoding: Encoding | None,
     is_drawn: bool = False,
 ) -> Run:
     """Check the data and the options, then run the loop. `Trainer.fit` documents the arguments.
 
     Args:
         advice: For a lack of memory: from the latest batch's shapes and the data's bytes to a fix.
+        encoding: That of a state to go on from, which it keeps if the dataset has none.
         is_drawn: Whether the first weights come from the seed.
     """
     program, hosts = runner.program, runner.program.placement.hosts
     eager = lookup("mode", mode, {"compiled": False, "eager": True})
-    examples = as_dataset(dataset)  # First, as `fit(x, y)` would pass y for the epochs.
     epochs, named = whole("epochs", epochs), as_handlers(handlers)
     directory = None if resume is None else store.as_directory("resume", resume)
     saves = any(isinstance(handler, Checkpoint) for handler in named.values())
@@ -69,12 +71,12 @@ def fit(
         ),
         hosts.together(),
     ):
-        runner.refresh(examples.augmentations)
-        feed = Feed(examples, program, trains=True, placed=placed, for_checkpoints=saves)
-        state = first_state(feed)
+        runner.refresh(dataset.augmentations)
+        feed = checked_feed(program, dataset, placed, trains=True, for_checkpoints=saves)
+        state = for_program(first_state(feed))
         held_out = None
         if validation is not None:
-            held_out = validation_feed(validation, program, examples, placed, for_checkpoints=saves)
+            held_out = validation_feed(program, validation, dataset, placed, for_checkpoints=saves)
         shown = progress and hosts.is_main
         setup = _setup(program, named, epochs, feed, held_out is not None, shown)
         # It costs a pass over the data, and only a checkpoint needs it.
@@ -82,7 +84,7 @@ def fit(
         if saves:
             feeds = feed, held_out
             identity = RunIdentity(program, state, feeds, epochs, named, is_drawn=is_drawn)
-        state = program.with_scalers(state, feed.host_batches, examples.plain_encoding())
+        state = program.with_scalers(state, feed.host_batches)
         given = provenance.as_numbers(program.hyperparameters(state))
         checkpoint, run_id = None, secrets.token_hex(8)
         if identity and directory and (newest := reading.newest(directory)):
@@ -96,12 +98,12 @@ def fit(
             before = so_far.provenance
         else:
             so_far = _first_progress(state, epochs, run_id)
-            before = state.provenance or Provenance(hyperparameters={})
+            before = provenance_of(state) or Provenance(hyperparameters={})
             continuing.check_state(before)
             continuing.check_order(before, feed, so_far, hosts)
         state = continuing.retuned(state, before.hyperparameters, given)
         so_far.provenance = Provenance(
-            examples.encoding or before.encoding,
+            dataset.encoding or before.encoding or encoding,
             (before.hyperparameters or {}) | given,
             frozen=program.frozen,
             run_id=run_id,
@@ -144,7 +146,7 @@ def _setup(
         hosts=program.placement.hosts.count,
         shows_progress=shown,
         frozen=program.frozen.params,
-        has_loader=training.dataset.makes_batches,
+        has_loader=pipeline(training.dataset).is_loader,
     )
 
 
@@ -155,23 +157,3 @@ def _first_progress(state: TrainState, epochs: int, run_id: str) -> Progress:
             f"Pass epochs={done + epochs} to train for {epochs} more."
         )
     return Progress(run_id, int(state.step), done, int(state.batch))
-
-
-def validation_feed(
-    dataset: object,
-    program: Program,
-    training: Dataset,
-    placed: ResidentData,
-    *,
-    for_checkpoints: bool = False,
-) -> Feed:
-    """A feed for evaluation, checked now, with errors that say which data is at fault."""
-    try:
-        examples = as_dataset(dataset)
-        encodings = training.plain_encoding(), examples.plain_encoding()
-        compare.check(*encodings, "the validation table", compare.FOR_DATASETS)
-        feed = Feed(examples, program, trains=False, placed=placed, for_checkpoints=for_checkpoints)
-        feed.check_first()
-    except (DataError, ShapeError) as error:
-        raise type(error)(f"in the validation data: {error}") from None
-    return feed

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ class BatchOrder(NamedTuple):
         inputs: A hash of the series of their inputs.
         targets: The same for their targets.
         last_targets: A hash of the last batch's targets.
-        targets_vary: Whether any two batches had different targets, which else show no order.
+        targets_vary: Whether any two batches had different targets. Equal ones show no order.
     """
 
     inputs: int = 0
@@ -85,8 +85,8 @@ def injected(tree: object) -> dict[str, Any]:
     leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
     scheduled = {
         f"{owner}.hyperparams.{rest.split('.')[0]}"
-        for owner, found, rest in (name.partition(".hyperparams_states.") for name in leaves)
-        if found
+        for owner, separator, rest in (name.partition(".hyperparams_states.") for name in leaves)
+        if separator
     }
     return {
         name: leaf
@@ -96,6 +96,7 @@ def injected(tree: object) -> dict[str, Any]:
 
 
 def as_numbers(leaves: Mapping[str, Any]) -> Hyperparameters:
+    """Arrays as floats or lists of them, which JSON can hold."""
     return {name: np.asarray(leaf, np.float64).tolist() for name, leaf in leaves.items()}
 
 
@@ -105,8 +106,7 @@ def with_values(tree: T, values: Hyperparameters) -> T:
     def leaf(path: Any, old: Any) -> Any:
         return np.asarray(values[_name(path)], old.dtype) if _name(path) in values else old
 
-    changed: T = jax.tree.map_with_path(leaf, tree)
-    return changed
+    return cast(T, jax.tree.map_with_path(leaf, tree))
 
 
 def _name(path: Any) -> str:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from axonal.codecs import compare
+from axonal.codecs.encoding import schema_of
 from axonal.core.errors import CheckpointError, listing, warn
+from axonal.data.dataset import pipeline
 from axonal.identity import facts as saved_facts
 from axonal.identity.differences import Difference, differences, table, weakly_compared
 from axonal.identity.facts import Facts, describe
 from axonal.train import first_weights
 from axonal.train.checkpoints import reading, released
-from axonal.train.checkpoints.reading import Found
+from axonal.train.checkpoints.reading import Verified
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.events.handler import Handler
 from axonal.train.experiment import Experiment, describe_data
@@ -21,7 +23,7 @@ from axonal.train.loop.feed import Feed
 from axonal.train.loop.stream_log import StreamLog
 from axonal.train.progress import Progress
 from axonal.train.provenance import BatchOrder, Provenance
-from axonal.train.state import TrainState
+from axonal.train.state import TrainState, provenance_of
 from axonal.train.step.program import Program
 
 _DATA, _VALIDATION, _FIRST_STEP = "data", "validation data", "first step"
@@ -43,7 +45,7 @@ class FitOptions:
         facts = {f"handler {name}": describe(handler) for name, handler in steering.items()}
         return cls(epochs, min(limits, default=None), rate | facts)
 
-    def leave_nothing(self, checkpoint: Manifest) -> bool:
+    def is_finished_at(self, checkpoint: Manifest) -> bool:
         """Whether a call with these options has nothing to train after this checkpoint."""
         at_limit = self.step_limit and checkpoint["step"] >= self.step_limit
         stopped = checkpoint["finished"] or (at_limit and not checkpoint["in_epoch"])
@@ -71,12 +73,13 @@ class RunIdentity:
         is_drawn: bool,
     ) -> None:
         """`is_drawn` says that the first weights came from the seed. Collective."""
-        self._program, (training, validation) = program, feeds
+        self._program = program
+        training, validation = feeds
         self._datasets = training.dataset, validation.dataset if validation else None
         start = {"seed": describe(first.seed), _FIRST_STEP: describe(int(first.step))}
         experiment = Experiment.of(program, first, *self._datasets, is_drawn=is_drawn)
         self._experiment = experiment.with_facts(start | describe_data(*self._datasets))
-        # Those of the calls that have come to their end before this one, then those of this one.
+        # The options of earlier calls of `fit` that have finished, and last those of this call.
         self._options = [FitOptions.of(epochs, experiment.rate, handlers)]
         logs = {_DATA: training.log, _VALIDATION: validation.log if validation else None}
         self._logs: dict[str, StreamLog] = {name: log for name, log in logs.items() if log}
@@ -91,7 +94,7 @@ class RunIdentity:
             "order": log.order_at(progress.epoch, progress.batch) if log else None,
         }
 
-    def choose(self, newest: Found, first: TrainState) -> Found | None:
+    def choose(self, newest: Verified, first: TrainState) -> Verified | None:
         """The checkpoint to go on from, or None to begin the same run again. Collective.
 
         Nothing on the disk changes.
@@ -101,8 +104,8 @@ class RunIdentity:
         """
         manifest = newest.manifest
         fix = "Read it with encoding=train.checkpoint_weights(directory).encoding."
-        trained = Provenance.from_json(manifest).encoding
-        compare.check(trained, self._datasets[0].plain_encoding(), "this data", fix)
+        trained = schema_of(Provenance.from_json(manifest).encoding)
+        compare.check(trained, schema_of(self._datasets[0].encoding), "this data", fix)
         # The facts come first, since a change in them explains many changed leaves.
         leaves = reading.differing_leaves(manifest, first)
         if "experiment" not in manifest:
@@ -122,10 +125,10 @@ class RunIdentity:
     def _differing_experiment(
         self, saved: Experiment, run_id: str, first: TrainState
     ) -> list[Difference]:
-        if first.provenance and first.provenance.run_id == run_id:
+        if (provenance := provenance_of(first)) and provenance.run_id == run_id:
             # `state=` is from this very run, and so says nothing of how that began.
-            ours = self._experiment.with_facts({_FIRST_STEP: saved.facts[_FIRST_STEP]})
-            self._experiment = dataclasses.replace(saved, facts=ours.facts, rate=ours.rate)
+            current = self._experiment.with_facts({_FIRST_STEP: saved.facts[_FIRST_STEP]})
+            self._experiment = dataclasses.replace(saved, facts=current.facts, rate=current.rate)
         rows = self._experiment.differences(saved)
         if not rows and (names := weakly_compared(saved.facts, self._experiment.facts)):
             warn(
@@ -135,41 +138,44 @@ class RunIdentity:
             )
         return rows
 
-    def _differing_start(self, released_checkpoint: Found, first: TrainState) -> list[Difference]:
+    def _differing_start(
+        self, released_checkpoint: Verified, first: TrainState
+    ) -> list[Difference]:
         """What an older checkpoint's arrays show of its start: the seed and the frozen weights."""
         names = {f"params.{layer}.{name}" for layer, name in self._program.frozen.params}
         frozen = first_weights.Sketches()
         rows = []
         for name, array in released_checkpoint.leaves({"key", *(f"weights.{n}" for n in names)}):
             if name != "key":
-                frozen |= first_weights.sketch({name.removeprefix("weights."): array}, lambda x: x)
+                frozen[name.removeprefix("weights.")] = first_weights.sketch(array)
             elif (seed := first.replace(key=array).seed) != first.seed:
                 rows.append(Difference("seed", str(seed), str(first.seed)))
         return rows + first_weights.differences(frozen, self._experiment.weights)
 
-    def _check_options(self, newest: Found) -> None:
+    def _check_options(self, newest: Verified) -> None:
         """Refuse to hand back a finished run, unless it was trained with these options."""
-        manifest, ours = newest.manifest, self._options[-1]
+        manifest, current = newest.manifest, self._options[-1]
         saved = list(map(FitOptions.from_json, manifest["calls"]))
-        if not ours.leave_nothing(manifest):
-            self._options = [*(old for old in saved if old.leave_nothing(manifest)), ours]
+        if not current.is_finished_at(manifest):
+            self._options = [*(old for old in saved if old.is_finished_at(manifest)), current]
             return
         self._options = saved
         # A script may train in several calls, each with more epochs. It makes them all again.
-        if any(o.epochs == ours.epochs and not differences(o.facts, ours.facts) for o in saved):
+        same_length = (old for old in saved if old.epochs == current.epochs)
+        if any(not differences(old.facts, current.facts) for old in same_length):
             return
-        rows = differences(saved[-1].facts, ours.facts)
-        if (begun := manifest["epoch"] + manifest["in_epoch"]) > ours.epochs:
-            rows.append(Difference("epochs", str(begun), str(ours.epochs)))
+        rows = differences(saved[-1].facts, current.facts)
+        if (begun := manifest["epoch"] + manifest["in_epoch"]) > current.epochs:
+            rows.append(Difference("epochs", str(begun), str(current.epochs)))
         self._refuse(newest, rows, "a finished run with other settings")
 
-    def _check_streams(self, newest: Found) -> bool:
+    def _check_streams(self, newest: Verified) -> bool:
         """Refuse streams with other rows. Return whether the epoch can go on where it stopped."""
         manifest, hosts = newest.manifest, self._program.placement.hosts
         self._check_rows(newest, _VALIDATION)
         epoch, batch = manifest["epoch"], manifest["batch"]
         training, log = self._datasets[0], self._logs.get(_DATA)
-        is_over = manifest["stop_epoch"] or self._options[-1].leave_nothing(manifest)
+        is_over = manifest["stop_epoch"] or self._options[-1].is_finished_at(manifest)
         if not (log and manifest["order"]) or is_over or batch == training.steps:
             self._check_rows(newest, _DATA)
             return True
@@ -179,9 +185,9 @@ class RunIdentity:
         if is_first_pass and hosts.all(log.skip(epoch, batch) == order):
             return True
         self._check_rows(newest, _DATA)
-        return training.source.is_iid or hosts.all(order.matches(log.skip(epoch, batch)))
+        return pipeline(training).source.is_iid or hosts.all(order.matches(log.skip(epoch, batch)))
 
-    def _check_rows(self, newest: Found, name: str) -> None:
+    def _check_rows(self, newest: Verified, name: str) -> None:
         if log := self._logs.get(name):
             saved = newest.manifest["streams"][name]
             difference = log.difference(saved)
@@ -189,11 +195,11 @@ class RunIdentity:
                 self._refuse(newest, [Difference(name, "as it was", difference or "other rows")])
             log.restore(saved)
 
-    def _epoch_start(self, newest: Found, first: TrainState) -> Found | None:
+    def _epoch_start(self, newest: Verified, first: TrainState) -> Verified | None:
         """Where to go back to, since the batches that are left of the epoch are not known."""
         manifest, directory = newest.manifest, newest.folder.parent
         problem = "gives its batches in another order than when the checkpoint was written"
-        earlier = reading.newest_between_epochs(directory)
+        earlier = reading.newest(directory, between_epochs=True)
         is_first_epoch = (manifest["epoch"], 0) == (int(first.epoch), int(first.batch))
         # A stream of unknown length may be endless, and its one epoch all the work so far.
         if not (earlier or (is_first_epoch and self._datasets[0].steps)):
@@ -214,7 +220,9 @@ class RunIdentity:
         )
         return earlier
 
-    def _refuse(self, newest: Found, rows: Sequence[Difference], what: str = "another run") -> None:
+    def _refuse(
+        self, newest: Verified, rows: Sequence[Difference], what: str = "another run"
+    ) -> None:
         directory = newest.folder.parent
         if rows:
             raise CheckpointError(

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from axonal.codecs import compare
-from axonal.codecs.encoding import Encoding
+from axonal.codecs.encoding import Encoding, schema_of
 from axonal.core import figures, guidance
-from axonal.core.errors import ConfigError, unknown, warn
+from axonal.core.errors import ConfigError, unknown
 from axonal.core.extras import require
 from axonal.nn import Model, Weights
 from axonal.predictor.outputs import Output
 from axonal.predictor.predictor import Predictor
 from axonal.train.display import plots
-from axonal.train.state import TrainState
+from axonal.train.state import TrainState, provenance_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,11 +86,10 @@ class History(Mapping[str, list[Any]]):
 
 
 class Trained(NamedTuple):
-    """A run's model, what its outputs mean, and whether `map` came between a table and it."""
+    """A run's model, and what its outputs mean."""
 
     model: Model
     outputs: tuple[Output, ...]
-    mapped: bool
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -104,7 +103,7 @@ class Run:
     @property
     def encoding(self) -> Encoding | None:
         """How the training data was read. Pass it as `encoding=` to read new data alike."""
-        return self.state.provenance.encoding if self.state.provenance else None
+        return noted.encoding if (noted := provenance_of(self.state)) else None
 
     @property
     def weights(self) -> Any:
@@ -119,16 +118,13 @@ class Run:
         """
         if self._trained is None:
             raise ConfigError("a custom step does not say what its model is, or what it gives.")
-        model, outputs, mapped = self._trained
+        model, outputs = self._trained
         weights = self.weights if weights is None else weights
         model.check(weights)
-        compare.check(weights.encoding, self.encoding, "this run's data", "Pass its own weights.")
-        if mapped:
-            warn(
-                "The training data went through map, which a predictor cannot repeat, so this one "
-                "takes arrays as map gave them.\nFor raw rows, do that work in the model's layers."
-            )
-        return Predictor(model, weights.with_encoding(None if mapped else self.encoding), outputs)
+        weights = weights.with_encoding(weights.encoding or self.encoding)
+        schema = schema_of(weights.encoding)
+        compare.check(schema, schema_of(self.encoding), "this run's data", "Pass its own weights.")
+        return Predictor(model, weights, outputs)
 
     def __repr__(self) -> str:
         return f"<Run of {int(self.state.epoch)} epochs and {int(self.state.step)} steps>"

@@ -20,13 +20,16 @@ from axonal.train.targets import Dims, Target
 Task = Literal["values", "binary", "classes"]
 """What an output holds: plain values, a logit for each yes-or-no, or logits over classes."""
 
+Refusal = tuple[int, str]
+"""A row that cannot be scored, and the reason."""
+
 SOFTMAX: tuple[type[Layer], ...] = (Softmax, LogSoftmax)
 SIGMOID: tuple[type[Layer], ...] = (Sigmoid, LogSigmoid)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(frozen=True)
-class _Options:
+class _ScoreOptions:
     """Makes each subclass a frozen dataclass."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -35,7 +38,7 @@ class _Options:
         guided(cls)
 
 
-class Score(_Options):
+class Score(_ScoreOptions):
     """What losses and metrics share: they compare a prediction with a target.
 
     Attributes:
@@ -78,13 +81,13 @@ class Score(_Options):
         return self.name or "_".join(words).lower()
 
     def target(self, prediction: Dims, given: Dims) -> Target:
-        """What it needs of a target of the given shape; a `ShapeError` if that cannot fit."""
+        """The form and valid values of a target of shape `given`, or a `ShapeError`."""
         return targets.like_prediction(prediction, given)
 
     def refusal(
         self, prediction: Dims, target: HostArray, mask: HostArray | None
-    ) -> tuple[int, str] | None:
-        """A row of a host target that is in range and yet cannot be scored, and the reason."""
+    ) -> Refusal | None:
+        """The first row of a target on the host that is in range and yet cannot be scored."""
         return None
 
     def __call__(self, prediction: Array, target: Array) -> Array:
@@ -93,7 +96,7 @@ class Score(_Options):
 
 
 class BuiltIn(Score):
-    """One of Axonal's own scores, which keep rows apart and need no check of their arithmetic."""
+    """One of Axonal's own scores. It mixes no rows, and skips the checks on users' code."""
 
     mixes_rows = False
 
@@ -129,7 +132,7 @@ class Metric(Score):
     """
 
     def for_output(self, task: Task | None, shape: tuple[int | str | None, ...]) -> "Metric":
-        """The form of this metric for an output that holds this, in this declared shape."""
+        """This metric, adapted to an output's task and declared shape."""
         return self
 
     def positions(self, prediction: Dims, target: Dims) -> Dims:
@@ -165,11 +168,11 @@ def mean(totals: Mapping[str, Any]) -> Any:
     return totals["mean"][0] / totals["mean"][1]
 
 
-def library(value: Any) -> Any:
+def array_module(value: Any) -> Any:
     """`jax.numpy` for a device array and else NumPy, so that an epoch's totals stay float64."""
     return jnp if isinstance(value, Array) else np
 
 
-def share(part: Any, whole: Any) -> Any:
+def safe_div(part: Any, whole: Any) -> Any:
     """`part / whole`, or 0 where both are 0."""
     return part / (whole + (whole == 0))

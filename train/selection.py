@@ -30,29 +30,29 @@ class Frozen:
     ) -> "Frozen":
         """All that `frozen` matches, and all that `trainable` does not."""
         layers, params = select(graph, frozen)
-        every = frozenset(parameters(graph.params))
+        all_params = frozenset(parameters(graph.params))
         if trainable is not None:
             free_layers, free_params = select(graph, trainable)
             layers |= {*graph.params, *graph.state} - free_layers
-            params |= every - free_params
-        if (layers or params) and params == every:
+            params |= all_params - free_params
+        if (layers or params) and params == all_params:
             raise ConfigError("every layer with parameters is frozen, so nothing would train.")
         return cls(layers, params)
 
     def others(self, params: Tree) -> Tree:
         """The parameters that train. A layer with none is left out."""
-        kept = {
-            layer: {name: x for name, x in own.items() if (layer, name) not in self.params}
-            for layer, own in params.items()
+        trained = {
+            layer: {name: x for name, x in layer_params.items() if (layer, name) not in self.params}
+            for layer, layer_params in params.items()
         }
-        return {layer: own for layer, own in kept.items() if own}
+        return {layer: layer_params for layer, layer_params in trained.items() if layer_params}
 
     def names(self, graph: Graph) -> list[str]:
         """The layers that are frozen whole, then the rest, for a description of the trainer."""
-        loose = {a for a, b in parameters(graph.params) if (a, b) not in self.params}
-        whole = self.layers - loose
+        trained = {layer for layer, _ in set(parameters(graph.params)) - self.params}
+        whole = self.layers - trained
         single = [f"{layer}/{name}" for layer, name in self.params if layer not in whole]
-        states = [f"{layer} (state)" for layer in self.layers & loose if layer in graph.state]
+        states = [f"{layer} (state)" for layer in self.layers & trained if layer in graph.state]
         return sorted(whole) + sorted(single + states)
 
 
@@ -63,7 +63,7 @@ def parameters(tree: Mapping[str, Iterable[str]]) -> list[Parameter]:
 
 def merged(params: Tree, new: Tree) -> Tree:
     """All parameters, with some of them replaced."""
-    return {layer: {**own, **new.get(layer, {})} for layer, own in params.items()}
+    return {layer: {**layer_params, **new.get(layer, {})} for layer, layer_params in params.items()}
 
 
 def covers(pattern: str, layer: str, name: str) -> bool:
@@ -82,27 +82,24 @@ def select(
     graph: Graph, patterns: str | Sequence[str]
 ) -> tuple[frozenset[str], frozenset[Parameter]]:
     """The layers that patterns match, and their parameters along with those matched singly."""
-    every = parameters(graph.params)
+    all_params = parameters(graph.params)
     layers, params = set[str](), set[Parameter]()
-    for pattern in [patterns] if isinstance(patterns, str) else _listed(patterns):
-        single = {p for p in every if isinstance(pattern, str) and _names_parameter(pattern, *p)}
-        if not single and isinstance(pattern, str) and not graph.matching(pattern):
-            _hint_at_parameters(pattern, every)
+    is_one = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    for pattern in [patterns] if is_one else patterns:
+        if not isinstance(pattern, str):
+            raise ConfigError(f"layers are chosen by name, as in '*/bias', but got {pattern!r}.")
+        single = {p for p in all_params if _names_parameter(pattern, *p)}
+        if not single and not graph.matching(pattern):
+            _hint_at_parameters(pattern, all_params)
         layers |= graph.matching(pattern) if single else graph.select([pattern])
         params |= single
-    return frozenset(layers), frozenset(params | {p for p in every if p[0] in layers})
+    return frozenset(layers), frozenset(params | {p for p in all_params if p[0] in layers})
 
 
-def _listed(patterns: object) -> list[str]:
-    if not isinstance(patterns, Iterable):
-        raise ConfigError(f"layers are chosen by name, as in '*/bias', but got {patterns!r}.")
-    return list(patterns)
-
-
-def _hint_at_parameters(pattern: str, every: Sequence[Parameter]) -> None:
+def _hint_at_parameters(pattern: str, all_params: Sequence[Parameter]) -> None:
     """Raise if a pattern that matches nothing was more likely meant for a parameter."""
-    if any(name == pattern for _, name in every):
+    if any(name == pattern for _, name in all_params):
         raise ConfigError(f"{pattern!r} is a parameter, not a layer. Write '*/{pattern}'.")
     if pattern.startswith("*/"):
-        parts = {part for layer, name in every for part in (*layer.split("/")[1:], name)}
+        parts = {part for layer, name in all_params for part in (*layer.split("/")[1:], name)}
         raise ConfigError(unknown("layer or parameter", pattern, sorted(f"*/{p}" for p in parts)))

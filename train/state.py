@@ -7,9 +7,10 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from axonal.codecs.encoding import Encoding
 from axonal.core.pickling import KeepsDtypes
 from axonal.nn.precision import DType
-from axonal.nn.weights import Tree, Weights, check_seed
+from axonal.nn.weights import Tree, Weights, check_seed, without_encodings
 from axonal.train.provenance import Provenance
 
 AnyWeights: TypeAlias = Any
@@ -61,18 +62,6 @@ class TrainState(KeepsDtypes, struct.PyTreeNode):
     accumulator: Accumulator | None = None
 
     @property
-    def provenance(self) -> Provenance | None:
-        """What `fit` noted on the state that it returned. It is no part of the pytree."""
-        noted: Provenance | None = vars(self).get("_provenance")
-        return noted
-
-    def with_provenance(self, provenance: Provenance) -> "TrainState":
-        """The same state with this note, whose encoding its weights carry too."""
-        state = self.replace(weights=with_encoding(self.weights, provenance))
-        vars(state)["_provenance"] = provenance
-        return state
-
-    @property
     def seed(self) -> int:
         """The seed that the run began with."""
         high, low = np.asarray(self.key).tolist()
@@ -84,9 +73,38 @@ class TrainState(KeepsDtypes, struct.PyTreeNode):
         return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), self.step)
 
 
-def with_encoding(weights: AnyWeights, provenance: Provenance) -> AnyWeights:
-    """A model's weights with the run's encoding; a custom step's state as it is."""
-    return weights.with_encoding(provenance.encoding) if isinstance(weights, Weights) else weights
+def provenance_of(state: TrainState) -> Provenance | None:
+    """What `fit` noted on the state that it returned. A state that was changed since has none."""
+    noted: Provenance | None = vars(state).get("_provenance")
+    return noted
+
+
+def with_provenance(state: TrainState, provenance: Provenance | None) -> TrainState:
+    """A copy of the state with this note."""
+    state = state.replace()
+    vars(state)["_provenance"] = provenance
+    return state
+
+
+def for_program(state: TrainState) -> TrainState:
+    """A user's state as a compiled program takes it, without the encodings of its weights."""
+    return with_provenance(without_encodings(state), provenance_of(state))
+
+
+def for_user(state: TrainState, provenance: Provenance) -> TrainState:
+    """A run's state with a note of that run, and with its encoding on the weights."""
+    weights = with_encoding(state.weights, provenance.encoding)
+    return with_provenance(state.replace(weights=weights), provenance)
+
+
+def encoding_of(weights: AnyWeights) -> Encoding | None:
+    """The encoding of a model's weights; None for a custom step's state."""
+    return weights.encoding if isinstance(weights, Weights) else None
+
+
+def with_encoding(weights: AnyWeights, encoding: Encoding | None) -> AnyWeights:
+    """A model's weights with an encoding; a custom step's state as it is."""
+    return weights.with_encoding(encoding) if isinstance(weights, Weights) else weights
 
 
 # The purposes of `TrainState.step_key`. Purpose 0 is the layers' randomness.

@@ -78,12 +78,12 @@ def labels(prediction: Array, target: Array) -> Array:
     return target if target.ndim < prediction.ndim else target.argmax(-1)
 
 
-def lead(array: EitherArray, ndim: int) -> EitherArray:
-    """An array with axes of size 1 added or removed at the end, so that it matches leading axes."""
+def line_up(array: EitherArray, ndim: int) -> EitherArray:
+    """Reshape to `ndim` axes, by adding or removing axes of size 1 at the end."""
     return array.reshape((*array.shape, *(1,) * ndim)[:ndim])
 
 
-def can_lead(shape: Dims, other: Dims, *, broadcast: bool = False) -> bool:
+def lines_up(shape: Dims, other: Dims, *, broadcast: bool = False) -> bool:
     """Whether an array of `shape` lines up with the leading axes of `other`."""
     while len(shape) > 1 and shape[-1] == 1:
         shape = shape[:-1]
@@ -100,6 +100,7 @@ def check(y: HostArray, target: Target, what: str, locate: Locate) -> None:
     if target.integer:
         valid = f"the labels of {int(target.high) + 1} classes are 0 to {int(target.high)}."
         fix = f"{valid} Fix the label, or give the last layer more units."
+        fix += "\nTo number a table's classes anew, read them with types={target: 'text'}."
         if (y == _IGNORED).any():
             fix = f"{valid} To leave {_IGNORED} out, use train.CrossEntropy(ignore={_IGNORED})."
     elif target.high == math.inf:
@@ -128,15 +129,15 @@ def filler(target: Target) -> float:
     return 0 if target.integer else min(max(1, target.low), target.high)
 
 
-def enter(
-    y: Array, target: Target, counts: Array | None, full: DType
+def prepare(
+    y: Array, target: Target, counted: Array | None, full: DType
 ) -> tuple[Array, Array | None]:
     """A traced target in the form that its function takes, and whether a label was invalid.
 
     Args:
         y: The target as it came.
         target: What the function needs.
-        counts: False where the target does not count, and so may hold anything.
+        counted: False where the target does not count, and so may hold anything.
         full: The policy's full dtype.
     """
     y = y.reshape(target.shape)
@@ -144,8 +145,8 @@ def enter(
         y = y.astype(full)
     elif y.dtype.itemsize < 4:
         y = y.astype(full if is_float(y.dtype) else jnp.int32)
-    if counts is not None:
-        y = jnp.where(counts, y, jnp.asarray(filler(target)).astype(y.dtype))
+    if counted is not None:
+        y = jnp.where(counted, y, jnp.asarray(filler(target)).astype(y.dtype))
     if not target.integer:
         return y, None
     low = max(int(target.low), 0) if y.dtype.kind == "u" else int(target.low)

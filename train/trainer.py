@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import optax
 
-from axonal.codecs import compare
 from axonal.core import guidance, pickling
-from axonal.core.errors import ConfigError, warn
+from axonal.core.errors import ConfigError
 from axonal.core.hardware import memory
 from axonal.core.hardware.devices import DeviceSpec
 from axonal.core.options import whole
 from axonal.data import Batch, Dataset
 from axonal.data.batch import from_item
-from axonal.data.sources.arrays_and_loaders import as_dataset
 from axonal.nn import Model, Weights
 from axonal.nn.execution import fit_scalers
 from axonal.nn.execution.xla import Compiled
 from axonal.nn.plan import Plan
 from axonal.nn.precision import entering, is_compiling, is_traced
 from axonal.nn.reports.program_text import Form, program_text
-from axonal.nn.weights import PUBLISHED
+from axonal.nn.transforms.lora import ADAPTERS
+from axonal.nn.weights import PUBLISHED, without_encodings
+from axonal.nn.weights_encoding import text_only
 from axonal.train.devices.placement import Placement
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler
@@ -33,16 +33,16 @@ from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate
 from axonal.train.loop.feed import Feed
 from axonal.train.metrics import MetricLike
-from axonal.train.objective import class_weights
 from axonal.train.objective.batch_check import by_row
 from axonal.train.objective.objective import Losses, Objective
 from axonal.train.objective.penalties import Penalty
+from axonal.train.preflight import class_weights, stage
 from axonal.train.reports import sample_batches, what_fits
 from axonal.train.reports.audit import Audit, audit
 from axonal.train.reports.summary import TrainingSummary, summarize_step
 from axonal.train.run import Run
 from axonal.train.selection import Frozen
-from axonal.train.state import TrainState
+from axonal.train.state import TrainState, encoding_of, with_encoding
 from axonal.train.step import dtype_proof, optimizers
 from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.supervised import Supervised
@@ -110,7 +110,7 @@ class Trainer:
     plan: Plan | None = None
 
     def __post_init__(self) -> None:
-        self.runner  # noqa: B018  Mistakes in the arguments raise on this line.
+        self._runner  # noqa: B018  Mistakes in the arguments raise on this line.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.by_fields(self)
@@ -122,11 +122,10 @@ class Trainer:
 
     @property
     def _program(self) -> Supervised:
-        return self.runner.program
+        return self._runner.program
 
     @cached_property
-    def runner(self) -> Runner[Supervised]:
-        """The step, with the loops that have been compiled for it."""
+    def _runner(self) -> Runner[Supervised]:
         model = self.model
         if not isinstance(model, Model):
             raise ConfigError(f"Trainer takes an nn.Model, not {type(model).__name__}.")
@@ -155,6 +154,7 @@ class Trainer:
 
     def init(self, seed: int = 0, weights: Weights | None = None) -> TrainState:
         """A validated first state, with the given weights or fresh ones."""
+        check_start(self, weights)
         with memory.explaining(self._program.placement.devices[0], lambda: self._advice(None, 0)):
             return self._program.init(weights, seed)
 
@@ -184,10 +184,8 @@ class Trainer:
             # Compiler options belong to a whole program, so the user's own `jit` decides them.
             nested = is_traced((state, batch)) or is_compiling()
             step = self._step.inline if nested else self._step
-            result: tuple[TrainState, Logs] = step(
-                *self._program.placement.place_step(state, batch)
-            )
-            return result
+            new, logs = step(*self._program.placement.place_step(without_encodings(state), batch))
+            return new.replace(weights=with_encoding(new.weights, state.weights.encoding)), logs
 
     @guidance.guided
     def fit(
@@ -225,32 +223,23 @@ class Trainer:
             raise ConfigError(
                 "pass weights= to start a new run or state= to continue one, not both."
             )
-        if (
-            state is None
-            and weights is None
-            and any(x in PUBLISHED for x in self.model.graph.names)
-        ):
-            warn(
-                "this model is from nn.pretrained, but a model holds no weights, so it starts from "
-                "random ones.\nPass weights=weights or, to train it afresh, weights=model.init()."
-            )
-        trainer = for_data(self, dataset)
+        if state is None:
+            check_start(self, weights)
+        encoding = encoding_of(weights if state is None else getattr(state, "weights", None))
+        examples = stage.for_weights(self._program, dataset, encoding, trains=True)
+        trainer = for_data(self, examples)
 
         def first_state(feed: Feed) -> TrainState:
             first = (
                 trainer.init(seed, weights) if state is None else trainer._program.continued(state)
             )
             trainer.validate(first)
-            # Training on may well be meant to give ids a new meaning, so this only warns.
-            trained = getattr(weights if state is None else state.weights, "encoding", None)
-            given = feed.dataset.plain_encoding()
-            compare.check(trained, given, "this data", compare.FOR_WEIGHTS, refuse=False)
             return first
 
         return fit(
-            trainer.runner,
+            trainer._runner,
             first_state,
-            dataset,
+            examples,
             epochs,
             validation=validation,
             handlers=handlers,
@@ -258,6 +247,7 @@ class Trainer:
             progress=progress,
             mode=mode,
             advice=trainer._advice,
+            encoding=text_only(encoding) if state is None else encoding,
             is_drawn=state is None and weights is None,
         )
 
@@ -265,13 +255,13 @@ class Trainer:
     def evaluate(self, weights: Weights, dataset: object) -> Logs:
         """The loss and the metrics over a dataset, exact whatever its batch size."""
         self.model.check(weights)
-        program, examples = self._program, as_dataset(dataset)
-        given = examples.plain_encoding()
-        compare.check(weights.encoding, given, "the dataset", compare.FOR_WEIGHTS)
+        program = self._program
+        examples = stage.for_weights(program, dataset, weights.encoding, trains=False)
         with program.precision.scope(), program.placement.hosts.together():
-            feed = Feed(examples, program, trains=False)
-            self.runner.refresh()
-            return evaluate(self.runner, program.placement.place_state(weights), feed)
+            feed = stage.checked_feed(program, examples, trains=False)
+            self._runner.refresh()
+            placed = program.placement.place_state(weights.with_encoding(None))
+            return evaluate(self._runner, placed, feed)
 
     def sample_batch(
         self,
@@ -372,14 +362,37 @@ class Trainer:
         return Compiled(step, program.placement.platform, self.deterministic)
 
 
-def for_data(trainer: Trainer, dataset: object) -> Trainer:
+def check_start(trainer: Trainer, weights: Weights | None) -> None:
+    """Refuse to begin where a forgotten option would train something else than was meant."""
+    graph = trainer.model.graph
+    if weights is None and any(layer in PUBLISHED for layer in graph.names):
+        raise ConfigError(
+            "this model is from nn.pretrained, but a model holds no weights, so it would start "
+            "from random ones.\nPass weights=weights or, to train it afresh, weights=model.init()."
+        )
+    if trainer.trainable is None and not trainer.frozen and graph.matching(ADAPTERS):
+        raise ConfigError(
+            "this model has LoRA adapters, but the whole base would train with them.\n"
+            f"Give the Trainer trainable={ADAPTERS!r}, or trainable='*' if all is to train."
+        )
+
+
+def runner_of(trainer: Trainer) -> Runner[Supervised]:
+    """A trainer's step, with the loops that have been compiled for it."""
+    return trainer._runner
+
+
+def program_of(trainer: Trainer) -> Supervised:
+    """A trainer's step."""
+    return trainer._program
+
+
+def for_data(trainer: Trainer, dataset: Dataset) -> Trainer:
     """A trainer with its class weights as numbers. The latest is kept, with its programs."""
-    objective = trainer.runner.program.objective
-    if isinstance(dataset, Dataset):
-        class_weights.check_digits(objective, dataset)
+    objective = trainer._program.objective
     if not trainer._awaits_data:
         return trainer
-    by_output = class_weights.settled(objective, as_dataset(dataset))
+    by_output = class_weights.settled(objective, dataset)
     numbers: Mapping[Any, Any] = by_output.get(None, by_output)
     latest: Trainer | None = vars(trainer).get("_latest")
     if latest is None or latest.class_weight != numbers:

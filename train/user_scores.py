@@ -95,7 +95,7 @@ def check_values(values: Any, *arguments: Dims) -> None:
     """Refuse a result that is not one value for each example or position."""
     if not hasattr(values, "shape"):
         raise ShapeError(f"it returned {type(values).__name__}, but must give one array.")
-    if not values.shape or not any(targets.can_lead(values.shape, s) for s in arguments):
+    if not values.shape or not any(targets.lines_up(values.shape, s) for s in arguments):
         fix = "Leave the mean over the batch out: Axonal takes it, with the weights."
         raise ShapeError(
             f"it returned shape {values.shape}, but must give one value for each example or "
@@ -116,8 +116,8 @@ def check_broadcasts(function: Callable[..., Any], *arguments: Array) -> None:
     with jax.numpy_rank_promotion("raise"):
         if trace(len(arguments[0])) is not None:
             return
-    program = trace(_ROWS)
-    if program is None or f"{_ROWS},{_ROWS}" in program:
+    jaxpr = trace(_ROWS)
+    if jaxpr is None or f"{_ROWS},{_ROWS}" in jaxpr:
         raise ShapeError(
             "it broadcasts the batch axis against another axis, as (n,) - (n, 1) gives (n, n).\n"
             "Give both sides the same rank, with [:, None] or [:, 0]."

@@ -1,1 +1,1 @@
-"""How raw columns and files become numbers, and whether two datasets agree on that."""
+"""How raw columns and files become numbers. Each kind of input has its codec, in one file."""

@@ -1,9 +1,13 @@
-"""Comparing the encoding that a model was trained on with that of the data it now meets."""
+"""Comparing the schema that a model was trained on with that of the data it now meets."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Protocol, Self, TypeVar
 
-from axonal.codecs.encoding import Encoding, arrays, at_size
+from axonal.codecs.category import CategoryCodec
+from axonal.codecs.column import Harm, Mismatch
+from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.schema import Schema
 from axonal.core.errors import DataError, listing, warn
 
 FOR_DATASETS = "Read it with encoding=training.encoding, or split one dataset in two."
@@ -11,106 +15,167 @@ FOR_WEIGHTS = (
     "Read it with encoding=weights.encoding, or put a dataframe's columns in the same order.\n"
     "If the difference is intended, use weights.with_encoding(None)."
 )
+_FOR_WINDOWS = "Leave out length= and horizon=, and give windows the training's encoding."
+_FOR_IMAGES = (
+    "Give from_images the encoding= of the model's weights, and no other size or resizing."
+)
+
+
+class Recodable(Protocol):
+    """A `data.Dataset`."""
+
+    @property
+    def encoding(self) -> Encoding | None: ...
+    def recoded(self, encoding: Schema) -> Self: ...
+
+
+D = TypeVar("D", bound=Recodable)
+
+
+def conformed(
+    dataset: D, trained: Schema | None, what: str, fix: str, *, trains: bool = False
+) -> D:
+    """A dataset whose ids and fill values are the training's. Other differences go to `check`."""
+    if trained is None or (given := schema_of(dataset.encoding)) is None:
+        return dataset
+    dataset = dataset.recoded(_still_meant(trained, given) if trains else trained)
+    check(trained, schema_of(dataset.encoding), what, fix, trains=trains)
+    return dataset
 
 
 def check(
-    trained: Encoding | None,
-    given: Encoding | None,
-    what: str,
-    fix: str,
-    *,
-    targets: bool = True,
-    refuse: bool = True,
+    trained: Schema | None, given: Schema | None, what: str, fix: str, *, trains: bool = False
 ) -> None:
     """Raise if the same number means something else in `given`, and warn if it may.
 
     Args:
         what: The data that `given` belongs to, such as "the validation data".
-        targets: Whether its targets are used.
-        refuse: False where a new meaning may be intended, which leaves only the warning.
+        trains: Whether the model trains on it, and so can learn a new meaning.
     """
     if trained is None or given is None or trained is given:
         return
-    fields = ("features", "target") if targets else ("features",)
-    found = [each for field in fields for each in _columns(trained, given, field)]
-    forms = [(False, text) for text in _windows(trained, given, targets)]
-    if forms and not found:
-        fix = "Leave out length= and horizon=, and give windows the training's encoding."
-    if images := [(False, text) for text in _images(trained, given, any_size=not refuse)]:
-        fix = (
-            "Give from_images the encoding= of the model's weights, and no other size or resizing."
-        )
-    if found := found + forms + images:
-        found.sort(key=lambda each: not each[0])
-        lines = "".join(f"  {text}\n" for _, text in found[:5])
+    mismatches = [*_names(trained, given), *_values(trained, given)]
+    if trained.windows and given.windows:
+        both_have_targets = bool(trained.target and given.target)
+        windows = [*given.windows.mismatches(trained.windows, targets=both_have_targets)]
+        fix = fix if mismatches or not windows else _FOR_WINDOWS
+        mismatches += windows
+    if trained.images and given.images:
+        # Fine-tuning at another size is usual.
+        expected = trained.images.at_size(given.images.size) if trains else trained.images
+        images = [*given.images.mismatches(expected)]
+        fix = _FOR_IMAGES if images else fix
+        mismatches += images
+    if mismatches:
+        mismatches.sort(key=lambda mismatch: -mismatch.harm)
+        lines = "".join(f"  {mismatch.text}\n" for mismatch in mismatches[:5])
         message = f"{what} was not read as the training data was:\n{lines}{fix}"
-        if refuse and found[0][0]:
+        if mismatches[0].harm >= (Harm.MISPLACED if trains else Harm.NEW_MEANING):
             raise DataError(message)
         warn(message)
 
 
-def _columns(trained: Encoding, given: Encoding, field: str) -> Iterator[tuple[bool, str]]:
-    """Each difference in the features or the target, and whether it is surely a fault."""
-    ours, theirs = arrays(trained[field]), arrays(given[field])
-    if len(ours) == len(theirs) == 1:
-        theirs = dict(zip(ours, theirs.values(), strict=True))
-    for key, old in ours.items():
+def refuse_other_ids(first: Schema | None, second: Schema | None) -> None:
+    """Raise if an id stands for different categories in the weights of two schemas."""
+    for _, column, ours, theirs in _categories(first, second) if first and second else ():
+        for harm, text in theirs.mismatches(ours):
+            if harm >= Harm.MISPLACED:
+                raise DataError(
+                    f"these weights cannot be combined, since column {column!r} {text}.\n"
+                    "Train both with one encoding. If it is intended, use with_encoding(None)."
+                )
+
+
+def adopted(trained: Schema, given: Schema) -> Schema:
+    """`given` with the vocabularies and fill values of the columns that it has in common."""
+    pairs = _same_columns(trained, given)
+    return given.with_codecs(
+        {
+            new: given.codecs[new].adopting(trained.codec(old))
+            for old, new in pairs
+            if new in given.codecs
+        }
+    )
+
+
+def extended(trained: Schema, given: Schema, room: Callable[[str], int]) -> Schema:
+    """`trained` with the new words of `given` added to each vocabulary that has room for them.
+
+    Args:
+        room: The number of ids that the model can take in a column of `given`.
+    """
+    codecs = {}
+    for old, new, before, now in _categories(trained, given):
+        longer = before.extended(now)
+        if not now.is_new_task(before) and before.size < longer.size <= room(new):
+            codecs[old] = longer
+    return trained.with_codecs(codecs) if codecs else trained
+
+
+def _still_meant(trained: Schema, given: Schema) -> Schema:
+    """`trained` less its labels, where `given` has one that no id stands for."""
+    replaced = {
+        old
+        for old, _, before, now in _categories(trained, given)
+        if now.is_label and before.extended(now).size > before.size
+    }
+    codecs = {name: codec for name, codec in trained.codecs.items() if name not in replaced}
+    return dataclasses.replace(trained, codecs=codecs)
+
+
+def _categories(
+    trained: Schema, given: Schema
+) -> Iterator[tuple[str, str, CategoryCodec, CategoryCodec]]:
+    """The old and the new name, and then codec, of each column that is text in both."""
+    before, now = trained.categories, given.categories
+    for old, new in _same_columns(trained, given):
+        if old in before and new in now:
+            yield old, new, before[old], now[new]
+
+
+def _arrays(trained: Schema, given: Schema) -> Iterator[tuple[list[str], list[str], bool]]:
+    """The old and the new columns of each array that both have, and whether it is a target."""
+    sides = (trained.inputs, given.inputs, False), (trained.targets, given.targets, True)
+    for old_arrays, new_arrays, is_target in sides:
+        if len(old_arrays) == len(new_arrays) == 1:
+            new_arrays = dict(zip(old_arrays, new_arrays.values(), strict=True))
         # A wrong number of columns is left to the check of shapes, which can tell what is needed.
-        if len(new := theirs.get(key, [])) != len(old):
-            continue
-        if new != old:
-            known = {name for names in ours.values() for name in names}
-            pairs = [(a, b) for a, b in zip(old, new, strict=True) if a != b]
-            moved = field == "features" and any(b in known for _, b in pairs)
-            swaps = listing((f"{b!r:.40} for {a!r:.40}" for a, b in pairs), 3)
-            # A target's name is often that of a variable, and says little.
-            if field == "features" or set(new) == set(old):
-                yield moved or set(new) == set(old), f"it has the column {swaps}"
-        for a, b in zip(old, new, strict=True):
-            yield from _values(trained, given, a, b)
+        for key, old in old_arrays.items():
+            if len(new := new_arrays.get(key, [])) == len(old):
+                yield old, new, is_target
 
 
-def _values(trained: Encoding, given: Encoding, a: str, b: str) -> Iterator[tuple[bool, str]]:
-    old, new = trained["vocabularies"].get(a), given["vocabularies"].get(b)
-    if old is not None and new is not None and new != old[: len(new)]:
-        at = next((i for i, pair in enumerate(zip(old, new, strict=False)) if len({*pair}) > 1), -1)
-        meant = "nothing" if at < 0 else f"{old[at]!r:.40}"
-        at = len(old) if at < 0 else at
-        number = at + (a not in trained["labels"])
-        yield True, f"in column {b!r}, id {number} is {new[at]!r:.40}, but was {meant}"
-    elif (old is None) != (new is None):
-        now, before = ("numbers", "text") if new is None else ("text", "numbers")
-        yield False, f"column {b!r} holds {now}, but held {before}"
-    ours, theirs = trained.column(a), given.column(b)
-    if theirs.get("assumed") and ours.get("decimal") == ",":
-        yield False, f"column {b!r} was taken to have decimal points, but had decimal commas"
-    if theirs.get("filled") and trained["fills"].get(a) not in (None, given["fills"].get(b)):
-        fills = given["fills"][b], trained["fills"][a]
-        yield False, f"column {b!r} is filled with {fills[0]:.6g}, but was with {fills[1]:.6g}"
+def _same_columns(trained: Schema, given: Schema) -> Iterator[tuple[str, str]]:
+    """The old and the new name of each column that has kept its place."""
+    for old, new, _ in _arrays(trained, given):
+        pairs = zip(old, new, strict=True)
+        yield from ((a, b) for a, b in pairs if a == b or b not in old)
 
 
-def _windows(trained: Encoding, given: Encoding, targets: bool) -> Iterator[str]:
-    old: Mapping[str, Any] = trained["windows"] or {}
-    new: Mapping[str, Any] = given["windows"] or {}
-    if not (old and new):
-        return
-    for option in ("length", "horizon") if targets else ("length",):
-        if new[option] != old[option]:
-            yield f"its windows have the {option} {new[option]}, but had {old[option]}"
-    for option in ("static", "future", "calendar"):
-        if new.get(option) != old.get(option):
-            yield f"its windows have {option}={new.get(option)}, but had {old.get(option)}"
-    steps = [form.get("frequency") for form in (old, new)]
-    if None not in steps and steps[0] != steps[1]:
-        yield f"its rows have the frequency {steps[1]!r}, but had {steps[0]!r}"
-    if old["time"] and new["time"] is None:
-        yield f"its rows are not ordered by time, but were by {old['time']!r}"
+def _names(trained: Schema, given: Schema) -> Iterator[Mismatch]:
+    features = {name for names in trained.inputs.values() for name in names}
+    for old, new, is_target in _arrays(trained, given):
+        changed = [(a, b) for a, b in zip(old, new, strict=True) if a != b]
+        has_moved = any(b in (old if is_target else features) for _, b in changed)
+        # A target's name is often that of a variable, and says little.
+        if has_moved or (changed and not is_target):
+            swaps = listing((f"{b!r:.40} for {a!r:.40}" for a, b in changed), 3)
+            yield Mismatch(
+                Harm.MISPLACED if has_moved else Harm.NEW_MEANING, f"it has the column {swaps}"
+            )
 
 
-def _images(trained: Encoding, given: Encoding, *, any_size: bool) -> Iterator[str]:
-    old, new = trained["images"], given["images"]
-    if old and new and any_size:
-        old = at_size(trained, tuple(new["size"]))["images"]
-    for option in ("size", "resize", "resample", "channels") if old and new else ():
-        if new[option] != old[option]:
-            yield f"its images have {option}={new[option]!r}, but had {old[option]!r}"
+def _values(trained: Schema, given: Schema) -> Iterator[Mismatch]:
+    for old, new in dict.fromkeys(_same_columns(trained, given)):
+        old_codec, new_codec = trained.codec(old), given.codec(new)
+        if type(old_codec) is type(new_codec):
+            for harm, text in new_codec.mismatches(old_codec):
+                yield Mismatch(harm, f"column {new!r} {text}")
+        else:
+            is_text = isinstance(new_codec, CategoryCodec)
+            now, before = ("text", "numbers") if is_text else ("numbers", "text")
+            # A target's classes may have been numbered by hand, as they were in training.
+            harm = (
+                Harm.NEW_MEANING if any(new in c for c in given.inputs.values()) else Harm.UNKNOWN
+            )
+            yield Mismatch(harm, f"column {new!r} holds {now}, but held {before}")

@@ -1,45 +1,78 @@
-"""The encoding: how a table's columns or image files become numbers, as a JSON value."""
+"""The encoding: a schema as the JSON value that users hold and files store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from axonal.codecs.category import CategoryCodec
+from axonal.codecs.column import ColumnCodec
+from axonal.codecs.date import DateCodec
+from axonal.codecs.image import ImageCodec
+from axonal.codecs.number import NumberCodec
+from axonal.codecs.schema import Schema
+from axonal.codecs.text import TextCodec
+from axonal.codecs.upgrade import VERSION, upgraded
+from axonal.codecs.window import WindowCodec
 from axonal.core.errors import ConfigError, DataError, lookup
 
-VERSION = 4
-BLANK: Mapping[str, Any] = {
-    "version": VERSION,
-    "features": None,
-    "target": None,
-    "vocabularies": {},
-    "sizes": {},
-    "fills": {},
-    "labels": [],
-    "columns": {},
-    "dtypes": {},
-    "missing_values": [],
-    "files": {},
-    "windows": None,
-    "images": None,
+_BY_COLUMN = ("columns", "vocabularies", "sizes", "fills")
+_CODECS: Mapping[str, type[NumberCodec | CategoryCodec | DateCodec]] = {
+    "number": NumberCodec,
+    "bool": NumberCodec,
+    "text": CategoryCodec,
+    "date": DateCodec,
 }
-"""Each key with the value that says nothing, which it gets in an older encoding that lacks it."""
-_KEYS = {
-    1: {"version", "features", "target", "vocabularies", "sizes", "fills", "labels"},
-    2: set(BLANK) - {"images"},
-    3: set(BLANK),
-    4: set(BLANK),
-}
-IMAGE, LABEL, CALENDAR = "image", "label", "calendar"
-"""The names of the input or the target that Axonal makes, where no column gives one."""
+
+
+def _to_json(schema: Schema) -> dict[str, Any]:
+    saved = {name: codec.save() for name, codec in schema.codecs.items()}
+    by_column = {key: {n: s[key] for n, s in saved.items() if key in s} for key in _BY_COLUMN}
+    return {
+        "version": VERSION,
+        "features": schema.features,
+        "target": schema.target,
+        **by_column,
+        "labels": sorted(name for name, codec in schema.categories.items() if codec.is_label),
+        "dtypes": schema.dtypes,
+        "missing_values": schema.missing_values,
+        "files": schema.file_options,
+        "windows": schema.windows and schema.windows.save(),
+        "images": schema.images and schema.images.save(),
+        "mapped": schema.mapped,
+        "text": schema.text and schema.text.save(),
+    }
+
+
+def _from_json(value: Mapping[str, Any]) -> Schema:
+    codecs: dict[str, ColumnCodec] = {}
+    for name in {**value["columns"], **value["vocabularies"], **value["fills"]}:
+        saved = {key: value[key][name] for key in _BY_COLUMN if name in value[key]}
+        # Version 1 has no types.
+        saved.setdefault("columns", {"type": "text" if "vocabularies" in saved else "number"})
+        kind = saved["columns"]["type"]
+        is_encoded = kind != "text" or "vocabularies" in saved
+        codecs[name] = _CODECS[kind].load(saved) if is_encoded else ColumnCodec()
+    return Schema(
+        value["features"],
+        value["target"],
+        codecs,
+        value["dtypes"],
+        value["missing_values"],
+        value["files"],
+        value["windows"] and WindowCodec(**value["windows"]),
+        value["images"] and ImageCodec.checked(**value["images"]),
+        value["mapped"],
+        value["text"] and TextCodec(**value["text"]),
+    )
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError("an encoding is immutable; edit a copy from json.loads(json.dumps(encoding))")
 
 
-class FrozenList(list[Any]):
+class _FrozenList(list[Any]):
     """A list, so that it equals its own JSON round trip, that cannot change."""
 
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
@@ -49,7 +82,7 @@ class FrozenList(list[Any]):
         return type(self), (list(self),)
 
 
-class FrozenDict(dict[str, Any]):
+class _FrozenDict(dict[str, Any]):
     """A dict, so that `json` writes it, that cannot change."""
 
     __setitem__ = __delitem__ = __ior__ = _refuse
@@ -60,32 +93,36 @@ class FrozenDict(dict[str, Any]):
 
 
 def _freeze(value: Any) -> Any:
+    if isinstance(value, str | _FrozenList | _FrozenDict):
+        return value
     if isinstance(value, Mapping):
-        return FrozenDict({key: _freeze(item) for key, item in value.items()})
-    return FrozenList(map(_freeze, value)) if isinstance(value, list | tuple) else value
+        return _FrozenDict({key: _freeze(item) for key, item in value.items()})
+    return _FrozenList(map(_freeze, value)) if isinstance(value, list | tuple) else value
 
 
-class Encoding(FrozenDict):
+class Encoding(_FrozenDict):
     """How columns or image files become numbers: an immutable dict that `json` can write.
 
     A text feature has id 0 for any value outside its vocabulary, and ids from 1 for the rest.
     Labels have ids from 0. `Encoding(value)` restores one from its JSON, of any version. The
     manual's page on file formats lists the keys.
+
+    Examples:
+        >>> encoding = data.from_table({"city": ["Oslo", "Bern"]}, "city").encoding
+        >>> encoding.size("city"), encoding.decode([2, 0], "city").tolist()
+        (3, ['Oslo', None])
     """
 
-    def __init__(self, value: Mapping[str, Any]) -> None:
-        version = value.get("version") if isinstance(value, Mapping) else None
-        if isinstance(version, int) and version > VERSION:
-            raise ConfigError(
-                f"this encoding has version {version}, and this Axonal reads up to {VERSION}.\n"
-                "Upgrade Axonal."
-            )
-        if not isinstance(version, int) or set(value) != _KEYS.get(version):
+    def __init__(self, value: Mapping[str, Any] | Schema) -> None:
+        try:
+            given = _to_json(value) if isinstance(value, Schema) else upgraded(value)
+            self._schema = _from_json(_freeze(given))
+            super().__init__(_freeze(_to_json(self._schema)))
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise ConfigError(
                 f"expected a dataset's encoding, got {value!r:.120}.\n"
                 "Pass dataset.encoding, run.encoding or weights.encoding."
-            )
-        super().__init__(_freeze({**BLANK, **value, "version": VERSION}))
+            ) from None
 
     def column(self, name: str) -> Mapping[str, Any]:
         """How a column was read: its `type`, and its `decimal`, `date_format` or `zone` if any."""
@@ -94,15 +131,15 @@ class Encoding(FrozenDict):
 
     def size(self, column: str) -> int:
         """The number of ids of a text column: the rows of its `Embedding`, or its classes."""
-        return int(lookup("text column", column, self["sizes"]))
+        return lookup("text column", column, self._schema.categories).size
 
     def decode(self, ids: Any, column: str | None = None) -> NDArray[Any]:
         """The text for ids of `column`, by default the label. An unseen value gives None."""
         if column is None and len(self["labels"]) != 1:
             raise ConfigError("the target is not one text column, so decode needs column=.")
         column = self["labels"][0] if column is None else column
-        words = lookup("text column", column, self["vocabularies"])
-        words = np.array(words if column in self["labels"] else [None, *words], dtype=object)
+        codec = lookup("text column", column, self._schema.categories)
+        words = np.array([None] * codec.first_id + list(codec.words), dtype=object)
         ids = np.asarray(ids)
         if ids.dtype.kind not in "iu":
             raise DataError(f"decode takes integer ids, got {ids.dtype}. Use scores.argmax(-1).")
@@ -111,57 +148,13 @@ class Encoding(FrozenDict):
         return np.asarray(words[ids], dtype=object)
 
 
-def as_encoding(value: Mapping[str, Any] | None) -> Encoding | None:
-    """An encoding as it is, or from its JSON."""
+def as_encoding(value: Mapping[str, Any] | Schema | None) -> Encoding | None:
+    """An encoding as it is, or from its JSON or its schema."""
     return value if value is None or isinstance(value, Encoding) else Encoding(value)
 
 
-def of_names(features: object, target: object) -> Encoding:
-    """The encoding of columns that already held numbers."""
-    return Encoding({**BLANK, "features": features, "target": target})
-
-
-def of_images(
-    size: Sequence[int],
-    resize: int | Sequence[int],
-    resample: str,
-    labels: Sequence[str] | None,
-    *,
-    rounding: str = "even",
-) -> Encoding:
-    """The encoding of colour images that are resized, and whose middle is then cut out.
-
-    Args:
-        size: The height and the width of that middle.
-        resize: The length of the shorter side, or the height and the width.
-        resample: The name of one of Pillow's filters.
-        labels: The classes' names. One that is repeated gets its id, as in `crane (517)`.
-        rounding: Where a cut starts that would split a pixel: at the "even" one, as in timm and
-            torchvision, or rounded "down", as in transformers.
-    """
-    images = {"size": size, "resize": resize, "resample": resample, "rounding": rounding}
-    usual = {"channels": 3, "column": None}
-    plain = of_names(IMAGE, None) | {"images": images | usual}
-    if labels is None:
-        return Encoding(plain)
-    first = {label: i for i, label in reversed(list(enumerate(labels)))}
-    words = [label if first[label] == i else f"{label} ({i})" for i, label in enumerate(labels)]
-    classes = {"vocabularies": {LABEL: words}, "sizes": {LABEL: len(words)}, "labels": [LABEL]}
-    return Encoding(plain | classes | {"target": LABEL, "columns": {LABEL: {"type": "text"}}})
-
-
-def at_size(encoding: Encoding, size: Sequence[int], *, crop: bool = False) -> Encoding:
-    """An encoding of images for another size, resized in proportion or, if it can, only cut."""
-    old, resize = encoding["images"]["size"], encoding["images"]["resize"]
-    if not (crop and size[0] <= old[0] and size[1] <= old[1]):
-        if isinstance(resize, int):
-            resize = round(resize * max(size) / max(old))
-        else:
-            resize = [round(r * new / o) for r, new, o in zip(resize, size, old, strict=True)]
-    return Encoding(encoding | {"images": encoding["images"] | {"size": size, "resize": resize}})
-
-
-def arrays(selection: Any) -> dict[str | None, list[str]]:
-    """The columns of each array of the features or the target, by name; None if it has no name."""
-    parts = selection if isinstance(selection, Mapping) else {None: selection}
-    return {key: [part] if isinstance(part, str) else part for key, part in parts.items() if part}
+def schema_of(value: Mapping[str, Any] | Schema | None) -> Schema | None:
+    """The typed form of an encoding or of its JSON."""
+    if value is None or isinstance(value, Schema):
+        return value
+    return (value if isinstance(value, Encoding) else Encoding(value))._schema

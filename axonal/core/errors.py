@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from axonal.core import advice
 
 T = TypeVar("T")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LIBRARY = ("axonal", "contextlib", "functools")
 
 
@@ -17,6 +19,9 @@ class AxonalError(Exception):
 
     # The layer inside which the error arose, where the code that raised it knows one.
     layer: str | None = None
+
+    def __str__(self) -> str:
+        return _as_text(super().__str__())
 
 
 class ShapeError(AxonalError):
@@ -71,7 +76,7 @@ class DivergenceError(AxonalError):
 
 
 class AxonalWarning(UserWarning):
-    """Something that may be intended, but more often gives a wrong result."""
+    """Something to know of a result that is right, such as rows that were dropped on request."""
 
 
 def warn(message: str, category: type[AxonalWarning] = AxonalWarning) -> None:
@@ -79,7 +84,12 @@ def warn(message: str, category: type[AxonalWarning] = AxonalWarning) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARY:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(_as_text(message), category, stacklevel=level)
+
+
+def _as_text(message: str) -> str:
+    """A message with its control characters as escapes, so that none steers a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], message)
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:
@@ -104,8 +114,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     names = list(known)
     folded = {option.lower(): option for option in names}
     plain = str(name).lower().replace("_", "")
-    nearest = [ours for ours, theirs in advice.NAMES.items() if plain in theirs.split()]
-    nearest = [ours for ours in nearest if ours in folded]
+    nearest = [
+        axonal_name
+        for axonal_name, foreign_names in advice.NAMES.items()
+        if plain in foreign_names.split()
+    ]
+    nearest = [axonal_name for axonal_name in nearest if axonal_name in folded]
     nearest = nearest or difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0.5)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return f"unknown {kind} {name!r}.{hint} Known: {listing(names, 12) or 'none'}."

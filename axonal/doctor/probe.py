@@ -21,7 +21,7 @@ STARTING, LOADING = "starting JAX's backends", "loading the native kernels"
 
 
 @dataclass(frozen=True)
-class Probe:
+class JaxProbe:
     """What happened when JAX was tried.
 
     Attributes:
@@ -47,7 +47,7 @@ class Probe:
     stderr: list[str] = field(default_factory=list)
 
 
-def run(timeout: float) -> Probe:
+def run(timeout: float) -> JaxProbe:
     """Start JAX and train on each local device, within `timeout` seconds."""
     facts: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -72,7 +72,7 @@ def run(timeout: float) -> Probe:
         lines = [line[:400] for line in log.read_text(errors="replace").split("\n") if line.strip()]
     if facts.get("stage") == "done":  # A crash in a library's exit handlers harms no training.
         facts.update(failure="", hung=False)
-    return Probe(**facts, stderr=lines)
+    return JaxProbe(**facts, stderr=lines)
 
 
 def _ending(status: int) -> str:

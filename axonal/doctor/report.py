@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from axonal import __version__
-from axonal.core.hardware.findings import Finding, diagnose
+from axonal.core.hardware.findings import Diagnosis, diagnose
 from axonal.core.hardware.machine import Machine
-from axonal.doctor.probe import LOADING, STARTING, Probe
+from axonal.core.report import printable
+from axonal.doctor.probe import LOADING, STARTING, JaxProbe
 
 HEALTHY, IMPAIRED, BROKEN = 0, 1, 3  # argparse uses 2 for a wrong command line.
 _REBUILD = (
@@ -20,18 +21,18 @@ _REBUILD = (
 
 
 @dataclass(frozen=True)
-class Report:
+class DoctorReport:
     """The facts about a machine and the result of trying JAX on it."""
 
     machine: Machine
-    probe: Probe
+    probe: JaxProbe
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Diagnosis]:
         """The diagnoses, problems before notes."""
         known = diagnose(self.machine, self.probe.platforms)
-        found = [*known, *_trial_findings(self.machine, self.probe, known)]
-        return sorted(found, key=lambda finding: finding.severity == "note")
+        diagnoses = [*known, *_trial_findings(self.machine, self.probe, known)]
+        return sorted(diagnoses, key=lambda finding: finding.severity == "note")
 
     @property
     def status(self) -> int:
@@ -81,16 +82,18 @@ class Report:
             IMPAIRED: "Axonal can train here, but see the problems above.",
             BROKEN: "Axonal cannot train here.",
         }
-        return "\n".join(map(_printable, [*lines, "", verdict[self.status]]))
+        return printable("\n".join([*lines, "", verdict[self.status]]))
 
 
-def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Iterator[Finding]:
+def _trial_findings(
+    machine: Machine, probe: JaxProbe, known: list[Diagnosis]
+) -> Iterator[Diagnosis]:
     """Diagnose from what JAX did, leaving out failures that `known` already explains."""
     codes = {finding.code for finding in known}
     for error in probe.plugin_errors:
         yield _plugin_failure(error)
     if probe.native_error:
-        yield Finding(
+        yield Diagnosis(
             "no-native-kernels",
             f"The native CPU kernels cannot run: {probe.native_error}. Everything works without "
             "them, but on a CPU it takes up to three times as long.",
@@ -99,7 +102,7 @@ def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Ite
         )
     for device in probe.devices:
         if device["error"]:
-            yield Finding(
+            yield Diagnosis(
                 "step-failed",
                 f"A training step failed on {device['name']}: {device['error']}",
                 "If it is out of memory, stop the other programs on it, or run `export "
@@ -112,7 +115,7 @@ def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Ite
         return
     unexplained = codes <= {"wsl"} and not probe.plugin_errors
     if unexplained and machine.vendors and "gpu" not in (probe.platforms or ()):
-        yield Finding(
+        yield Diagnosis(
             "gpu-unused",
             "This machine has a GPU and JAX has a plugin for it, but JAX found no GPU.",
             "Check that this user may open the GPU's files in /dev. To see the plugin's own log, "
@@ -120,10 +123,10 @@ def _trial_findings(machine: Machine, probe: Probe, known: list[Finding]) -> Ite
         )
 
 
-def _stop(machine: Machine, probe: Probe) -> Finding:
+def _stop(machine: Machine, probe: JaxProbe) -> Diagnosis:
     """Diagnose a trial that did not finish."""
     if probe.hung:
-        return Finding(
+        return Diagnosis(
             "jax-hung",
             f"JAX hung while {probe.stage}: {probe.failure}.",
             "Stop other programs that hold the device, or reboot. On a slow machine, raise "
@@ -131,11 +134,11 @@ def _stop(machine: Machine, probe: Probe) -> Finding:
         )
     if probe.stage == LOADING:
         problem = f"The library of native CPU kernels is damaged: {probe.failure}."
-        return Finding("native-kernels-crashed", problem, _REBUILD)
+        return Diagnosis("native-kernels-crashed", problem, _REBUILD)
     flags = machine.environment.get("XLA_FLAGS")
     # The first line of XLA's log that speaks of a flag. A list of all flags may follow it.
     if flags and (said := re.search(r"(?i)\.cc:\d+\] (.*flag.*)", "\n".join(probe.stderr))):
-        return Finding(
+        return Diagnosis(
             "xla-flags",
             f"XLA stops at XLA_FLAGS={flags!r}: {said[1]}",
             "Correct or remove that flag, or run `unset XLA_FLAGS`. Flags come and go between "
@@ -144,7 +147,7 @@ def _stop(machine: Machine, probe: Probe) -> Finding:
     if probe.stage == STARTING and probe.platforms == [] and machine.plugins:
         return _plugin_failure(probe.failure)
     last_words = f" Its last output: {probe.stderr[-1]}" if probe.stderr else ""
-    return Finding(
+    return Diagnosis(
         "jax-crashed",
         f"JAX failed while {probe.stage}: {probe.failure.rstrip('.')}.{last_words}",
         "Run `pip install --force-reinstall jax jaxlib`, and uninstall any plugin that you do not "
@@ -152,8 +155,8 @@ def _stop(machine: Machine, probe: Probe) -> Finding:
     )
 
 
-def _plugin_failure(error: str) -> Finding:
-    return Finding(
+def _plugin_failure(error: str) -> Diagnosis:
+    return Diagnosis(
         "plugin-failed",
         f"A JAX plugin failed to load: {error}",
         "Fix any other problem listed here first. Then try `unset LD_LIBRARY_PATH`, which can "
@@ -163,8 +166,3 @@ def _plugin_failure(error: str) -> Finding:
 
 def _pairs(versions: dict[str, str]) -> list[str]:
     return [f"{name} {version}".strip() for name, version in versions.items()]
-
-
-def _printable(line: str) -> str:
-    """Keep control characters in other programs' messages from acting on the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

@@ -23,18 +23,18 @@ class Difference(NamedTuple):
 
     name: str
     saved: str
-    ours: str
+    current: str
 
 
-def differences(saved: Facts, ours: Facts) -> list[Difference]:
+def differences(saved: Facts, current: Facts) -> list[Difference]:
     """How two sets of facts differ.
 
     The user's code is judged by its trace. Its bytecode says which part has changed, and decides
     only if the traces were made by other libraries or on other shapes.
     """
     in_text, in_code = [], []
-    for name in saved | ours:
-        old, new = saved.get(name), ours.get(name)
+    for name in saved | current:
+        old, new = saved.get(name), current.get(name)
         if name == TRACE or not _comparable(old, new):
             continue
         if not (old and new):
@@ -43,24 +43,24 @@ def differences(saved: Facts, ours: Facts) -> list[Difference]:
             in_text.append(Difference(name, *sides))
         elif old.code and new.code and old.code.differs_from(new.code):
             in_code.append(Difference(name, f"code {digest(old.code)}", f"code {digest(new.code)}"))
-    if not _have_comparable_traces(saved, ours):
+    if not _have_comparable_traces(saved, current):
         return in_text + in_code
-    if saved[TRACE] == ours[TRACE]:
+    if saved[TRACE] == current[TRACE]:
         return in_text
-    return in_text + in_code or [Difference(TRACE, saved[TRACE].text, ours[TRACE].text)]
+    return in_text + in_code or [Difference(TRACE, saved[TRACE].text, current[TRACE].text)]
 
 
-def weakly_compared(saved: Facts, ours: Facts) -> list[str]:
+def weakly_compared(saved: Facts, current: Facts) -> list[str]:
     """The facts of whose code only the values can be compared: not its trace, nor its bytecode."""
-    if _have_comparable_traces(saved, ours):
+    if _have_comparable_traces(saved, current):
         return []
-    codes = ((name, saved[name].code, ours[name].code) for name in saved if name in ours)
+    codes = ((name, saved[name].code, current[name].code) for name in saved if name in current)
     return [name for name, old, new in codes if old and new and old.python != new.python]
 
 
 def table(rows: Sequence[Difference], saved_title: str, our_title: str) -> str:
     """Differences as a table for a message."""
-    cells = [(row.name, *_shortened(row.saved, row.ours)) for row in rows]
+    cells = [(row.name, *_shortened(row.saved, row.current)) for row in rows]
     return printable(columns([("what differs", saved_title, our_title), *cells], 12))
 
 
@@ -68,8 +68,8 @@ def _comparable(old: Fact | None, new: Fact | None) -> bool:
     return (old.valid_for if old else "") == (new.valid_for if new else "")
 
 
-def _have_comparable_traces(saved: Facts, ours: Facts) -> bool:
-    return TRACE in saved and TRACE in ours and _comparable(saved[TRACE], ours[TRACE])
+def _have_comparable_traces(saved: Facts, current: Facts) -> bool:
+    return TRACE in saved and TRACE in current and _comparable(saved[TRACE], current[TRACE])
 
 
 def _contrast(old: Fact, new: Fact) -> tuple[str, str] | None:
@@ -110,5 +110,5 @@ def _shortened(*sides: str) -> list[str]:
     # The last word that they have in common stays if it is short, as it often names the option.
     if common > 1 and max(map(len, texts)) > _CELL_WIDTH:
         start = common - (len(words[0][common - 1]) < _CELL_WIDTH // 2)
-        texts = ["..." + " ".join(own[start:]) for own in words]
+        texts = ["..." + " ".join(side[start:]) for side in words]
     return [text if len(text) <= _CELL_WIDTH else f"{text[: _CELL_WIDTH - 3]}..." for text in texts]

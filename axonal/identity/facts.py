@@ -46,7 +46,7 @@ _SAVED_FIELDS = [field.name for field in dataclasses.fields(Fact) if field.compa
 
 def describe(value: Any, inputs: str = "") -> Fact:
     """A value as a fact. A dataclass is described option by option."""
-    writer = _Writer()
+    writer = _FactWriter()
     if _has_options(value):
         kind = value.__class__
         fact = Fact(kind.__name__, writer.options(value), inputs, defaults=_defaults(kind))
@@ -60,7 +60,7 @@ def describe(value: Any, inputs: str = "") -> Fact:
 
 def as_text(value: object) -> str:
     """A value as a fact would show it among its options."""
-    return _Writer().text(value)
+    return _FactWriter().text(value)
 
 
 def default_options(kind: Any) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def from_json(saved: Mapping[str, Any]) -> Facts:
     }
 
 
-class _Writer:
+class _FactWriter:
     """Turns values into text, and collects what text cannot describe."""
 
     def __init__(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axonal.codecs.encoding import BLANK, Encoding, arrays
+from axonal.codecs.number import NumberCodec
+from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError, listing
 from axonal.nn.node import Shape
 from axonal.predictor.outputs import DECISIONS, Output
@@ -16,7 +17,7 @@ from axonal.predictor.outputs import DECISIONS, Output
 Labels = Sequence[str] | Sequence[int] | Sequence[bool]
 
 
-class Column(NamedTuple):
+class AnswerColumn(NamedTuple):
     """An answer for each row. With `labels`, the values are positions among those."""
 
     name: str
@@ -24,7 +25,7 @@ class Column(NamedTuple):
     labels: Labels | None = None
 
 
-class _Target(NamedTuple):
+class _AnswerTarget(NamedTuple):
     """A target's name, its place on the output's axis of targets if any, and its classes."""
 
     name: str
@@ -37,17 +38,17 @@ class Answer:
     """How one output becomes columns.
 
     Attributes:
-        stepped: Whether the output's first axis after the batch is one of a window's horizons.
-        last_step: Whether it is one of a window's rows, of which only the last is a forecast.
+        stepped: Whether the output is `(batch, horizons, ...)`.
+        last_step: Whether it is `(batch, length, ...)`, where only the last row is a forecast.
     """
 
     output: Output
-    targets: tuple[_Target, ...]
+    targets: tuple[_AnswerTarget, ...]
     stepped: bool
     last_step: bool
 
-    def columns(self, y: Any, xp: ModuleType = np) -> Iterator[Column]:
-        """The columns for a batch of outputs. Axes beyond those of the targets stay."""
+    def columns(self, y: Any, xp: ModuleType = np) -> Iterator[AnswerColumn]:
+        """The columns for `y: (batch, [members], ..., [targets], [classes or quantiles])`."""
         kind = self.output.kind
         # An ensemble's members pass as rows, until `_pooled` joins their answers.
         y = y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) if self.output.members else y
@@ -56,16 +57,16 @@ class Answer:
         if self.targets[0].place is not None and y.shape[-2] == 1:
             y = y[..., 0, :]
         for target in self.targets:
-            own = y if target.place is None else y[..., target.place, :]
-            while own.ndim > 2 + self.stepped and own.shape[-2] == 1:
-                own = own[..., 0, :]
+            values = y if target.place is None else y[..., target.place, :]
+            while values.ndim > 2 + self.stepped and values.shape[-2] == 1:
+                values = values[..., 0, :]
             if kind in DECISIONS:
-                yield from self._classes(target, own, xp)
+                yield from self._classes(target, values, xp)
             elif kind == "quantiles":
-                yield from self._quantiles(target.name, own, xp)
+                yield from self._quantiles(target.name, values, xp)
             else:
-                own = xp.exp(own[..., 0]) if self.output.form == "log" else own[..., 0]
-                yield from self._numbers(target.name, own, xp)
+                values = xp.exp(values[..., 0]) if self.output.form == "log" else values[..., 0]
+                yield from self._numbers(target.name, values, xp)
 
     def _by_member(self, y: Any) -> Any:
         members = self.output.members
@@ -74,33 +75,36 @@ class Answer:
     def _pooled(self, y: Any) -> Any:
         return self._by_member(y).mean(1) if self.output.members else y
 
-    def _numbers(self, name: str, y: Any, xp: ModuleType) -> Iterator[Column]:
-        yield Column(name, mean := self._pooled(y))
+    def _numbers(self, name: str, y: Any, xp: ModuleType) -> Iterator[AnswerColumn]:
+        yield AnswerColumn(name, mean := self._pooled(y))
         if self.output.spread:
-            gaps = self._by_member(y) - mean[:, None]
-            yield Column(f"{name}_spread", xp.sqrt((gaps * gaps).sum(1) / (gaps.shape[1] - 1)))
+            deviations = self._by_member(y) - mean[:, None]
+            variance = (deviations * deviations).sum(1) / (deviations.shape[1] - 1)
+            yield AnswerColumn(f"{name}_spread", xp.sqrt(variance))
 
-    def _classes(self, target: _Target, y: Any, xp: ModuleType) -> Iterator[Column]:
+    def _classes(self, target: _AnswerTarget, y: Any, xp: ModuleType) -> Iterator[AnswerColumn]:
         form, labels = self.output.form, target.labels
         if self.output.kind != "classes":
             y = xp.exp(y) if form == "log" else y
-            no = {"logits": xp.zeros_like(y), "margins": -y}.get(form, 1 - y)
-            y, form = xp.concatenate([no, y], -1), "plain" if form == "log" else form
+            negative = {"logits": xp.zeros_like(y), "margins": -y}.get(form, 1 - y)
+            y = xp.concatenate([negative, y], -1)
+            form = "plain" if form == "log" else form
         y = y[..., : len(labels)]  # Units beyond the vocabulary stand for nothing.
         scores = y
         if form in ("logits", "log"):
             y = xp.exp(y - y.max(-1, keepdims=True))
         y = y if form == "margins" else y / y.sum(-1, keepdims=True)
         scores = self._pooled(y) if self.output.members else scores
-        yield Column(target.name, scores.argmax(-1), labels)
+        yield AnswerColumn(target.name, scores.argmax(-1), labels)
         for i, label in enumerate(labels):
             word = str(label).lower() if isinstance(label, bool) else label
             name = f"{target.name}_{word}{'_score' * (form == 'margins')}"
             yield from self._numbers(name, y[..., i], xp)
 
-    def _quantiles(self, name: str, y: Any, xp: ModuleType) -> Iterator[Column]:
+    def _quantiles(self, name: str, y: Any, xp: ModuleType) -> Iterator[AnswerColumn]:
         # Sorting keeps quantiles from crossing, and never makes their loss worse.
-        levels, y = sorted(np.atleast_1d(self.output.levels).tolist()), xp.sort(y, axis=-1)
+        y = xp.sort(y, axis=-1)
+        levels = sorted(np.atleast_1d(self.output.levels).tolist())
         if 0.5 in levels:
             yield from self._numbers(name, y[..., levels.index(0.5)], xp)
         for i, level in enumerate(levels):
@@ -112,19 +116,19 @@ def quantile_name(target: str, level: float) -> str:
 
 
 def planned(
-    outputs: Sequence[Output], shapes: Mapping[str | None, Shape], encoding: Encoding | None
+    outputs: Sequence[Output], shapes: Mapping[str | None, Shape], schema: Schema
 ) -> tuple[Answer, ...]:
-    """An answer for each output, named after the encoding's targets."""
+    """An answer for each output, named after the schema's targets."""
     if [output.name for output in outputs] != list(shapes):
         raise ConfigError(
             f"the model has the outputs {listing(shapes)}, but the meanings are those of "
             f"{listing(output.name for output in outputs)}.\nTake both from one predictor."
         )
-    known = arrays(encoding["target"]) if encoding else {}
+    columns = schema.targets
     trained = [output.name for output in outputs if output.kind != "raw"]
-    if len(known) == len(trained) == 1:
-        known = dict(zip(trained, known.values(), strict=True))
-    answers = [_answer(o, shapes[o.name], known.get(o.name, []), encoding) for o in outputs]
+    if len(columns) == len(trained) == 1:
+        columns = dict(zip(trained, columns.values(), strict=True))
+    answers = [_answer(o, shapes[o.name], columns.get(o.name, []), schema) for o in outputs]
     uses = Counter(target.name for answer in answers for target in answer.targets)
     return tuple(
         replace(a, targets=tuple(t._replace(name=f"{a.output.name}_{t.name}") for t in a.targets))
@@ -134,53 +138,51 @@ def planned(
     )
 
 
-def _answer(output: Output, shape: Shape, columns: list[str], encoding: Encoding | None) -> Answer:
-    facts = encoding or BLANK
-    form, text = facts["windows"] or {}, facts["vocabularies"]
+def _answer(output: Output, shape: Shape, columns: list[str], schema: Schema) -> Answer:
+    windows, text = schema.windows, schema.categories
     default, kind, axes = output.name or "prediction", output.kind, list(shape[1:])
-    if output.members and (found := axes.pop(0) if axes else None) != output.members:
+    if output.members and (size := axes.pop(0) if axes else None) != output.members:
         raise ConfigError(
             f"{default!r} is meant for an ensemble of {output.members}, but the model's axis of "
-            f"members has the size {found}.\nTake the model and the outputs from one predictor."
+            f"members has the size {size}.\nTake the model and the outputs from one predictor."
         )
-    classes = axes.pop() if output.has_own_axis else 2
-    last_step = bool(form.get("per_step")) and len(axes) > 0 and kind != "raw"
-    horizons = len(form["horizon"]) if isinstance(form.get("horizon"), list) else None
+    class_count = axes.pop() if output.has_own_axis else 2
+    last_step = bool(windows and windows.per_step) and len(axes) > 0 and kind != "raw"
+    horizons = len(windows.horizon) if windows and isinstance(windows.horizon, Sequence) else None
     stepped = kind != "raw" and axes[:1] == [horizons]
     axes = axes[stepped or last_step :]
     axes = axes[:-1] if axes[1:] and axes[-1] == 1 else axes
-    widths = [facts["columns"].get(name, {}).get("width") for name in columns]
+    widths = [next(iter(schema.codec(name).cell_shape), None) for name in columns]
     total = sum(width or 1 for width in widths)
 
     def labels(name: str) -> Labels:
-        if not isinstance(classes, int):
+        if not isinstance(class_count, int):
             raise ConfigError(
-                f"the classes of {default!r} lie on the axis {classes!r}, whose size varies, so "
-                "they have no columns.\nUse model.predict."
+                f"the classes of {default!r} lie on the axis {class_count!r}, whose size varies, "
+                "so they have no columns.\nUse model.predict."
             )
-        truths = facts["columns"].get(name, {}).get("type") == "bool"
-        truths |= kind == "signs"
-        words: Labels = text.get(name) or ([False, True] if truths else range(classes))
-        return words[:classes]
+        if name in text:
+            return text[name].words[:class_count]
+        codec = schema.codec(name)
+        are_truths = kind == "signs" or (isinstance(codec, NumberCodec) and codec.type == "bool")
+        return [False, True][:class_count] if are_truths else range(class_count)
 
     if kind == "classes" and len(columns) > 1 and axes[-1:] != [total]:  # A column for each class.
-        targets = [_Target(default, None, columns)]
+        targets = [_AnswerTarget(default, None, columns)]
     elif len(columns) > 1 and axes[-1:] == [total] and kind != "raw":
         starts = np.cumsum([0, *(width or 1 for width in widths)]).tolist()
         targets = [
-            _Target(name, slice(start, start + width) if width else start, labels(name))
+            _AnswerTarget(name, slice(start, start + width) if width else start, labels(name))
             for name, start, width in zip(columns, starts, widths, strict=False)
         ]
     else:
         name = columns[0] if len(columns) == 1 and kind != "raw" else default
-        targets = [_Target(name, None, labels(name))]
+        targets = [_AnswerTarget(name, None, labels(name))]
     # Unless the loss says so, only a target of quantities is taken to be what the output holds.
-    dtypes = [dtype for label, dtype in facts["dtypes"].items() if label[0] == "y"]
-    vague = kind == "unknown" and not (all("float" in d for d in dtypes) and _fits(axes, total))
-    if columns and (vague or (kind in ("values", "quantiles") and set(columns) & set(text))):
+    dtypes = [dtype for label, dtype in schema.dtypes.items() if label[0] == "y"]
+    has_target_shape = axes == [total] or (total == 1 and not axes)
+    holds_target = all("float" in dtype for dtype in dtypes) and has_target_shape
+    regresses_ids = kind in ("values", "quantiles") and set(columns) & set(text)
+    if columns and ((kind == "unknown" and not holds_target) or regresses_ids):
         targets = [target._replace(name=f"{target.name}_output") for target in targets]
     return Answer(output, tuple(targets), stepped, last_step)
-
-
-def _fits(axes: Sequence[object], total: int) -> bool:
-    return list(axes) in ([total], []) if total == 1 else list(axes) == [total]

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 
 from axonal import nn
-from axonal.codecs.encoding import Encoding, arrays
+from axonal.codecs.encoding import as_encoding, schema_of
+from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError, listing, warn
+from axonal.nn.execution import fit_scalers
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode, StackMembers
 from axonal.nn.precision import with_layers
 from axonal.nn.weights import on_device
 from axonal.predictor.predictor import Predictor
 
-_FITTED = ("vocabularies", "sizes", "fills")
-_SHARED = ("features", "target", "windows", "images")
-_SAME = "Make the pairs with dataset.folds."
+_USE_FOLDS = "Make the pairs with dataset.folds."
 
 
 def join(members: Sequence[Predictor], spread: bool) -> Predictor:
     """A predictor whose answers are the means of those of its members."""
+    members = _with_every_group(members)
     first = members[0]
     if len(members) == 1:
         if spread:
@@ -32,12 +33,12 @@ def join(members: Sequence[Predictor], spread: bool) -> Predictor:
             "this model has an output of whole numbers, whose mean would mean nothing.\n"
             "Leave that output out of the model, or take one member's run.predictor()."
         )
-    encoding = _common([member.weights.encoding for member in members])
+    schema = _merged_schema([schema_of(member.weights.encoding) for member in members])
     weights, parts = nn.Weights({}, {}), list[Any]()
     for number, member in enumerate(members):
         name, inputs = f"member_{number}", dict[str, nn.Node](first.model.graph.inputs)
         weights |= member.weights.under(name)
-        for key, table in _tables(member, encoding).items():
+        for key, table in _id_tables(member, schema).items():
             layer = f"{name}_ids_{list(inputs).index(key)}"
             inputs[key] >>= Recode(table.shape[1], len(table), name=layer)
             weights |= nn.Weights({}, {layer: {"table": table.ravel()}})  # type: ignore[dict-item]
@@ -46,62 +47,86 @@ def join(members: Sequence[Predictor], spread: bool) -> Predictor:
     stacked: Any = {name: StackMembers()(*(part[name] for part in parts)) for name in parts[0]}
     precision = with_layers(
         first.model.precision,
-        lambda own: (f"member_{n}/{pattern}" for n in range(len(members)) for pattern in own),
+        lambda patterns: (f"member_{n}/{p}" for n in range(len(members)) for p in patterns),
     )
     model = nn.Model(stacked.get(None, stacked), precision)
     outputs = [dataclasses.replace(o, members=len(members), spread=spread) for o in first.outputs]
-    return Predictor(model, on_device(weights, precision).with_encoding(encoding), outputs)
+    return Predictor(
+        model, on_device(weights, precision).with_encoding(as_encoding(schema)), outputs
+    )
 
 
-def _common(encodings: Sequence[Encoding | None]) -> Encoding | None:
-    """An encoding with every member's words, and the mean of their fill values."""
-    first = encodings[0]
-    if all(encoding == first for encoding in encodings):
-        return first
-    known = [encoding for encoding in encodings if encoding]
-    if not first or len(known) < len(encodings):
-        raise ConfigError(f"only some of the folds come from a table.\n{_SAME}")
-    labels = first["labels"]
-    for other in known:
-        same = all(other.get(key) == first.get(key) for key in _SHARED)
-        if not same or any(set(other[key]) != set(first[key]) for key in _FITTED):
-            raise ConfigError(f"the folds were read with different columns or options.\n{_SAME}")
-        if any(other["vocabularies"][name] != first["vocabularies"][name] for name in labels):
-            raise ConfigError(f"the folds have different classes.\n{_SAME}")
-    words = {
-        name: own if name in labels else sorted({w for e in known for w in e["vocabularies"][name]})
-        for name, own in first["vocabularies"].items()
-    }
-    group = (first["windows"] or {}).get("group")
-    if new := {
-        w for e in known for w in {*words.get(group, ())} - {*e["vocabularies"].get(group, ())}
-    }:
-        warn(
-            f"Some members were trained without the {group!r} {listing(map(repr, sorted(new)))}, "
-            "so their part of its answers may be far off.\nFor those, train on all the windows."
+def _with_every_group(members: Sequence[Predictor]) -> Sequence[Predictor]:
+    """The members less those that never saw a group, and so would spoil the mean of its answers."""
+    seen = [_groups(member) for member in members]
+    if not (lacking := sorted(set.union(*seen) - set.intersection(*seen))):
+        return members
+    kept = [member for member, groups in zip(members, seen, strict=True) if groups >= {*lacking}]
+    problem = f"were trained without the groups {listing(repr(group) for _, group in lacking)}"
+    if not kept:
+        raise ConfigError(
+            f"all members {problem}, or some of them.\nTrain the setting on all the rows."
         )
-    fills = {
-        name: None if fill is None else float(np.mean([e["fills"][name] for e in known]))
-        for name, fill in first["fills"].items()
-    }
-    sizes = {name: len(own) + (name not in labels) for name, own in words.items()}
-    return Encoding({**first, "vocabularies": words, "sizes": sizes, "fills": fills})
+    warn(f"{len(members) - len(kept)} of {len(members)} members {problem}, and were left out.")
+    return kept
 
 
-def _tables(member: Predictor, common: Encoding | None) -> dict[str, HostArray]:
-    """For each input whose ids differ, a row per column: the member's id for each common one."""
-    own = member.weights.encoding
-    if not (own and common):
+def _groups(member: Predictor) -> set[tuple[str, str]]:
+    """Each series or group of statistics that a member knows, with its column."""
+    if (schema := schema_of(member.weights.encoding)) is None:
+        return set()
+    columns = {*fit_scalers.group_columns(member.model.graph, schema).values()}
+    columns |= {schema.windows.group} if schema.windows and schema.windows.group else set()
+    categories = schema.categories.items()
+    return {(name, word) for name, codec in categories if name in columns for word in codec.words}
+
+
+def _merged_schema(schemas: Sequence[Schema | None]) -> Schema | None:
+    """A schema with every member's words, and the mean of their fill values."""
+    if all(schema == schemas[0] for schema in schemas):
+        return schemas[0]
+    if not all(schemas):
+        raise ConfigError(f"only some of the folds come from a table.\n{_USE_FOLDS}")
+    first, *others = filter(None, schemas)
+    for other in others:
+        if _unfitted(other) != _unfitted(first):
+            raise ConfigError(
+                f"the folds were read with different columns or options.\n{_USE_FOLDS}"
+            )
+        if any(
+            c.is_label and c.words != other.categories[n].words for n, c in first.categories.items()
+        ):
+            raise ConfigError(f"the folds have different classes.\n{_USE_FOLDS}")
+    common = first.with_codecs(
+        {
+            name: c.merged([other.codec(name) for other in others])
+            for name, c in first.codecs.items()
+        }
+    )
+    return common
+
+
+def _unfitted(schema: Schema) -> object:
+    """What must be the same for every fold."""
+    columns = schema.features, schema.target, set(schema.categories), schema.filled_columns
+    return columns, schema.windows, schema.images, schema.mapped
+
+
+def _id_tables(member: Predictor, common: Schema | None) -> dict[str, HostArray]:
+    """For each input whose ids differ, `(columns, merged ids)`: the member's id for each."""
+    schema = schema_of(member.weights.encoding)
+    if not (schema and common):
         return {}
     tables, inputs = {}, member.model.graph.inputs
-    for name, columns in arrays(common["features"]).items():
-        theirs, ours = ([e["vocabularies"].get(c) for c in columns] for e in (own, common))
-        key = name if name in inputs else next(iter(inputs))
-        if theirs == ours:
-            continue
-        tables[key] = table = np.zeros((len(columns), max(map(common.size, columns))), np.int32)
-        for row, column, known, words in zip(table, columns, theirs, ours, strict=True):
-            first = int(column not in common["labels"])
-            ids = {word: i for i, word in enumerate(known, first)}
-            row[first : first + len(words)] = [ids.get(word, 0) for word in words]
+    for name, columns in common.inputs.items():
+        pairs = [
+            (schema.categories[c], common.categories[c]) for c in columns if c in common.categories
+        ]
+        if any(codec.words != merged.words for codec, merged in pairs):
+            width = max(merged.size for _, merged in pairs)
+            rows = [
+                np.pad(codec.table_from(merged), (0, width - merged.size))
+                for codec, merged in pairs
+            ]
+            tables[name if name in inputs else next(iter(inputs))] = np.stack(rows)
     return tables

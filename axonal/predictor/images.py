@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from axonal.codecs.encoding import Encoding
-from axonal.core.errors import ConfigError, warn
+from axonal.codecs.image import ImageCodec
+from axonal.codecs.schema import Schema
+from axonal.core.errors import ConfigError, ShapeError
 from axonal.core.extras import require
 from axonal.data import read_table
 from axonal.data.images import image_files
-from axonal.data.images.image_dataset import Rows, of_files, shown
+from axonal.data.images.image_dataset import ImageRows, of_files, printable
 from axonal.predictor import tables
 
 BATCH_SIZE = 32
@@ -24,20 +25,23 @@ def are_pixels(rows: object) -> bool:
     return not image_files.is_table(first) and len(getattr(first, "shape", ())) > 1
 
 
-def check_size(rows: object, encoding: Encoding) -> None:
-    """Warn of an array that was not resized, which a model of any size would take."""
-    shape, size = list(getattr(rows, "shape", ())), encoding["images"]["size"]
+def check_size(rows: object, codec: ImageCodec) -> None:
+    """Refuse an array that was not resized, which a model of any size would take."""
+    pixels = next(iter(rows.values())) if isinstance(rows, Mapping) else rows
+    pixels = np.asarray(pixels[:1]) if isinstance(pixels, list | tuple) else pixels
+    shape, size = tuple(getattr(pixels, "shape", ())), codec.size
     if len(shape) == 4 and shape[1:3] != size:
-        warn(
+        raise ShapeError(
             f"these images have {shape[1]} by {shape[2]} pixels, but those in training had "
-            f"{size[0]} by {size[1]}.\nPass their paths, and they are resized alike."
+            f"{size[0]} by {size[1]}.\nPass their paths, and they are resized alike. For any "
+            "size, use model.predict."
         )
 
 
 def parts(
     rows: object,
     keep: Sequence[str],
-    encoding: Encoding,
+    schema: Schema,
     answer: Callable[[Any, int], Any],
     options: Mapping[str, Any],
 ) -> Iterator[tuple[Any, int]]:
@@ -47,7 +51,7 @@ def parts(
     kept = {}
     if image_files.is_table(rows):
         column, root = reading.pop("column", None), reading.pop("root", None)
-        files = image_files.in_table(rows, encoding, column, root, reading)
+        files = image_files.in_table(rows, schema, column, root, reading)
         if keep:
             text = {"types": dict.fromkeys(keep, "text")} if image_files.is_path(rows) else {}
             table = read_table(rows, columns=keep, **{**text, **reading})
@@ -56,10 +60,10 @@ def parts(
         raise ConfigError(f"{[*reading, 'keep'][0]}= is not an option for images without a table.")
     else:
         files = image_files.find(rows, classes=False, quiet=quiet)
-    paths = require("pyarrow", "tables").array(np.array([*map(shown, files.paths)], object))
-    dataset = of_files(files, Rows(encoding), threads, again=False).batch(BATCH_SIZE)
+    paths = require("pyarrow", "tables").array(np.array([*map(printable, files.paths)], object))
+    dataset = of_files(files, ImageRows(schema), threads, reread=False).batch(BATCH_SIZE)
     with closing(dataset.batches()) as batches:
         for first, batch in zip(range(0, len(paths), BATCH_SIZE), batches, strict=True):
-            own = slice(first, first + BATCH_SIZE)
-            table = tables.beside({"path": paths[own]}, answer(batch.x, first))
-            yield tables.beside({name: c[own] for name, c in kept.items()}, table), len(paths)
+            span = slice(first, first + BATCH_SIZE)
+            table = tables.beside({"path": paths[span]}, answer(batch.x, first))
+            yield tables.beside({name: c[span] for name, c in kept.items()}, table), len(paths)

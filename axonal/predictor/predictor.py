@@ -5,22 +5,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from axonal import nn
-from axonal.codecs.encoding import Encoding, arrays
+from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.number import NumberCodec
+from axonal.codecs.schema import Schema
 from axonal.core import frames, pickling
 from axonal.core.errors import CheckpointError, ConfigError, DataError
 from axonal.core.extras import require
-from axonal.data import Dataset
+from axonal.data import Batch, Dataset
+from axonal.data.batch import take
 from axonal.nn.execution import fit_scalers
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.saving import container, files
 from axonal.nn.saving.container import FilePath
 from axonal.predictor import answers, images, outputs, plot, tables
 from axonal.predictor.outputs import Output
-from axonal.predictor.records import Records
+from axonal.predictor.records import RecordEncoder
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from matplotlib.figure import Figure
 
     from axonal.data.trained import NewRows
@@ -65,8 +71,8 @@ class Predictor:
 
     def __repr__(self) -> str:
         targets = [target.name for answer in self.answers for target in answer.targets]
-        given = self.encoding["features"] if self.encoding else list(self.model.graph.inputs)
-        return f"<Predictor of {targets} from {given!r:.200}>"
+        features = self._schema.features if self._schema else list(self.model.graph.inputs)
+        return f"<Predictor of {targets} from {features!r:.200}>"
 
     def predict(self, rows: object, keep: str | Sequence[str] = (), **options: Any) -> Any:
         """The answers, with a row for each row: pandas for pandas, Polars for Polars, else Arrow.
@@ -83,38 +89,41 @@ class Predictor:
                 and the options of `read_table` are as in `from_table`.
         """
         keep = [keep] if isinstance(keep, str) else list(keep)
-        plain = self._records and set(options) <= {"missing", "unseen", "quiet"} and not keep
+        plain = set(options) <= {"missing", "unseen", "quiet"} and not keep
         if plain and self._records and (x := self._records(rows)) is not None:
             return self._table(x)
-        own = [name for name in keep if name in tables.own_columns(rows)]
+        self._refuse_unmapped(rows)
+        in_frame = [name for name in keep if name in tables.frame_columns(rows)]
         if isinstance(rows, Dataset) or self._are_arrays(rows):
-            if options or keep != own:
+            if options or keep != in_frame:
                 raise ConfigError("keep= and the options of reading apply to tables only.")
-            if self.encoding and self.reads_images:
-                images.check_size(rows, self.encoding)
-            table = self._keyed(rows) if isinstance(rows, Dataset) else self._table(rows)
-            return tables.like(rows, table, own)
+            if self._schema and self._schema.images:
+                images.check_size(rows, self._schema.images)
+            table = self._table_with_keys(rows) if isinstance(rows, Dataset) else self._table(rows)
+            return tables.as_frame(rows, table, in_frame)
         if self.forecasts:
             opened = self._opened(rows, options)
-            table = self._keyed(opened.windows())
+            table = self._table_with_keys(opened.windows())
             kept = {name: tables.at_times(table, opened.observations(name)) for name in keep}
-            return tables.like(rows, tables.beside(kept, table), aligned=False)
-        parts = self.parts(rows, [name for name in keep if name not in own], **options)
+            return tables.as_frame(rows, tables.beside(kept, table), aligned=False)
+        parts = self.parts(rows, [name for name in keep if name not in in_frame], **options)
         table = require("pyarrow", "tables").concat_tables(part for part, _ in parts)
-        return tables.like(rows, table, own)
+        return tables.as_frame(rows, table, in_frame)
 
     def forecast(self, history: object, future: object = None, **options: Any) -> Any:
         """The answers beyond the end of each group's history, with a row for each step.
 
-        The first columns are the group, the `origin` at which its history ends, and the time.
+        The first columns are the group, the `origin` at which its history ends, and the time. A
+        group that cannot be forecast, as for want of history, has null answers.
 
         Args:
             history: Rows like those of the training. Each group's latest window is used.
             future: A table with the time column, and the group and `future=` columns if any. It
                 also gives the times, where they do not follow the series' usual step.
-            **options: As for `predict`; and `duplicates` and `gaps`, to overrule the training's.
+            **options: As for `predict`; and `duplicates`, `gaps` and `time`, to overrule the
+                training's.
         """
-        return tables.like(history, self._forecast(history, future, options), aligned=False)
+        return tables.as_frame(history, self._forecast(history, future, options), aligned=False)
 
     def plot(
         self,
@@ -151,12 +160,17 @@ class Predictor:
         """A published image classifier, ready for paths. The arguments are `nn.pretrained`'s."""
         model, weights = nn.pretrained(name_or_folder, precision, revision=revision)
         (name, node), *_ = model.graph.outputs.items()
-        if not (weights.encoding and weights.encoding["images"]) or len(node.shape) != 2:
+        schema = schema_of(weights.encoding)
+        if not (schema and schema.images) or len(node.shape) != 2:
             raise ConfigError(
                 f"{name_or_folder} is not an image classifier that says how to resize its images.\n"
                 "Open it with nn.pretrained, and use model.predict or train a head."
             )
-        return cls(model, weights, [Output(name, "classes", "logits")])
+        output = Output(name, "classes", "logits")
+        if isinstance(schema.target, list):  # A column for each output.
+            is_yes_or_no = schema.codec(schema.target[0]) == NumberCodec("bool")
+            output = Output(name, "binary", "logits") if is_yes_or_no else Output(name, "values")
+        return cls(model, weights, [output])
 
     @classmethod
     def load(cls, path: FilePath) -> "Predictor":
@@ -174,7 +188,7 @@ class Predictor:
     def export(self, path: FilePath, *, sizes: Mapping[str, Any] = {}) -> None:
         """Write ONNX with an input for each raw column and an output for each answer.
 
-        A model of images takes pixels that are already resized.
+        A model of images takes pixels that are already resized, and no other size.
 
         Args:
             path: The file, whose name ends in `.onnx`.
@@ -183,55 +197,79 @@ class Predictor:
         require("onnx", "onnx")
         from axonal.predictor import to_onnx
 
-        columns = None if self.reads_images else self.encoding
-        to_onnx.export(path, self.model, self.weights, columns, self.answers, sizes)
+        to_onnx.export(path, self.model, self.weights, self._schema, self.answers, sizes)
 
-    @cached_property
+    @property
     def encoding(self) -> Encoding | None:
-        """How rows are read; None if some of the model's inputs did not come from a table."""
-        encoding = self.weights.encoding
-        named = arrays(encoding["features"]) if encoding else {}
-        form = (encoding and encoding["windows"]) or {}
-        needed = [node for node in self.model.graph.inputs.values() if node.default is None]
-        return encoding if len(named) + bool(form.get("calendar")) >= max(1, len(needed)) else None
+        """How rows are read; None if the model's inputs did not all come straight from a table."""
+        return self.weights.encoding if self._schema else None
 
     @property
     def forecasts(self) -> bool:
         """Whether the model was trained on a table's windows."""
-        return bool(self.encoding and self.encoding["windows"])
+        return bool(self._schema and self._schema.windows)
 
     @property
     def reads_images(self) -> bool:
         """Whether the model takes image files."""
-        return bool(self.encoding and self.encoding["images"])
+        return bool(self._schema and self._schema.images)
 
     @cached_property
     def answers(self) -> tuple[answers.Answer, ...]:
         shapes = {name: node.shape for name, node in self.model.graph.outputs.items()}
-        return answers.planned(self.outputs, shapes, self.weights.encoding)
+        schema = schema_of(self.weights.encoding)
+        return answers.planned(
+            self.outputs, shapes, schema if schema and not schema.mapped else Schema()
+        )
 
     def parts(self, rows: object, keep: Sequence[str], **options: Any) -> Iterator[tuple[Any, int]]:
         """The answers as Arrow tables, a part at a time, each with the number of all rows."""
-        if self.encoding and self.reads_images:
-            yield from images.parts(rows, keep, self.encoding, self._table, options)
+        if self._schema and self._schema.images:
+            yield from images.parts(rows, keep, self._schema, self._table, options)
             return
-        done, schema = 0, None
+        first_row, schema = 0, None
         for chunk in self._opened(rows, options).chunks(keep):
-            # Even where no row is usable, the answers have their types.
-            x = chunk.x if chunk.usable.any() else self.model.sample_inputs(1)
-            table = tables.beside(chunk.kept, tables.spread(self._table(x, done), chunk.usable))
+            table = self._with_nulls(chunk.x, chunk.usable, options, first_row)
+            table = tables.beside(chunk.kept, table)
             if not table.schema.equals(schema := schema or table.schema):
                 raise DataError(
-                    f"a kept column changes its type at row {done:,}, from one file to the next.\n"
-                    "Give it one, as in types={'id': 'text'}."
+                    f"a kept column changes its type at row {first_row:,}, from one file to the "
+                    "next.\nGive it one, as in types={'id': 'text'}."
                 )
-            done += len(table)
+            first_row += len(table)
             yield table, chunk.total
 
     @cached_property
-    def _records(self) -> Records | None:
+    def _schema(self) -> Schema | None:
+        schema = schema_of(self.weights.encoding)
+        if schema is None or schema.mapped:
+            return None
+        known = len(schema.inputs) + bool(schema.windows and schema.windows.calendar)
+        needed = [node for node in self.model.graph.inputs.values() if node.default is None]
+        return schema if known >= max(1, len(needed)) else None
+
+    def _refuse_unmapped(self, rows: object) -> None:
+        """Raise for raw rows, if the model was trained on what a `map` made of them."""
+        if not ((schema := schema_of(self.weights.encoding)) and schema.mapped):
+            return
+        if isinstance(rows, Dataset):
+            is_raw = rows.encoding is not None and not rows.maps
+        else:
+            parts = rows.values() if isinstance(rows, Mapping) else [rows]
+            is_frame = any(frames.is_frame(part) or frames.is_pandas(part) for part in parts)
+            has_columns = isinstance(rows, Mapping) and set(rows) != set(self.model.graph.inputs)
+            is_raw = is_frame or has_columns or not self._are_arrays(rows)
+        if is_raw:
+            raise DataError(
+                "this model was trained on what map made of the rows, which a predictor cannot "
+                "repeat.\nPass arrays or a dataset that went through the same map. If map only "
+                "added noise, use\n  run.predictor(run.weights.with_encoding(unmapped.encoding))"
+            )
+
+    @cached_property
+    def _records(self) -> RecordEncoder | None:
         plain = not (self.forecasts or self.reads_images)
-        return Records(self.encoding) if self.encoding and plain else None
+        return RecordEncoder(self._schema) if self._schema and plain else None
 
     @cached_property
     def _tabulate(self) -> tables.Tabulator:
@@ -251,11 +289,11 @@ class Predictor:
     def _are_arrays(self, rows: object) -> bool:
         if self.reads_images:
             return images.are_pixels(rows)
-        if isinstance(rows, Mapping) and self.encoding:
-            columns = {n for names in arrays(self.encoding["features"]).values() for n in names}
+        if isinstance(rows, Mapping) and self._schema:
+            columns = {n for names in self._schema.inputs.values() for n in names}
             return set(rows) == set(self.model.graph.inputs) and not columns <= set(rows)
         first = rows[0] if isinstance(rows, list | tuple) and rows else rows
-        if self.encoding:
+        if self._schema:
             frame = frames.is_frame(first) or frames.is_pandas(first)
             return not frame and (
                 hasattr(first, "shape") or (isinstance(first, list) and bool(first))
@@ -264,20 +302,48 @@ class Predictor:
         return not (listed or isinstance(first, str) or hasattr(first, "__fspath__"))
 
     def _opened(self, rows: object, options: Mapping[str, Any]) -> "NewRows":
-        if self.encoding is None:
+        self._refuse_unmapped(rows)
+        if self._schema is None:
             raise DataError(
                 "this model was trained on arrays, so it cannot read a table's rows.\nPass arrays, "
                 "or train it on data.from_table, data.from_images or data.windows of a table."
             )
         from axonal.data.trained import NewRows
 
-        return NewRows.opened(rows, self.encoding, options)
+        return NewRows.opened(rows, self._schema, options)
 
-    def _table(self, x: object, first_row: int = 0, steps: int | None = None) -> Any:
+    def _table(self, x: object, first_row: int = 0, steps: int | None = None) -> "pa.Table":
         predictions = self.model.predict(self.weights, x, self._batch_size)
         return self._tabulate(predictions, steps, first_row)
 
-    def _keyed(self, dataset: Dataset) -> Any:
+    def _with_nulls(
+        self,
+        x: Any,
+        usable: HostArray,
+        options: Mapping[str, Any],
+        first_row: int = 0,
+        steps: int | None = None,
+    ) -> "pa.Table":
+        """The answers for the `usable` rows that `x` holds, and nulls for the others.
+
+        A group that has no statistics of its own gets nulls too, unless the user expects it.
+        """
+        usable = usable.copy()
+        for name in self._group_inputs if options.get("unseen") != "keep" else ():
+            is_known = x[name].reshape(-1) != 0
+            usable[usable], x = is_known, take(Batch(x), is_known).x
+        if not usable.any():  # Even then the answers have their types.
+            x = jax.tree.map(np.zeros_like, self.model.sample_inputs(1))
+        return tables.with_null_rows(self._table(x, first_row, steps), usable.repeat(steps or 1))
+
+    @cached_property
+    def _group_inputs(self) -> list[str]:
+        """The inputs whose ids choose a `Standardize`'s statistics."""
+        columns = fit_scalers.group_columns(self.model.graph, self._schema).values()
+        inputs = self._schema.inputs if self._schema else {}
+        return [name for name, held in inputs.items() if name and held[0] in columns]
+
+    def _table_with_keys(self, dataset: Dataset) -> "pa.Table":
         if dataset.examples is None:
             return self._table(dataset)
         keys = (dataset := dataset.shuffle(None)).keys()
@@ -285,14 +351,14 @@ class Predictor:
         table = self._table(dataset, steps=steps)
         if len(table) != len(keys) * (steps or 1):
             raise DataError("map changes this dataset's rows, so the answers would have no keys.")
-        return tables.with_keys(keys, table, flat=bool(steps))
+        return tables.with_keys(keys, table, steps)
 
-    def _forecast(self, history: object, future: object, options: Mapping[str, Any]) -> Any:
+    def _forecast(self, history: object, future: object, options: Mapping[str, Any]) -> "pa.Table":
         if not self.forecasts:
             raise ConfigError(
                 "forecast needs a model that was trained on data.windows of a table.\n"
                 "For this one, use predict."
             )
-        latest = self._opened(history, options).latest(future)
-        steps = tables.horizons(latest.keys)
-        return tables.with_keys(latest.keys, self._table(latest.x, steps=steps), flat=bool(steps))
+        x, usable, keys = self._opened(history, options).latest(future)
+        steps = tables.horizons(keys)
+        return tables.with_keys(keys, self._with_nulls(x, usable, options, steps=steps), steps)

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from axonal.nn.host_arrays import HostArray
 from axonal.predictor.answers import Answer
 from axonal.predictor.outputs import DECISIONS
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 
 class Tabulator:
     """Turns a model's predictions into a table."""
@@ -22,7 +25,9 @@ class Tabulator:
         self._answers, self._pa = answers, require("pyarrow", "tables")
         self._labels = functools.cache(lambda labels: self._pa.array(list(labels)))
 
-    def __call__(self, predictions: Any, steps: int | None = None, first_row: int = 0) -> Any:
+    def __call__(
+        self, predictions: Any, steps: int | None = None, first_row: int = 0
+    ) -> "pa.Table":
         """A row for each example or, with `steps`, for each of its horizons."""
         columns: dict[str, Any] = {}
         for answer in self._answers:
@@ -35,15 +40,13 @@ class Tabulator:
                 elif steps:
                     values = values.repeat(steps, 0)
                 array = self._pa.array(values.ravel())
-                array = array if labels is None else self._decoded(array, labels)
+                if not isinstance(labels, range | None):
+                    array = self._labels(tuple(labels)).take(array)
                 for size in values.shape[:0:-1]:
                     array = self._pa.FixedSizeListArray.from_arrays(array, size)
                 if columns.setdefault(name, array) is not array:
                     raise ConfigError(f"two answers would be named {name!r}. Rename a target.")
         return self._pa.Table.from_arrays(list(columns.values()), list(columns))
-
-    def _decoded(self, ids: Any, labels: Sequence[object]) -> Any:
-        return ids if isinstance(labels, range) else self._labels(tuple(labels)).take(ids)
 
 
 def _check_finite(y: HostArray, answer: Answer, first_row: int) -> None:
@@ -58,17 +61,17 @@ def _check_finite(y: HostArray, answer: Answer, first_row: int) -> None:
         )
 
 
-def with_keys(keys: Any, answers: Any, *, flat: bool) -> Any:
-    """Keys and their answers side by side. If `flat`, each of a window's times gets a row."""
+def with_keys(keys: "pa.Table", answers: "pa.Table", steps: int | None) -> "pa.Table":
+    """Keys and their answers side by side. With `steps`, each of a window's times gets a row."""
     columns = dict(zip(keys.column_names, keys.columns, strict=True))
-    if flat:
-        time, rows = keys.column_names[-1], np.arange(len(keys)).repeat(horizons(keys) or 1)
+    if steps:
+        time, rows = keys.column_names[-1], np.arange(len(keys)).repeat(steps)
         columns = {name: column.take(rows) for name, column in columns.items() if name != time}
         columns[time] = require("pyarrow.compute", "tables").list_flatten(keys[time])
     return beside(columns, answers)
 
 
-def at_times(answers: Any, observed: Any) -> Any:
+def at_times(answers: "pa.Table", observed: "pa.Table") -> "pa.ChunkedArray":
     """For each answer, the value of `observed`, which has a group if any, a time and a value."""
     *group, origin, _ = observed.column_names
     time = answers.column_names[len(group) + 1]
@@ -77,42 +80,44 @@ def at_times(answers: Any, observed: Any) -> Any:
     return asked.join(observed, [*group, time], [*group, origin]).sort_by("/")["/value"]
 
 
-def horizons(keys: Any) -> int | None:
+def horizons(keys: "pa.Table") -> int | None:
     """The number of targets that each window lists, if it has a list."""
     return getattr(keys.schema.types[-1], "list_size", None)
 
 
-def beside(given: Mapping[str, Any], answers: Any) -> Any:
-    """Columns before the answers."""
-    for position, (name, column) in enumerate(given.items()):
-        answers = answers.add_column(position, _apart(name, answers.column_names), column)
+def beside(columns: Mapping[str, Any], answers: "pa.Table") -> "pa.Table":
+    """The answers with `columns` in front of them."""
+    for position, (name, column) in enumerate(columns.items()):
+        answers = answers.add_column(position, _free_name(name, answers.column_names), column)
     return answers
 
 
-def spread(answers: Any, usable: HostArray) -> Any:
+def with_null_rows(answers: "pa.Table", usable: HostArray) -> "pa.Table":
     """The answers at the usable rows, and nulls at the others."""
     if usable.all():
         return answers
     return answers.take(require("pyarrow", "tables").array(np.cumsum(usable) - 1, mask=~usable))
 
 
-def own_columns(rows: object) -> Sequence[str]:
-    """The names of a frame's columns, which `like` can copy as they are."""
+def frame_columns(rows: object) -> Sequence[str]:
+    """The names of a frame's columns, which `as_frame` can copy as they are."""
     if frames.library(rows) is None or frames.is_lazy(rows):
         return ()
     return list(getattr(rows, "column_names", None) or rows.columns)  # type: ignore[attr-defined]
 
 
-def like(rows: Any, table: Any, keep: Sequence[str] = (), *, aligned: bool = True) -> Any:
-    """A table as a frame of the same library as `rows`, after some of their columns.
+def as_frame(
+    rows: Any, table: "pa.Table", keep: Sequence[str] = (), *, aligned: bool = True
+) -> Any:
+    """A table as a frame of the same library as `rows`, with their `keep` columns first.
 
     Args:
-        aligned: Whether it has a row for each of theirs, and so takes their index.
+        aligned: Whether the table has a row for each of `rows`, and so takes their index.
     """
     library = frames.library(rows)
     if library is None or library == "pyarrow":
         return beside({name: rows[name] for name in keep}, table)
-    names = [_apart(name, table.column_names) for name in keep]
+    names = [_free_name(name, table.column_names) for name in keep]
     if library == "polars":
         kept = [rows[name].alias(new) for name, new in zip(keep, names, strict=True)]
         frame = sys.modules["polars"].from_arrow(table).with_columns(kept)
@@ -123,5 +128,5 @@ def like(rows: Any, table: Any, keep: Sequence[str] = (), *, aligned: bool = Tru
     return frame.set_axis(rows.index) if aligned else frame
 
 
-def _apart(name: str, answers: Sequence[str]) -> str:
+def _free_name(name: str, answers: Sequence[str]) -> str:
     return f"{name}_given" if name in answers else name

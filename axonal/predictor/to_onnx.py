@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,18 @@ import numpy as np
 from jax import Array
 
 from axonal import nn
-from axonal.codecs.encoding import CALENDAR, Encoding
+from axonal.codecs.column import TracedEncoder
+from axonal.codecs.date import CALENDAR, calendar_features
+from axonal.codecs.image import look_scaled
+from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError
-from axonal.data.series import seasons
+from axonal.nn.execution import fit_scalers
+from axonal.nn.model import boundary_of
 from axonal.nn.saving import container
 from axonal.nn.saving.onnx.builder import Value
 from axonal.nn.saving.onnx.file import Export
 from axonal.predictor.answers import Answer, Labels
+from axonal.predictor.outputs import DECISIONS
 
 _ML, _TEXT = "ai.onnx.ml", np.dtype(object)
 
@@ -26,35 +31,47 @@ def export(
     path: container.FilePath,
     model: nn.Model,
     weights: nn.Weights,
-    encoding: Encoding | None,
+    schema: Schema | None,
     answers: Sequence[Answer],
     sizes: Mapping[str, Any],
 ) -> None:
     """See `Predictor.export`. ONNX cannot raise, so a row that lacks a value gets no answer."""
     if Path(container.check_path(path)).suffix.lower() != ".onnx":
         raise ConfigError(f"a predictor is exported as ONNX, so name the file .onnx, not {path}.")
+    images = schema.images if schema else None
+    if images:  # The model has learnt one size, even if it can take any.
+        axes = next(iter(model.graph.inputs.values())).shape[1:3]
+        fixed = zip(axes, images.size, strict=False)
+        sizes = {axis: size for axis, size in fixed if isinstance(axis, str)} | dict(sizes)
     graph = Export(model, weights, sizes)
     with jax.enable_x64(True):
-        reader = _Columns(graph, encoding) if encoding else None
+        reader = _Columns(graph, schema) if schema and not images else None
         inputs = reader.inputs() if reader else {n: graph.model_input(n) for n in graph.specs}
+        lacks = reader.lacks if reader else []
+        lacks += [graph.call(look_scaled, next(iter(inputs.values())))] if images else []
     outputs, labels = graph.apply(inputs), dict[str, Labels | None]()
 
-    def answer(outputs: Any, lacks: list[Array]) -> list[Array]:
+    def to_columns(outputs: Any, lacks: list[Array]) -> list[Array]:
         columns = []
-        for each in answers:
-            y = outputs if each.output.name is None else outputs[each.output.name]
-            bad = functools.reduce(jnp.logical_or, lacks, _by_row(y != y))
-            for name, values, own in each.columns(y, jnp):
+        for answer in answers:
+            y = outputs if answer.output.name is None else outputs[answer.output.name]
+            # A class that is ruled out has a logit of -inf.
+            is_finite = jnp.isfinite(y) | ((y < 0) & (answer.output.kind in DECISIONS))
+            bad = functools.reduce(jnp.logical_or, lacks, _by_row(~is_finite))
+            for name, values, classes in answer.columns(y, jnp):
                 if name in labels:
                     raise ConfigError(f"two answers would be named {name!r}. Rename a target.")
-                labels[name], spoilt = own, np.nan if values.dtype.kind == "f" else -1
-                columns.append(jnp.where(bad.reshape(-1, *[1] * (values.ndim - 1)), spoilt, values))
+                labels[name] = classes
+                null = np.nan if values.dtype.kind == "f" else -1
+                columns.append(jnp.where(bad.reshape(-1, *[1] * (values.ndim - 1)), null, values))
         return columns
 
     with graph.model.precision.scope():
-        columns = graph.call(answer, outputs, reader.lacks if reader else [])
-    for (name, own), values in zip(labels.items(), columns, strict=True):
-        graph.output(graph.free_name(name), values if own is None else _decoded(graph, values, own))
+        columns = graph.call(to_columns, outputs, lacks)
+    for (name, classes), values in zip(labels.items(), columns, strict=True):
+        graph.output(
+            graph.free_name(name), values if classes is None else _decoded(graph, values, classes)
+        )
     graph.write(path)
 
 
@@ -62,87 +79,104 @@ class _Columns:
     """Adds an input for each column, and the nodes that make the model's inputs of them.
 
     Attributes:
-        lacks: For each column, which rows lack a value that is not filled.
+        lacks: For each column, the rows to which it leaves no answer.
     """
 
-    def __init__(self, graph: Export, encoding: Encoding) -> None:
-        self._graph, self._encoding = graph, encoding
-        self._form: Mapping[str, Any] = encoding["windows"] or {}
+    def __init__(self, graph: Export, schema: Schema) -> None:
+        self._graph, self._schema = graph, schema
+        self._group_columns = set(fit_scalers.group_columns(graph.model.graph, schema).values())
         self._made: dict[str, Value] = {}
         self.lacks: list[Value] = []
 
     def inputs(self) -> dict[str, Value]:
         """The model's inputs by name."""
-        graph, form, features = self._graph, self._form, self._encoding["features"]
-        named = (
-            graph.model.boundary.by_name(features) if isinstance(features, str | list) else features
-        )
+        graph, windows, columns = self._graph, self._schema.windows, self._schema.inputs
+        named = {name: names for name, names in columns.items() if name is not None}
+        if None in columns:
+            named = boundary_of(graph.model).by_name(columns[None])
         inputs = {name: self._input(name, names) for name, names in named.items()}
-        if parts := form.get("calendar"):
+        if windows and (parts := windows.calendar):
             spec = graph.specs[CALENDAR]
-            shape = (spec.shape[0], *self._steps(CALENDAR))
-            seconds = graph.input(f"{form['time']}_seconds", shape, np.int64, ["batch"])
-            waves = graph.call(
-                lambda s: seasons.features(s, parts, jnp).astype(spec.dtype), seconds
+            shape = (spec.shape[0], *windows.time_axis(CALENDAR, columns))
+            seconds = graph.input(f"{windows.time}_seconds", shape, np.int64, ["batch"])
+            inputs[CALENDAR] = graph.call(
+                lambda s: calendar_features(s, parts, jnp).astype(spec.dtype), seconds
             )
-            inputs[CALENDAR] = waves
         return inputs
 
-    def _steps(self, name: str) -> tuple[int, ...]:
-        """The axis of time that an input's columns have, if any."""
-        form, features = self._form, self._encoding["features"]
-        if name in form.get("future", ()) or (name == CALENDAR and form.get("calendar")):
-            return tuple(np.shape(form["horizon"]))
-        names = features.get(name) if isinstance(features, Mapping) else None
-        once = name in form.get("static", ()) or (
-            names and names in (form.get("group"), [form.get("group")])
-        )
-        return (form["length"],) if form and not once else ()
+    def _input(self, name: str, columns: list[str]) -> Value:
+        spec, windows = self._graph.specs[name], self._schema.windows
+        steps = windows.time_axis(name, self._schema.inputs) if windows else ()
+        prefix = "future_" if windows and name in windows.future else ""
+        values = [self._column(prefix, column, (spec.shape[0], *steps)) for column in columns]
 
-    def _input(self, name: str, names: str | list[str]) -> Value:
-        spec, steps = self._graph.specs[name], self._steps(name)
-        prefix = "future_" * (name in self._form.get("future", ()))
-        listed = [names] if isinstance(names, str) else names
-        columns = [self._column(prefix, column, (spec.shape[0], *steps)) for column in listed]
-
-        def joined(columns: list[Array]) -> Array:
-            wide = [c if c.ndim > 1 + len(steps) else c[..., None] for c in columns]
+        def joined(values: list[Array]) -> Array:
+            wide = [v if v.ndim > 1 + len(steps) else v[..., None] for v in values]
             whole = jnp.concatenate(wide, -1).astype(spec.dtype)
             return whole[..., 0] if whole.ndim > len(spec.shape) else whole
 
-        value: Value = self._graph.call(joined, columns)
+        value: Value = self._graph.call(joined, values)
         return value
 
     def _column(self, prefix: str, column: str, shape: tuple[Any, ...]) -> Value:
-        graph, encoding, name = self._graph, self._encoding, prefix + column
-        facts, words = encoding.column(column), encoding["vocabularies"].get(column)
-        shape = (*shape, facts["width"]) if "width" in facts else shape
+        name, codec = prefix + column, self._schema.codec(column)
+        shape = (*shape, *codec.cell_shape)
         if name in self._made and self._made[name].shape == shape:
             return self._made[name]
-        filled, fill = column in encoding["fills"], encoding["fills"].get(column) or 0
-        raw = graph.input(
-            name + "_static" * (name in self._made),
-            shape,
-            _TEXT if words is not None else np.float64,
-            ["batch"],
-        )
-        if words is not None:
-            first = column not in encoding["labels"]
-            ids = dict.fromkeys(["", *encoding["missing_values"]], -1)
-            ids |= {word: i for i, word in enumerate(words, first)}
-            table = {"keys_strings": list(ids), "values_int64s": list(ids.values())}
-            coded = graph.op("LabelEncoder", raw, domain=_ML, default_int64=first - 1, **table)
-            raw = Value(coded, shape, np.dtype(np.int64))
-
-        def read(x: Array) -> tuple[Array, Array]:
-            absent = x < 0 if words is not None else ~jnp.isfinite(x)
-            x = x.astype(np.float32).astype(x.dtype) if facts.get("dtype") == "float32" else x
-            return jnp.where(absent, fill, x), _by_row(absent)
-
-        value, lacks = graph.call(read, raw)
-        self.lacks += [] if filled else [lacks]
-        self._made[name] = value
+        windows = self._schema.windows
+        carries = bool(windows and column in windows.carried and not prefix)
+        carries &= len(shape) > 1 + len(codec.cell_shape)
+        label = f"{name}_static" if name in self._made else name
+        onnx_input = _ColumnInput(self._graph, label, shape, carries)
+        self._made[name], lacks = codec.export(onnx_input, self._schema.missing_values)
+        self.lacks.append(lacks)
+        if column in self._group_columns:
+            self.lacks.append(self._graph.call(lambda ids: _by_row(ids == 0), self._made[name]))
         return self._made[name]
+
+
+class _ColumnInput(NamedTuple):
+    """One column's input, as its codec adds it. See `OnnxInput`."""
+
+    graph: Export
+    name: str
+    shape: tuple[Any, ...]
+    carries: bool
+
+    def numbers(self, encode: TracedEncoder) -> Any:
+        raw = self.graph.input(self.name, self.shape, np.float64, ["batch"])
+        return self._encoded(encode, self.graph.call(_carried, raw) if self.carries else raw)
+
+    def strings(
+        self, encode: TracedEncoder, ids: Mapping[str, int], pattern: str, default: int, other: int
+    ) -> Any:
+        words = self.graph.input(self.name, self.shape, _TEXT, ["batch"])
+        table = {"keys_strings": list(ids), "values_int64s": list(ids.values())}
+        op, absent = self.graph.op, np.int64(np.iinfo(np.int32).min)
+        coded = op("LabelEncoder", words, domain=_ML, default_int64=int(absent), **table)
+        matches = op("RegexFullMatch", words, pattern=pattern)
+        unknown = op("Where", matches, np.array(default, np.int64), np.array(other, np.int64))
+        coded = op("Where", op("Equal", coded, np.array(absent)), unknown, coded)
+        return self._encoded(encode, Value(coded, self.shape, np.dtype(np.int64)))
+
+    def _encoded(self, encode: TracedEncoder, raw: Value) -> Any:
+        def with_rows(x: Array) -> tuple[Array, Array]:
+            values, is_missing = encode(x)
+            return values, _by_row(is_missing)
+
+        return self.graph.call(with_rows, raw)
+
+
+def _carried(x: Array) -> Array:
+    """Windows `(batch, length, ...)` in which a missing number is the last, or else the first."""
+    is_known, length = jnp.isfinite(x), x.shape[1]
+    for order in (slice(None), slice(None, None, -1)):
+        x, is_known = x[:, order], is_known[:, order]
+        for power in range((length - 1).bit_length()):  # Each pass reaches twice as far back.
+            back = np.maximum(np.arange(length) - 2**power, 0)
+            x, is_known = jnp.where(is_known, x, x[:, back]), is_known | is_known[:, back]
+        x, is_known = x[:, order], is_known[:, order]
+    return x
 
 
 def _by_row(flags: Array) -> Array:

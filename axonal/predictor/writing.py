@@ -42,7 +42,7 @@ def write(
     source = rows if rows[1:] else rows[0]
     if predictor.forecasts:
         table = predictor.forecast(source, future, **options)
-        parts: Iterator[tuple[Any, int]] = iter([(table, len(table))])
+        parts: Iterator[tuple[pa.Table, int]] = iter([(table, len(table))])
     else:
         parts = predictor.parts(source, keep, **options)
     bar = tqdm(desc="Reading", unit=" rows", unit_scale=True, file=sys.stderr, disable=None)
@@ -58,7 +58,8 @@ def write(
                         pyarrow.parquet.ParquetWriter(file, table.schema)
                     )
                     writer.write_table(table)
-                written, bar.total, bar.desc = written + len(table), total, "Predicting"
+                written += len(table)
+                bar.total, bar.desc = total, "Predicting"
                 bar.update(len(table))
     except OSError as error:
         raise DataError(
@@ -71,11 +72,12 @@ def write(
 def _files(sources: Sequence[str | None]) -> list[Path]:
     from axonal.data.table.read import paths
 
-    found = (file for source in sources if source for file in paths.files(source) or ())
-    return [file.location for file in found if isinstance(file.location, Path)]
+    found = filter(None, map(paths.find, sources))
+    files = (file for part in found for file in part.tables)
+    return [file.location for file in files if isinstance(file.location, Path)]
 
 
-def _write_csv(file: IO[bytes], table: Any, *, header: bool) -> None:
+def _write_csv(file: IO[bytes], table: pa.Table, *, header: bool) -> None:
     if header:
         line = io.StringIO()
         csv.writer(line, lineterminator="\n").writerow(map(inert, table.column_names))
@@ -85,7 +87,7 @@ def _write_csv(file: IO[bytes], table: Any, *, header: bool) -> None:
     pyarrow.csv.write_csv(pa.table(columns, table.column_names), file, options)
 
 
-def _for_csv(column: Any, name: str) -> Any:
+def _for_csv(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     if pa.types.is_nested(column.type):
         raise ConfigError(f"{name!r} has a list in each row, which CSV cannot hold. Use .parquet.")
     if pa.types.is_timestamp(column.type):  # As short as it can be written without loss.
@@ -93,7 +95,11 @@ def _for_csv(column: Any, name: str) -> Any:
         for kind in [pa.timestamp("s", zone)] if zone else [pa.date32(), pa.timestamp("s")]:
             if (short := column.cast(kind, safe=False)).cast(column.type).equals(column):
                 return short
-    if column.type != pa.string():
+    if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
         return column
+    try:
+        column = column.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise ConfigError(f"{name!r} is not text, so CSV cannot hold it. Use .parquet.") from None
     risky = pc.and_not(*(pc.match_substring_regex(column, form) for form in (FORMULA, _NUMBER)))
     return pc.if_else(risky, pc.binary_join_element_wise("'", column, ""), column)

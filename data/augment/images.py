@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
-from axonal.codecs.encoding import Encoding, at_size
+from axonal.codecs.image import ImageCodec
 from axonal.core.errors import ConfigError, ShapeError
 from axonal.core.options import is_number, pair
-from axonal.data.augment.augmentation import Augmentation, Spatial, chance, need_axes
+from axonal.data.augment.augmentation import Augmentation, Spatial, checked_probability, need_axes
 
 Range: TypeAlias = tuple[float, float]
 _ATTEMPTS = 10
@@ -21,7 +21,7 @@ def random_resized_crop(
     ratio: Range = (3 / 4, 4 / 3),
     *,
     input: str | None = None,
-    target: bool = False,
+    target: bool | None = None,
 ) -> Augmentation:
     """Cut out a random box, and resize it bilinearly.
 
@@ -30,7 +30,7 @@ def random_resized_crop(
         scale: The range of the box's share of the image's area.
         ratio: The range of its width over its height.
         input: The input to change, where there are several.
-        target: Whether to crop the target alike. Labels are taken from the nearest pixel.
+        target: As for `random_flip`. Labels and weights are taken from the nearest pixel.
     """
     sides = None if size is None else pair("size", size)
     return _ResizedCrop(input, target, sides, *_box_ranges(scale, ratio))
@@ -55,11 +55,7 @@ def color_jitter(
         hue: The largest turn round the colour circle, up to 0.5, or a range from -0.5 to 0.5.
         input: The input to change, where there are several.
     """
-    factors: dict[str, Any] = {
-        "brightness": brightness,
-        "contrast": contrast,
-        "saturation": saturation,
-    }
+    factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
     ranges = [_range(name, value, 0, math.inf, middle=1) for name, value in factors.items()]
     return _Jitter(input, False, (*ranges, _range("hue", hue, -0.5, 0.5, middle=0)))
 
@@ -87,7 +83,8 @@ def random_erasing(
     if value is not None and not is_number(value, -math.inf):
         raise ConfigError(f"value must be a number or None, got {value!r:.60}.")
     fill = None if value is None else float(value)
-    return _Erasing(input, False, chance(probability), *_box_ranges(scale, ratio), fill)
+    probability = checked_probability(probability)
+    return _Erasing(input, False, probability, *_box_ranges(scale, ratio), fill)
 
 
 def _range(name: str, value: Any, low: float, high: float, middle: float | None = None) -> Range:
@@ -114,24 +111,24 @@ def random_box(key: Any, shape: tuple[int, ...], scale: Range, ratio: Range) -> 
     import jax.numpy as jnp
 
     # One draw serves for all, since each takes long to compile.
-    areas, ratios, place = jax.random.uniform(key, (3, _ATTEMPTS), jnp.float32)
+    areas, ratios, offset = jax.random.uniform(key, (3, _ATTEMPTS), jnp.float32)
     full = jnp.array(shape[:2], jnp.float32)
     area = (scale[0] + (scale[1] - scale[0]) * areas) * full.prod()
-    wide = ratio[0] * jnp.exp(math.log(ratio[1] / ratio[0]) * ratios)
-    extents = jnp.sqrt(jnp.stack([area / wide, area * wide], -1))
+    aspect = ratio[0] * jnp.exp(math.log(ratio[1] / ratio[0]) * ratios)
+    extents = jnp.sqrt(jnp.stack([area / aspect, area * aspect], -1))
     extent = extents[(extents <= full[None]).all(-1).argmax()]
     extent = extent * jnp.minimum(1, (full / extent).min())
-    return place[:2] * (full - extent), extent
+    return offset[:2] * (full - extent), extent
 
 
-def inside(shape: tuple[int, ...], corner: Any, extent: Any) -> Any:
+def box_mask(shape: tuple[int, ...], corner: Any, extent: Any) -> Any:
     """Which pixels of `(height, width)` have their centre in a box."""
     import jax.numpy as jnp
 
     down, across = (jnp.arange(shape[i], dtype=jnp.float32) + 0.5 - corner[i] for i in (0, 1))
-    return ((down >= 0) & (down < extent[0]))[:, None] & ((across >= 0) & (across < extent[1]))[
-        None
-    ]
+    rows = (down >= 0) & (down < extent[0])
+    columns = (across >= 0) & (across < extent[1])
+    return rows[:, None] & columns[None]
 
 
 def as_floats(array: Any) -> Any:
@@ -139,7 +136,7 @@ def as_floats(array: Any) -> Any:
     return array if array.dtype == "float64" else array.astype("float32")
 
 
-def restored(values: Any, like: Any) -> Any:
+def cast_like(values: Any, like: Any) -> Any:
     """Floats in the dtype of the array that they came from."""
     return (values.round() if like.dtype.kind in "biu" else values).astype(like.dtype)
 
@@ -150,8 +147,8 @@ class _ResizedCrop(Spatial):
     scale: Range
     ratio: Range
 
-    def encoded(self, encoding: Encoding) -> Encoding:
-        return at_size(encoding, self.size) if self.size else encoding
+    def resized(self, images: ImageCodec) -> ImageCodec:
+        return images.at_size(self.size) if self.size else images
 
     def change(self, key: Any, array: Any, shape: tuple[int, ...]) -> Any:
         import jax
@@ -170,13 +167,11 @@ class _ResizedCrop(Spatial):
             "linear",
         )
         # Rounding must not take a mask above 1.
-        return restored(result.clip(pixels.min(), pixels.max()), array)
+        return cast_like(result.clip(pixels.min(), pixels.max()), array)
 
-    def change_target(self, key: Any, array: Any, shape: tuple[int, ...]) -> Any:
+    def change_labels(self, key: Any, array: Any, shape: tuple[int, ...]) -> Any:
         import jax.numpy as jnp
 
-        if array.dtype.kind not in "biu":
-            return self.change(key, array, shape)
         need_axes("random_resized_crop", 2, array, shape)
         corner, extent = random_box(key, shape, self.scale, self.ratio)
         for axis, count in enumerate(self.size or shape[:2]):
@@ -201,8 +196,10 @@ class _Jitter(Spatial):
         x = as_floats(array)
         draws = jax.random.uniform(key, (4,), jnp.float32, low, high).astype(x.dtype)
         # An image with negative values has been normalised, and has no known limits.
-        free, top = x.min() < 0, jnp.where(x.max() <= 1, 1, jnp.maximum(x.max(), 255))
-        least, most = jnp.where(free, -jnp.inf, 0 * top), jnp.where(free, jnp.inf, top)
+        is_unbounded = x.min() < 0
+        top = jnp.where(x.max() <= 1, 1, jnp.maximum(x.max(), 255))
+        least = jnp.where(is_unbounded, -jnp.inf, 0 * top)
+        most = jnp.where(is_unbounded, jnp.inf, top)
 
         def grey(x: Any) -> Any:
             luma = jnp.array([[_LUMA if shape[-1] == 3 else (1,)]], x.dtype)
@@ -212,11 +209,11 @@ class _Jitter(Spatial):
             if self.ranges[step] != (1, 1):
                 x = (draws[step] * x + (1 - draws[step]) * base(x)).clip(least, most)
         if shape[-1] == 3 and self.ranges[3] != (0, 0):
-            x = _turned(x, draws[3])
-        return restored(x, array)
+            x = _shift_hue(x, draws[3])
+        return cast_like(x, array)
 
 
-def _turned(x: Any, turn: Any) -> Any:
+def _shift_hue(x: Any, turn: Any) -> Any:
     """Colours with `turn` added to their hue, and their saturation and value kept."""
     import jax.numpy as jnp
 
@@ -246,11 +243,11 @@ class _Erasing(Spatial):
         import jax.numpy as jnp
 
         need_axes("random_erasing", 2, array, shape)
-        whether, where = jax.random.split(key)
-        box = inside(shape, *random_box(where, shape, self.scale, self.ratio))
-        box &= jax.random.uniform(whether, dtype=jnp.float32) < self.probability
+        chance_key, box_key = jax.random.split(key)
+        box = box_mask(shape, *random_box(box_key, shape, self.scale, self.ratio))
+        box &= jax.random.uniform(chance_key, dtype=jnp.float32) < self.probability
         mean = as_floats(array).mean((0, 1), keepdims=True)
         fill = mean if self.value is None else jnp.full_like(mean, self.value)
         return jnp.where(
-            box.reshape(box.shape + (1,) * (array.ndim - 2)), restored(fill, array), array
+            box.reshape(box.shape + (1,) * (array.ndim - 2)), cast_like(fill, array), array
         )

@@ -9,8 +9,8 @@ import numpy as np
 
 from axonal.core.errors import ConfigError, DataError, ShapeError
 from axonal.core.options import number, whole
-from axonal.data.augment.augmentation import OverBatch, chance, chosen_input
-from axonal.data.augment.images import as_floats, inside, restored
+from axonal.data.augment.augmentation import OverBatch, checked_probability, chosen_input
+from axonal.data.augment.images import as_floats, box_mask, cast_like
 from axonal.data.batch import Batch
 
 VALUES = 0  # In place of a number of classes: the target is mixed as it is.
@@ -67,7 +67,7 @@ def _checked(
 ) -> tuple[float, float, tuple[tuple[str | None, int], ...]]:
     alpha = number("alpha", alpha, 0)
     known = () if classes is None else ((None, whole("classes", classes, 2)),)
-    return alpha, chance(probability), known
+    return alpha, checked_probability(probability), known
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,12 @@ class Mix(OverBatch):
     name: ClassVar[str]
 
     def blend(self, x: Any, share: Any, places: Any) -> tuple[Any, Any]:
-        """The inputs, of which each row keeps about `share`, and the share that it did keep.
+        """The mixed inputs, and the share of itself that each row really kept.
 
-        `places` has a random point of the unit square for each row.
+        Args:
+            x: `(batch, ...)`.
+            share: `(batch,)`, how much of itself each row should keep.
+            places: `(batch, 2)`, a random point of the unit square for each row.
         """
         raise NotImplementedError
 
@@ -149,9 +152,8 @@ class Mix(OverBatch):
         # Each of the two targets keeps its own weight. One of weight 0 may hold anything.
         weight = weight.astype(y.dtype).reshape(-1, *[1] * (y.ndim - 1))
         total = _blended(weight, share)
-        return _blended(jnp.where(weight > 0, weight * y, 0), share) / jnp.where(
-            total > 0, total, 1
-        )
+        weighted = _blended(jnp.where(weight > 0, weight * y, 0), share)
+        return weighted / jnp.where(total > 0, total, 1)
 
 
 def _blended(array: Any, share: Any) -> Any:
@@ -168,7 +170,7 @@ class _Mixup(Mix):
     def blend(self, x: Any, share: Any, places: Any) -> tuple[Any, Any]:
         if x.dtype.kind in "biu" and x.dtype != "uint8":
             raise DataError(f"mixup cannot blend {x.dtype} ids. Choose another input, with input=.")
-        return restored(_blended(as_floats(x), share), x), share
+        return cast_like(_blended(as_floats(x), share), x), share
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,6 @@ class _CutMix(Mix):
         full = jnp.array([x.shape[1:3]], jnp.float32)
         extents = jnp.sqrt(1 - share)[:, None] * full
         corners = places * full - extents / 2
-        boxes = jax.vmap(lambda *box: inside(x.shape[1:], *box))(corners, extents)
+        boxes = jax.vmap(lambda *box: box_mask(x.shape[1:], *box))(corners, extents)
         pasted = jnp.where(boxes.reshape(boxes.shape + (1,) * (x.ndim - 3)), jnp.roll(x, 1, 0), x)
         return pasted, 1 - boxes.mean((1, 2), jnp.float32)

@@ -4,32 +4,30 @@ import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
-from axonal.codecs.encoding import (
-    IMAGE,
-    Encoding,
-    as_encoding,
-    at_size,
-    of_images,
-)
+from axonal.codecs import compare
+from axonal.codecs.category import CategoryCodec
+from axonal.codecs.encoding import schema_of
+from axonal.codecs.image import ImageCodec
+from axonal.codecs.schema import IMAGE, Schema
 from axonal.core.errors import ConfigError, DataError, unknown
+from axonal.core.extras import require
 from axonal.core.options import pair, whole
-from axonal.data.batch import Array, Batch
-from axonal.data.dataset import Batches, Batching, Dataset, Share
+from axonal.data.batch import Array, Batch, each
+from axonal.data.dataset import Dataset
 from axonal.data.images import image_files
-from axonal.data.images.decoding import Decoder
+from axonal.data.source import Batches, Batching, Share, Splitting
 from axonal.data.sources.indexed import Indexed
-from axonal.data.splits import expand
+from axonal.data.splits import Ids, expand
 from axonal.data.tables import Columns
 from axonal.identity.digests import bytes_digest, digest
 
 _LONGEST_TASK = 8  # Images. Longer tasks cost less to hand out, and take longer to cancel.
 _KEPT_BYTES = 256 << 20
-_OF_TARGETS = ("target", "vocabularies", "sizes", "labels", "columns")
 
 
 def from_images(
@@ -39,6 +37,7 @@ def from_images(
     resize: int | Sequence[int] | None = None,
     resample: str | None = None,
     channels: int | None = None,
+    bits: int | None = None,
     encoding: Mapping[str, Any] | None = None,
     column: str | None = None,
     target: Columns | None = None,
@@ -62,6 +61,7 @@ def from_images(
             to. By default `size`, as it was given.
         resample: "bilinear", the default, "bicubic", "lanczos" or "nearest".
         channels: 3 for colour, the default, or 1 for grey.
+        bits: How many bits the camera uses in grey files of 16, if they do not declare it.
         encoding: That of a pretrained model's weights, a run or another dataset, to resize as it
             says and to number the classes as it does, if it has any.
         column: A table's column of paths. By default the encoding's, or "path".
@@ -73,12 +73,12 @@ def from_images(
         quiet: Count the files that were left out in the dataset's `report`, with no warning.
         **options: For a table, the options of `read_table`.
     """
-    chosen = {"resize": resize, "resample": resample, "channels": channels}
-    given = _settled(as_encoding(encoding), size, chosen)
+    image_options = {"resize": resize, "resample": resample, "channels": channels, "bits": bits}
+    schema = _with_image_options(schema_of(encoding), size, image_options)
     if image_files.is_table(source):
-        column = image_files.path_column(column, given)
-        files = image_files.in_table(source, given, column, root, options)
-        rows = _table_rows(source, Batch(column, target, weight), given, missing, quiet, options)
+        column = image_files.path_column(column, schema)
+        files = image_files.in_table(source, schema, column, root, options)
+        rows = _table_rows(source, Batch(column, target, weight), schema, missing, quiet, options)
     else:
         for_tables = {"column": column, "target": target, "weight": weight, "root": root} | options
         if wrong := [name for name, value in for_tables.items() if value is not None]:
@@ -87,114 +87,111 @@ def from_images(
                 "Leave it out, or pass a table with a column of paths."
             )
         files = image_files.find(source, classes=True, quiet=quiet)
-        rows = _folder_rows(files.labels, given)
-    return of_files(files, rows, threads, again=True)
+        rows = _folder_rows(files.labels, schema)
+    return of_files(files, rows, threads, reread=True)
 
 
 @dataclass(frozen=True)
-class Rows:
+class ImageRows:
     """What is known of some images without opening them.
 
     Attributes:
         table: The rows that the targets were read from, of which some may have been dropped.
     """
 
-    encoding: Encoding
+    schema: Schema
     y: Any = None
     weight: Any = None
     table: Indexed | None = None
 
 
-def of_files(files: image_files.Files, rows: Rows, threads: int | None, *, again: bool) -> Dataset:
-    """The dataset of files that have been found, and that may be read `again`."""
-    decoder, number = Decoder.checked(rows.encoding["images"]), len(files.paths)
+def of_files(
+    files: image_files.ImageFiles, rows: ImageRows, threads: int | None, *, reread: bool
+) -> Dataset:
+    """The dataset of these files. If they will be `reread`, their pixels are cached if they fit."""
+    require("PIL.Image", "images")
+    codec, number = rows.schema.images, len(files.paths)
+    assert codec
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    fits = number * decoder.size[0] * decoder.size[1] * decoder.channels <= _KEPT_BYTES
+    fits = number * codec.size[0] * codec.size[1] * codec.channels <= _KEPT_BYTES
     table = rows.table
     source = Images(
         Batch(np.arange(number), rows.y, rows.weight),
         table.ids if table else range(number),
         counts=table.counts if table else (("skipped_files", files.skipped),) * bool(files.skipped),
-        names=rows.encoding,
+        names=rows.schema,
         column=table.column if table else None,
         paths=files.paths,
-        decoder=decoder,
+        codec=codec,
         threads=whole("threads", (cores or 1) if threads is None else threads),
-        kept={} if again and fits else None,
+        cache={} if reread and fits else None,
     )
     return Dataset(source)
 
 
-def _settled(given: Encoding | None, size: Any, chosen: Mapping[str, Any]) -> Encoding:
-    """An encoding whose `images` hold the checked options."""
-    if given is None and size is None:
+def _with_image_options(schema: Schema | None, size: Any, chosen: Mapping[str, Any]) -> Schema:
+    """A schema whose `images` hold the checked options."""
+    if schema is None and size is None:
         raise ConfigError("from_images needs a size, as in from_images(folder, 224), or encoding=.")
-    if given is None:
-        given = of_images(pair("size", size), size, "bilinear", None)
-    elif not given["images"]:
+    schema = schema or Schema(IMAGE, images=ImageCodec.checked(size, size))
+    if schema.images is None:
         raise ConfigError(
             "this encoding is a table's, and says nothing of images.\n"
             "Pass that of an image model's weights, or a size in its place."
         )
-    elif size is not None:
-        given = at_size(given, pair("size", size))
-    images = given["images"] | {name: v for name, v in chosen.items() if v is not None}
-    return Encoding(given | {"images": images | asdict(Decoder.checked(images))})
+    codec = schema.images if size is None else schema.images.at_size(pair("size", size))
+    options = codec.save() | {name: value for name, value in chosen.items() if value is not None}
+    return replace(schema, images=ImageCodec.checked(**options))
 
 
-def _folder_rows(labels: list[str] | None, given: Encoding) -> Rows:
+def _folder_rows(labels: list[str] | None, schema: Schema) -> ImageRows:
     if labels is None:
-        return Rows(given)
-    if given["target"] is None:
-        own = of_images((1, 1), 1, "", sorted(set(labels)))
-        given = Encoding(given | {key: own[key] for key in _OF_TARGETS})
-    if given["labels"] != [given["target"]]:
+        return ImageRows(schema)
+    if schema.target is None:
+        schema = schema.with_classes(sorted(set(labels)))
+    if (classes := _classes(schema)) is None:
         raise ConfigError(
-            f"the encoding's target is {given['target']!r:.100}, which class folders cannot give.\n"
+            f"the encoding's target is {schema.target!r:.100}, which class folders cannot give.\n"
             "Pass a table of paths and targets, or a list of the paths alone."
         )
-    ids = {word: i for i, word in enumerate(given["vocabularies"][given["target"]])}
-    if (strange := next((label for label in labels if label not in ids), None)) is not None:
+    if (unseen := next((label for label in labels if label not in classes.ids), None)) is not None:
         raise DataError(
             f"a folder is not named after one of the encoding's classes: "
-            f"{unknown('class', strange, ids)}\n"
+            f"{unknown('class', unseen, classes.words)}\n"
             "Rename it or, to learn new classes, load the model with nn.pretrained(..., classes=n)."
         )
-    return Rows(given, np.array([ids[label] for label in labels], np.int32))
+    return ImageRows(schema, np.array([classes.ids[label] for label in labels], np.int32))
+
+
+def _classes(schema: Schema) -> CategoryCodec | None:
+    """The codec of the target, if that is one column of text."""
+    return schema.categories.get(schema.target) if isinstance(schema.target, str) else None
 
 
 def _table_rows(
-    source: Any, spec: Batch, given: Encoding, missing: str, quiet: bool, options: Mapping[str, Any]
-) -> Rows:
+    source: Any, spec: Batch, known: Schema, missing: str, quiet: bool, options: Mapping[str, Any]
+) -> ImageRows:
     """The targets and weights, which are read as by `from_table` with the paths as the feature."""
     from axonal.data.table.load import build, request
 
-    column, images = spec.x, given["images"] | {"column": spec.x}
+    assert known.images
+    column, images = spec.x, replace(known.images, column=spec.x)
     if spec.y is None and spec.weight is None:
-        return Rows(Encoding(given | {"images": images}))
-    trained = None if given["target"] is None else Encoding(_as_table(given, column, spec.y))
-    asked = request.Request.checked(spec, trained, missing, None, "keep", quiet)
-    read = build.rows(image_files.opened(source, given, column, options), asked, False, chosen=True)
-    encoding = read.encoding
-    assert encoding
-    rest = {
-        key: {name: value for name, value in encoding[key].items() if name != column}
-        for key in ("vocabularies", "sizes", "columns")
-    }
-    rest["dtypes"] = {name: dtype for name, dtype in encoding["dtypes"].items() if name != "x"}
-    own = {"features": IMAGE, "images": images}
-    return Rows(Encoding(encoding | rest | own), read.arrays.y, read.arrays.weight, read)
+        return ImageRows(replace(known, images=images))
+    trained = None if known.target is None else _as_table(known, column, spec.y)
+    asked = request.TableRequest.checked(spec, trained, missing, None, "keep", quiet)
+    read = build.rows(image_files.opened(source, known, column, options), asked, False, chosen=True)
+    assert read.schema
+    dtypes = {label: dtype for label, dtype in read.schema.dtypes.items() if label != "x"}
+    schema = replace(read.schema.narrowed(IMAGE, read.schema.target), dtypes=dtypes, images=images)
+    return ImageRows(schema, read.arrays.y, read.arrays.weight, read)
 
 
-def _as_table(encoding: Encoding, column: str, target: Any) -> dict[str, Any]:
-    """An encoding of images as that of their table. Its only label takes the name of `target`."""
-    table: dict[str, Any] = encoding | {"images": None}
-    if isinstance(target, str) and encoding["labels"] == [old := encoding["target"]]:
-        table |= {key: {target: encoding[key][old]} for key in ("vocabularies", "sizes", "columns")}
-        table |= {"target": target, "labels": [target]}
-    table["vocabularies"] = table["vocabularies"] | {column: []}
-    table["sizes"] = table["sizes"] | {column: 1}
-    return table | {"features": column}
+def _as_table(schema: Schema, column: str, target: Any) -> Schema:
+    """A schema of images as that of their table. Its only label takes the name of `target`."""
+    if isinstance(target, str) and (classes := _classes(schema)):
+        schema = schema.narrowed(IMAGE, target).with_codecs({target: classes})
+    return replace(schema, features=column, images=None).with_codecs({column: CategoryCodec([])})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -202,23 +199,51 @@ class Images(Indexed):
     """Examples whose `arrays` hold, in place of each input, its position among `paths`.
 
     Attributes:
-        kept: The pixels that have been decoded, by position, if all fit in memory.
+        cache: The pixels that have been decoded, by position, if all fit in memory.
     """
 
     paths: Sequence[str] = field(repr=False)
-    decoder: Decoder
+    codec: ImageCodec
     threads: int
-    kept: dict[int, Array] | None = field(repr=False)
+    cache: dict[int, Array] | None = field(repr=False)
+
+    def recoded(self, trained: Schema) -> Self:
+        assert self.names
+        schema = compare.adopted(trained, self.names)
+        old, new = self.names.categories, schema.categories
+        if self.arrays.y is None or old == new:
+            return self
+        if any(word not in new[name].ids for name in old for word in old[name].words):
+            return self  # A label that the training lacks has no id. The comparison tells of it.
+
+        def recode(names: str | list[str], ids: Array) -> Array:
+            columns = [names] if isinstance(names, str) else names
+            if columns[0] not in old:
+                return ids
+            pairs = zip(columns, ids.reshape(len(ids), -1).T, strict=True)
+            parts = [new[name].table_from(old[name])[part] for name, part in pairs]
+            return np.stack(parts, 1).reshape(ids.shape)
+
+        y = each(recode, Batch(schema.target), Batch(self.arrays.y)).x
+        return replace(self, arrays=self.arrays._replace(y=y), names=schema)
+
+    def divide(self, cut: Splitting) -> tuple[Ids, Ids]:
+        # Class folders always come sorted by class, and in no order that means anything.
+        in_folders = self.column is None and self.arrays.y is not None
+        if in_folders and cut.fraction and cut.seed is None and cut.stratify is None:
+            cut = replace(cut, stratify=True)
+        return super().divide(cut)
 
     def keys(self) -> Any:
-        return super().keys().append_column("path", [[shown(self.paths[i]) for i in self.ids]])
+        return super().keys().append_column("path", [[printable(self.paths[i]) for i in self.ids]])
 
     def checksum(self) -> str:
         files = [_file_digest(self.paths[id]) for id in expand(self.ids)]  # Their folder may move.
-        return digest(super().checksum(), files, asdict(self.decoder))
+        options = {name: value for name, value in self.codec.save().items() if name != "column"}
+        return digest(super().checksum(), files, options)
 
     def signature(self, batching: Batching) -> dict[str, Any]:
-        return {"image_shape": [*self.decoder.size, self.decoder.channels]}
+        return {"image_shape": [*self.codec.size, self.codec.channels]}
 
     def resident(self, batching: Batching) -> None:
         return None
@@ -228,38 +253,40 @@ class Images(Indexed):
         waiting: deque[tuple[Batch, list[Future[None]]]] = deque()
         try:
             for batch in super().batches(batching, epoch, start, share):
-                waiting.append(self._begun(pool, batch))
+                waiting.append(self._start_decoding(pool, batch))
                 # Later batches keep the threads busy while the first is finished and used.
                 if (len(waiting) - 1) * batching.size >= max(2 * self.threads, batching.size):
-                    yield _finished(*waiting.popleft())
+                    yield _wait_for(*waiting.popleft())
             while waiting:
-                yield _finished(*waiting.popleft())
+                yield _wait_for(*waiting.popleft())
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _begun(self, pool: ThreadPoolExecutor, batch: Batch) -> tuple[Batch, list[Future[None]]]:
+    def _start_decoding(
+        self, pool: ThreadPoolExecutor, batch: Batch
+    ) -> tuple[Batch, list[Future[None]]]:
         """A batch of pixels, and the tasks that fill it."""
-        pixels = np.empty((len(batch.x), *self.decoder.size, self.decoder.channels), np.uint8)
+        pixels = np.empty((len(batch.x), *self.codec.size, self.codec.channels), np.uint8)
 
-        ids, lacking = batch.x.tolist(), []
+        ids, uncached = batch.x.tolist(), []
         for row, id in enumerate(ids):
-            if self.kept and id in self.kept:
-                pixels[row] = self.kept[id]
+            if self.cache and id in self.cache:
+                pixels[row] = self.cache[id]
             else:
-                lacking.append(row)
+                uncached.append(row)
 
         def fill(rows: list[int]) -> None:
             for row in rows:
-                pixels[row] = image = self.decoder(self.paths[ids[row]])
-                if self.kept is not None:
-                    self.kept[ids[row]] = image
+                pixels[row] = image = self.codec.encode(self.paths[ids[row]])
+                if self.cache is not None:
+                    self.cache[ids[row]] = image
 
-        step = min(_LONGEST_TASK, max(1, len(lacking) // (2 * self.threads)))
-        tasks = [pool.submit(fill, lacking[i : i + step]) for i in range(0, len(lacking), step)]
+        step = min(_LONGEST_TASK, max(1, len(uncached) // (2 * self.threads)))
+        tasks = [pool.submit(fill, uncached[i : i + step]) for i in range(0, len(uncached), step)]
         return batch._replace(x=pixels), tasks
 
 
-def shown(path: str) -> str:
+def printable(path: str) -> str:
     """A path as valid text, which a file's name need not be."""
     return path.encode(errors="backslashreplace").decode()
 
@@ -272,7 +299,7 @@ def _file_digest(path: str) -> str | None:
         return None
 
 
-def _finished(batch: Batch, tasks: list[Future[None]]) -> Batch:
+def _wait_for(batch: Batch, tasks: list[Future[None]]) -> Batch:
     for task in tasks:
         task.result()
     return batch

@@ -19,7 +19,7 @@ _WORKING = " ".join(_WEEK[:5])
 _STEP = re.compile(r"([1-9]\d*)? *(\D+?)(-[A-Z]{3})?")  # The rows show pandas' anchor, as in W-SUN.
 _SECOND = 10**9
 _DAY = 86_400 * _SECOND
-_ONE_DAY, _ONE_MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
+_ONE_DAY = np.timedelta64(1, "D")
 # Each unit's own name, its size, and its other spellings, among them those of pandas.
 _UNITS: dict[str, tuple[Unit, int, str]] = {
     "year": ("month", 12, "yearly Y YS YE"),
@@ -49,22 +49,22 @@ class Frequency:
     days: str = _WORKING
 
     @classmethod
-    def of(cls, given: object) -> "Frequency":
+    def of(cls, value: object) -> "Frequency":
         """From a number, a duration, or text such as "15 minutes", "B" or "Sun Mon Tue"."""
-        if isinstance(given, timedelta | np.timedelta64):
-            if (size := int(np.timedelta64(given).astype("m8[ns]").astype(np.int64))) > 0:
+        if isinstance(value, timedelta | np.timedelta64):
+            if (size := int(np.timedelta64(value).astype("m8[ns]").astype(np.int64))) > 0:
                 return cls(size, "ns") if size % _DAY else cls(size // _DAY, "day")
-        elif isinstance(given, Real) and not isinstance(given, bool):
-            if 0 < float(given) < math.inf:
-                return cls(int(float(given)) if given % 1 == 0 else float(given), "number")
-        elif isinstance(given, str) and given.split() and set(given.split()) <= set(_WEEK):
-            return cls(1, "weekdays", " ".join(day for day in _WEEK if day in given))
-        elif isinstance(given, str) and (parts := _STEP.fullmatch(given)):
+        elif isinstance(value, Real) and not isinstance(value, bool):
+            if 0 < float(value) < math.inf:
+                return cls(int(float(value)) if value % 1 == 0 else float(value), "number")
+        elif isinstance(value, str) and value.split() and set(value.split()) <= set(_WEEK):
+            return cls(1, "weekdays", " ".join(day for day in _WEEK if day in value))
+        elif isinstance(value, str) and (parts := _STEP.fullmatch(value)):
             for name, (unit, size, others) in _UNITS.items():
                 if parts[2] in (name, f"{name}s", *others.split()):
                     return cls(int(parts[1] or 1) * size, unit)
         raise ConfigError(
-            f"frequency={given!r:.60} is not a step in time.\nWrite it as 'day', 'business day', "
+            f"frequency={value!r:.60} is not a step in time.\nWrite it as 'day', 'business day', "
             "'15 minutes' or 'month', or as a number if the times are numbers."
         )
 
@@ -83,7 +83,12 @@ class Frequency:
         return times.dtype.kind in ("iuf" if self.unit == "number" else "M")
 
     def steps(self, times: Array, clocks: Array) -> Array:
-        """The steps from each time to the next: NaN if one is on a day that has no rows."""
+        """The steps from each time to the next: NaN if one is on a day that has no rows.
+
+        Args:
+            times: `(rows,)`, in UTC if they have a zone.
+            clocks: `(rows,)`, the same moments in local time.
+        """
         if self.unit == "number":
             return np.round(np.diff(times).astype(np.float64) / self.count, 3)
         if self.unit == "ns":
@@ -95,37 +100,18 @@ class Frequency:
         between = np.busday_count(dates[:-1], dates[1:], self.days)
         return np.where(counted[:-1] & counted[1:], between / self.count, np.nan)
 
-    def after(self, clocks: Array, steps: Array, day: int | None) -> Array:
-        """What a clock shows so many steps later. Monthly rows may keep to one `day`."""
+    def after(self, clocks: Array, steps: Array) -> Array:
+        """What a clock shows so many steps later. Months have several rules: see `date_rules`."""
         ahead = steps * self.count
         if self.unit == "number":
             return np.asarray(clocks + ahead)
         if self.unit == "ns":
             return np.asarray(clocks + ahead.astype("m8[ns]").astype(np.diff(clocks[:0]).dtype))
-        dates = later = clocks.astype("M8[D]")
+        dates = clocks.astype("M8[D]")
         if self.unit == "day":
-            later = dates + ahead * _ONE_DAY
-        elif self.unit == "weekdays":
-            later = np.busday_offset(dates, ahead, "backward", self.days)
-        else:
-            month = dates.astype("M8[M]")
-            first, within = (
-                month + ahead * _ONE_MONTH,
-                (day - 1) * _ONE_DAY if day else dates - month,
-            )
-            later = np.minimum(first + _ONE_MONTH - _ONE_DAY, first + within)
+            return np.asarray(clocks + ahead * _ONE_DAY)
+        later = np.busday_offset(dates, ahead, "backward", self.days)
         return np.asarray(clocks + (later - dates) * (steps != 0))
-
-
-def day_of_month(clocks: Array) -> int | None:
-    """The day that dates keep to where their month has it; 31 also for the last working day."""
-    if clocks.dtype.kind != "M" or not clocks.size:
-        return None
-    dates, months = clocks.astype("M8[D]"), clocks.astype("M8[M]")
-    days, left = (dates - months).astype(int) + 1, ((months + _ONE_MONTH) - dates).astype(int) - 1
-    if left.any() and ((days == days.max()) | (left == 0)).all():
-        return int(days.max())
-    return 31 if (left < 4).all() else None
 
 
 def open_hours(step: Frequency | None, clocks: Array) -> list[int]:

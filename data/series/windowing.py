@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from axonal.core.errors import ConfigError, DataError, brief, lookup
 from axonal.core.extras import require
 from axonal.core.options import whole
 from axonal.data.batch import Array, Batch, count, each, place
-from axonal.data.dataset import Batching, Cut, Folding
-from axonal.data.folds import Pairs, walk_forward
+from axonal.data.folds import FoldIds, WindowTimes, walk_forward
 from axonal.data.series.frequency import Frequency
+from axonal.data.source import Batching, Folding, Splitting
 from axonal.data.sources.indexed import Indexed
 from axonal.data.splits import Ids, expand
 from axonal.identity.digests import array_digest, digest
@@ -63,9 +63,23 @@ class Window:
         return np.asarray(np.add(self.horizon or 0, origin), np.int32)
 
     @property
+    def reads_target(self) -> bool:
+        """Whether a target lies in the very row that the inputs end with."""
+        return self.horizon is not None and 0 in np.atleast_1d(self.horizon)
+
+    @property
     def span(self) -> int:
         """The rows from a window's first input to its last target."""
         return int(self.ahead.max()) + 1
+
+    @property
+    def origin(self) -> int:
+        """The row from which the first target is forecast, counted from the window's first."""
+        return 0 if self.per_step else self.length - 1
+
+    def rows_in_time(self, times: Array) -> WindowTimes:
+        """When a window is forecast from, and when its targets lie, given each row's time."""
+        return WindowTimes(times, self.origin, int(self.ahead.min()), int(self.ahead.max()))
 
     def offsets(self, name: str | None) -> Array:
         """The rows that an input reads, counted from the window's first."""
@@ -89,12 +103,12 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
-class Keys:
+class SeriesKeys:
     """What tells a table's rows apart, to label windows and forecasts with.
 
     Attributes:
         time: The name of the time column, and `group` that of the group column.
-        groups: Each row's position among the `titles`.
+        groups: Each row's position among the `group_names`.
         numbered: Whether the source has the titles as whole numbers.
         in_utc: Whether the times had a zone or offsets, and so are kept in UTC.
     """
@@ -102,7 +116,7 @@ class Keys:
     time: str | None = None
     group: str | None = None
     groups: Array = field(default_factory=lambda: np.empty(0, int))
-    titles: Sequence[str] = ()
+    group_names: Sequence[str] = ()
     numbered: bool = False
     zone: str | None = None
     in_utc: bool = False
@@ -110,7 +124,7 @@ class Keys:
     def column(self, times: Array) -> Any:
         """Times as an Arrow array, in their zone. With two axes, each row is a list."""
         pa = require("pyarrow", "tables")
-        flat = pa.array(times.ravel())
+        flat = pa.array(times.ravel())  # A masked time becomes a null.
         if zone := self.zone or ("UTC" if self.in_utc else None):
             flat = flat.cast(pa.timestamp(flat.type.unit, zone))
         return flat if times.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, times.shape[1])
@@ -119,9 +133,9 @@ class Keys:
         """The group of some rows, the `origin` of their windows, and the times of their targets."""
         pa, columns = require("pyarrow", "tables"), {}
         if self.group:
-            titles = pa.array(self.titles, pa.string())
-            titles = titles.cast(pa.int64()) if self.numbered else titles
-            columns[self.group] = titles.take(self.groups[rows])
+            group_names = pa.array(self.group_names, pa.string())
+            group_names = group_names.cast(pa.int64()) if self.numbered else group_names
+            columns[self.group] = group_names.take(self.groups[rows])
         time = self.time or "time" + "_" * (self.group == "time")
         columns["origin" + "_" * ("origin" in (self.group, time))] = self.column(origins)
         return pa.table(columns | ({} if targets is None else {time: self.column(targets)}))
@@ -140,7 +154,7 @@ class Windows(Indexed):
     stride: int = 1
     times: Array | None = None
     clocks: Array | None = None
-    labels: Keys = field(default_factory=Keys)
+    labels: SeriesKeys = field(default_factory=SeriesKeys)
 
     def checksum(self) -> str:
         window, starts = self.gather, array_digest(expand(self.ids).astype(np.int64))
@@ -170,19 +184,33 @@ class Windows(Indexed):
     def rows(self, ids: Ids) -> Ids:
         return covered(expand(ids), self.gather.span)
 
-    def deal(self, folding: Folding) -> Pairs:
-        times = np.arange(count(self.arrays)) if self.times is None else self.times
-        return walk_forward(expand(self.ids), times, self.gather.ahead, folding)
+    def targets(self) -> None:
+        return None
 
-    def divide(self, cut: Cut) -> tuple[Ids, Ids]:
+    def set_aside(self, parts: int) -> tuple[Self, Self]:
+        rest, part = self.divide(Splitting(1 - 1 / parts, None, None, None))
+        if not len(rest):
+            raise DataError(
+                f"{self.examples} windows are too few to set some aside for early stopping.\n"
+                "Use fewer folds, or leave out patience=."
+            )
+        return replace(self, ids=rest), replace(self, ids=part)
+
+    def deal(self, folding: Folding) -> FoldIds:
+        times = np.arange(count(self.arrays)) if self.times is None else self.times
+        return walk_forward(expand(self.ids), self.gather.rows_in_time(times), folding)
+
+    def divide(self, cut: Splitting) -> tuple[Ids, Ids]:
         if cut.stratify is not None:
             raise ConfigError("windows are split by time, since any other split leaks the future.")
         near, far = int(self.gather.ahead.min()), int(self.gather.ahead.max())
         nth = 0 if cut.fraction is None else min(cut.size(self.examples), self.examples - 1)
         if self.times is None and isinstance(self.ids, range):
             at = cut.size(0) if cut.fraction is None else self.ids[nth] + near
-            before = len(range(self.ids.start, at - far, self.ids.step))
             after = len(range(self.ids.start, at - near, self.ids.step))
+            origin = self.ids.start + after * self.ids.step + self.gather.origin
+            end = min(at, origin + 1) if cut.gap is None else at - cut.gap
+            before = len(range(self.ids.start, end - far, self.ids.step))
             return self.ids[:before], self.ids[after:]
         ids = expand(self.ids)
         times = np.arange(ids[-1] + far + 1) if self.times is None else self.times
@@ -196,7 +224,8 @@ class Windows(Indexed):
                 f"split(at={cut.at!r}) leaves one part without windows: their targets run from "
                 f"{first.min()} to {last.max()}.\nChoose a time between those."
             )
-        return ids[last < time], ids[first >= time]
+        later = ids[first >= time]
+        return self.gather.rows_in_time(times).before(ids, later, time, cut.gap), later
 
 
 def check_choices(duplicates: object, gaps: object, step: Frequency | None) -> None:

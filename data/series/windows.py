@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from axonal.codecs.encoding import as_encoding
+from axonal.codecs.encoding import schema_of
+from axonal.codecs.window import WindowCodec
 from axonal.core import frames
-from axonal.core.errors import ConfigError, DataError, warn
+from axonal.core.errors import ConfigError, DataError
 from axonal.core.options import whole
 from axonal.data.batch import Array, Batch, as_array, as_batch, count, each
 from axonal.data.dataset import Dataset
@@ -53,8 +54,8 @@ def windows(
             `y` an axis for them, and None gives windows without targets, to forecast from.
             "auto" is the encoding's, or else 1.
         features: Columns as in `from_table`, or positions in an array; by default all but the
-            time, group, static and excluded ones. An input that is just the group column comes
-            once per window.
+            time, group, static and excluded ones, and with a horizon of 0 the target. An input that
+            is just the group column comes once per window.
         target: The same, or an array as long as the series; by default the features.
         time: The column of dates or numbers that orders the rows. False keeps them as they come,
             whatever their dates.
@@ -72,9 +73,10 @@ def windows(
         frequency: The step between rows, such as "day", "business day", "15 minutes" or a number.
         gaps: For windows over missing rows: "raise", "warn", "keep" them silently, "drop" them,
             or "fill" the gap with the row before it. The default is "raise" with a `frequency`.
-            Without one it is "warn", and a gap is a step far longer than usual.
+            Without one it is "drop", and the rows' usual step shows the gaps.
         encoding: As in `from_table`. It also gives every option above but `stride`.
-        missing: As in `from_table`; "drop" leaves out each window that needs a missing value.
+        missing: As in `from_table`; "drop" leaves out each window that needs a missing value, and
+            "fill" repeats the group's last number.
         fill: As in `from_table`.
         unseen: As in `from_table`.
         quiet: As in `from_table`; it covers repeated rows and short groups too.
@@ -85,11 +87,12 @@ def windows(
         >>> batch.x.tolist(), batch.y.tolist()
         ([[0, 1, 2], [1, 2, 3]], [3, 4])
     """
-    trained = as_encoding(encoding)
-    form = (trained and trained["windows"]) or {}
-    window, stride = _window(length, horizon, per_step, form), whole("stride", stride)
-    duplicates = form.get("duplicates", "raise") if duplicates is None else duplicates
-    step, gaps = _step(frequency, gaps, form)
+    trained = schema_of(encoding)
+    codec = trained.windows if trained else None
+    window, stride = _window(length, horizon, per_step, codec), whole("stride", stride)
+    if duplicates is None:
+        duplicates = codec.duplicates if codec else "raise"
+    step, gaps = _step(frequency, gaps, codec)
     check_choices(duplicates, gaps, step)
     for option, key in (("time", None if time is False else time), ("group", group)):
         if not isinstance(key, str | None):
@@ -102,52 +105,52 @@ def windows(
                 "windows over an array take only features, target, stride and per_step.\n"
                 "For the other options, pass a table or a dict of columns."
             )
-        if (
-            frames.has_time_index(source)
-            and time is None
-            and not source.index.is_monotonic_increasing
-        ):
-            warn(
-                "The series is not in the order of its dates, and windows take it as it comes.\n"
-                "Pass series.sort_index(), or time=False to keep its order."
-            )
+        if frames.has_time_index(source) and time is None:
+            source, target = _in_order_of_time(source, target)
         return Dataset(_over_arrays(source, window, stride, features, target))
 
     from axonal.data.series.table import series_rows
     from axonal.data.series.table import windows as tables
-    from axonal.data.table.load import inputs, request
+    from axonal.data.table.load import default_features, inputs, loader, request
     from axonal.data.table.read import fragments, sources
 
-    reading = fragments.Options.checked(options, inspect.signature(windows).parameters)
-    table = sources.opened(source, request.with_encoding(reading, trained))
-    given = None
+    reading = fragments.ReadOptions.checked(options, inspect.signature(windows).parameters)
+    table = sources.opened(source, request.as_trained(reading, trained))
+    columns = None
     if trained is not None:
         if extras:
             raise ConfigError("an encoding gives static, future, calendar and exclude. Omit them.")
-        target = trained["target"] if target is None else target
-        target = trained["features"] if target is None else target
+        target = trained.target if target is None else target
+        target = trained.features if target is None else target
         time, group = tables.keys_as_trained(table, trained, time, group)
     else:
         chosen, keys = features is not None, [key for key in (time, group) if key]
         if chosen and exclude:
             raise ConfigError("exclude= applies to the default features, not to features=.")
         if not chosen:
-            features = inputs.other_columns(table, Batch(keys or None, static), exclude)
-        given = inputs.Inputs.checked(features, chosen, static, future, bool(calendar))
-        features = given.columns()
-    _check_times(window, time, step, future or form.get("future"), calendar or form.get("calendar"))
+            taken = Batch(keys or None, static, target if window.reads_target else None)
+            features = default_features.other_columns(table, taken, exclude)
+        columns = inputs.InputColumns.checked(features, chosen, static, future, bool(calendar))
+        features = loader.columns_of(columns.features, columns.static, columns.future)
+    _check_times(
+        window, time, step, codec.future if codec else future, codec.calendar if codec else calendar
+    )
     spec = Batch(features, None if window.horizon is None else target)
-    asked = request.Request.checked(spec, trained, missing, fill, unseen, quiet)
-    series = series_rows.Series(time, group, stride, duplicates, gaps, step)
-    return Dataset(tables.windows(table, asked, window, series, given, calendar))
+    asked = request.TableRequest.checked(spec, trained, missing, fill, unseen, quiet)
+    series = series_rows.SeriesOptions(time, group, stride, duplicates, gaps, step, codec)
+    return Dataset(tables.windows(table, asked, window, series, columns, calendar))
 
 
-def _step(given: object, gaps: str | None, form: Mapping[str, Any]) -> tuple[Frequency | None, str]:
-    """The stated frequency and what to do at a gap, with the defaults from an encoding's `form`."""
-    given = form.get("frequency") if given is None else given
-    step = None if given is None else Frequency.of(given)
+def _step(
+    frequency: object, gaps: str | None, codec: WindowCodec | None
+) -> tuple[Frequency | None, str]:
+    """The stated frequency and what to do at a gap, by default as in an encoding's `codec`."""
+    trained_frequency = codec.frequency if codec else None
+    frequency = trained_frequency if frequency is None else frequency
+    step = None if frequency is None else Frequency.of(frequency)
     if gaps is None:
-        gaps = form.get("gaps", "raise" if step and "frequency" not in form else "warn")
+        usual = (codec.gaps or "warn") if codec else "drop"  # An encoding leaves out "warn".
+        gaps = "raise" if step and not trained_frequency and usual in ("warn", "drop") else usual
     return step, gaps
 
 
@@ -163,20 +166,55 @@ def _check_times(window: Window, time: object, step: object, future: Any, calend
         raise ConfigError("a horizon of 0 is not in the future. List those columns in features=.")
 
 
-def _window(length: int | None, horizon: Any, per_step: bool, form: Mapping[str, Any]) -> Window:
-    """The window of the options that were given, with the others from an encoding's `form`."""
-    if length is None and not form:
-        raise ConfigError("windows needs length=, or the encoding of windows that were trained on.")
-    if isinstance(horizon, str) and horizon == "auto":
-        horizon = form.get("horizon", 1)
-    per_step = per_step or (form.get("per_step", False) and isinstance(horizon, int))
-    return Window.checked(form["length"] if length is None else length, horizon, per_step)
+def _window(length: int | None, horizon: Any, per_step: bool, codec: WindowCodec | None) -> Window:
+    """The window of the options that were given, with the others from an encoding's `codec`."""
+    is_auto = isinstance(horizon, str) and horizon == "auto"
+    if codec is None:
+        if length is None:
+            raise ConfigError(
+                "windows needs length=, or the encoding of windows that were trained on."
+            )
+        return Window.checked(length, 1 if is_auto else horizon, per_step)
+    horizon = codec.horizon if is_auto else horizon
+    per_step = per_step or (codec.per_step and isinstance(horizon, int))
+    return Window.checked(codec.length if length is None else length, horizon, per_step)
 
 
 def _is_table(source: Any) -> bool:
     first = source[0] if isinstance(source, list | tuple) and source else source
     records = first is not source and isinstance(first, Mapping)
     return frames.is_frame(source) or records or isinstance(first, str | os.PathLike)
+
+
+def _in_order_of_time(series: Any, target: Any) -> tuple[Any, Any]:
+    """A pandas series sorted by its dates, and an array of targets in the same order."""
+    if series.index.is_monotonic_increasing:
+        return series, target
+    if not series.index.is_unique or series.index.hasnans:
+        raise DataError(
+            "the series is not in the order of its dates, and some of them repeat or are missing.\n"
+            "Pass a table with time= and group=, or time=False to keep its order."
+        )
+    order = series.index.argsort()
+    has_rows = getattr(target, "shape", ())[:1] == order.shape
+    return series.iloc[order], np.asarray(target)[order] if has_rows else target
+
+
+def _other_features(series: Array | dict[str, Array], target: Any) -> Any:
+    """The positions or names that are not the target's."""
+    chosen = [
+        np.ravel(part) for part in (target.values() if isinstance(target, Mapping) else [target])
+    ]
+    if isinstance(series, dict):
+        others: list[Any] = [name for name in series if name not in np.concatenate(chosen)]
+    else:
+        others = np.delete(np.arange(series.shape[1]), np.concatenate(chosen)).tolist()
+    if not others:
+        raise ConfigError(
+            "with a horizon of 0 the target cannot be an input, and no other column is left.\n"
+            "To forecast, use horizon=1. To reconstruct the inputs, leave out target=."
+        )
+    return others
 
 
 def _over_arrays(source: Any, window: Window, stride: int, features: Any, target: Any) -> Windows:
@@ -188,6 +226,8 @@ def _over_arrays(source: Any, window: Window, stride: int, features: Any, target
         y = as_array(target, "target")
     else:
         y = x if target is None else _select(series, target, "target")
+        if window.reads_target and target is not None and features is None:
+            x = _select(series, _other_features(series, target), "features")
     arrays = each(native, as_batch(x, y))
     if (rows := count(arrays)) < window.span:
         raise DataError(

@@ -22,10 +22,10 @@ def read_array(path: str | os.PathLike[str], *, stream: bool = False) -> Array:
     path = Path(path).expanduser()
     try:
         with path.open("rb") as raw:
-            packed = raw.read(2) == b"\x1f\x8b"
-        if packed and stream:
+            is_gzipped = raw.read(2) == b"\x1f\x8b"
+        if is_gzipped and stream:
             raise DataError(f"{path} is gzipped, so it cannot be streamed. Unpack it first.")
-        with gzip.open(path) if packed else path.open("rb") as file:
+        with gzip.open(path) if is_gzipped else path.open("rb") as file:
             magic = file.read(4)
             if magic == b"\x93NUM":
                 file.seek(0)
@@ -40,9 +40,9 @@ def read_array(path: str | os.PathLike[str], *, stream: bool = False) -> Array:
             dtype = np.dtype(_IDX_TYPES[magic[2]])
             shape = tuple(map(int, np.frombuffer(file.read(4 * magic[3]), ">u4", magic[3])))
             body, offset = b"" if stream else file.read(), 4 + 4 * len(shape)
-        found = path.stat().st_size - offset if stream else len(body)
-        if found != (expected := math.prod(shape) * dtype.itemsize):
-            raise ValueError(f"the shape {shape} takes {expected:,} bytes, found {found:,}")
+        size = path.stat().st_size - offset if stream else len(body)
+        if size != (expected := math.prod(shape) * dtype.itemsize):
+            raise ValueError(f"the shape {shape} takes {expected:,} bytes, found {size:,}")
         if stream:
             return np.memmap(path, dtype, "r", offset, shape)
         return np.frombuffer(body, dtype).reshape(shape).astype(dtype.newbyteorder("="))

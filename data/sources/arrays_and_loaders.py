@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from axonal.codecs import compare
-from axonal.codecs.encoding import Encoding, of_names
+from axonal.codecs.schema import Schema, Selection
 from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.guidance import guided
 from axonal.data.batch import Array, as_batch, count, each, from_item, portion, take
-from axonal.data.dataset import Batches, Batching, Cut, Dataset, Share, Source
+from axonal.data.dataset import Dataset
+from axonal.data.source import Batches, Batching, Share, Source, Splitting
 from axonal.data.sources.indexed import Indexed
 from axonal.data.sources.memory_maps import memory_map
 
@@ -50,13 +51,13 @@ def from_arrays(x: Any, y: Any = None, weight: Any = None) -> Dataset:
     return Dataset(Indexed(arrays, range(count(arrays)), names=_names((x, y))))
 
 
-def _names(batch: object) -> Encoding | None:
-    """The encoding of `(x, y)`, if `x` has named columns."""
+def _names(batch: object) -> Schema | None:
+    """The schema of `(x, y)`, if `x` has named columns."""
     x, y, *_ = (*batch, None, None) if isinstance(batch, tuple | list) else (batch, None)
-    return of_names(features, _columns(y)) if (features := _columns(x)) else None
+    return Schema(features, _columns(y)) if (features := _columns(x)) else None
 
 
-def _columns(value: object) -> object:
+def _columns(value: object) -> Selection:
     """The column names of a dataframe, or of each one in a dict."""
     if isinstance(value, Mapping):
         return {
@@ -92,10 +93,10 @@ def from_generator(factory: Callable[[], Iterable[Any]], *, iid: bool = False) -
             "A list or loader of batches can go straight to fit."
         )
     if not inspect.isgeneratorfunction(factory):
-        made = factory()
+        batches = factory()
         # Python's own iterators never restart; a loader's may.
-        ours = type(made).__module__ in ("builtins", "itertools")
-        if ours and isinstance(made, Iterator) and made is factory():
+        is_builtin = type(batches).__module__ in ("builtins", "itertools")
+        if is_builtin and isinstance(batches, Iterator) and batches is factory():
             raise DataError(f"the factory returns the same iterator every time: {_ONE_SHOT}")
     return Dataset(Generated(factory, iid=iid))
 
@@ -142,7 +143,7 @@ class Generated(Source):
 
     factory: Callable[[], Iterable[Any]]
     length: int | None = None
-    names: Encoding | None = None
+    names: Schema | None = None
     iid: bool = False
 
     @property
@@ -154,17 +155,17 @@ class Generated(Source):
         return self.iid
 
     @property
-    def encoding(self) -> Encoding | None:
+    def schema(self) -> Schema | None:
         return self.names
 
     def steps(self, batching: Batching) -> int | None:
         return self.length
 
     def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
-        made = self.factory()
-        if not isinstance(made, Iterable):
-            raise DataError(f"the factory must yield batches, but returned {made!r:.60}.")
-        items, step, first = iter(made), 0, None
+        batches = self.factory()
+        if not isinstance(batches, Iterable):
+            raise DataError(f"the factory must yield batches, but returned {batches!r:.60}.")
+        items, step, first = iter(batches), 0, None
         try:
             for item in items:
                 batch = from_item(item, f"batch {step}: ")
@@ -173,7 +174,7 @@ class Generated(Source):
                 if names := _names(item):
                     compare.check(first := first or names, names, f"batch {step}", _SAME_COLUMNS)
                 if step >= start:
-                    yield each(_own, take(batch, portion(rows, share)))
+                    yield each(_copy, take(batch, portion(rows, share)))
                 step += 1
         finally:
             if close := getattr(items, "close", None):
@@ -184,10 +185,10 @@ class Generated(Source):
                 "It must start afresh, with at least one batch, each time that it is read."
             )
 
-    def split(self, cut: Cut) -> NoReturn:
+    def split(self, cut: Splitting) -> NoReturn:
         raise ConfigError("cannot split a generator or loader. Make one for each part.")
 
 
-def _own(array: Array) -> Array:
+def _copy(array: Array) -> Array:
     # A generator may refill its buffer while this batch still waits in a queue.
     return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from axonal.data.batch import Array, Batch, each, leaves, take
-from axonal.data.dataset import Batching
+from axonal.data.source import Batching
 from axonal.data.splits import Ids, expand
 from axonal.identity.digests import as_bytes, bytes_digest, digest
 

@@ -1,7 +1,7 @@
 """Sequences of unequal length, padded to one of a few lengths."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.options import whole
 from axonal.data.batch import Array, Batch, as_array, as_batch, checksum, portion, take
-from axonal.data.dataset import Batches, Batching, Cut, Dataset, Folding, Share, Source
-from axonal.data.folds import deal
-from axonal.data.splits import divide, expand, need_both, row_keys
+from axonal.data.dataset import Dataset
+from axonal.data.source import Batches, Batching, Share
+from axonal.data.sources.indexed import Indexed
+from axonal.data.splits import expand
 from axonal.identity.digests import digest
 
 
@@ -46,21 +47,22 @@ def from_sequences(
     values, lengths = _flatten(sequences, "sequences")
     steps = None
     if per_step:
-        steps, own = _flatten(y, "y")
-        as_batch(lengths, own)
-        if (odd := np.flatnonzero(own != lengths)).size:
+        steps, target_lengths = _flatten(y, "y")
+        as_batch(lengths, target_lengths)
+        if (bad := np.flatnonzero(target_lengths != lengths)).size:
             raise DataError(
-                f"sequence {odd[0]} has {lengths[odd[0]]} steps but {own[odd[0]]} targets.\n"
-                "With per_step=True, give one target for each step."
+                f"sequence {bad[0]} has {lengths[bad[0]]} steps but {target_lengths[bad[0]]} "
+                "targets.\nWith per_step=True, give one target for each step."
             )
     elif isinstance(y, list | tuple) and len({np.shape(target) for target in y}) > 1:
         raise DataError("the targets differ in length. For one at each step, pass per_step=True.")
     rows = as_batch(lengths, None if per_step else y, weight)
     if per_step and weight is not None and np.ndim(rows.weight) != 1:
         raise DataError("with per_step=True, weight must hold one number for each sequence.")
-    starts, ids = np.cumsum(lengths) - lengths, np.arange(len(lengths))
+    ids = np.arange(len(lengths))
+    edges = _edges(lengths, buckets)
     return Dataset(
-        Sequences(values, steps, starts, rows, ids, _edges(lengths, buckets), name, mask)
+        Sequences(rows, ids, values=values, step_targets=steps, edges=edges, name=name, mask=mask)
     )
 
 
@@ -95,48 +97,36 @@ def _edges(lengths: Array, buckets: Any) -> Array:
     return edges
 
 
-@dataclass(frozen=True, eq=False)
-class Sequences(Source):
-    """Sequences stored end to end. `rows` holds each one's length, target and weight."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sequences(Indexed):
+    """Sequences stored end to end. `arrays` holds each one's length, target and weight."""
 
     values: Array
     step_targets: Array | None
-    starts: Array
-    rows: Batch
-    ids: Array
     edges: Array
     name: str
     mask: str
 
-    @property
-    def examples(self) -> int:
-        return len(self.ids)
+    @cached_property
+    def starts(self) -> Array:
+        return np.asarray(np.cumsum(self.arrays.x) - self.arrays.x)
 
     @cached_property
     def bucket(self) -> Array:
-        return np.asarray(np.searchsorted(self.edges, self.rows.x))
+        return np.asarray(np.searchsorted(self.edges, self.arrays.x))
 
     def signature(self, batching: Batching) -> dict[str, Any]:
         return {"buckets": self.edges.tolist()}
 
-    def keys(self) -> Any:
-        return row_keys(self.ids)
-
     def checksum(self) -> str:
-        steps = Batch(self.values, self.step_targets)
-        return digest(checksum(steps), checksum(self.rows), self.ids.tolist(), self.name, self.mask)
+        steps, ids = Batch(self.values, self.step_targets), expand(self.ids).tolist()
+        return digest(checksum(steps), checksum(self.arrays), ids, self.name, self.mask)
 
-    def split(self, cut: Cut) -> tuple["Sequences", "Sequences"]:
-        first, rest = divide(self.ids, self.rows.y, cut)
-        need_both(len(first), len(rest), cut)
-        return replace(self, ids=expand(first)), replace(self, ids=expand(rest))
-
-    def folds(self, folding: Folding) -> list[tuple["Sequences", "Sequences"]]:
-        pairs = deal(self.ids, self.rows.y, folding)
-        return [(replace(self, ids=first), replace(self, ids=rest)) for first, rest in pairs]
+    def resident(self, batching: Batching) -> None:
+        return None
 
     def batches(self, batching: Batching, epoch: int, start: int, share: Share) -> Batches:
-        order = self.ids
+        order = expand(self.ids)
         if batching.seed is not None:
             # The short batch is drawn first, so that dropping it favours no length.
             random, full = batching.random(epoch), len(order) - len(order) % batching.size
@@ -148,7 +138,7 @@ class Sequences(Source):
             yield self._pad(ids[portion(len(ids), share)], self.edges[self.bucket[ids].max()])
 
     def _pad(self, ids: Array, length: int) -> Batch:
-        lengths, y, weight = take(self.rows, ids)
+        lengths, y, weight = take(self.arrays, ids)
         real = np.arange(length) < lengths[:, None]
         steps = (self.starts[ids, None] + np.arange(length))[real]
 

@@ -10,34 +10,12 @@ import griffe
 
 from axonal import nn
 
-# Members that Axonal's own packages share, and that are no promise to users.
-INTERNAL = {
-    "Dataset": (
-        "source",
-        "resident",
-        "signature",
-        "batch_rows",
-        "checksum",
-        "makes_batches",
-        "host_code",
-        "plain_encoding",
-        "unseen",
-    ),
-    "Model": ("boundary",),
-    "Composite": ("members",),
-    "TrainState": ("provenance", "with_provenance", "seed"),
-    "Trainer": ("runner",),
-    "Event": ("progress", "describe"),
-}
-
 
 class Options(griffe.Extension):
     """Gives each dataclass its real signature, and its bases' descriptions of those options."""
 
     def on_class_members(self, *, cls, **_):
         real = griffe.dynamic_import(cls.path)
-        for name in INTERNAL.get(cls.name, ()):
-            cls.del_member(name)
         if issubclass(real, nn.Layer) and real not in (nn.Layer, nn.Composite):
             # A layer is used through its options; its methods are how it works.
             for name, member in list(cls.members.items()):

@@ -1,4 +1,4 @@
-// The activations that can follow a product, each with its gradient.
+// The activations that can follow a GEMM, each with its gradient.
 #pragma once
 
 #include "functions.h"
@@ -17,12 +17,12 @@ struct Identity {
 };
 
 struct Relu {
-  static Vector forward(Vector x) { return larger(Vector{}, x); }
+  static Vector forward(Vector x) { return max(Vector{}, x); }
   static Vector backward(Vector x, Vector grad) { return x > 0 ? grad : Vector{}; }
 };
 
 struct Relu6 {
-  static Vector forward(Vector x) { return smaller(splat(6), Relu::forward(x)); }
+  static Vector forward(Vector x) { return min(splat(6), Relu::forward(x)); }
   static Vector backward(Vector x, Vector grad) {
     return Relu::backward(x, x < 6 ? grad : Vector{});
   }
@@ -42,16 +42,16 @@ struct TanhGelu {
   static Vector gate(Vector x) { return sigmoid(x * (kLinear + kCubic * x * x)); }
   static Vector forward(Vector x) { return x * gate(x); }
   static Vector backward(Vector x, Vector grad) {
-    const Vector open = gate(x);
-    return grad * (open + x * open * (1 - open) * (kLinear + 3 * kCubic * x * x));
+    const Vector s = gate(x);
+    return grad * (s + x * s * (1 - s) * (kLinear + 3 * kCubic * x * x));
   }
 };
 
 struct Silu {
   static Vector forward(Vector x) { return x * sigmoid(x); }
   static Vector backward(Vector x, Vector grad) {
-    const Vector open = sigmoid(x);
-    return grad * (open + x * open * (1 - open));
+    const Vector s = sigmoid(x);
+    return grad * (s + x * s * (1 - s));
   }
 };
 

@@ -5,9 +5,9 @@
 
 namespace axonal::INSTRUCTION_SET {
 
-// `exp(x)` as `power * (1 + rest)`, for `x` from -87 to 88.
+// `exp(x)` as `power * (1 + fraction)`, for `x` from -87 to 88.
 struct Exponential {
-  Vector power, rest;
+  Vector power, fraction;
 };
 
 inline Exponential exponential(Vector x) {
@@ -23,16 +23,16 @@ inline Exponential exponential(Vector x) {
 
 // It gives 0 below -87, and stops growing at 88.
 inline Vector exp(Vector x) {
-  const auto [power, rest] = exponential(smaller(splat(88), x));
-  return x < -87 ? Vector{} : power * rest + power;
+  const auto [power, fraction] = exponential(min(splat(88), x));
+  return x < -87 ? Vector{} : power * fraction + power;
 }
 
 inline Vector sigmoid(Vector x) { return 1 / (1 + exp(-x)); }
 
 inline Vector tanh(Vector x) {
-  const auto [power, rest] = exponential(larger(splat(-20), smaller(splat(20), x + x)));
-  const Vector less_one = power * rest + (power - 1);
-  return less_one / (less_one + 2);
+  const auto [power, fraction] = exponential(max(splat(-20), min(splat(20), x + x)));
+  const Vector expm1 = power * fraction + (power - 1);
+  return expm1 / (expm1 + 2);
 }
 
 struct Normal {
@@ -45,7 +45,7 @@ struct Normal {
 // rounding `x` costs. nn/kernels/xla/gelu.py has the same terms.
 inline Normal normal(Vector x) {
   const Vector density = exp(x * x * -0.5F) * 0.398942280F;
-  const Vector t = 1 / (1 + 0.295F * larger(-x, x));
+  const Vector t = 1 / (1 + 0.295F * max(-x, x));
   Vector series = t * 0.093641999F - 0.433918507F;
   for (const float term :
        {0.624630772F, -0.229339425F, 0.371534175F, 0.232098141F, 0.299942196F, 0.294724803F}) {

@@ -1,47 +1,59 @@
-// Vectors of `kLanes` floats. Where a function takes a count, it uses at most so many lanes.
+// Vectors of `kLanes` floats. Where a function takes a count, it uses at most that many lanes.
 #pragma once
 
 namespace axonal::INSTRUCTION_SET {
 
-using Integers = std::int32_t __attribute__((vector_size(sizeof(Vector))));
+using IntVector = std::int32_t __attribute__((vector_size(sizeof(Vector))));
 using Unaligned [[gnu::aligned(4)]] = Vector;
-using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+using ByteVector = std::uint8_t __attribute__((vector_size(kLanes)));
 
 static_assert(alignof(Unaligned) == 4);
 
-constexpr Index kLine = 16;  // Floats in a line of the cache.
+constexpr Index kCacheLine = 16;  // Floats in a line of the cache.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 inline Vector splat(float value) { return value - Vector{}; }
 
-// The lanes that are not loaded hold 0.
-inline Vector load(const float* from, Index count = kLanes) {
-  if (count < kLanes) return load_some(from, count);
-  return *reinterpret_cast<const Unaligned*>(from);
+// The lanes that are not loaded hold 0. No alignment is needed.
+inline Vector load(const float* src, Index count = kLanes) {
+  assert(count > 0);
+  if (count < kLanes) return load_partial(src, count);
+  return *reinterpret_cast<const Unaligned*>(src);
 }
 
-inline void store(float* to, Vector value, Index count = kLanes) {
-  if (count < kLanes) return store_some(to, value, count);
-  *reinterpret_cast<Unaligned*>(to) = value;
+// The same from weights in int8 or bfloat16.
+template <typename Narrow>
+Vector load(const Narrow* src, Index count = kLanes) {
+  assert(count > 0);
+  if (count >= kLanes) return widen(src);
+  Narrow padded[kLanes] = {};
+  std::memcpy(padded, src, count * sizeof(Narrow));
+  return widen(padded);
 }
 
-inline Vector load_or(float otherwise, const float* array, Index at, Index count) {
-  return array != nullptr ? load(array + at, count) : splat(otherwise);
+inline void store(float* dst, Vector value, Index count = kLanes) {
+  assert(count > 0);
+  if (count < kLanes) return store_partial(dst, value, count);
+  *reinterpret_cast<Unaligned*>(dst) = value;
 }
 
-inline void add_to(float* to, Vector value, Index count = kLanes) {
-  store(to, load(to, count) + value, count);
+inline Vector load_or(float fallback, const float* array, Index at, Index count) {
+  return array != nullptr ? load(array + at, count) : splat(fallback);
 }
 
-inline Integers load_bytes(const std::uint8_t* from, Index count) {
-  Bytes bytes{};
-  count < kLanes ? std::memcpy(&bytes, from, count) : std::memcpy(&bytes, from, kLanes);
-  return __builtin_convertvector(bytes, Integers);
+inline void add_to(float* dst, Vector value, Index count = kLanes) {
+  store(dst, load(dst, count) + value, count);
 }
 
-inline void store_bytes(std::uint8_t* to, Integers values, Index count) {
-  const Bytes bytes = __builtin_convertvector(values, Bytes);
-  count < kLanes ? std::memcpy(to, &bytes, count) : std::memcpy(to, &bytes, kLanes);
+inline IntVector load_bytes(const std::uint8_t* src, Index count) {
+  ByteVector bytes{};
+  count < kLanes ? std::memcpy(&bytes, src, count) : std::memcpy(&bytes, src, kLanes);
+  return __builtin_convertvector(bytes, IntVector);
+}
+
+inline void store_bytes(std::uint8_t* dst, IntVector values, Index count) {
+  const ByteVector bytes = __builtin_convertvector(values, ByteVector);
+  count < kLanes ? std::memcpy(dst, &bytes, count) : std::memcpy(dst, &bytes, kLanes);
 }
 
 using AllLanes = std::integral_constant<Index, kLanes>;
@@ -50,6 +62,7 @@ using AllLanes = std::integral_constant<Index, kLanes>;
 // constant, so that the compiler drops the checks on it.
 template <typename Body>
 [[gnu::always_inline]] inline void each_vector(Index start, Index end, Body body) {
+  assert(start <= end);
   for (; start + kLanes <= end; start += kLanes) body(start, AllLanes{});
   if (start < end) body(start, end - start);
 }
@@ -58,7 +71,7 @@ template <typename Body>
 // are added pairwise, since one long float32 sum would round away the terms that follow a large
 // one.
 template <typename Term>
-[[gnu::always_inline]] inline auto sum_vectors(Index start, Index end, Term term) {
+[[gnu::always_inline]] inline auto pairwise_sum(Index start, Index end, Term term) {
   constexpr Index kBlock = 16 * kLanes;
   using Sum = decltype(term(start, kLanes));
   Sum pending[64];  // A sum for each set bit in the number of finished blocks.
@@ -76,23 +89,29 @@ template <typename Term>
   return sum;
 }
 
-inline void copy(float* to, const float* from, Index count) {
-  std::memcpy(to, from, count * sizeof(float));
+// Asks for some values from memory, which need not lie within an array.
+template <typename Value>
+[[gnu::always_inline]] inline void prefetch(const Value* start, Index count) {
+  for (Index i = 0; i < count; i += 64 / sizeof(Value)) __builtin_prefetch(start + i, 0, 2);
 }
 
-inline void clear(float* to, Index count) { std::memset(to, 0, count * sizeof(float)); }
+inline void copy(float* dst, const float* src, Index count) {
+  std::memcpy(dst, src, count * sizeof(float));
+}
 
-using EachLane = std::make_integer_sequence<int, kLanes>;
+inline void clear(float* dst, Index count) { std::memset(dst, 0, count * sizeof(float)); }
+
+using LaneIndices = std::make_integer_sequence<int, kLanes>;
 
 template <int... lane>
-Vector numbered(std::integer_sequence<int, lane...>) {
+Vector iota(std::integer_sequence<int, lane...>) {
   return Vector{lane...};
 }
 
-// `value` in the first lanes, and `otherwise` in the rest.
-inline Vector first_of(Vector value, Index count, float otherwise = 0) {
+// `value` in the first lanes, and `fallback` in the rest.
+inline Vector mask_tail(Vector value, Index count, float fallback = 0) {
   if (count >= kLanes) return value;
-  return numbered(EachLane{}) < static_cast<float>(count) ? value : splat(otherwise);
+  return iota(LaneIndices{}) < static_cast<float>(count) ? value : splat(fallback);
 }
 
 // The lanes of `a` and `b` in turn, starting at the lane `start` of each.
@@ -101,25 +120,25 @@ Vector interleave(Vector a, Vector b, std::integer_sequence<int, lane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (start + lane / 2 + lane % 2 * kLanes)...);
 #else
-  return __builtin_shuffle(a, b, Integers{(start + lane / 2 + lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, IntVector{(start + lane / 2 + lane % 2 * kLanes)...});
 #endif
 }
 
-inline Vector low_halves(Vector a, Vector b) { return interleave<0>(a, b, EachLane{}); }
-inline Vector high_halves(Vector a, Vector b) { return interleave<kLanes / 2>(a, b, EachLane{}); }
+inline Vector zip_low(Vector a, Vector b) { return interleave<0>(a, b, LaneIndices{}); }
+inline Vector zip_high(Vector a, Vector b) { return interleave<kLanes / 2>(a, b, LaneIndices{}); }
 
-// `b`, unless `a` is larger. So a NaN in `b` stays.
-inline Vector larger(Vector a, Vector b) { return a > b ? a : b; }
-inline Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
+// These give `b` if either is NaN, as x86 does.
+inline Vector max(Vector a, Vector b) { return a > b ? a : b; }
+inline Vector min(Vector a, Vector b) { return a < b ? a : b; }
 
 // These two give their result in every lane.
-inline Vector total(Vector v) {
-  for (Index n = kLanes; n > 1; n /= 2) v = low_halves(v, v) + high_halves(v, v);
+inline Vector reduce_add(Vector v) {
+  for (Index n = kLanes; n > 1; n /= 2) v = zip_low(v, v) + zip_high(v, v);
   return v;
 }
 
-inline Vector largest(Vector v) {
-  for (Index n = kLanes; n > 1; n /= 2) v = larger(low_halves(v, v), high_halves(v, v));
+inline Vector reduce_max(Vector v) {
+  for (Index n = kLanes; n > 1; n /= 2) v = max(zip_low(v, v), zip_high(v, v));
   return v;
 }
 
@@ -134,9 +153,9 @@ struct SumPair {
 };
 
 // The totals of both for the cost of one: in the first lane, and in the last.
-inline Vector totals(const SumPair& sums) {
-  Vector v = low_halves(sums.first, sums.second) + high_halves(sums.first, sums.second);
-  for (Index n = kLanes / 2; n > 1; n /= 2) v = low_halves(v, v) + high_halves(v, v);
+inline Vector reduce_add_pair(const SumPair& sums) {
+  Vector v = zip_low(sums.first, sums.second) + zip_high(sums.first, sums.second);
+  for (Index n = kLanes / 2; n > 1; n /= 2) v = zip_low(v, v) + zip_high(v, v);
   return v;
 }
 
@@ -146,8 +165,8 @@ inline Vector totals(const SumPair& sums) {
     Vector mixed[kLanes];
 #pragma GCC unroll 8
     for (Index i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = low_halves(square[i], square[i + kLanes / 2]);
-      mixed[2 * i + 1] = high_halves(square[i], square[i + kLanes / 2]);
+      mixed[2 * i] = zip_low(square[i], square[i + kLanes / 2]);
+      mixed[2 * i + 1] = zip_high(square[i], square[i + kLanes / 2]);
     }
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes; ++i) square[i] = mixed[i];

@@ -21,7 +21,7 @@ from axonal.nn.execution.xla import Compiled
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.kernels.kernel import Mode
-from axonal.nn.model import Model
+from axonal.nn.model import Model, boundary_of
 from axonal.nn.node import Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision, is_float
@@ -33,7 +33,7 @@ _NOISE = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class BackendRow:
     """One way of running a model, against running it op by op.
 
     Attributes:
@@ -66,7 +66,7 @@ class BackendCheck(Report):
     """The result of `check_backends`."""
 
     precision: Precision
-    rows: tuple[Row, ...]
+    rows: tuple[BackendRow, ...]
     platform: str = "cpu"
 
     @property
@@ -80,7 +80,7 @@ class BackendCheck(Report):
         return next((row.layer for row in self.rows if row.layer), None)
 
     def table(self) -> Table:
-        def verdict(row: Row) -> str:
+        def verdict(row: BackendRow) -> str:
             return row.error or ("agrees" if row.ok else f"{row.layer} differs in its {row.part}")
 
         planned = [
@@ -124,7 +124,9 @@ def check_backends(
     """
     if not isinstance(model, Model):
         raise ConfigError(f"check_backends takes an nn.Model, not {type(model).__name__}.")
-    named = model.boundary.on_host(model.sample_inputs(_SAMPLE_ROWS) if inputs is None else inputs)
+    named = boundary_of(model).on_host(
+        model.sample_inputs(_SAMPLE_ROWS) if inputs is None else inputs
+    )
     places = devices.resolve(device) if device else _local_devices()
     graph, precision = model.graph, model.precision
     graph.select(plan.fast if plan else ())
@@ -144,7 +146,7 @@ def check_backends(
             )
             return dataclasses.replace(usual, tile=_SAMPLE_TILE) if tiles else usual
 
-        def runs() -> Iterator[tuple[str, Callable[[], Row]]]:
+        def runs() -> Iterator[tuple[str, Callable[[], BackendRow]]]:
             yield "compiled", functools.partial(check.compiled, places[0])
             yield "vmap", check.mapped
             for platform in dict.fromkeys(place.platform for place in places):
@@ -161,13 +163,13 @@ def check_backends(
         return BackendCheck(precision, rows, places[0].platform)
 
 
-def _attempt(backend: str, run: Callable[[], Row]) -> Row:
+def _attempt(backend: str, run: Callable[[], BackendRow]) -> BackendRow:
     try:
         return dataclasses.replace(run(), backend=backend)
     except AxonalError as error:
-        return Row(backend, layer=error.layer, error=str(error))
+        return BackendRow(backend, layer=error.layer, error=str(error))
     except Exception as error:
-        return Row(backend, error=brief(error))
+        return BackendRow(backend, error=brief(error))
 
 
 def _local_devices() -> tuple[devices.Device, ...]:
@@ -189,7 +191,7 @@ def _initial(model: Model) -> Weights:
 
 
 class _Check:
-    """One batch with its eager run, and the other ways to run it, which each give a `Row`."""
+    """One batch with its eager run, and the other ways to run it, which each give a row."""
 
     def __init__(
         self,
@@ -210,12 +212,12 @@ class _Check:
         self._data = jax.device_put((inputs, self._expected.values), place)
         self._compiled = jax.jit(functools.partial(self._probe, self._plain))
 
-    def compiled(self, place: devices.Device) -> Row:
+    def compiled(self, place: devices.Device) -> BackendRow:
         """The layers' plain definitions under `jit`, as users' own code runs them."""
-        found = self._compiled(*jax.device_put((self._weights, self._data), place))
-        return self._compare(self._plain, found)
+        actual = self._compiled(*jax.device_put((self._weights, self._data), place))
+        return self._compare(self._plain, actual)
 
-    def mapped(self) -> Row:
+    def mapped(self) -> BackendRow:
         """The same under `vmap`."""
 
         def second_of_two(weights: Weights, inputs: compiler.Inputs, anchors: ByPort) -> object:
@@ -225,7 +227,7 @@ class _Check:
 
         return self._compare(self._plain, jax.jit(second_of_two)(self._weights, *self._data))
 
-    def planned(self, plan: Plan, place: devices.Device) -> Row:
+    def planned(self, plan: Plan, place: devices.Device) -> BackendRow:
         """The lowering of a plan, layer by layer and then, in inference, through `predict`."""
         lowering = lower(self._model.graph, plan, place.platform, self.mode)
         program = Compiled(functools.partial(self._probe, lowering), place.platform)
@@ -243,40 +245,40 @@ class _Check:
         key = jax.random.key(0) if self.mode == "training" else None
         return probe(self._model.graph, self._model.precision, lowering, weights, *data, key)
 
-    def _predicted(self, row: Row, plan: Plan, place: devices.Device) -> Row:
+    def _predicted(self, row: BackendRow, plan: Plan, place: devices.Device) -> BackendRow:
         """A probe keeps every value, so XLA fuses less in it than in the program of `predict`."""
         model, graph, rows = self._model, self._model.graph, len(next(iter(self._inputs.values())))
-        found = model.predict(self._weights, self._inputs, 2 * rows, device=place, plan=plan)
+        actual = model.predict(self._weights, self._inputs, 2 * rows, device=place, plan=plan)
         with jax.disable_jit():
             eager = compiler.run(graph, model.precision, self._weights, self._data[0])
             expected = eager.outputs(graph, model.precision)
         for name, node in graph.outputs.items():
-            pair = (y[str(name)] if isinstance(y, dict) else y for y in (found, expected))
-            ours, theirs = (unmasked(y, eager.mask(node)) for y in pair)
-            gap = difference(ours, theirs, _NOISE)
+            pair = (y[str(name)] if isinstance(y, dict) else y for y in (actual, expected))
+            tested, reference = (unmasked(y, eager.mask(node)) for y in pair)
+            gap = difference(tested, reference, _NOISE)
             row = dataclasses.replace(row, outputs=max(row.outputs, gap))
             if gap > max(map(tolerance, (self._dtype, model.precision.output))):
                 return dataclasses.replace(row, layer=graph.source(node), part="outputs")
         return row
 
-    def _compare(self, lowering: Lowering, found: Probed) -> Row:
+    def _compare(self, lowering: Lowering, actual: Probed) -> BackendRow:
         graph, dtype = self._model.graph, self._dtype
-        found, expected = jax.device_get(found), self._expected
+        actual, expected = jax.device_get(actual), self._expected
         names = [graph.name(call) for call in graph.calls]
         forward, backward = [0.0] * len(names), []
-        for port, value in found.real.items():
+        for port, value in actual.real.items():
             forward[port[0]] = max(forward[port[0]], difference(value, expected.real[port], _NOISE))
-        sent = [_sent_back(graph, lowering, run.by_inputs) for run in (found, expected)]
+        sent = [_sent_back(graph, lowering, run.by_inputs) for run in (actual, expected)]
         first_use = {name: number for number, name in reversed(list(enumerate(names)))}
         for number, name in enumerate(names):
             # A shared layer's parameters have their whole gradient only at its first use.
             first = first_use[name] == number
-            ours, theirs = (
+            tested, reference = (
                 (by_inputs[number], run.by_params.get(name) if first else None)
-                for run, by_inputs in zip((found, expected), sent, strict=True)
+                for run, by_inputs in zip((actual, expected), sent, strict=True)
             )
-            backward.append(difference(ours, theirs, _NOISE))
-        row = Row("", max(forward, default=0.0), max(backward, default=0.0))
+            backward.append(difference(tested, reference, _NOISE))
+        row = BackendRow("", max(forward, default=0.0), max(backward, default=0.0))
         for name, gap in zip(names, forward, strict=True):
             if gap > tolerance(dtype):
                 return dataclasses.replace(row, layer=name, part="outputs")

@@ -13,7 +13,7 @@ from axonal.core.report import Report, Table
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.scaling import Unstandardize
-from axonal.nn.model import Model
+from axonal.nn.model import Model, boundary_of
 from axonal.nn.precision import DType, Precision, is_float
 from axonal.nn.weights import Weights, on_device
 
@@ -21,7 +21,7 @@ _POLICIES = ("float32", "mixed_bfloat16", "mixed_float16", "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class PrecisionRow:
     """One layer's outputs under one policy, against float64.
 
     Attributes:
@@ -49,11 +49,11 @@ class PrecisionComparison(Report):
         tolerance: The error up to which a policy counts as safe.
     """
 
-    rows: tuple[Row, ...]
+    rows: tuple[PrecisionRow, ...]
     errors: Mapping[str, float]
     tolerance: float
 
-    def __getitem__(self, key: tuple[str, str]) -> Row:
+    def __getitem__(self, key: tuple[str, str]) -> PrecisionRow:
         return {(row.layer, row.policy): row for row in self.rows}[key]
 
     @property
@@ -69,10 +69,10 @@ class PrecisionComparison(Report):
         return wrong[0].layer if wrong else None
 
     def table(self) -> Table:
-        def cell(row: Row) -> str:
+        def cell(row: PrecisionRow) -> str:
             shares = {"overflow": row.overflow, "underflow": row.underflow}
-            found = (f"{100 * share:.3g}% {name}" for name, share in shares.items() if share)
-            return "\n".join([f"{row.error:.1e}", *found])
+            notes = (f"{100 * share:.3g}% {name}" for name, share in shares.items() if share)
+            return "\n".join([f"{row.error:.1e}", *notes])
 
         def verdict(policy: str) -> str:
             if policy in self.safe:
@@ -112,12 +112,12 @@ def compare_precision(
         raise ConfigError(f"compare_precision takes an nn.Model, not {type(model).__name__}.")
     model.check(weights)
     exact = model.with_precision("float64")
-    named = exact.boundary.on_host(inputs)
+    named = boundary_of(exact).on_host(inputs)
     expected = _layer_values(exact, weights, named, strict=True)
     # After `Unstandardize` an error is relative to the target's offset, which hides it.
     unscaled = [c.inputs[0] for c in model.graph.calls if isinstance(c.layer, Unstandardize)]
     judged = [model.graph.source(node) for node in (*model.graph.outputs.values(), *unscaled)]
-    rows: list[Row] = []
+    rows: list[PrecisionRow] = []
     errors: dict[str, float] = {}
     for given in [policies] if isinstance(policies, str | Precision) else policies:
         policy = Precision.of(given)
@@ -126,10 +126,12 @@ def compare_precision(
         label = policy.name + (f" (pinned: {', '.join(policy.pinned)})" if pins else "")
         if label in errors:
             continue
-        found = _layer_values(model.with_precision(policy), weights, named, strict=False)
-        own = {name: _row(name, label, found[name], expected[name]) for name in expected}
-        errors[label] = max((own[name].error for name in judged if name in own), default=0.0)
-        rows += own.values()
+        actual = _layer_values(model.with_precision(policy), weights, named, strict=False)
+        by_layer = {name: _row(name, label, actual[name], expected[name]) for name in expected}
+        errors[label] = max(
+            (by_layer[name].error for name in judged if name in by_layer), default=0.0
+        )
+        rows += by_layer.values()
     if not errors:
         raise ConfigError("policies is empty. Name at least one, such as 'mixed_bfloat16'.")
     return PrecisionComparison(tuple(rows), errors, tolerance)
@@ -151,7 +153,7 @@ def _layer_values(
             return np.asarray(array).astype(dtype)
 
     weights = jax.tree.map(lambda w, spec: rounded(w, spec.dtype), weights, model.weight_specs)
-    inputs = {name: rounded(x, model.boundary.dtypes[name]) for name, x in inputs.items()}
+    inputs = {name: rounded(x, boundary_of(model).dtypes[name]) for name, x in inputs.items()}
     with model.precision.scope():
         weights = on_device(weights, model.precision)
         # Otherwise the compiler may keep in float32 what the policy rounds to half.
@@ -170,16 +172,23 @@ def _names(model: Model) -> Iterator[str]:
     return (model.graph.name(call) for call in model.graph.calls for _ in call.outputs)
 
 
-def _row(layer: str, policy: str, found: list[HostArray], expected: list[HostArray]) -> Row:
-    ours, exact = (
-        np.concatenate([a.astype(np.float64) for a in part]) for part in (found, expected)
+def _row(
+    layer: str, policy: str, actual: list[HostArray], expected: list[HostArray]
+) -> PrecisionRow:
+    rounded_values, exact = (
+        np.concatenate([a.astype(np.float64) for a in part]) for part in (actual, expected)
     )
-    least = [float(jnp.finfo(a.dtype).tiny) if is_float(a.dtype) else 0.0 for a in found]
-    tiny = (exact != 0) & (np.abs(exact) < np.repeat(least, [a.size for a in found]))
+    least = [float(jnp.finfo(a.dtype).tiny) if is_float(a.dtype) else 0.0 for a in actual]
+    tiny = (exact != 0) & (np.abs(exact) < np.repeat(least, [a.size for a in actual]))
     finite, count = np.isfinite(exact), max(exact.size, 1)
-    overflow = int(np.sum(finite & ~np.isfinite(ours))) / count
+    overflow = int(np.sum(finite & ~np.isfinite(rounded_values))) / count
     error = np.inf
     if not overflow:
-        gap, norm = np.linalg.norm(ours[finite] - exact[finite]), np.linalg.norm(exact[finite])
+        gap, norm = (
+            np.linalg.norm(rounded_values[finite] - exact[finite]),
+            np.linalg.norm(exact[finite]),
+        )
         error = float(gap / norm) if norm else np.inf if gap else 0.0
-    return Row(layer, policy, found[0].dtype.name, error, overflow, int(tiny.sum()) / count)
+    return PrecisionRow(
+        layer, policy, actual[0].dtype.name, error, overflow, int(tiny.sum()) / count
+    )

@@ -65,11 +65,13 @@ def probe(
     def one(
         part: tuple[compiler.Inputs, ByPort, Array],
     ) -> tuple[tuple[ByPort, Tree], tuple[ByPort, ByPort, ByPort]]:
-        inputs, own, numbers = part
-        found = _probe(graph, precision, lowering, weights, inputs, anchors | own, key, numbers)
-        by_inputs, summed = by_row(found.by_inputs, "inputs")
-        values = [x if tile >= rows else by_row(x, "outputs")[0] for x in found[:2]]
-        return (summed, found.by_params), (values[0], values[1], by_inputs)
+        inputs, tile_anchors, numbers = part
+        probed = _probe(
+            graph, precision, lowering, weights, inputs, anchors | tile_anchors, key, numbers
+        )
+        by_inputs, summed = by_row(probed.by_inputs, "inputs")
+        values = [x if tile >= rows else by_row(x, "outputs")[0] for x in probed[:2]]
+        return (summed, probed.by_params), (values[0], values[1], by_inputs)
 
     parts = inputs, by_row(anchors, "outputs")[0], jnp.arange(rows, dtype=jnp.int32)
     (summed, by_params), (values, real, by_inputs) = over_microbatches(one, parts, tile)

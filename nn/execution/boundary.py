@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.codecs.encoding import Encoding, arrays
+from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.image import refuse_scaled
 from axonal.core import frames
-from axonal.core.errors import DataError, ShapeError, listing, unknown, warn
+from axonal.core.errors import DataError, ShapeError, listing, unknown
 from axonal.nn import host_arrays
 from axonal.nn.execution.compiler import Inputs, entry_dtype
 from axonal.nn.execution.index_bounds import Bound, index_bounds
@@ -17,6 +18,7 @@ from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray, Locate
 from axonal.nn.node import Shape
 from axonal.nn.precision import Precision, is_float
+from axonal.nn.scope import spread_masks
 
 _Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -28,6 +30,8 @@ class Boundary:
         self._graph = graph
         self.dtypes = {name: entry_dtype(node, precision) for name, node in graph.inputs.items()}
         self._required = [name for name, node in graph.inputs.items() if node.default is None]
+        needed = self._required or list(graph.inputs)
+        self.only_input = needed[0] if len(needed) == 1 else None  # What a bare array is for.
         self.check_shapes = functools.lru_cache(64)(self._check_shapes)
         self.bounds = functools.lru_cache(64)(self._bounds)
 
@@ -35,13 +39,12 @@ class Boundary:
         """The inputs as a dict by name. A model with one required input takes a bare array."""
         known = self._graph.inputs
         if not isinstance(inputs, Mapping):
-            only = self._required or list(known)
-            if len(only) > 1:
+            if self.only_input is None:
                 raise DataError(
                     f"this model has several inputs ({listing(known)}), so pass a dict by name; "
                     f"got {type(inputs).__name__}."
                 )
-            return {only[0]: inputs}
+            return {self.only_input: inputs}
         for name in inputs:
             if name not in known:
                 raise DataError(unknown("input", name, known))
@@ -52,29 +55,23 @@ class Boundary:
 
     def by_column(self, inputs: object, encoding: Encoding | None) -> object:
         """The inputs, with the columns of each dataframe in the order that they were trained in."""
-        if encoding is None:
+        if (schema := schema_of(encoding)) is None:
             return inputs
-        named, trained = self.by_name(inputs), arrays(encoding["features"])
+        if schema.images and not schema.mapped:
+            refuse_scaled(next(iter(self.by_name(inputs).values())))
+        named, trained = self.by_name(inputs), schema.inputs
         for name, frame in named.items():
-            wanted = trained.get(name, trained.get(None) if len(named) == 1 else None)
-            found = frames.column_names(frame)
-            own = found or [getattr(frame, "name", "")]  # A series has one name.
-            if text := [c for c in wanted or () if c in own and c in encoding["vocabularies"]]:
-                warn(
-                    f"input {name!r} takes the ids of column {text[0]!r}, and not its values.\n"
-                    "Pass data.from_table(rows, encoding=weights.encoding) or, if these are the "
-                    "ids, an array."
-                )
-            if not (wanted and found) or self._graph.inputs[name].shape[1:] != (len(wanted),):
-                continue
-            if absent := [column for column in wanted if column not in found]:
-                problem = f"input {name!r} was trained on the columns {listing(map(repr, wanted))}"
-                fix = "Rename the columns, or pass an array in that order, as from .to_numpy()."
-                if len(found) != len(wanted):
-                    raise DataError(f"{problem}, and the table lacks {absent[0]!r}.\n{fix}")
-                warn(f"{problem}, and takes {listing(map(repr, found))} in their place.\n{fix}")
-            else:
-                named[name] = frame[wanted] if frames.is_pandas(frame) else frame.select(wanted)
+            wanted = trained.get(name, trained.get(None, []) if len(named) == 1 else [])
+            given = frames.column_names(frame)
+            for column in given or [getattr(frame, "name", "")]:  # A series has one name.
+                if column in wanted and column in schema.categories:
+                    raise DataError(
+                        f"input {name!r} takes the ids of column {column!r}, and not its values.\n"
+                        "Pass data.from_table(rows, encoding=weights.encoding) or, if these are "
+                        "the ids, an array."
+                    )
+            if wanted and given and self._graph.inputs[name].shape[1:] == (len(wanted),):
+                named[name] = _in_order(name, frame, given, wanted)
         return named
 
     def on_host(
@@ -90,12 +87,26 @@ class Boundary:
         shapes = tuple((name, array.shape) for name, array in given.items())
         self.check_shapes(shapes)
         checked = {
-            name: host_arrays.convert(array, self.dtypes[name], f"input {name!r}", locate(name))
-            for name, array in given.items()
+            name: host_arrays.convert(
+                self._without_padding(name, given),
+                self.dtypes[name],
+                f"input {name!r}",
+                locate(name),
+            )
+            for name in given
         }
         for bound in self.bounds(tuple((name, shape[1:]) for name, shape in shapes)):
             _check_bound(bound, checked[bound.input], locate(bound.input))
         return checked
+
+    def _without_padding(self, name: str, given: Mapping[str, HostArray]) -> HostArray:
+        """An input with 0 at its masked positions if it is not finite, as when NaN pads it."""
+        node, array = self._graph.inputs[name], given[name]
+        masks = {axis: self._graph.source(mask) for axis, mask in node.masks.items()}
+        if not masks or not given.keys() >= set(masks.values()) or np.isfinite(array).all():
+            return array
+        real = spread_masks(node, {axis: given[mask] != 0 for axis, mask in masks.items()})
+        return np.where(True if real is None else real, array, 0)
 
     def on_device(self, inputs: object) -> Inputs:
         """Check what can be checked of inputs that may be traced or on a device."""
@@ -139,6 +150,17 @@ class Boundary:
 
     def _bounds(self, examples: _Shapes) -> list[Bound]:
         return index_bounds(self._graph, dict(examples))
+
+
+def _in_order(name: str, frame: Any, given: list[str], wanted: list[str]) -> object:
+    """A dataframe's wanted columns."""
+    if absent := [column for column in wanted if column not in given]:
+        raise DataError(
+            f"input {name!r} was trained on the columns {listing(map(repr, wanted))}, and the "
+            f"table lacks {absent[0]!r}.\n"
+            "Rename the columns, or pass an array in that order, as from .to_numpy()."
+        )
+    return frame[wanted] if frames.is_pandas(frame) else frame.select(wanted)
 
 
 def _mismatch(name: str, expected: Shape, shape: tuple[int, ...]) -> str:

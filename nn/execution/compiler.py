@@ -17,6 +17,7 @@ from axonal.nn.host_arrays import HostArray
 from axonal.nn.node import Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import DType, Precision
+from axonal.nn.scope import spread_masks
 from axonal.nn.weights import Weights, abstract
 
 Inputs = Mapping[str, Array | HostArray]
@@ -150,4 +151,9 @@ def _enter(graph: Graph, precision: Precision, inputs: Inputs) -> tuple[dict[Nod
             node.dtype is not None and dtype.kind != "b" and not jnp.can_cast(value.dtype, dtype)
         )
         values[node] = value if wider else value.astype(dtype)
+    # Padding may hold anything, and a gradient of 0 would not cancel what overflowed.
+    for node in graph.inputs.values():
+        if node.dtype is None and all(mask in values for mask in node.masks.values()):
+            real = spread_masks(node, {axis: values[mask] for axis, mask in node.masks.items()})
+            values[node] = values[node] if real is None else jnp.where(real, values[node], 0)
     return values, sizes[None]

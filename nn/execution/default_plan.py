@@ -12,7 +12,6 @@ from axonal.nn.execution.lowering import lower, mixes_rows
 from axonal.nn.execution.xla import largest_value, mostly_native, slow_in_loops
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.kernel import Mode
-from axonal.nn.kernels.xla.convolution import xla_pipelines
 from axonal.nn.microbatches import microbatch_size
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
@@ -58,7 +57,7 @@ def default_plan(
         )
         traced = jax.make_jaxpr(activations)(specs, inputs)
     used = _bytes(value.shape for value in traced.out_avals)
-    params = _bytes(spec.shape for spec in jax.tree.leaves(specs.params))
+    params = _bytes(spec.shape for spec in jax.tree.leaves(specs))
     if mostly_native(traced.jaxpr) and not slow_in_loops(traced.jaxpr):
         largest = 4 * largest_value(traced.jaxpr)
         budget = max(_NATIVE_BYTES, params * (_TILE_PARAMS if mode == "training" else 1))
@@ -67,8 +66,6 @@ def default_plan(
     budget = max(_TILE_BYTES, _TILE_PARAMS * params)
     if used < 1.5 * budget or slow_in_loops(traced.jaxpr):
         return plan
-    if mode == "inference" and xla_pipelines(graph):
-        return Plan()
     # `predict` starts threads for its tiles, which a few tiles of small rows do not repay.
     if mode == "inference" and used < 4 * budget and used < rows * _SMALL_ROW_BYTES:
         return plan

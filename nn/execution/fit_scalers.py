@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.codecs.encoding import Encoding, arrays
-from axonal.core.errors import ConfigError, DataError, ShapeError, listing, warn
+from axonal.codecs.schema import Schema
+from axonal.core.errors import ConfigError, DataError, PrecisionError, ShapeError, listing, warn
 from axonal.core.extras import from_torch
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
+from axonal.nn.layers.ensemble import Recode
 from axonal.nn.layers.scaling import UNFITTED, Scaling, Unstandardize
 from axonal.nn.node import Call, Input, Node
 from axonal.nn.precision import Precision
@@ -32,37 +33,47 @@ def unfitted(graph: Graph, weights: Weights) -> list[Call]:
     return [call for call in scalers(graph) if not weights.state[graph.name(call)]["fitted"]]
 
 
+def incomplete(graph: Graph, weights: Weights) -> list[Call]:
+    """The scalers that lack the statistics of any group."""
+    lacking = unfitted(graph, weights)
+    spreads = {call: np.asarray(weights.state[graph.name(call)]["std"]) for call in scalers(graph)}
+    return [call for call, std in spreads.items() if call in lacking or not std.all()]
+
+
 def require_fitted(graph: Graph, weights: Weights) -> None:
     """Raise if a scaler has no statistics yet."""
     if pending := unfitted(graph, weights):
         raise ConfigError(f"layer {graph.name(pending[0])!r}: {UNFITTED}")
 
 
-def check_groups(
-    graph: Graph, encoding: Encoding | None, unseen: Callable[[str], list[str]]
-) -> None:
-    """Warn of the groups of a dataset that have no statistics of their own."""
-    by_column = {column: name for name, column in _group_columns(graph, encoding).items()}
-    for column, name in by_column.items():
+def check_groups(graph: Graph, schema: Schema | None, unseen: Callable[[str], list[str]]) -> None:
+    """Refuse the groups of a dataset that have no statistics of their own."""
+    for name, column in group_columns(graph, schema).items():
         if groups := unseen(column):
-            warn(
+            raise DataError(
                 f"{name!r} has no statistics for the {column!r} "
-                f"{listing(f'{group!r:.30}' for group in groups)}, which the training rows "
-                "lack. It uses those of all groups together, which may be far off.\n"
-                'Train on these groups too, or leave them out, or read with unseen="keep".'
+                f"{listing(f'{group!r:.30}' for group in groups)}, which the training rows lack.\n"
+                'Train on these groups too, or leave them out. With unseen="keep" where the rows '
+                "are read, they take the statistics of all groups together."
             )
 
 
-def _group_columns(graph: Graph, encoding: Encoding | None) -> dict[str, str]:
+def group_columns(graph: Graph, schema: Schema | None) -> dict[str, str]:
     """The column of text that gives each scaler its groups, where one does."""
-    features = arrays(encoding["features"]) if encoding else {}
+    if schema is None or schema.mapped:
+        return {}
     return {
         graph.name(call): column
         for call in scalers(graph)
         for node in call.inputs[1:]
-        for column in features.get(graph.source(node), ())
-        if encoding and column in encoding["sizes"]
+        for column in schema.inputs.get(graph.source(_before_recoding(node)), ())
+        if column in schema.categories
     }
+
+
+def _before_recoding(node: Node) -> Node:
+    """The ids that an ensemble gave one of its members."""
+    return node.call.inputs[0] if node.call and isinstance(node.call.layer, Recode) else node
 
 
 def adapt(
@@ -71,41 +82,44 @@ def adapt(
     weights: Weights,
     batches: Callable[[], Iterable[Iterable[object]]],
     calls: list[Call],
-    gather: Callable[[Any], list[Any]] = lambda own: [own],
-    encoding: Encoding | None = None,
+    gather: Callable[[Any], list[Any]] = lambda sums: [sums],
+    *,
+    renews: bool = True,
 ) -> Weights:
     """Fit these scalers, with one pass over `batches()` for each that feeds another.
 
-    If hosts share the data, `gather` turns this host's sums into a list of every host's.
+    Args:
+        gather: If hosts share the data, turns this host's sums into a list of every host's.
+        renews: Whether the statistics that a group has already are replaced.
     """
     boundary, pending = Boundary(graph, precision), list(calls)
-    # A model that is built for a whole table has room for groups that a fold's ids never name.
-    named = {k: encoding.size(c) for k, c in _group_columns(graph, encoding).items() if encoding}
     while pending:
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
-        moments = {graph.name(call): _Moments() for call in ready}
+        moments = {graph.name(call): _GroupMoments() for call in ready}
         read = _reader(graph, precision, weights, [node for call in ready for node in _needs(call)])
         row = 0
         for batch in batches():
             x, y, weight = (*batch, None, None)[:3]
             locate = host_arrays.locate_from(row)
-            found = read(boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
+            node_values = read(boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
             # Statistics come from the values as given, before the policy has rounded them.
-            found |= {
+            node_values |= {
                 graph.inputs[n]: np.asarray(from_torch(v))
                 for n, v in boundary.by_name(x).items()
                 if graph.inputs[n].dtype is None
             }
             for call in ready:
-                moments[graph.name(call)].add(*_observe(graph, call, found, y, weight, locate))
-            row += len(next(iter(found.values())))
+                moments[graph.name(call)].add(
+                    *_observe(graph, call, node_values, y, weight, locate)
+                )
+            row += len(next(iter(node_values.values())))
         state = dict(weights.state)
         for name, seen in moments.items():
-            pooled = _Moments()
+            pooled = _GroupMoments()
             for part in gather(dataclasses.astuple(seen)):
                 pooled.merge(*map(np.asarray, part))
-            state[name] = pooled.finish(name, state[name], named.get(name))
-        weights = on_device(Weights(weights.params, state), precision)
+            state[name] = pooled.finish(name, state[name], renews)
+        weights = on_device(weights.replace(state=state), precision)
         pending = [call for call in pending if call not in ready]
     return weights
 
@@ -128,11 +142,13 @@ def _reader(
         return [result.values[node] for node in nodes]
 
     def read(inputs: dict[str, HostArray]) -> dict[Node, HostArray]:
-        found: dict[Node, HostArray] = {graph.inputs[name]: x for name, x in inputs.items()}
-        if not all(isinstance(node, Input) and node in found for node in nodes):
+        node_values: dict[Node, HostArray] = {graph.inputs[name]: x for name, x in inputs.items()}
+        if not all(isinstance(node, Input) and node in node_values for node in nodes):
             with precision.scope():
-                found.update(zip(nodes, map(np.asarray, compute(weights, inputs)), strict=True))
-        return found
+                node_values.update(
+                    zip(nodes, map(np.asarray, compute(weights, inputs)), strict=True)
+                )
+        return node_values
 
     return read
 
@@ -140,7 +156,7 @@ def _reader(
 def _observe(
     graph: Graph,
     call: Call,
-    found: Mapping[Node, HostArray],
+    node_values: Mapping[Node, HostArray],
     y: object,
     weight: object,
     locate: host_arrays.Locate,
@@ -154,8 +170,8 @@ def _observe(
             real & ~np.isfinite(x), x, "the target", locate, "values must be finite."
         )
     else:
-        x, real = found[node], np.array(True)
-    mask = spread_masks(node, {axis: found[mask] for axis, mask in node.masks.items()})
+        x, real = node_values[node], np.array(True)
+    mask = spread_masks(node, {axis: node_values[mask] for axis, mask in node.masks.items()})
     real = np.broadcast_to(real if mask is None else real & mask, x.shape)
     x = np.where(real, x.astype(np.float64), 0)
     if layer.axis is not None and x.ndim > 1:
@@ -163,7 +179,7 @@ def _observe(
     else:
         x, real = x[..., None], real[..., None]
     shape = len(x), -1, x.shape[-1]
-    groups = found[call.inputs[1]].ravel() if layer.groups else np.zeros(len(x), int)
+    groups = node_values[call.inputs[1]].ravel() if layer.groups else np.zeros(len(x), int)
     return x.reshape(shape), real.reshape(shape), groups, layer.groups or 1
 
 
@@ -190,12 +206,18 @@ def _target(graph: Graph, call: Call, y: object, weight: object) -> tuple[HostAr
 
 
 @dataclasses.dataclass
-class _Moments:
-    """Count, mean and centred sum of squares by group and feature, merged batch by batch."""
+class _GroupMoments:
+    """Count, mean and centred sum of squares by group and feature, merged batch by batch.
+
+    `rows` counts each group's rows, also those that are masked or have no weight. `rounded` counts
+    each feature's values that float32 cannot hold.
+    """
 
     count: Any = 0.0
     mean: Any = 0.0
     squares: Any = 0.0
+    rows: Any = 0
+    rounded: Any = 0
 
     def add(self, x: HostArray, real: HostArray, groups: HostArray, size: int) -> None:
         def total(array: HostArray) -> HostArray:
@@ -205,40 +227,55 @@ class _Moments:
 
         count = total(real)
         mean = total(x) / np.maximum(count, 1)
-        self.merge(count, mean, total(np.square((x - mean[groups, None]) * real)))
+        squares = total(np.square((x - mean[groups, None]) * real))
+        rounded = np.count_nonzero(x != host_arrays.narrow(x, np.dtype(np.float32)), (0, 1))
+        self.merge(count, mean, squares, np.bincount(groups, minlength=size), rounded)
 
-    def merge(self, count: HostArray, mean: HostArray, squares: HostArray) -> None:
+    def merge(
+        self,
+        count: HostArray,
+        mean: HostArray,
+        squares: HostArray,
+        rows: HostArray,
+        rounded: HostArray,
+    ) -> None:
+        self.rows += rows
+        self.rounded += rounded
         share, gap = count / np.maximum(self.count + count, 1), mean - self.mean
         self.squares += squares + gap**2 * self.count * share
         self.mean += gap * share
         self.count += count
 
-    def finish(self, name: str, state: Mapping[str, jax.Array], ids: int | None) -> dict[str, Any]:
+    def finish(self, name: str, state: Mapping[str, jax.Array], renews: bool) -> dict[str, Any]:
         if not np.all(np.sum(self.count, 0)):
             raise DataError(f"{name!r} cannot be fitted: the dataset has no rows that count.")
         count = self.count.sum(0)
         pooled = (self.count * self.mean).sum(0) / count
         spread = (self.squares + self.count * (self.mean - pooled) ** 2).sum(0) / count
         unseen = self.count == 0
-        # Group 0 is a table's id for unseen text, so it is normally empty in training.
-        if unseen[1:ids].any():
-            warn(
-                f"{name!r} saw no rows of group {listing(np.flatnonzero(unseen[:ids].any(1)))}, "
-                "and scales those by the statistics of all groups.",
-            )
         mean = np.where(unseen, pooled, self.mean)
         std = np.sqrt(np.where(unseen, spread, self.squares / np.maximum(self.count, 1)))
         dtype = state["mean"].dtype
         rounding = np.abs(mean) * np.finfo(dtype).eps
         # Rounding of over a hundredth of the spread. Less spread than in float64 is a constant.
-        if (lost := (rounding > std / 25) & (std > np.abs(mean) * 1e-13)).any():
-            at = host_arrays.first(lost)
-            warn(
+        lost = (rounding > std / 25) & (std > np.abs(mean) * 1e-13)
+        if (blurred := lost & (self.rounded > 0)).any():
+            at = host_arrays.first(blurred)
+            message = (
                 f"{name!r} gets values of about {mean[at]:.6g} that vary by only {std[at]:.3g} "
                 f"(feature {at[-1]}), and {dtype} rounds much of that away before it scales them.\n"
                 "Subtract an offset from the data first, or use precision='float64'."
             )
+            if (blurred & (rounding > std / 4)).any():
+                raise PrecisionError(message)
+            warn(message)
         # A constant feature is centred only: dividing by its rounding noise would blow it up.
         std = np.where(lost | (std > rounding * 4), std, 1)
+        # Group 0 is a table's id for unseen text, and so takes the statistics of all groups.
+        is_absent = ((self.rows == 0) & (np.arange(len(std)) > 0))[:, None]
+        old_mean, old_std = (np.asarray(state[key]).reshape(std.shape) for key in ("mean", "std"))
+        stays = bool(state["fitted"]) & (old_std != 0) & (is_absent | (not renews))
+        mean = np.where(stays, old_mean, mean)
+        std = np.where(stays, old_std, np.where(is_absent, 0, std))
         fitted = {"mean": mean, "std": std, "fitted": np.array(True)}
         return {key: fitted[key].reshape(old.shape).astype(old.dtype) for key, old in state.items()}

@@ -25,6 +25,7 @@ from axonal.nn.layer import Layer
 from axonal.nn.node import Call, Node
 from axonal.nn.precision import DType, Precision, is_float
 from axonal.nn.scope import Scope
+from axonal.nn.storage import storage_of
 from axonal.nn.weights import Weights
 
 
@@ -105,32 +106,34 @@ class GraphPass:
         def run() -> object:
             for group in segment.groups:
                 inner.run(group)
-            own = inner.result
-            state = {name: new for name, new in own.state.items() if new is not result.state[name]}
-            kept = [own.values[node] for node in segment.kept]
-            return kept, state, own.losses, [fault.failed for fault in own.faults]
+            rerun = inner.result
+            state = {
+                name: new for name, new in rerun.state.items() if new is not result.state[name]
+            }
+            kept = [rerun.values[node] for node in segment.kept]
+            return kept, state, rerun.losses, [fault.failed for fault in rerun.faults]
 
         kept, state, result.losses, flags = jax.checkpoint(run)()
         result.values.update(zip(segment.kept, kept, strict=True))
         result.state |= state
         faults = zip(inner.result.faults, flags, strict=True)
-        result.faults += [fault._replace(failed=flag) for fault, flag in faults]
+        result.faults += [fault._replace(failed=flag, valid=~flag) for fault, flag in faults]
 
     def _by_device(self, group: Group, kernel: Kernel, mesh: Mesh) -> Arrays:
         read = (n for call in group.calls for x in call.inputs for n in (x, *x.masks.values()))
         nodes = [n for n in dict.fromkeys(read) if n in self.result.values and None in n.shape]
 
-        def run(*own: Array) -> Arrays:
+        def run(*shards: Array) -> Arrays:
             return kernel.run(
-                *self._with(dict(zip(nodes, own, strict=True)))._sites(group).values()
+                *self._with(dict(zip(nodes, shards, strict=True)))._sites(group).values()
             )
 
         return mesh.by_rows(run, *(self.result.values[node] for node in nodes))
 
     def _with(self, values: Mapping[Node, Array]) -> "GraphPass":
         """This pass within a transformation, whose traced values must not reach our result."""
-        inner, ours = copy.copy(self), self.result
-        inner.result = Result({**ours.values, **values}, dict(ours.state), dict(ours.losses))
+        inner, outer = copy.copy(self), self.result
+        inner.result = Result({**outer.values, **values}, dict(outer.state), dict(outer.losses))
         return inner
 
     def _sites(self, group: Group) -> dict[Call, Site[Layer]]:
@@ -166,6 +169,7 @@ class GraphPass:
             self.weights.params.get(name, {}),
             self.result.state.get(name, {}),
             self._use[call],
+            storage_of(call.layer),
             unroll=self.lowering.plan.unroll,
         )
         return Site(call.layer, scope, inputs)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -61,16 +61,18 @@ def index_bounds(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[Bo
         start, total = total, total + math.prod(shapes[name])
         tags[name] = np.arange(start, total, dtype=np.int32).reshape(one_row[name])
     policy = Precision.of("float32")
-    with policy.scope(), jax.ensure_compile_time_eval():
-        # A table's size may depend on a varying axis, so the ranges are read at these shapes.
-        facts = compiler.trace(graph, policy, one_row, [use[0].outputs[0] for use in uses]).facts
-        moves_only = compiler.plain(graph, [use[2] for use in uses])
-        moved = compiler.run(graph, policy, Weights({}), tags, lowering=moves_only)
+    # A table's size may depend on a varying axis, so the ranges are read at these shapes.
+    facts = compiler.trace(graph, policy, one_row, [use[0].outputs[0] for use in uses]).facts
+    moved: dict[Node, Any] = {graph.inputs[name]: tags[name] for name in ids}
+    if rearranged := [node for _, _, node in uses if node.call]:
+        with policy.scope(), jax.ensure_compile_time_eval():
+            moves_only = compiler.plain(graph, rearranged)
+            moved |= compiler.run(graph, policy, Weights({}), tags, lowering=moves_only).values
 
     bounds = []
     for use, (call, number, node) in enumerate(uses):
         reached = np.zeros(total, bool)
-        reached[np.asarray(moved.values[node])] = True
+        reached[np.asarray(moved[node])] = True
         _, low, high, unique = facts[call].ranges[number]
         for name in ids:
             if (elements := reached[tags[name][0]]).any():

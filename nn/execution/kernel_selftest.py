@@ -81,12 +81,12 @@ def _problem(
         arguments = jax.device_put((inputs, params), jax.local_devices(backend=platform)[0])
         expected = jax.jit(functools.partial(results, plain))(*arguments)
         try:
-            found = jax.device_get(jax.jit(functools.partial(results, kernel.run))(*arguments))
+            actual = jax.device_get(jax.jit(functools.partial(results, kernel.run))(*arguments))
         except Exception as error:
             return f"failed on a small input ({brief(error)})"
     kept = rounding(policy, platform)
     margin = _MARGIN if kept.itemsize > 2 else 1
-    gaps = difference(found[0], expected[0]), _distance(found[1], expected[1])
+    gaps = difference(actual[0], expected[0]), _distance(actual[1], expected[1])
     for gap, gradients in zip(gaps, (False, True), strict=True):
         if not gap <= margin * tolerance(kept, gradients=gradients):
             return f"differs from the plain definition by {gap:.1e}"
@@ -97,10 +97,10 @@ def _direction(y: Array) -> Array:
     return jnp.cos(jnp.arange(y.size, dtype=jnp.float32)).reshape(y.shape).astype(y.dtype)
 
 
-def _distance(found: object, expected: object) -> float:
+def _distance(actual: object, expected: object) -> float:
     """By the norm, as a value that rounds to a ReLU's other side changes a few gradients."""
     pairs = [
         np.array(pair, np.float64)
-        for pair in zip(*map(jax.tree.leaves, (found, expected)), strict=True)
+        for pair in zip(*map(jax.tree.leaves, (actual, expected)), strict=True)
     ]
     return float(np.max([0, *(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)]))

@@ -1,18 +1,19 @@
 """The lowering: from a graph and a plan to groups of calls, each with the kernel that runs it.
 
-Training, evaluation and prediction all run what `lower` gives.
+Training, evaluation, prediction and generation all run what `lower` gives.
 """
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from axonal.core.errors import ConfigError
 from axonal.core.hardware.mesh import Mesh
 from axonal.nn.graph.graph import Graph
-from axonal.nn.kernels import KERNELS
+from axonal.nn.kernels import KERNELS, LOSS_KERNELS
 from axonal.nn.kernels.kernel import Kernel, Mode
+from axonal.nn.kernels.losses import LossKernel
 from axonal.nn.node import Call, Node
 from axonal.nn.plan import Plan
 
@@ -44,12 +45,14 @@ class Lowering:
 
     Attributes:
         mesh: The devices among which a batch's rows are divided, if there are several.
+        losses: The kernels that may compute the loss of each output.
     """
 
     groups: tuple[Group, ...]
     plan: Plan
     platform: str = "cpu"
     mesh: Mesh | None = None
+    losses: Mapping[Node, Sequence[LossKernel]] = dataclasses.field(default_factory=dict)
 
 
 def lower(
@@ -60,14 +63,20 @@ def lower(
     *,
     mesh: Mesh | None = None,
     deterministic: bool = False,
+    required: Mapping[Call, Kernel] = {},
 ) -> Lowering:
-    """Cover a graph's calls with the platform's kernels, as far as the plan allows."""
+    """Cover a graph's calls with the platform's kernels, as far as the plan allows.
+
+    Args:
+        required: Kernels that some calls get whatever the plan, such as their steps on a cache.
+    """
     check_plan(plan, graph, mode)
     fast, uses = graph.select(plan.fast), Counter(map(graph.name, graph.calls))
     place = {call: number for number, call in enumerate(graph.calls)}
 
     def allowed(kernel: Kernel, calls: Sequence[Call]) -> bool:
-        if mesh and kernel.by_device and mode == "training" and any(c.facts.state for c in calls):
+        needs_all_rows = any(call.facts.state or call.facts.draws for call in calls)
+        if mesh and kernel.by_device and mode == "training" and needs_all_rows:
             return False
         # Grouping reorders calls, but a shared layer must update its state in the graph's order.
         ordered = mode == "training" and any(
@@ -88,7 +97,7 @@ def lower(
         # A group runs where the first of its results was computed before.
         return tuple(sorted(groups, key=lambda g: min(place[n.call] for n in g.outputs if n.call)))
 
-    found = (
+    matches = (
         Group(calls, kernel)
         for kernel in KERNELS.get(platform, ())
         if fast and mode in kernel.modes and (kernel.repeats or not deterministic)
@@ -98,11 +107,16 @@ def lower(
         )
         if calls and allowed(kernel, calls)
     )
-    rank = {match: number for number, match in enumerate(found)}
+    first = [Group((call,), kernel) for call, kernel in required.items()]
+    rank = {match: number for number, match in enumerate([*first, *matches])}
     starting: dict[Call, list[Group]] = {call: [] for call in graph.calls}
     for match in rank:
         starting[match.calls[0]].append(match)
-    return Lowering(cover(graph.calls, list(rank)), plan, platform, mesh)
+    offered = [k for k in LOSS_KERNELS.get(platform, ()) if (k.on_mesh or not mesh) and k.present()]
+    losses = {
+        node: offered for node in graph.outputs.values() if node.call and graph.source(node) in fast
+    }
+    return Lowering(cover(graph.calls, list(rank)), plan, platform, mesh, losses)
 
 
 def check_plan(plan: Plan, graph: Graph, mode: Mode) -> None:

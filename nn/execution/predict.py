@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 import numpy as np
@@ -15,7 +15,8 @@ from jax import Array
 from jax.stages import Traced
 
 from axonal.codecs import compare
-from axonal.codecs.encoding import Encoding
+from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError, DataError, DeviceError, ShapeError, unknown
 from axonal.core.hardware import devices, memory
 from axonal.core.hardware.mesh import Mesh, spans_hosts
@@ -26,6 +27,7 @@ from axonal.nn.execution import compiler, fit_scalers, sharing
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.inference import infer
+from axonal.nn.execution.length_padding import LengthPadding
 from axonal.nn.execution.lowering import check_plan, lower
 from axonal.nn.execution.result import Outputs
 from axonal.nn.execution.xla import Compiled
@@ -49,7 +51,7 @@ _Program = Compiled[Weights, compiler.Inputs, tuple[Outputs, Array | None]]
 """From weights and inputs to the outputs, and whether a layer's condition failed."""
 
 
-class _Where(NamedTuple):
+class _Location(NamedTuple):
     """So many devices of a platform. `split` are those among which the rows are to be divided."""
 
     platform: str
@@ -80,9 +82,11 @@ class DatasetLike(Protocol):
     def batched(self) -> bool: ...
     @property
     def shuffled(self) -> bool: ...
+    @property
+    def encoding(self) -> Encoding | None: ...
     def batch(self, size: int) -> "DatasetLike": ...
     def batches(self) -> Iterator[_Examples]: ...
-    def plain_encoding(self) -> Encoding | None: ...
+    def recoded(self, encoding: Schema) -> Self: ...
     def unseen(self, column: str) -> list[str]: ...
 
 
@@ -98,6 +102,7 @@ class Prediction:
         self._graph, self._precision, self._boundary = graph, precision, boundary
         self._specs = _weights.abstract(graph, precision)
         self._checked = _Checked(lambda: None, ())
+        self._length_padding = LengthPadding(graph)
         self._program = functools.cache(self._find_program)
         self._default_plan = functools.lru_cache(256)(self._choose_plan)
 
@@ -121,7 +126,8 @@ class Prediction:
         eager = mode == "eager" or jax.config.jax_disable_jit  # type: ignore[attr-defined]
         with self._precision.scope(), jax.disable_jit() if eager else contextlib.nullcontext():
             placed, where = self._place(weights, device)
-            inputs, weights = self._as_trained(inputs, weights.encoding), placed
+            inputs = self._as_trained(inputs, weights.encoding)
+            weights = placed.with_encoding(None)  # So that no program compiles again for it.
             with memory.explaining(
                 where.platform, lambda: f"Pass a smaller batch_size= than {size}."
             ):
@@ -140,22 +146,23 @@ class Prediction:
         """The program for a batch of these shapes, on one device."""
         if plan is not None:
             check_plan(plan, self._graph, "inference")
-        plan = plan or self._default_plan(tuple(shapes.items()), _Where(platform))
+        plan = plan or self._default_plan(tuple(shapes.items()), _Location(platform))
         inputs = compiler.input_specs(self._graph, self._precision, shapes)
-        return self._program(plan, _Where(platform)).inline.trace(self._specs, inputs)
+        return self._program(plan, _Location(platform)).inline.trace(self._specs, inputs)
 
     def _as_trained(self, inputs: object, encoding: Encoding | None) -> object:
         """Inputs whose columns and ids mean what those of the training data did."""
-        if isinstance(inputs, np.ndarray):
+        if isinstance(inputs, np.ndarray) and inputs.ndim < 4:  # Only images can be told wrong.
             return inputs
         if not isinstance(inputs, DatasetLike):
             return self._boundary.by_column(inputs, encoding)
-        given = inputs.plain_encoding()
-        compare.check(encoding, given, "the dataset", compare.FOR_WEIGHTS, targets=False)
-        fit_scalers.check_groups(self._graph, given, inputs.unseen)
-        return inputs
+        trained = schema_of(encoding)
+        features = trained and trained.narrowed(trained.features, None)
+        dataset = compare.conformed(inputs, features, "the dataset", compare.FOR_WEIGHTS)
+        fit_scalers.check_groups(self._graph, schema_of(dataset.encoding), dataset.unseen)
+        return dataset
 
-    def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, _Where]:
+    def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, _Location]:
         """Checked weights on the devices that will run them."""
         # Serving calls this with the same weights again and again, so they are checked once.
         checked = self._checked
@@ -166,17 +173,17 @@ class Prediction:
             checked = self._checked = _Checked(weakref.ref(weights), _committed_to(weights))
         if spec is None:
             there = checked.devices or (devices.default(),)
-            return weights, _Where(there[0].platform, len(there))
+            return weights, _Location(there[0].platform, len(there))
         # Each host predicts its own inputs, so it can do so without the others.
         chosen = tuple(d for d in devices.resolve(spec) if d.process_index == jax.process_index())
         if not chosen:
             raise DeviceError('device= names no device of this host. Pass device="all".')
         if len(chosen) == 1:
-            return jax.device_put(weights, chosen[0]), _Where(chosen[0].platform)
-        where = _Where(chosen[0].platform, len(chosen), chosen)
+            return jax.device_put(weights, chosen[0]), _Location(chosen[0].platform)
+        where = _Location(chosen[0].platform, len(chosen), chosen)
         return jax.tree.map(Mesh(chosen).take, weights), where
 
-    def _choose_plan(self, shapes: _Shapes, where: _Where) -> Plan:
+    def _choose_plan(self, shapes: _Shapes, where: _Location) -> Plan:
         return default_plan(
             self._graph, self._precision, dict(shapes), where.platform, "inference", where.size
         )
@@ -185,12 +192,12 @@ class Prediction:
     def _graph_facts(self) -> Facts:
         return describe_graph(self._graph)
 
-    def _find_program(self, plan: Plan, where: _Where) -> _Program:
+    def _find_program(self, plan: Plan, where: _Location) -> _Program:
         facts = {"precision": describe(self._precision), "plan": describe(plan)}
         key = sharing.by_value(self._graph_facts | facts)
         return sharing.shared(sharing.joined([key], where), lambda: self._make_program(plan, where))
 
-    def _make_program(self, plan: Plan, where: _Where) -> _Program:
+    def _make_program(self, plan: Plan, where: _Location) -> _Program:
         graph, precision, specs = self._graph, self._precision, self._specs
         mesh = Mesh(where.split) if where.split else None
         lowering = lower(graph, plan, where.platform, "inference", mesh=mesh)
@@ -232,7 +239,19 @@ class Prediction:
             yield from [batch] if self._graph.mixes_rows_in_inference else _cut(batch, size)
 
     def _run(
-        self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Where
+        self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Location
+    ) -> Predictions:
+        padding, nodes = self._length_padding, self._graph.outputs
+        if not padding.axes:
+            return self._run_rows(weights, batch, plan, where)
+        lengths = padding.lengths(batch)
+        outputs = self._run_rows(weights, padding.pad(batch, lengths), plan, where)
+        if isinstance(outputs, dict):
+            return {name: padding.cut(y, nodes[name], lengths) for name, y in outputs.items()}
+        return padding.cut(outputs, nodes[None], lengths)
+
+    def _run_rows(
+        self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Location
     ) -> Predictions:
         rows = _rows(batch)
         # Padding to a power of two bounds the number of sizes that compile.
@@ -253,14 +272,14 @@ class Prediction:
         return self._plain(weights, batch) if _is_set(failed) else _to_numpy(outputs, rows)
 
     def _in_parts(
-        self, program: _Program, weights: Weights, parts: list[_Batch], rows: int, where: _Where
+        self, program: _Program, weights: Weights, parts: list[_Batch], rows: int, where: _Location
     ) -> Predictions | None:
         """The first `rows` outputs of the parts of a batch, or `None` if a condition failed.
 
         With a part for each core, values seldom cross from one core's cache to another's. Native
         kernels see to that themselves, so their parts run in turn.
         """
-        threaded = where == _Where("cpu") and not program.is_native(weights, parts[0])
+        threaded = where == _Location("cpu") and not program.is_native(weights, parts[0])
         executable = program.executable(weights, parts[0]) if threaded else program
         size = _rows(parts[0])
 

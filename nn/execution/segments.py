@@ -32,15 +32,15 @@ def segments(groups: Sequence[Group], outputs: Iterable[Node]) -> list[Segment]:
             change[i + 1] += size
             change[last_use.get(node, i) + 1] -= size
     crossing, length = list(itertools.accumulate(change)), max(2, math.isqrt(len(groups)))
-    found, start = [], 0
+    result, start = [], 0
     while start < len(groups):
         ideal = start + length
         near = range(ideal - length // 2, min(ideal + length // 2, len(groups)) + 1)
         end = min(near, key=lambda i: (crossing[i], abs(i - ideal)), default=len(groups))
         made = (node for group in groups[start:end] for node in group.outputs)
-        found.append(Segment(groups[start:end], [n for n in made if last_use.get(n, 0) >= end]))
+        result.append(Segment(groups[start:end], [n for n in made if last_use.get(n, 0) >= end]))
         start = end
-    return found
+    return result
 
 
 def _with_masks(nodes: Iterable[Node]) -> list[Node]:

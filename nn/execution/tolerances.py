@@ -23,14 +23,14 @@ def tolerance(dtype: DType, *, gradients: bool = False) -> float:
     return TOLERANCES[dtype.name] * (GRADIENT_FACTOR if gradients else 1)
 
 
-def difference(found: object, expected: object, floor: float = 0.0) -> float:
+def difference(actual: object, expected: object, floor: float = 0.0) -> float:
     """The largest difference between two pytrees, relative to the largest expected magnitude.
 
     It is infinite where they differ in shape or in which values are not finite. `floor` is the
     least magnitude to divide by, for values that are mere rounding noise around zero.
     """
     gap, scale = 0.0, floor
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         a, b = np.asarray(a).astype(np.float64), np.asarray(b).astype(np.float64)
         finite = np.isfinite(b)
         if a.shape != b.shape or not np.isfinite(a[finite]).all():

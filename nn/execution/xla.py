@@ -52,8 +52,8 @@ def _largest_result(equation: JaxprEqn) -> int:
 
 def slow_in_loops(jaxpr: Jaxpr) -> bool:
     """Whether a program holds a plain convolution, whose gradient a CPU runs slowly in a loop."""
-    found = (e for e in marks.equations(jaxpr) if e.primitive.name == "conv_general_dilated")
-    return any(direct_convolution.SCOPE not in marks.scopes(equation) for equation in found)
+    convolutions = (e for e in marks.equations(jaxpr) if e.primitive.name == "conv_general_dilated")
+    return any(direct_convolution.SCOPE not in marks.scopes(equation) for equation in convolutions)
 
 
 def mostly_native(jaxpr: Jaxpr) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import NoReturn
 
 from axonal.core.errors import AxonalError, ConfigError, listing
-from axonal.nn.generation.caches import step_of, unwrapped
+from axonal.nn.generation.caches import step_of
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.graph.shape_inference import concrete
@@ -17,7 +17,7 @@ from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.layers.shape import Select
 from axonal.nn.node import Call, Input, Node, aliases
 
-MIXES = (
+MIXES_POSITIONS = (
     "its result at a position depends on other positions, or on the position's number.\n"
     "Only causal attention, recurrent layers, causal convolutions and the built-in layers of "
     "positions can go on from a cache."
@@ -36,7 +36,7 @@ class CausalGraph:
         time: The name of the ids' axis.
         cached: The calls that need more than their own position.
         tail: The calls that no cached one depends on, which only the last position needs.
-        doubtful: The calls that do not say whether they keep positions apart, or may be mistaken.
+        unverified: The calls that must be probed, as they may mix positions without saying so.
     """
 
     graph: Graph
@@ -44,7 +44,7 @@ class CausalGraph:
     time: str
     cached: tuple[Call, ...]
     tail: frozenset[Call]
-    doubtful: tuple[Call, ...]
+    unverified: tuple[Call, ...]
 
     @classmethod
     def of(cls, graph: Graph) -> "CausalGraph":
@@ -55,21 +55,23 @@ class CausalGraph:
                 "Take the one with the scores, as with model.up_to(name)."
             )
         graph = _of_any_length(graph)
-        ids, (output,) = _ids(graph), graph.outputs.values()
-        time, cached, doubtful = str(ids.shape[1]), [], []
+        ids = _ids(graph)
+        (output,) = graph.outputs.values()
+        time = str(ids.shape[1])
+        cached, unverified = [], []
         summaries: set[Node] = set()  # They stand for all positions so far.
         for call in graph.calls:
-            along = [node for node in call.inputs if time in node.shape]
+            sequences = [node for node in call.inputs if time in node.shape]
             if summaries.intersection(call.inputs):
-                if along:
+                if sequences:
                     refuse(graph, call, "it gives each position a summary of all of them.")
                 summaries.update(call.outputs)
-            elif along:
+            elif sequences:
                 summaries.update(node for node in call.outputs if time not in node.shape)
-                if _looks_back(graph, call, time):
+                if _needs_cache(graph, call, time):
                     cached.append(call)
-                elif _is_doubtful(graph, call, time):
-                    doubtful.append(call)
+                elif _needs_probe(graph, call, time):
+                    unverified.append(call)
         if output.dtype is not None or output.shape[1:-1] not in ((), (time,)):
             raise ConfigError(
                 "generate needs scores for the next id, of shape (batch, time, ids) or (batch, "
@@ -77,7 +79,7 @@ class CausalGraph:
             )
         body = walk(node for call in cached for node in call.outputs)[1]
         tail = frozenset(graph.calls).difference(body)
-        return cls(graph, ids, time, tuple(cached), tail, tuple(doubtful))
+        return cls(graph, ids, time, tuple(cached), tail, tuple(unverified))
 
 
 def refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
@@ -117,15 +119,15 @@ def _of_any_length(graph: Graph) -> Graph:
     return Graph(outputs, graph.names)
 
 
-def _looks_back(graph: Graph, call: Call, time: str) -> bool:
+def _needs_cache(graph: Graph, call: Call, time: str) -> bool:
     """Whether a call needs a cache. One of such a kind that also looks ahead is refused."""
-    layer, first = unwrapped(call.layer), call.inputs[0]
+    layer, first = call.layer, call.inputs[0]
     # Segments that are left to their default are all one.
-    along = [time in node.shape for node in call.inputs if not _is_one_segment(node)]
+    has_time = [time in node.shape for node in call.inputs if not _is_one_segment(node)]
     if not step_of(call.layer) or first.shape[1] != time:
         return False
     if isinstance(layer, Attention):
-        if not any(along[1:]):
+        if not any(has_time[1:]):
             return False
         if not layer.causal:
             refuse(graph, call, "it attends to later positions too. It needs causal=True.")
@@ -135,7 +137,7 @@ def _looks_back(graph: Graph, call: Call, time: str) -> bool:
         geometry = layer.geometry(concrete(first.shape, {None: 1, time: 1 << 16}))
         if geometry.strides[0] > 1 or geometry.padding[0] != (geometry.spans[0] - 1, 0):
             refuse(graph, call, "it needs padding='causal' and a stride of 1.")
-    if sum(along) != (3 if isinstance(layer, Attention) else 1) or along[3:]:
+    if sum(has_time) != (3 if isinstance(layer, Attention) else 1) or has_time[3:]:
         refuse(graph, call, "its bias, mask or segments cannot be continued.")
     return True
 
@@ -144,25 +146,26 @@ def _is_one_segment(node: Node) -> bool:
     return isinstance(node, Input) and node.default is not None and kind_of(node) == "segments"
 
 
-def _is_doubtful(graph: Graph, call: Call, time: str) -> bool:
-    """Whether a call needs a trial. One that is known to mix positions is refused."""
-    layer = unwrapped(call.layer)
+def _needs_probe(graph: Graph, call: Call, time: str) -> bool:
+    """Whether a call must be probed. One that is known to mix positions is refused."""
+    layer = call.layer
     if type(layer) is Select and layer.index == -1:
         return False
     if any(node.shape.count(time) != 1 for node in call.outputs):
-        refuse(graph, call, MIXES)
+        refuse(graph, call, MIXES_POSITIONS)
     declared = layer.mixed_axes
     if declared is None:
-        if not _is_built_in(layer) and any(
+        if not is_built_in(layer) and any(
             time in node.shape and node.dtype is not None for node in call.inputs
         ):
             refuse(graph, call, _ON_IDS)
         return True
     for node in (node for node in call.inputs if time in node.shape):
         if aliases(node, time).intersection(declared):
-            refuse(graph, call, MIXES)
-    return not _is_built_in(layer)
+            refuse(graph, call, MIXES_POSITIONS)
+    return not is_built_in(layer)
 
 
-def _is_built_in(layer: Layer) -> bool:
+def is_built_in(layer: Layer) -> bool:
+    """Whether a layer runs none of the user's code."""
     return type(layer).__module__.startswith("axonal.") and not isinstance(layer, Lambda)

@@ -1,4 +1,4 @@
-"""Trying the layers that may not keep positions apart: on a sequence, and on single positions."""
+"""Tests whether a layer gives the same results on a whole sequence as on its single positions."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from axonal.core.errors import AxonalError
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import Group
-from axonal.nn.generation.causality import MIXES, CausalGraph, refuse
+from axonal.nn.generation.causality import MIXES_POSITIONS, CausalGraph, refuse
 from axonal.nn.graph.shape_inference import concrete
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.node import Call, Node
@@ -18,25 +18,27 @@ from axonal.nn.weights import Weights
 _TOLERANCE = 2e-5
 
 
-def try_doubtful(causal: CausalGraph, precision: Precision, weights: Weights, length: int) -> None:
-    """Refuse a graph with a layer that mixes or counts positions, within so many of them."""
+def probe_unverified(
+    causal: CausalGraph, precision: Precision, weights: Weights, length: int
+) -> None:
+    """Refuse a graph with a layer that mixes or counts positions, among the first `length`."""
     # Half precision would hide a small table of positions in its rounding.
     exact = Precision.of(precision.full.name)
-    for call in causal.doubtful:
+    length = max(8, 1 << (length - 1).bit_length())  # So that few sizes compile.
+    for call in causal.unverified:
         try:
-            apart = _keeps_apart(
-                causal, call, exact, weights, max(8, 1 << (length - 1).bit_length())
-            )
+            positionwise = _is_positionwise(causal, call, exact, weights, length)
         except AxonalError:
-            apart = False
-        if not apart:
-            refuse(causal.graph, call, MIXES)
+            positionwise = False
+        if not positionwise:
+            refuse(causal.graph, call, MIXES_POSITIONS)
 
 
-def _keeps_apart(
+def _is_positionwise(
     causal: CausalGraph, call: Call, precision: Precision, weights: Weights, length: int
 ) -> bool:
-    rng, sizes = np.random.default_rng(0), {None: 2, causal.time: length}
+    rng = np.random.default_rng(0)
+    sizes = {None: 2, causal.time: length}
     values: dict[Node, HostArray] = {}
     for node in call.inputs:
         drawn: HostArray = 0.25 + 2 * rng.random(concrete(node.shape, sizes), np.float32)
@@ -44,22 +46,23 @@ def _keeps_apart(
         values[node] = drawn.astype(compiler.entry_dtype(node, precision))
         values |= dict.fromkeys(node.masks.values(), np.ones((2, length), bool))
 
-    def run(given: dict[Node, HostArray]) -> list[HostArray]:
-        placed = dict(zip(given, jax.device_put(list(given.values())), strict=True))
-        found = compiler.run_group(causal.graph, precision, weights, Group((call,)), placed)
-        return list(map(np.asarray, found))
+    def run(inputs: dict[Node, HostArray]) -> list[HostArray]:
+        placed = dict(zip(inputs, jax.device_put(list(inputs.values())), strict=True))
+        outputs = compiler.run_group(causal.graph, precision, weights, Group((call,)), placed)
+        return list(map(np.asarray, outputs))
 
-    def one(node: Node, x: HostArray, position: int) -> HostArray:
-        wanted: dict[Any, slice] = {None: slice(1), causal.time: slice(position, position + 1)}
-        return x[tuple(wanted.get(axis, slice(None)) for axis in node.shape)]
+    def at_position(node: Node, x: HostArray, position: int) -> HostArray:
+        slices: dict[Any, slice] = {None: slice(1), causal.time: slice(position, position + 1)}
+        return x[tuple(slices.get(axis, slice(None)) for axis in node.shape)]
 
     whole = run(values)
     # The first positions show a layer that looks ahead, and the last one that looks back.
     for position in 0, 1, 2, length // 2, length - 3, length - 2, length - 1:
-        parts = run({node: one(node, x, position) for node, x in values.items()})
+        parts = run({node: at_position(node, x, position) for node, x in values.items()})
         for node, y, part in zip(call.outputs, whole, parts, strict=True):
-            own = one(node, y, position).astype(np.float64)
-            bound = _TOLERANCE * np.abs(own[np.isfinite(own)]).max(initial=0)
-            if own.shape != part.shape or not np.allclose(own, part, 0, bound, equal_nan=True):
+            expected = at_position(node, y, position).astype(np.float64)
+            bound = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+            same_shape = expected.shape == part.shape
+            if not (same_shape and np.allclose(expected, part, 0, bound, equal_nan=True)):
                 return False
     return True

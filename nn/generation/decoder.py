@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,15 @@ from jax import Array
 from axonal.nn.execution import compiler
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.graph_pass import Taps
-from axonal.nn.execution.lowering import Group, lower
+from axonal.nn.execution.lowering import lower
 from axonal.nn.execution.xla import compiler_options
-from axonal.nn.generation.caches import Cache, Chunk, step_of
+from axonal.nn.generation.caches import Cache, TokenChunk, step_of
 from axonal.nn.generation.causality import CausalGraph
 from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import concrete
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.kernels.kernel import Arrays, Kernel, Site
+from axonal.nn.kernels.native import library
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layer import Layer
 from axonal.nn.layers.attention import Attention
@@ -39,24 +40,26 @@ class Decoder:
     """A graph's step, compiled for each number of rows, length of chunk and size of cache."""
 
     def __init__(self, graph: Graph, precision: Precision, platform: str) -> None:
-        self.causal, self._precision = CausalGraph.of(graph), precision
+        self.causal = CausalGraph.of(graph)
+        self._precision = precision
         self.boundary = Boundary(self.causal.graph, precision)
-        self._lowering = lower(self.causal.graph, Plan(fast="*"), platform, "inference")
-        self._attends = any(isinstance(call.layer, Attention) for call in self.causal.cached)
+        self._platform = platform
+        # Weights go in as a flat list, which costs less in each of the many calls.
+        self._specs, self._structure = jax.tree.flatten(abstract(self.causal.graph, precision))
+        self.attends = any(isinstance(call.layer, Attention) for call in self.causal.cached)
         self._empty = functools.cache(self._cache_specs)
         self._program = functools.cache(self._compile)
 
-    def start(self, weights: Weights, rows: int, length: int) -> "Decoding":
+    def start(self, weights: Weights, rows: int, length: int) -> "DecodeState":
         """Empty caches for so many sequences, of up to this length."""
-        capacity = max(CHUNK, 1 << (length - 1).bit_length()) * self._attends
+        capacity = max(CHUNK, 1 << (length - 1).bit_length()) * self.attends
         caches = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._empty(rows, capacity))
         program = functools.partial(self._program, capacity, rows)
-        return Decoding(program, weights, caches, np.zeros(rows, np.int32))
+        return DecodeState(program, jax.tree.leaves(weights), caches, np.zeros(rows, np.int32))
 
     def _arguments(self, caches: object, rows: int, length: int) -> tuple[object, ...]:
-        weights = abstract(self.causal.graph, self._precision)
         ids = jax.ShapeDtypeStruct((rows, length), np.int32)
-        return weights, caches, ids, jax.ShapeDtypeStruct((2, rows), np.int32)
+        return self._specs, caches, ids, jax.ShapeDtypeStruct((2, rows), np.int32)
 
     def _cache_specs(self, rows: int, capacity: int) -> _Caches:
         arguments = self._arguments([()] * len(self.causal.cached), rows, 1)
@@ -66,30 +69,26 @@ class Decoder:
     def _compile(self, capacity: int, rows: int, length: int) -> "_Program":
         step = jax.jit(functools.partial(self._step, capacity), inline=True)
         jaxpr = step.trace(*self._arguments(self._empty(rows, capacity), rows, length)).jaxpr.jaxpr
-        options = compiler_options(jaxpr, self._lowering.platform)
+        options = compiler_options(jaxpr, self._platform)
         return jax.jit(step, donate_argnums=1, compiler_options=options)
 
     def _step(
-        self, capacity: int, weights: Weights, caches: _Caches, ids: Array, places: Array
+        self, capacity: int, arrays: list[Array], caches: _Caches, ids: Array, extents: Array
     ) -> tuple[Array, _Caches]:
-        """`places` holds where each row's chunk starts, and how many of its ids are real."""
-        causal, chunk = self.causal, Chunk(places[0], places[1], capacity)
-        kept = dict(zip(causal.cached, caches, strict=True))
+        """The next id's scores, `(batch, vocabulary)`, and the new caches.
+
+        `ids` is `(batch, length)`. `extents`, `(2, batch)`, has the chunk's `starts` and `counts`.
+        """
+        causal = self.causal
+        is_native = self._platform == "cpu" and library.available()
+        chunk = TokenChunk(extents[0], extents[1], capacity, is_native)
+        by_call = dict(zip(causal.cached, caches, strict=True))
 
         def from_cache(call: Call, site: Site[Layer]) -> Arrays:
             step = step_of(call.layer)
             assert step
-            outputs, kept[call] = step(site, kept[call], chunk)
+            outputs, by_call[call] = step(site, by_call[call], chunk)
             return outputs
-
-        def regroup(group: Group) -> Iterator[Group]:
-            if not kept.keys() & group.calls:
-                yield group
-            elif group.calls[1:]:
-                yield from (inner for part in group.otherwise for inner in regroup(part))
-            else:
-                run = functools.partial(from_cache, group.calls[0])
-                yield Group(group.calls, Kernel("cached", Chain(Layer), run))
 
         def last(node: Node, x: Array) -> Array:
             if causal.time not in node.shape or x.shape[axis := node.axis(causal.time)] == 1:
@@ -97,25 +96,29 @@ class Decoder:
             at = jnp.expand_dims(jnp.maximum(chunk.counts - 1, 0), range(1, x.ndim))
             return jnp.take_along_axis(x, at, axis)
 
-        groups = tuple(inner for group in self._lowering.groups for inner in regroup(group))
+        steps = {
+            call: Kernel("cached", Chain(Layer), functools.partial(from_cache, call))
+            for call in by_call
+        }
         result = compiler.run(
             causal.graph,
             self._precision,
-            weights,
+            jax.tree.unflatten(self._structure, arrays),
             self._inputs(ids),
-            lowering=dataclasses.replace(self._lowering, groups=groups),
+            lowering=lower(
+                causal.graph, Plan(fast="*"), self._platform, "inference", required=steps
+            ),
             taps=Taps(inputs=lambda c, i, x: last(c.inputs[i], x) if c in causal.tail else x),
         )
-        ((output,), (scores,)) = (
-            causal.graph.outputs.values(),
-            jax.tree.leaves(result.outputs(causal.graph, self._precision)),
-        )
+        (output,) = causal.graph.outputs.values()
+        (scores,) = jax.tree.leaves(result.outputs(causal.graph, self._precision))
         scores = last(output, scores).reshape(len(ids), -1).astype(self._precision.full)
-        return scores, list(kept.values())
+        return scores, list(by_call.values())
 
     def _inputs(self, ids: Array) -> dict[str, Array]:
         """The ids, masks of one position that fit a chunk and its tail alike, and the defaults."""
-        causal, inputs = self.causal, {}
+        causal = self.causal
+        inputs = {}
         sizes = collections.defaultdict(lambda: 1, {None: len(ids), causal.time: ids.shape[1]})
         for name, node in causal.graph.inputs.items():
             if node in causal.graph.masks:
@@ -126,29 +129,29 @@ class Decoder:
         return inputs | {causal.ids.name: ids}
 
 
-_Program = Callable[[Weights, _Caches, HostArray, HostArray], tuple[Array, _Caches]]
+_Program = Callable[[list[Array], _Caches, HostArray, HostArray], tuple[Array, _Caches]]
 
 
 @dataclasses.dataclass
-class Decoding:
-    """Some sequences under way."""
+class DecodeState:
+    """The caches and lengths of a batch of sequences that are being generated."""
 
     _program: Callable[[int], _Program]
-    _weights: Weights
+    _weights: list[Array]
     _caches: _Caches
     _lengths: HostArray
 
-    def read(self, prompts: list[HostArray]) -> HostArray:
+    def prefill(self, prompts: list[HostArray]) -> HostArray:
         """Take in a prompt for each row, and give the scores for the id after it."""
-        lengths, scores = np.array([len(prompt) for prompt in prompts], np.int32), None
+        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         total = -(-lengths.max() // CHUNK) * CHUNK
         ids = np.stack([np.pad(prompt, (0, total - len(prompt)), "edge") for prompt in prompts])
+        scores = None
         for start in range(0, total, CHUNK):
             counts = np.clip(lengths - start, 0, CHUNK)
-            found = self._advance(
-                ids[:, start : start + CHUNK], np.full_like(counts, start), counts
-            )
-            scores = found if scores is None else np.where(counts[:, None] > 0, found, scores)
+            starts = np.full_like(counts, start)
+            latest = self._advance(ids[:, start : start + CHUNK], starts, counts)
+            scores = latest if scores is None else np.where(counts[:, None] > 0, latest, scores)
         assert scores is not None
         self._lengths = lengths
         return scores
@@ -159,6 +162,7 @@ class Decoding:
         return self._advance(ids[:, None], starts, np.ones_like(starts))
 
     def _advance(self, ids: HostArray, starts: HostArray, counts: HostArray) -> HostArray:
-        places, program = np.stack([starts, counts]), self._program(ids.shape[1])
-        scores, self._caches = program(self._weights, self._caches, ids.astype(np.int32), places)
+        program = self._program(ids.shape[1])
+        extents = np.stack([starts, counts])
+        scores, self._caches = program(self._weights, self._caches, ids.astype(np.int32), extents)
         return np.asarray(scores)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from axonal.core.errors import ConfigError, warn
+from axonal.core.errors import ConfigError
 from axonal.core.options import is_number, number, whole
 from axonal.nn.host_arrays import HostArray
 
@@ -26,11 +26,6 @@ class Sampling:
             whole("top_k", k)
         if p is not None and not (is_number(p, 0, 1) and p > 0):
             raise ConfigError(f"top_p must be above 0 and at most 1, but is {p!r}.")
-        if not temperature and (k or 1, p or 1) != (1, 1):
-            warn(
-                "temperature 0 always takes the likeliest id, so top_k and top_p do nothing.\n"
-                "To sample, pass temperature=1 or the like."
-            )
 
     def choose(self, logits: HostArray, rng: np.random.Generator) -> int:
         """An id for one row of logits, or of probabilities."""
@@ -39,12 +34,12 @@ class Sampling:
         with np.errstate(over="ignore", divide="ignore"):
             if logits.min() >= 0 and abs(logits.sum() - 1) < _ROUNDING:
                 logits = np.log(logits)
-            odds = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        if self.top_k and self.top_k < len(odds):
-            odds[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
+            mass = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+        if self.top_k and self.top_k < len(mass):
+            mass[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
         if self.top_p and self.top_p < 1:
-            ordered = np.sort(odds[odds > 0])[::-1]
-            sums = ordered.cumsum()
-            odds[odds < ordered[np.searchsorted(sums, self.top_p * sums[-1])]] = 0
-        sums = odds.cumsum()
-        return int(np.searchsorted(sums, rng.random() * sums[-1], "right"))
+            ordered = np.sort(mass[mass > 0])[::-1]
+            cumulative = ordered.cumsum()
+            mass[mass < ordered[np.searchsorted(cumulative, self.top_p * cumulative[-1])]] = 0
+        cumulative = mass.cumsum()
+        return int(np.searchsorted(cumulative, rng.random() * cumulative[-1], "right"))

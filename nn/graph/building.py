@@ -8,14 +8,14 @@ from contextvars import ContextVar
 from typing import cast
 
 from axonal.core.errors import ConfigError, ShapeError
-from axonal.nn.graph.composite import Composite
+from axonal.nn.graph.composite import Composite, members_of
 from axonal.nn.graph.shape_inference import Inferred, infer
 from axonal.nn.layer import Layer
 from axonal.nn.node import Call, Node, aliases
 
 
 @dataclasses.dataclass
-class _Frame:
+class _BuildContext:
     """One run of a composite's `build`."""
 
     composite: Composite
@@ -28,11 +28,13 @@ class _Frame:
         if layer not in self.seen:
             kind = type(layer), layer.name
             self.counts[kind] += 1
-            self.seen[layer] = self.composite.members.setdefault((*kind, self.counts[kind]), layer)
+            self.seen[layer] = members_of(self.composite).setdefault(
+                (*kind, self.counts[kind]), layer
+            )
         return self.seen[layer]
 
 
-_frame: ContextVar[_Frame | None] = ContextVar("axonal_frame", default=None)
+_context: ContextVar[_BuildContext | None] = ContextVar("axonal_build_context", default=None)
 
 
 def apply(layer: Layer, inputs: Sequence[Node]) -> Node:
@@ -43,38 +45,38 @@ def apply(layer: Layer, inputs: Sequence[Node]) -> Node:
             if isinstance(node, tuple | list):
                 fix = "Pass several nodes as separate arguments: layer(a, b)."
             raise ConfigError(f"{layer.title} takes nodes, but got {type(node).__name__}. {fix}")
-    if outer := _frame.get():
+    if outer := _context.get():
         layer = outer.member(layer)
     if not isinstance(layer, Composite):
         return connect(layer, inputs)
-    prefixes = layer.name is not None or not layer.transparent
-    with inside(enclosing() + (layer,) * prefixes, layer):
+    adds_prefix = layer.name is not None or not layer.transparent
+    with inside(enclosing() + (layer,) * adds_prefix, layer):
         return cast(Node, layer.build(*inputs))
 
 
 @contextlib.contextmanager
 def inside(blocks: tuple[Composite, ...], composite: Composite | None = None) -> Iterator[None]:
     """Put the layers that are applied meanwhile in these blocks, as members of `composite`."""
-    token = _frame.set(_Frame(composite or Composite(), blocks))
+    token = _context.set(_BuildContext(composite or Composite(), blocks))
     try:
         yield
     finally:
-        _frame.reset(token)
+        _context.reset(token)
 
 
 def enclosing() -> tuple[Composite, ...]:
     """The blocks being built that give their layers a prefix, outermost first."""
-    frame = _frame.get()
-    return frame.blocks if frame else ()
+    context = _context.get()
+    return context.blocks if context else ()
 
 
 def connect(layer: Layer, inputs: Sequence[Node]) -> Node:
     """Add a call of exactly this primitive layer. Several outputs come back as a tuple."""
     masks = _merge_masks(layer, inputs)
     inferred = infer(layer, inputs)
-    renewed = {str(inputs[-1].shape[1]): inputs[-1]} if layer.gives_mask else {}
-    _check_masks(layer, inputs, inferred, renewed)
-    masks |= renewed
+    new_masks = {str(inputs[-1].shape[1]): inputs[-1]} if layer.gives_mask else {}
+    _check_masks(layer, inputs, inferred, new_masks)
+    masks |= new_masks
     call = Call(layer, tuple(inputs), enclosing(), inferred.facts)
     call.outputs = tuple(
         Node(shape, dtype, {axis: masks[axis] for axis in masks if axis in shape}, call)
@@ -96,10 +98,10 @@ def _merge_masks(layer: Layer, inputs: Sequence[Node]) -> dict[str, Node]:
 
 
 def _check_masks(
-    layer: Layer, inputs: Sequence[Node], inferred: Inferred, renewed: Collection[str]
+    layer: Layer, inputs: Sequence[Node], inferred: Inferred, new_masks: Collection[str]
 ) -> None:
     for node in inputs:
-        for axis in (axis for axis in node.masks if axis not in renewed):
+        for axis in (axis for axis in node.masks if axis not in new_masks):
             context = f"{layer!r} on {node.shape}: axis {axis!r} has a mask"
             if axis in inferred.resized:
                 raise ShapeError(

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.node import Node
 
+Members = dict[tuple[type, str | None, int], Layer]
+"""Layers by their class, their name, and their number among those that share both."""
+
 
 class Composite(Layer):
     """A layer defined by `build(self, *nodes)`, which applies other layers and returns nodes.
@@ -23,14 +26,18 @@ class Composite(Layer):
         def build(self, *args: Any, **kwargs: Any) -> Any: ...
 
     @cached_property
-    def members(self) -> dict[tuple[type, str | None, int], Layer]:
-        """The layers that `build` applied when it first ran."""
+    def _members(self) -> Members:
         return {}
 
     @property
     def inner_names(self) -> Mapping[Layer, str]:
         """Names that the layers inside already have."""
         return {}
+
+
+def members_of(composite: Composite) -> Members:
+    """The layers that `build` applied when it first ran."""
+    return composite._members
 
 
 class Block(Composite):

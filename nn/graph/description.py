@@ -1,4 +1,4 @@
-"""A graph by value, for telling it from every other."""
+"""A graph as facts, which identify it in checkpoints and in the cache of compiled programs."""
 
 from collections import Counter
 
@@ -10,7 +10,8 @@ from axonal.nn.node import Node
 def describe_graph(graph: Graph) -> Facts:
     """A fact for each input, for each call of a layer, and for the outputs."""
     labels: dict[Node, str] = {node: name for name, node in graph.inputs.items()}
-    call_labels, uses = [], Counter[str]()
+    call_labels = []
+    uses = Counter[str]()
     for call in graph.calls:
         name = graph.name(call)
         uses[name] += 1
@@ -25,11 +26,10 @@ def describe_graph(graph: Graph) -> Facts:
         return labels[node] + "".join(masks)
 
     facts: Facts = {}
-    for name, given in graph.inputs.items():
-        form: dict[str, object]
-        form = {"shape": given.shape, "dtype": given.dtype, "default": given.default}
-        form |= {f"mask on {axis}": labels[mask] for axis, mask in given.masks.items()}
-        facts[f"input {name}"] = Fact("Input", {key: str(value) for key, value in form.items()})
+    for name, node in graph.inputs.items():
+        options = {key: str(getattr(node, key)) for key in ("shape", "dtype", "default")}
+        options |= {f"mask on {axis}": labels[mask] for axis, mask in node.masks.items()}
+        facts[f"input {name}"] = Fact("Input", options)
     for label, call in zip(call_labels, graph.calls, strict=True):
         facts[f"layer {label}"] = describe(call.layer, ", ".join(map(source, call.inputs)))
     facts["outputs"] = Fact(repr({name: source(node) for name, node in graph.outputs.items()}))

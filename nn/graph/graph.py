@@ -36,8 +36,8 @@ class Graph:
         self, outputs: Outputs, names: Mapping[Layer, str] = {}, retired: Iterable[str] = ()
     ) -> None:
         self.outputs = _check_outputs(outputs)
-        found, self.calls = walk(self.outputs.values())
-        self.inputs = _by_name(found)
+        inputs, self.calls = walk(self.outputs.values())
+        self.inputs = _by_name(inputs)
         used = {call.layer.owner for call in self.calls}
         self.retired = frozenset(retired) | {names[layer] for layer in names if layer not in used}
         kept = {layer: name for layer, name in names.items() if layer in used}
@@ -102,7 +102,7 @@ class Graph:
                         f"unknown layer {pattern!r}. For all of that name within blocks, write "
                         f"'*/{pattern}'."
                     )
-                raise ConfigError(unknown("layer", pattern, [*names, *_blocks(names)]))
+                raise ConfigError(unknown("layer", pattern, [*names, *_block_names(names)]))
             chosen |= matched
         return frozenset(chosen)
 
@@ -124,8 +124,9 @@ def walk(nodes: Iterable[Node]) -> tuple[list[Input], list[Call]]:
     seen: set[Input | Call] = set()
 
     def origin(node: Node) -> Input | Call:
-        assert node.call or isinstance(node, Input)
-        return node if isinstance(node, Input) else node.call  # type: ignore[return-value]
+        source = node.call or node
+        assert isinstance(source, Input | Call)
+        return source
 
     stack = [(origin(node), False) for node in reversed(list(nodes))]
     while stack:
@@ -165,7 +166,7 @@ def _by_name(inputs: list[Input]) -> dict[str, Input]:
     return named
 
 
-def _blocks(names: Iterable[str]) -> dict[str, None]:
+def _block_names(names: Iterable[str]) -> dict[str, None]:
     """The blocks, at every depth, that hold these layers."""
     return {name[:i]: None for name in names for i, letter in enumerate(name) if letter == "/"}
 
@@ -177,7 +178,7 @@ class _Namer:
         self.names = dict(kept)
         self._retired = retired
         self._taken = {*kept.values(), *retired}
-        self._old_blocks = _blocks(self._taken)
+        self._old_blocks = _block_names(self._taken)
         self._counts: Counter[str] = Counter()
         self._prefixes: dict[tuple[Composite, ...], str] = {(): ""}
         # An automatic name must not take a place that an explicit one claims later.
@@ -195,8 +196,8 @@ class _Namer:
         if blocks not in self._prefixes:
             self._prefixes[blocks] = self._name(blocks[:-1], blocks[-1]) + "/"
         prefix = self._prefixes[blocks]
-        given = (blocks[-1].inner_names.get(layer) if blocks else None) or layer.name
-        name = prefix + (given or self._automatic(blocks, prefix, layer.op))
+        explicit = (blocks[-1].inner_names.get(layer) if blocks else None) or layer.name
+        name = prefix + (explicit or self._automatic(blocks, prefix, layer.op))
         if name in self._taken:
             reason = "belonged to a removed layer" if name in self._retired else "is used twice"
             raise ConfigError(

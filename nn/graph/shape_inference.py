@@ -17,6 +17,7 @@ from axonal.nn.layer import Layer
 from axonal.nn.node import Node, Shape
 from axonal.nn.precision import DType, is_float
 from axonal.nn.scope import Facts, Scope
+from axonal.nn.storage import storage_of
 
 Sizes = Mapping[str | None, int]
 
@@ -91,6 +92,7 @@ def probe(layer: Layer, inputs: Sequence[Node], sizes: Sizes) -> Probe:
             masks,
             lambda: jax.random.key(0),
             lambda: jnp.arange(sizes[None]),
+            _storage=storage_of(layer),
         )
         scopes.append(scope)
         return layer.forward(scope, *values)
@@ -139,19 +141,21 @@ def _infer(layer: Layer, inputs: Sequence[Node], names: list[str], unit: int) ->
     sizes: dict[str | None, int] = {None: 5}
     sizes |= {name: unit * (2 + number) for number, name in enumerate(names)}
     base = probe(layer, inputs, sizes)
-    moved = {
+    varied = {
         axis: probe(layer, inputs, {**sizes, axis: size + (unit * len(names) if axis else 2)})
         for axis, size in sizes.items()
     }
-    for axis, other in moved.items():
+    for axis, other in varied.items():
         _check_static(base, other, axis)
 
     batched = any(node.shape[:1] == (None,) for node in inputs)
-    outputs, resized = [], set()
+    outputs = []
+    resized = set()
     for number, output in enumerate(base.outputs):
+        others = {axis: other.outputs[number].shape for axis, other in varied.items()}
         shape: list[int | str | None] = []
         for position, size in enumerate(output.shape):
-            causes = [a for a, m in moved.items() if m.outputs[number].shape[position] != size]
+            causes = [axis for axis, moved in others.items() if moved[position] != size]
             if None in causes and (position > 0 or causes != [None] or size != sizes[None]):
                 raise ShapeError("it moves or reshapes the batch axis, which must stay first.")
             named = [axis for axis in causes if axis is not None]

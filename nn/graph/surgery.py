@@ -28,10 +28,10 @@ class _Wiring(Composite):
 
 
 def rebuild(
-    graph: Graph, given: Mapping[Node, Node], step: Callable[[Call, tuple[Node, ...]], Any]
+    graph: Graph, replaced: Mapping[Node, Node], step: Callable[[Call, tuple[Node, ...]], Any]
 ) -> Outputs:
-    """The graph's outputs, with `given` for some inputs and each call made anew by `step`."""
-    nodes = dict(given)
+    """The graph's outputs, with some inputs `replaced`, and each call made anew by `step`."""
+    nodes = dict(replaced)
 
     def new(node: Node) -> Node:
         if node not in nodes:
@@ -63,8 +63,8 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     for layer in dict.fromkeys(call.layer for call in graph.calls):
         new = rule(graph.names[layer.owner], layer)
         if new is not None and new is not layer:
-            wires = callable(new) and not (isinstance(new, Layer | type) or hasattr(new, "graph"))
-            changes[layer] = _Wiring(new) if wires else as_layer(new)
+            is_layer = isinstance(new, Layer | type) or hasattr(new, "graph")
+            changes[layer] = _Wiring(new) if callable(new) and not is_layer else as_layer(new)
     blocks: dict[str, Composite] = {}
 
     def step(call: Call, inputs: tuple[Node, ...]) -> Any:

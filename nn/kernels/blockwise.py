@@ -46,8 +46,8 @@ def _attend(
     (batch, queries, *heads, size), keys = query.shape, key.shape[1]
     toss = coins(scope, 1 - layer.dropout) if scope.training and layer.dropout else None
 
-    def block(seen: int, own: tuple[Array, Array]) -> Array:
-        query, rows = own
+    def block(seen: int, query_block: tuple[Array, Array]) -> Array:
+        query, rows = query_block
         allowed = layer.allowed(
             None if real is None else real[:, :seen], rows, seen, pairs.segments
         )
@@ -63,8 +63,8 @@ def _attend(
     blocks = padded.reshape(batch, count, BLOCK, *heads, size).swapaxes(0, 1)
     rows, parts = np.arange(count * BLOCK, dtype=np.int32).reshape(count, BLOCK), []
     for stair in np.array_split(np.arange(count), min(count, _STAIRS) if layer.causal else 1):
-        own = slice(stair[0], stair[-1] + 1)
-        seen = min(keys, int(own.stop) * BLOCK) if layer.causal else keys
+        span = slice(stair[0], stair[-1] + 1)
+        seen = min(keys, int(span.stop) * BLOCK) if layer.causal else keys
         again = jax.checkpoint(functools.partial(block, seen), prevent_cse=len(stair) == 1)
-        parts.append(jax.lax.map(again, (blocks[own], rows[own])))
+        parts.append(jax.lax.map(again, (blocks[span], rows[span])))
     return jnp.concatenate(parts).swapaxes(0, 1).reshape(batch, count * BLOCK, -1)[:, :queries]

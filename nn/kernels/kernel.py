@@ -43,8 +43,8 @@ class Kernel:
         accepts: Whether `run` covers these options, shapes and dtypes, and pays off for them.
         modes: The passes in which it is used.
         by_device: Whether each of several devices must be handed its own rows, since XLA cannot
-            divide the kernel. It may get rows of zeros, and may not draw. Layers that mix rows
-            or update state then go without it.
+            divide the kernel. It may get rows of zeros. Layers that mix rows, draw or update
+            state then go without it.
         tried: Whether it is compared with the plain definition on first use.
         repeats: Whether it gives the same bits every time.
         present: Whether this installation has it.

@@ -39,7 +39,7 @@ class Chain:
         return tuple(chain) if _is(chain[0], self._kinds[0]) else ()
 
 
-class Run:
+class OptionalChain:
     """A layer, then any of some others in their order, each of which alone reads the one before.
 
     The link may be any of a layer's inputs.
@@ -53,7 +53,7 @@ class Run:
             return (call,)
         for place, kinds in enumerate(self._followers):
             if _is(call, kinds):
-                before = Run(self._first, *self._followers[:place])
+                before = OptionalChain(self._first, *self._followers[:place])
                 sources = filter(None, (_only_for(node, graph) for node in call.inputs))
                 longest = max((before.match(c, graph) for c in sources), key=len, default=())
                 return longest and (*longest, call)

@@ -14,7 +14,7 @@ from axonal.nn.layers.attention_pairs import Pairs, TakesPairs, check_sizes, pai
 from axonal.nn.precision import DType
 from axonal.nn.scope import Scope
 
-_SCORES = "bqghd,bkgd->bghqk"
+_SCORES = "bqghd,bkgd->bghqk"  # Batch, queries, groups, heads of a group, depth, keys.
 _NO_PAIRS = Pairs[Array]()
 
 
@@ -31,11 +31,12 @@ def _logits_jvp(
     # Left to itself, JAX would run the two products of the backward pass in the full dtype.
     (query, key), (d_query, d_key) = inputs, tangents
     scores = functools.partial(jnp.einsum, _SCORES, precision=precision)
-    change = scores(d_query, key) + scores(query, d_key)
-    return _logits(query, key, full, precision), change.astype(full)
+    tangent = scores(d_query, key) + scores(query, d_key)
+    return _logits(query, key, full, precision), tangent.astype(full)
 
 
 def _both(first: Array | None, second: Array | None) -> Array | None:
+    """The intersection of two masks, where `None` allows everything."""
     return second if first is None else first if second is None else first & second
 
 
@@ -91,8 +92,8 @@ class Attention(OnSequences, TakesPairs):
         y = y.reshape(*query.shape[:2], -1)
         if real is None:
             return y
-        sees = jnp.cumsum(real, 1, jnp.int32) > 0 if self.causal else real.any(1, keepdims=True)
-        return jnp.where(sees[..., None], y, 0)
+        has_key = jnp.cumsum(real, 1, jnp.int32) > 0 if self.causal else real.any(1, keepdims=True)
+        return jnp.where(has_key[..., None], y, 0)
 
     def by_head(
         self, scope: Scope, query: Array, key: Array, value: Array
@@ -100,11 +101,12 @@ class Attention(OnSequences, TakesPairs):
         """The checked inputs in the shapes that `attend` takes, and which keys are real."""
         masks = [self.real_steps(scope, x, n) for n, x in enumerate((query, key, value))]
         size, groups = self._head_size_and_groups(query, key, value)
-        (batch, queries), keys = query.shape[:2], key.shape[1]
+        batch, queries, _ = query.shape
+        keys = key.shape[1]
         real = None
         for mask in masks[1:]:
             if mask is not None:
-                real = mask if real is None else real & mask
+                real = _both(real, mask)
                 # A weight of 0 would not cancel padding that overflowed.
                 key, value = (jnp.where(mask[..., None], x, 0) for x in (key, value))
 
@@ -120,8 +122,18 @@ class Attention(OnSequences, TakesPairs):
         real: Array | None,
         pairs: Pairs[Array],
     ) -> Array:
-        """Mix values for scaled queries, `(batch, queries, groups, heads / groups, size)`."""
-        (batch, queries, *heads, _), keys = query.shape, key.shape[1]
+        """The attention-weighted values, `(batch, queries, groups, heads / groups, value_size)`.
+
+        Args:
+            scope: The layer's scope.
+            query: Already scaled, `(batch, queries, groups, heads / groups, size)`.
+            key: `(batch, keys, groups, size)`.
+            value: `(batch, keys, groups, value_size)`.
+            real: `(batch, keys)`, false at padding, or `None`.
+            pairs: The call's `bias`, `mask` and `segments`.
+        """
+        batch, queries, *heads, _ = query.shape
+        keys = key.shape[1]
         drops = scope.training and self.dropout
         kept = scope.bernoulli(1 - self.dropout, (batch, *heads, queries, keys)) if drops else None
         allowed = self.allowed(real, jnp.arange(queries), keys, pairs.segments)
@@ -135,8 +147,8 @@ class Attention(OnSequences, TakesPairs):
         allowed = _both(earlier, None if real is None else real[:, None])
         if segments is None:
             return allowed
-        own = segments.take(queries, 1, mode="clip")
-        return _both(allowed, own[:, :, None] == segments[:, None, :keys])
+        query_segments = segments.take(queries, 1, mode="clip")
+        return _both(allowed, query_segments[:, :, None] == segments[:, None, :keys])
 
     def mix(
         self,
@@ -148,14 +160,19 @@ class Attention(OnSequences, TakesPairs):
         kept: Array | None = None,
         pairs: Pairs[Array] = _NO_PAIRS,
     ) -> Array:
-        """`attend`, given which weights are allowed, and which of them dropout has kept."""
+        """`attend` with its masks given.
+
+        `allowed` broadcasts to `(batch, queries, keys)`. `kept` is the dropout mask of the
+        attention weights, `(batch, groups, heads / groups, queries, keys)`.
+        """
         logits = _logits(query, key, scope.full, jax.default_matmul_precision.value)
         allowed = _both(allowed, pairs.mask)
         allowed = None if allowed is None else allowed[:, None, None]
         if (bias := pairs.bias) is not None:
             heads = (1, 1) if bias.shape[1] == 1 else query.shape[2:4]
             bias = bias.reshape(bias.shape[0], *heads, *bias.shape[2:]).astype(scope.full)
-            logits, allowed = logits + bias, _both(allowed, bias != -jnp.inf)
+            logits = logits + bias
+            allowed = _both(allowed, bias != -jnp.inf)
         if allowed is not None:
             logits = jnp.where(allowed, logits, jnp.finfo(scope.full).min / 4)
         weights = jax.nn.softmax(logits).astype(scope.dtype)
@@ -170,11 +187,11 @@ class Attention(OnSequences, TakesPairs):
             raise ShapeError("the key and the value need the same length.")
         if self.causal and query.shape[1] != key.shape[1]:
             raise ShapeError("with causal=True the query and the key need the same length.")
-        size, left = divmod(query.shape[2], self.heads)
-        if left:
+        size, remainder = divmod(query.shape[2], self.heads)
+        if remainder:
             raise ShapeError(f"the query's width must be a multiple of {self.heads} heads.")
-        groups, left = divmod(key.shape[2], size)
-        if left or self.heads % groups or value.shape[2] % groups:
+        groups, remainder = divmod(key.shape[2], size)
+        if remainder or self.heads % groups or value.shape[2] % groups:
             raise ShapeError(
                 f"heads have size {size}, so the key's width must be {size} times a divisor of "
                 f"{self.heads}, and the value's width a multiple of that divisor."

@@ -1,4 +1,4 @@
-"""What attention may be told about pairs of positions, besides which positions are real.
+"""Attention's optional inputs over pairs of positions: a bias, a pairwise mask and segment ids.
 
 These are further inputs of the layer. Their dtypes and ranks tell them apart, so a model file
 needs nothing more than the order of the inputs.
@@ -26,7 +26,7 @@ _PADDING = "\nA mask of padding goes on the input, as nn.Input(..., mask=mask)."
 
 
 class Pairs(NamedTuple, Generic[T]):
-    """A term for each score, which pairs may attend, and the sequence of each position."""
+    """The optional inputs. `_FORMS` has their shapes."""
 
     bias: T | None = None
     mask: T | None = None
@@ -45,33 +45,33 @@ def kind_of(value: Array | Node) -> str | None:
 
 
 def pairs_among(inputs: Iterable[T]) -> Pairs[T]:
-    """The inputs that follow the sequences, each in its place."""
-    found: dict[str, T] = {}
+    """Sort the inputs that follow the sequences into the fields of `Pairs`."""
+    by_kind: dict[str, T] = {}
     for value in inputs:
-        if (kind := kind_of(value)) is None or kind in found:
+        if (kind := kind_of(value)) is None or kind in by_kind:
             raise ShapeError("it has too many inputs. Pass bias=, mask= and segments= by name.")
-        found[kind] = require(kind, value)
-    return Pairs(**found)
+        by_kind[kind] = require(kind, value)
+    return Pairs(**by_kind)
 
 
 def require(kind: str, value: T) -> T:
     """`value`, if it has the dtype and rank of this field of `Pairs`."""
     rank, form = _FORMS[kind]
     if not hasattr(value, "shape") or kind_of(value) != kind or len(value.shape) != rank:
-        found = repr(value) if isinstance(value, Node) else f"shape {np.shape(value)}"
-        raise ShapeError(f"{kind}= must be {form}, but is {found}.{_PADDING * (kind == 'mask')}")
+        actual = repr(value) if isinstance(value, Node) else f"shape {np.shape(value)}"
+        raise ShapeError(f"{kind}= must be {form}, but is {actual}.{_PADDING * (kind == 'mask')}")
     return value
 
 
 def check_sizes(pairs: Pairs[Array], batch: int, heads: int, queries: int, keys: int) -> None:
-    """Raise unless all that is given covers these scores."""
-    wanted = {"bias": (batch, heads, queries, keys), "mask": (batch, queries, keys)}
+    """Raise unless each input broadcasts to scores of shape `(batch, heads, queries, keys)`."""
+    expected = {"bias": (batch, heads, queries, keys), "mask": (batch, queries, keys)}
     for kind, value in pairs.given.items():
         if kind == "segments":
             fits = value.shape[1] == queries == keys
         else:
-            *outer, last = zip(value.shape, wanted[kind], strict=True)
-            fits = last[0] == last[1] and all(own in (1, size) for own, size in outer)
+            sizes = zip(value.shape, expected[kind], strict=True)
+            fits = value.shape[-1] == keys and all(size in (1, full) for size, full in sizes)
         if not fits:
             raise ShapeError(f"{kind}= must be {_FORMS[kind][1]}, to fit the query and the key.")
 

@@ -46,15 +46,15 @@ class Concatenate(Rearrange):
         return (self.axis,)
 
     def __call__(self, *inputs: Node) -> Node:
-        masked = [node for node in inputs if isinstance(node, Node) and node.masks]
-        if type(self) is Concatenate and (mask := _longer_mask(inputs, masked, self.axis)):
+        if type(self) is Concatenate and (mask := _extended_mask(inputs, self.axis)):
             return ConcatenateMasked(self.axis, name=self.name)(*inputs, mask)
         return super().__call__(*inputs)
 
     def forward(self, scope: Scope, first: Array, second: Array, *rest: Array) -> Array:
         inputs = in_one_dtype(scope, first, second, *rest)
         lead = next((n for n in range(len(inputs)) if scope.batched(n)), 0)
-        axis, parts = scope.axis(self.axis, lead), []
+        axis = scope.axis(self.axis, lead)
+        parts = []
         for position, x in enumerate(inputs):
             shape = list(inputs[lead].shape)
             if x.ndim != len(shape):
@@ -76,8 +76,9 @@ class ConcatenateMasked(Concatenate):
         return super().forward(scope, first, second, *rest[:-1])
 
 
-def _longer_mask(inputs: Sequence[Node], masked: Sequence[Node], axis: Axis) -> Node | None:
-    """The mask of one masked node that is joined to others of fixed sizes, or else None."""
+def _extended_mask(inputs: Sequence[Node], axis: Axis) -> Node | None:
+    """The result's mask if one masked node is joined to others of fixed sizes, or else None."""
+    masked = [node for node in inputs if isinstance(node, Node) and node.masks]
     ranks = {len(node.shape) if isinstance(node, Node) else None for node in inputs}
     if len(masked) != 1 or len(ranks) > 1 or len(inputs) < 2:
         return None

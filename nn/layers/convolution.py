@@ -10,36 +10,39 @@ from axonal.core.errors import AxonalError, ShapeError
 from axonal.nn.graph.composite import Composite
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.initializers import Init
-from axonal.nn.layer import Layer
 from axonal.nn.layers.geometry import (
     Geometry,
     Padding,
-    Pairs,
+    PadWidths,
     Size,
     check_padding,
     check_sizes,
+    pad_widths,
     padded,
-    pairs,
     per_axis,
     unpadded,
 )
 from axonal.nn.layers.linear import Dense
+from axonal.nn.layers.shape import as_tuple
 from axonal.nn.node import Node
 from axonal.nn.scope import Scope
+from axonal.nn.storage import Storable
 
 
-def convolve(x: Array, kernel: Array, geometry: Geometry, spread: Sequence[int] = ()) -> Array:
-    """Cross-correlate with a `(*window, in / groups, out)` kernel; `spread` dilates `x` first."""
-    positions, padding = "DHW"[2 - x.ndim :], geometry.padding
+def convolve(x: Array, kernel: Array, geometry: Geometry, x_dilation: Sequence[int] = ()) -> Array:
+    """Cross-correlate `(batch, *positions, in)` with a `(*window, in / groups, out)` kernel."""
+    positions = "DHW"[2 - x.ndim :]
+    padding = geometry.padding
     if not all(isinstance(width, int) for pair in padding for width in pair):
         # In an exported model the widths can depend on a varying size, which only a pad allows.
-        x, padding = jnp.pad(x, ((0, 0), *padding, (0, 0))), ((0, 0),) * len(positions)
+        x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
+        padding = ((0, 0),) * len(positions)
     return jax.lax.conv_general_dilated(
         x,
         kernel,
         geometry.strides,
         padding,
-        spread or None,
+        x_dilation or None,
         geometry.dilations,
         (f"N{positions}C", f"{positions}IO", f"N{positions}C"),
         geometry.groups,
@@ -52,7 +55,7 @@ def zero_masked(scope: Scope, x: Array) -> Array:
     return x if mask is None else jnp.where(mask, x, 0)
 
 
-class _Filters(Layer):
+class _Filters(Storable):
     """The options and weights of a convolution or its transpose."""
 
     filters: int
@@ -79,11 +82,8 @@ class _Filters(Layer):
         channels = x.shape[-1]
         if channels % self.groups:
             raise ShapeError(f"{channels} channels do not divide into {self.groups} groups.")
-        shape = (*self._unpadded(x.shape).window, channels // self.groups, self.filters)
-        return _variables(scope, shape, self)
-
-    def _unpadded(self, shape: Sequence[int]) -> Geometry:
-        return _unpadded(shape, self.groups, self)
+        window = _unpadded(x.shape, self.groups, self).window
+        return _variables(scope, (*window, channels // self.groups, self.filters), self)
 
 
 class Conv(_Filters):
@@ -107,7 +107,7 @@ class Conv(_Filters):
 
     def geometry(self, shape: Sequence[int]) -> Geometry:
         """The windows on an input of this shape."""
-        return padded(self._unpadded(shape), shape, self.padding)
+        return padded(_unpadded(shape, self.groups, self), shape, self.padding)
 
     def forward(self, scope: Scope, x: Array) -> Array:
         return _forward(self, scope, x)
@@ -129,29 +129,29 @@ class ConvTranspose(_Filters):
 
     def check(self) -> None:
         super().check()
-        extra = self.output_padding
-        valid = all(type(n) is int and n >= 0 for n in (extra if type(extra) is tuple else [extra]))
+        valid = all(type(n) is int and n >= 0 for n in as_tuple(self.output_padding))
         self.require("output_padding", valid, "a whole number from 0 up")
 
     def forward(self, scope: Scope, x: Array) -> Array:
-        geometry, rank = self._unpadded(x.shape), x.ndim - 2
-        dense = geometry._replace(strides=(1,) * rank, padding=self._widths(geometry, x.shape))
+        rank = x.ndim - 2
+        geometry = _unpadded(x.shape, self.groups, self)
+        plain = geometry._replace(strides=(1,) * rank, padding=self._widths(geometry, x.shape))
         kernel, bias = self.variables(scope, x)
         flipped = jnp.flip(kernel, tuple(range(rank)))
-        return _add(convolve(zero_masked(scope, x), flipped, dense, geometry.strides), bias)
+        return _add_bias(convolve(zero_masked(scope, x), flipped, plain, geometry.strides), bias)
 
-    def _widths(self, geometry: Geometry, shape: Sequence[int]) -> Pairs:
-        """The padding of the plain convolution that runs over the spread-out input."""
+    def _widths(self, geometry: Geometry, shape: Sequence[int]) -> PadWidths:
+        """The padding of the plain convolution that runs over the dilated input."""
         spans, strides = geometry.spans, geometry.strides
-        extras = per_axis("output_padding", self.output_padding, len(spans))
+        output_padding = per_axis("output_padding", self.output_padding, len(spans))
         overlaps = [span - stride for span, stride in zip(spans, strides, strict=True)]
         widths = []
-        for axis, (before, after) in enumerate(pairs(self.padding, overlaps)):
+        for axis, (before, after) in enumerate(pad_widths(self.padding, overlaps)):
             if before < 0 or (axis == 0 and self.padding == "causal"):
                 before, after = 0, overlaps[axis]
-            if extras[axis] >= strides[axis]:
+            if output_padding[axis] >= strides[axis]:
                 raise ShapeError("output_padding must be less than the stride.")
-            after -= extras[axis]
+            after -= output_padding[axis]
             size = shape[axis + 1] * strides[axis] + overlaps[axis]
             if isinstance(size, int) and size <= before + after:
                 raise ShapeError(
@@ -161,7 +161,7 @@ class ConvTranspose(_Filters):
         return tuple(widths)
 
 
-class DepthwiseConv(Layer):
+class DepthwiseConv(Storable):
     """Convolves each channel with `multiplier` kernels of its own. See `Conv` for the options.
 
     Input channel `c` gives the output channels from `c * multiplier` on.
@@ -241,8 +241,8 @@ def _variables(
 def _forward(layer: Conv | DepthwiseConv, scope: Scope, x: Array) -> Array:
     geometry = layer.geometry(x.shape)
     kernel, bias = layer.variables(scope, x)
-    return _add(convolve(zero_masked(scope, x), kernel, geometry), bias)
+    return _add_bias(convolve(zero_masked(scope, x), kernel, geometry), bias)
 
 
-def _add(y: Array, bias: Array | None) -> Array:
+def _add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + bias

@@ -15,7 +15,7 @@ _SELU_FLOOR = -1.7580993408473766
 class _Dropout(Pointwise):
     rate: float = 0.5
 
-    shared_axes: ClassVar[slice] = slice(0)  # Those along which one draw serves.
+    shared_axes: ClassVar[slice] = slice(0)  # The axes over which the mask is broadcast.
     computes_in = "input"
     floats_only = True
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from axonal.nn.initializers import Joint, Part
+from axonal.nn.initializers import JointInitializer, Part
 from axonal.nn.layer import Axis, Layer
 from axonal.nn.precision import cast_floats, is_float
 from axonal.nn.scope import Scope
@@ -69,22 +70,22 @@ class FlaxLayer(Layer):
         return cast_floats(run(self.module, self.method, scope, (first, *rest)), scope.dtype)
 
 
-def _name(path: Sequence[Any]) -> str:
+def _dotted_path(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
 
 
-def _modes(function: Callable[..., Any], training: bool) -> dict[str, bool]:
-    """The mode arguments that a function takes."""
-    taken = inspect.signature(function).parameters
-    return {name: training == value for name, value in _MODES.items() if name in taken}
+def _mode_arguments(function: Callable[..., Any], training: bool) -> dict[str, bool]:
+    """Those of `_MODES` that a function takes, with their values in this mode."""
+    parameters = inspect.signature(function).parameters
+    return {name: training == value for name, value in _MODES.items() if name in parameters}
 
 
-def _set_dtypes(module: Any, dtype: Any) -> None:
+def _set_dtypes(module: Any, dtype: DTypeLike) -> None:
     # Cells make their carry in `param_dtype`. Elsewhere it only reaches initialisers, which linen
     # traces on every call and some of which fail in half precision.
     stored = dtype if hasattr(module, "initialize_carry") else jnp.float32
     for name, value in (("dtype", dtype), ("param_dtype", stored)):
-        if name in vars(module) and ((own := getattr(module, name)) is None or is_float(own)):
+        if name in vars(module) and ((old := getattr(module, name)) is None or is_float(old)):
             object.__setattr__(module, name, value)
 
 
@@ -93,33 +94,33 @@ def _call_linen(
     entry: str,
     method: str,
     training: bool,
-    dtype: Any,
+    dtype: DTypeLike,
     *arguments: Any,
     **options: Any,
 ) -> Any:
     """Call a linen module's `init` or `apply` in a mode and a dtype."""
     from flax import linen
 
-    own = {name: training == _MODES[name] for name in _MODES.keys() & vars(module).keys()}
-    modes = _modes(getattr(module, method), training)
-    options |= {name: value for name, value in modes.items() if name not in own}
+    attributes = {name: training == _MODES[name] for name in _MODES.keys() & vars(module).keys()}
+    modes = _mode_arguments(getattr(module, method), training)
+    options |= {name: value for name, value in modes.items() if name not in attributes}
 
     # Modules are bound as copies, so setting their attributes leaves the user's own alone.
     def adjust(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         inner = context.module
         # A cell makes its carry before any method of it is intercepted, so its parent sets it.
-        for each in (inner, *vars(inner).values()):
-            if isinstance(each, linen.Module) and each.scope is not None:
-                _set_dtypes(each, dtype)
+        for candidate in (inner, *vars(inner).values()):
+            if isinstance(candidate, linen.Module) and candidate.scope is not None:
+                _set_dtypes(candidate, dtype)
         if context.method_name == "__call__":
-            given = inspect.signature(inner.__call__).bind_partial(*args, **kwargs).arguments
-            for name, value in _modes(inner.__call__, training).items():
-                if name not in given and getattr(inner, name, False) is None:
+            passed = inspect.signature(inner.__call__).bind_partial(*args, **kwargs).arguments
+            for name, value in _mode_arguments(inner.__call__, training).items():
+                if name not in passed and getattr(inner, name, False) is None:
                     kwargs = {**kwargs, name: value}
         return call(*args, **kwargs)
 
     with linen.intercept_methods(adjust):
-        return getattr(module.clone(**own), entry)(*arguments, method=method, **options)
+        return getattr(module.clone(**attributes), entry)(*arguments, method=method, **options)
 
 
 def _run_linen(module: Any, method: str, scope: Scope, inputs: Sequence[Array]) -> Any:
@@ -139,9 +140,11 @@ def _run_linen(module: Any, method: str, scope: Scope, inputs: Sequence[Array]) 
         }
 
     def label(path: Sequence[Any]) -> str:
-        return _name(path[1:] if path[0].key in ("params", "batch_stats") else path)
+        return _dotted_path(path[1:] if path[0].key in ("params", "batch_stats") else path)
 
-    joint = Joint(lambda key: {label(p): v for p, v in jax.tree.leaves_with_path(initial(key))})
+    joint = JointInitializer(
+        lambda key: {label(p): v for p, v in jax.tree.leaves_with_path(initial(key))}
+    )
 
     def read(path: Sequence[Any], spec: Any) -> Array:
         name = label(path)
@@ -175,23 +178,23 @@ def _run_nnx(module: Any, method: str, scope: Scope, inputs: Sequence[Array]) ->
         return jax.random.split(key(), old.shape) if old.shape else key()
 
     def read(trained: bool, path: Sequence[Any], value: Any) -> Array:
-        name, init = _name(path).removesuffix(".value"), np.asarray(value)
+        name, init = _dotted_path(path).removesuffix(".value"), np.asarray(value)
         init = init.astype(np.float32) if init.dtype.kind == "V" else init  # bfloat16
         if trained:
             return scope.param(name, init.shape, init)
         return scope.state(name, init.shape, init, jnp.result_type(value))
 
-    kinds = nnx.Param, nnx.RngKey, nnx.RngCount, ...
-    structure, *parts = nnx.split(module, *kinds)
+    filters = nnx.Param, nnx.RngKey, nnx.RngCount, ...
+    graphdef, *parts = nnx.split(module, *filters)
     params, keys, counts, state = parts
-    twin = nnx.merge(
-        structure,
+    clone = nnx.merge(
+        graphdef,
         jax.tree.map_with_path(functools.partial(read, True), params),
         jax.tree.map_with_path(functools.partial(read, False), state),
         jax.tree.map(new_key, keys),
         jax.tree.map(jnp.zeros_like, counts),
     )
-    for _, inner in nnx.iter_graph(twin):
+    for _, inner in nnx.iter_graph(clone):
         if isinstance(inner, nnx.Module):
             _set_dtypes(inner, scope.dtype)
             for name, value in _MODES.items():
@@ -199,13 +202,13 @@ def _run_nnx(module: Any, method: str, scope: Scope, inputs: Sequence[Array]) ->
                     setattr(inner, name, scope.training == value)
             if getattr(inner, "attention_fn", None) is nnx.dot_product_attention:
                 inner.attention_fn = _attention  # type: ignore[attr-defined]
-    call = getattr(twin, method)
-    options: dict[str, Any] = _modes(call, scope.training)
+    call = getattr(clone, method)
+    options: dict[str, Any] = _mode_arguments(call, scope.training)
     if "rngs" in inspect.signature(call).parameters:
         options["rngs"] = nnx.Rngs(key())
     outputs = call(*inputs, **options)
-    for path, value in jax.tree.leaves_with_path(nnx.split(twin, *kinds)[-1]):
-        if (name := _name(path).removesuffix(".value")) in scope.facts.state:
+    for path, value in jax.tree.leaves_with_path(nnx.split(clone, *filters)[-1]):
+        if (name := _dotted_path(path).removesuffix(".value")) in scope.facts.state:
             scope.update(name, value)
     return outputs
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from axonal.core.errors import ConfigError, ShapeError, unknown
 from axonal.nn.layer import Layer
+from axonal.nn.layers.shape import as_tuple
 
 Size = int | tuple[int, ...]
 """One number for every spatial axis, or one for each."""
@@ -12,7 +13,8 @@ Size = int | tuple[int, ...]
 Padding = Literal["valid", "same", "causal"] | int | tuple[int | tuple[int, int], ...]
 """A mode, a width for every side, or a width or a `(before, after)` pair for each axis."""
 
-Pairs = tuple[tuple[int, int], ...]
+PadWidths = tuple[tuple[int, int], ...]
+"""The `(before, after)` padding of each spatial axis."""
 
 _MODES = ("valid", "same", "causal")
 
@@ -23,7 +25,7 @@ class Geometry(NamedTuple):
     window: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    padding: Pairs
+    padding: PadWidths
     groups: int
 
     @property
@@ -50,8 +52,7 @@ def check_padding(layer: Layer, padding: Any) -> None:
         if padding not in _MODES:
             raise ConfigError(f"{layer.title}: {unknown('padding', padding, _MODES)}")
         return
-    axes = padding if isinstance(padding, tuple) else (padding,)
-    pairs = [each if isinstance(each, tuple) else (each, each) for each in axes]
+    pairs = [width if isinstance(width, tuple) else (width, width) for width in as_tuple(padding)]
     valid = all(len(pair) == 2 and all(type(n) is int and n >= 0 for n in pair) for pair in pairs)
     expected = "'valid', 'same', 'causal', a width from 0 up, or a width or a pair for each axis"
     layer.require("padding", valid and bool(pairs), expected)
@@ -80,7 +81,7 @@ def per_axis(option: str, value: Any, rank: int) -> tuple[Any, ...]:
     return value
 
 
-def pairs(padding: Padding, totals: Sequence[int]) -> Pairs:
+def pad_widths(padding: Padding, totals: Sequence[int]) -> PadWidths:
     """Explicit padding, where `totals` is what `"same"` adds to each axis.
 
     The odd position goes at the end. `"causal"` is `"same"` here; the caller moves the first axis.
@@ -88,7 +89,7 @@ def pairs(padding: Padding, totals: Sequence[int]) -> Pairs:
     if padding in ("same", "causal"):
         return tuple((total // 2, total - total // 2) for total in totals)
     widths = per_axis("padding", 0 if padding == "valid" else padding, len(totals))
-    return tuple(each if isinstance(each, tuple) else (each, each) for each in widths)
+    return tuple(width if isinstance(width, tuple) else (width, width) for width in widths)
 
 
 def unpadded(shape: Sequence[int], groups: int, **sizes: Size) -> Geometry:
@@ -106,7 +107,7 @@ def padded(geometry: Geometry, shape: Sequence[int], padding: Padding) -> Geomet
         max((size - 1) // stride * stride + span - size, 0) if span > 1 else 0
         for size, span, stride in zip(sizes, spans, geometry.strides, strict=True)
     ]
-    widths = pairs(padding, totals)
+    widths = pad_widths(padding, totals)
     if padding == "causal":
         widths = ((spans[0] - 1, 0), *widths[1:])
     for axis, (size, span, width) in enumerate(zip(sizes, spans, widths, strict=True), 1):

@@ -17,20 +17,22 @@ def _read(table: Array, rows: Array) -> Array:
     return table.at[rows].get(mode="promise_in_bounds")
 
 
-def _rows(scope: Scope, table: Array, indices: Array, wrap: bool, unique: bool = False) -> Array:
-    """Checked indices into the first axis of a table's own, given the two as inputs 0 and 1."""
+def _checked_rows(
+    scope: Scope, table: Array, indices: Array, wrap: bool, unique: bool = False
+) -> Array:
+    """Checked indices into a table's rows. The table and the indices are inputs 0 and 1."""
     axis = int(scope.batched(0))
     if table.ndim <= axis:
         raise ShapeError("the table, which comes first, has no axis to index.")
     rows = scope.index(indices, table.shape[axis], wrap=wrap, unique=unique)
     if axis and not scope.batched(1):
         rows = jnp.broadcast_to(rows, (table.shape[0], *rows.shape))
-    real, used = real_along(scope.mask(0), axis), scope.mask(1)
+    real = real_along(scope.mask(0), axis)
+    index_mask = scope.mask(1)
     if real is not None:
         valid = jax.vmap(_read)(real, rows)
-        scope.require(
-            valid if used is None else valid | ~used, "an index points at the table's padding."
-        )
+        valid = valid if index_mask is None else valid | ~index_mask
+        scope.require(valid, "an index points at the table's padding.")
     return rows
 
 
@@ -59,7 +61,7 @@ class Gather(Layer):
                 else "it takes (table, indices), and this table has a batch axis. For one table "
                 "per example, pass batched=True."
             )
-        rows = _rows(scope, table, indices, self.wrap)
+        rows = _checked_rows(scope, table, indices, self.wrap)
         return jax.vmap(_read)(table, rows) if self.batched else _read(table, rows)
 
 
@@ -85,17 +87,17 @@ class Scatter(Layer):
         if not (scope.batched(1) and scope.batched(2)):
             raise ShapeError("it takes (table, indices, updates); the last two need a batch axis.")
         overwrite = self.mode == "overwrite"
-        rows = _rows(scope, table, indices, self.wrap, unique=overwrite)
-        row = table.shape[1 + scope.batched(0) :]
-        if updates.shape != indices.shape + row:
-            raise ShapeError(f"the updates need the shape of the indices, followed by {row}.")
+        rows = _checked_rows(scope, table, indices, self.wrap, unique=overwrite)
+        row_shape = table.shape[1 + scope.batched(0) :]
+        if updates.shape != indices.shape + row_shape:
+            raise ShapeError(f"the updates need the shape of the indices, followed by {row_shape}.")
         table, updates = in_one_dtype(scope, table, updates)
         if not overwrite and table.dtype.kind in "biu" and table.dtype.itemsize < 4:
             table, updates = table.astype(jnp.int32), updates.astype(jnp.int32)
         for mask in (scope.mask(1), scope.mask(2)):
-            if mask is not None and overwrite:
-                raise ShapeError("padding cannot overwrite. Use mode='add', which skips it.")
             if mask is not None:
+                if overwrite:
+                    raise ShapeError("padding cannot overwrite. Use mode='add', which skips it.")
                 mask = jnp.expand_dims(mask, range(mask.ndim, updates.ndim))
                 updates = jnp.where(mask, updates, 0)
 

@@ -7,6 +7,7 @@ from axonal.core.errors import ShapeError
 from axonal.nn.initializers import Init
 from axonal.nn.layer import Layer, Pointwise
 from axonal.nn.scope import Scope
+from axonal.nn.storage import Storable
 
 
 class _Affine(Layer):
@@ -30,7 +31,7 @@ class _Affine(Layer):
         return y if bias is None else y + bias
 
 
-class Dense(_Affine):
+class Dense(_Affine, Storable):
     """An affine map of the last axis: `(..., n) -> (..., units)`.
 
     Examples:
@@ -70,7 +71,7 @@ class Bias(Pointwise):
         return x + scope.param("bias", x.shape[-1:], self.bias_init)
 
 
-class Embedding(Pointwise):
+class Embedding(Pointwise, Storable):
     """A vector for each id: `(...) -> (..., features)`, for ids from 0 to `vocabulary - 1`."""
 
     vocabulary: int

@@ -10,6 +10,7 @@ from jax import Array
 
 from axonal.core.errors import ShapeError
 from axonal.nn.layer import Axis, Layer
+from axonal.nn.layers.shape import as_tuple
 from axonal.nn.scope import Scope
 
 
@@ -35,12 +36,12 @@ def normalize(
     if mask is not None and all(mask.shape[axis] == 1 for axis in axes):
         mask = None
     if centre:
-        _, mean, spread = moments(x, axes, mask)
+        _, mean, variance = moments(x, axes, mask)
         x = x - mean
     else:
-        _, spread, _ = moments(jnp.square(x), axes, mask)
+        _, variance, _ = moments(jnp.square(x), axes, mask)
     # Padding has no part in the statistics, so scaling it by them could overflow.
-    return (x if mask is None else jnp.where(mask, x, 0)) * jax.lax.rsqrt(spread + epsilon)
+    return (x if mask is None else jnp.where(mask, x, 0)) * jax.lax.rsqrt(variance + epsilon)
 
 
 class _Norm(Layer):
@@ -104,7 +105,7 @@ class BatchNorm(_Norm):
     def folded(
         self, scope: Scope, scale: Array, shift: Array, bias: Array | None
     ) -> tuple[Array, Array]:
-        """The factor and the term that stand for adding a bias and then this norm, in inference."""
+        """A preceding bias and this norm, in inference, as one scale and shift per channel."""
         mean, var = self.running(scope, scale.shape)
         factor = scale * jax.lax.rsqrt(var + self.epsilon)
         return factor, shift - (mean if bias is None else mean - bias) * factor
@@ -125,7 +126,7 @@ class _AlongAxes(_Norm):
 
     @property
     def mixed_axes(self) -> Sequence[Axis]:
-        return self.axis if isinstance(self.axis, tuple) else (self.axis,)
+        return as_tuple(self.axis)
 
     def check(self) -> None:
         self.require("axis", self.axis != (), "at least one axis")
@@ -220,7 +221,7 @@ class InstanceNorm(_Norm):
 def _affine(
     layer: _AlongAxes | GroupNorm | InstanceNorm, scope: Scope, y: Array, axes: tuple[int, ...]
 ) -> Array:
-    """`y` with the layer's scale and bias, which have an entry for each place on `axes`."""
+    """`y` with the layer's scale and bias, which have the shape of `axes`."""
     shape = [y.shape[axis] for axis in axes]
     others = [axis for axis in range(y.ndim) if axis not in axes]
     if layer.use_scale:

@@ -44,18 +44,18 @@ def _mean(x: Array, axis: int, real: Array | None) -> Array:
     return jnp.sum(x, axis, where=real) / jnp.maximum(jnp.sum(real, axis, x.dtype), 1)
 
 
-def _norm(p: float, x: Array, axis: int, real: Array | None) -> Array:
-    size = jnp.abs(x if real is None else jnp.where(real, x, 0))
+def _lp_norm(p: float, x: Array, axis: int, real: Array | None) -> Array:
+    magnitude = jnp.abs(x if real is None else jnp.where(real, x, 0))
     # Dividing by the largest value keeps a high power in range.
-    largest = jax.lax.stop_gradient(jnp.max(size, axis, keepdims=True))
+    largest = jax.lax.stop_gradient(jnp.max(magnitude, axis, keepdims=True))
     empty = largest == 0
-    total = jnp.sum((size / jnp.where(empty, 1, largest)) ** p, axis, keepdims=True)
+    total = jnp.sum((magnitude / jnp.where(empty, 1, largest)) ** p, axis, keepdims=True)
     # The root has no finite slope at 0, which a window of zeros after a ReLU would meet.
     return jnp.squeeze(largest * jnp.where(empty, 1, total) ** (1 / p), axis)
 
 
 def over_windows(geometry: Geometry, start: float, combine: Callable[..., Any], x: Array) -> Array:
-    """Each window's values, combined from `start`."""
+    """Reduce each window with `combine`, whose identity is `start`."""
     window, strides = (1, *geometry.window, 1), (1, *geometry.strides, 1)
     padding = ((0, 0), *geometry.padding, (0, 0))
     y: Array = jax.lax.reduce_window(x, np.array(start, x.dtype), combine, window, strides, padding)
@@ -69,7 +69,7 @@ def _presence(scope: Scope, x: Array) -> Array:
 
 
 def _average(scope: Scope, x: Array, total: Callable[[Array], Array]) -> Array:
-    """A weighted `total` of the real values in each window, over that of their weights."""
+    """The mean of each window's real values. `total` gives a weighted sum over each window."""
     weight = total(_presence(scope, x))
     return total(zero_masked(scope, x)) / jnp.where(weight > 0, weight, 1)
 
@@ -79,8 +79,15 @@ class _Pool(Layer):
     floats_only = True
     mixes_rows = False
 
-    def require_power(self, p: float) -> None:
-        self.require("p", 1 <= p < math.inf, "finite and at least 1")
+
+class _LpNorm(_Pool):
+    """The option of a pool by the `p`-norm. As a first base, it follows the other's options."""
+
+    p: float = 2
+
+    def check(self) -> None:
+        super().check()
+        self.require("p", 1 <= self.p < math.inf, "finite and at least 1")
 
 
 class _Sliding(_Pool):
@@ -117,10 +124,11 @@ class MaxPool(_Sliding):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         geometry, mask = self.geometry(x.shape), scope.mask()
-        most = functools.partial(over_windows, geometry, -np.inf, jax.lax.max)
+        window_max = functools.partial(over_windows, geometry, -np.inf, jax.lax.max)
         if mask is None:
-            return most(x)
-        return jnp.where(most(_presence(scope, x)) > 0, most(jnp.where(mask, x, -jnp.inf)), 0)
+            return window_max(x)
+        has_real = window_max(_presence(scope, x)) > 0
+        return jnp.where(has_real, window_max(jnp.where(mask, x, -jnp.inf)), 0)
 
 
 class AveragePool(_Sliding):
@@ -140,22 +148,17 @@ class AveragePool(_Sliding):
         return _average(scope, x, total)
 
 
-class LpPool(_Sliding):
+class LpPool(_LpNorm, _Sliding):
     """`sum(|x| ** p) ** (1 / p)` over each window. See `MaxPool` for the options."""
-
-    p: float = 2
-
-    def check(self) -> None:
-        super().check()
-        self.require_power(self.p)
 
     def forward(self, scope: Scope, x: Array) -> Array:
         geometry = self.geometry(x.shape)
         x = jnp.pad(zero_masked(scope, x), ((0, 0), *geometry.padding, (0, 0)))
-        for axis, (size, stride) in enumerate(zip(*geometry[:2], strict=True), 1):
+        axes = zip(geometry.window, geometry.strides, strict=True)
+        for axis, (size, stride) in enumerate(axes, 1):
             starts = stride * jnp.arange((x.shape[axis] - size) // stride + 1)
             windows = jnp.take(x, starts[:, None] + jnp.arange(size), axis, mode="clip")
-            x = _norm(self.p, windows, axis + 1, None)
+            x = _lp_norm(self.p, windows, axis + 1, None)
         return x
 
 
@@ -188,14 +191,16 @@ class _Global(_Pool):
     keepdims: bool = dataclasses.field(default=False, kw_only=True)
 
     def pool(self, scope: Scope, x: Array, reduce: _Reduce) -> Array:
-        rank, mask, positions = spatial_rank(x.shape), scope.mask(), x.shape[1:-1]
+        rank = spatial_rank(x.shape)
+        mask = scope.mask()
         real = None if mask is None else jnp.broadcast_to(mask, (*x.shape[:-1], mask.shape[-1]))
         # An export goes axis by axis, since JAX cannot reason about a product of sizes that vary.
-        if all(isinstance(size, int) for size in positions):
+        if all(isinstance(size, int) for size in x.shape[1:-1]):
             x, real = jax.tree.map(lambda a: jax.lax.collapse(a, 1, rank + 1), (x, real))
         y = x
         for axis in reversed(range(1, x.ndim - 1)):
-            y, real = reduce(y, axis, real), None if real is None else real.any(axis)
+            y = reduce(y, axis, real)
+            real = None if real is None else real.any(axis)
         return jnp.expand_dims(y, range(1, rank + 1)) if self.keepdims else y
 
 
@@ -215,16 +220,11 @@ class GlobalAveragePool(_Global):
         return self.pool(scope, x, _mean)
 
 
-class GlobalLpPool(_Global):
+class GlobalLpPool(_LpNorm, _Global):
     """Each channel's `p`-norm over real positions: `(batch, *positions, n) -> (batch, n)`."""
 
-    p: float = 2
-
-    def check(self) -> None:
-        self.require_power(self.p)
-
     def forward(self, scope: Scope, x: Array) -> Array:
-        return self.pool(scope, x, functools.partial(_norm, self.p))
+        return self.pool(scope, x, functools.partial(_lp_norm, self.p))
 
 
 class _Adaptive(_Pool):
@@ -238,7 +238,8 @@ class _Adaptive(_Pool):
         counts = per_axis("size", self.size, spatial_rank(x.shape))
         # From the last axis back, so that a tie goes to the first position in row-major order.
         for axis, count in reversed(list(enumerate(counts, 1))):
-            size, bins = x.shape[axis], jnp.arange(count)[:, None]
+            size = x.shape[axis]
+            bins = jnp.arange(count)[:, None]
             if size % count == 0:
                 shape = (*x.shape[:axis], count, size // count, *x.shape[axis + 1 :])
                 x = reduce(x.reshape(shape), axis + 1, None)
@@ -269,14 +270,8 @@ class AdaptiveAveragePool(_Adaptive):
         return self.pool(x, _mean)
 
 
-class AdaptiveLpPool(_Adaptive):
+class AdaptiveLpPool(_LpNorm, _Adaptive):
     """The `p`-norm of each bin. See `AdaptiveMaxPool` for the bins."""
 
-    p: float = 2
-
-    def check(self) -> None:
-        super().check()
-        self.require_power(self.p)
-
     def forward(self, scope: Scope, x: Array) -> Array:
-        return self.pool(x, functools.partial(_norm, self.p))
+        return self.pool(x, functools.partial(_lp_norm, self.p))

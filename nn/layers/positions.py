@@ -7,9 +7,11 @@ import numpy as np
 from jax import Array
 
 from axonal.core.errors import ShapeError
+from axonal.core.options import is_number
 from axonal.nn.initializers import Init
 from axonal.nn.layers import attention_pairs
 from axonal.nn.layers.attention import OnSequences
+from axonal.nn.layers.shape import as_tuple
 from axonal.nn.node import Node
 from axonal.nn.scope import Scope
 
@@ -48,9 +50,10 @@ class LearnedPositions(Positions):
         return super().__call__(*inputs, *[segments] if segments else [])
 
     def forward(self, scope: Scope, x: Array, segments: Array | None = None) -> Array:
-        positions, length = self.positions(scope, x), x.shape[1]
+        positions = self.positions(scope, x)
+        length = x.shape[1]
         if segments is not None:
-            positions = scope.index(self._within(scope, x, segments), self.max_length)
+            positions = scope.index(self._in_segments(scope, x, segments), self.max_length)
         elif not isinstance(length, int):  # An exported model learns the length when it runs.
             positions = scope.index(positions, self.max_length)
         elif length > self.max_length:
@@ -64,11 +67,12 @@ class LearnedPositions(Positions):
         table = scope.param("embedding", (self.max_length, x.shape[2]), self.embedding_init)
         return x + table.at[positions].get(mode="promise_in_bounds")
 
-    def _within(self, scope: Scope, x: Array, segments: Array) -> Array:
+    def _in_segments(self, scope: Scope, x: Array, segments: Array) -> Array:
         """The number of earlier real steps of each step's own sequence, and 0 for padding."""
         if attention_pairs.require("segments", segments).shape != x.shape[:2]:
             raise ShapeError("segments= needs a number for each position.")
-        steps, real = jnp.arange(x.shape[1]), self.real_steps(scope, x)
+        steps = jnp.arange(x.shape[1])
+        real = self.real_steps(scope, x)
         before = (segments[:, :, None] == segments[:, None]) & (steps[:, None] > steps[None])[None]
         if real is not None:
             before &= real[:, None] & real[:, :, None]
@@ -97,24 +101,23 @@ class RotaryPositions(Positions):
     def check(self) -> None:
         self.require_positive("heads")
         self.require("base", 0 < self.base < math.inf, "above 0")
-        factors = self.stretch if isinstance(self.stretch, tuple) else (self.stretch,)
-        valid = all(type(factor) in (int, float) and 0 < factor < math.inf for factor in factors)
+        valid = all(is_number(factor) and factor > 0 for factor in as_tuple(self.stretch))
         self.require("stretch", valid, "a number above 0, or one for each pair")
 
     def forward(self, scope: Scope, x: Array) -> Array:
         return self.at(scope, x, self.positions(scope, x))
 
     def at(self, scope: Scope, x: Array, positions: Array) -> Array:
-        pairs, left = divmod(x.shape[2], 2 * self.heads)
-        if left:
+        pairs, remainder = divmod(x.shape[2], 2 * self.heads)
+        if remainder:
             raise ShapeError(f"the width must split into {self.heads} head(s) of an even size.")
         if np.shape(self.stretch) not in ((), (pairs,)):
             raise ShapeError(f"a head has {pairs} pairs, so stretch needs that many factors.")
-        speeds = (self.base ** -(np.arange(pairs) / pairs) / self.stretch).astype(scope.full)
-        angles = positions.astype(scope.full)[..., None, None] * speeds[None, None, None]
+        frequencies = (self.base ** -(np.arange(pairs) / pairs) / self.stretch).astype(scope.full)
+        angles = positions.astype(scope.full)[..., None, None] * frequencies[None, None, None]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         axis, head = (-1, (pairs, 2)) if self.interleaved else (-2, (2, pairs))
         split = x.astype(scope.full).reshape(*x.shape[:2], self.heads, *head)
         a, b = jnp.unstack(split, axis=axis)
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis)
-        return turned.reshape(x.shape).astype(scope.dtype)
+        rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis)
+        return rotated.reshape(x.shape).astype(scope.dtype)

@@ -64,7 +64,8 @@ class Recurrent(Layer):
         if mask is not None:
             if any(size != 1 for size in mask.shape[2:]):
                 raise ShapeError("only axis 1, along which it runs, may have a mask.")
-            x, mask = jnp.where(mask, x, 0), mask.swapaxes(0, 1)
+            x = jnp.where(mask, x, 0)
+            mask = mask.swapaxes(0, 1)
             mask = jnp.broadcast_to(mask, (x.shape[1], *mask.shape[1:]))
         carry = self._initial(scope, (x.shape[0], *x.shape[2:-1], self.units), state)
 
@@ -94,7 +95,7 @@ class Recurrent(Layer):
         weights: Sequence[Array],
         unroll: int = 1,
     ) -> tuple[Carry, Array]:
-        """`recur`, from the inputs' share of the gates and what `cell_weights` gave."""
+        """`recur` from `input_gates`, `(time, batch, gates * units)`, and `cell_weights`."""
 
         def step(old: Carry, inputs: tuple[Array, Array | None]) -> tuple[Carry, Array]:
             gates, real = inputs
@@ -107,24 +108,24 @@ class Recurrent(Layer):
         return jax.lax.scan(step, carry, (projected, mask), reverse=self.reverse, unroll=unroll)
 
     def cell(self, gates: Array, carry: Carry, /, *weights: Array) -> Carry:
-        """One step, from the input's share of the gates and what `cell_weights` gave."""
+        """One step, from its `input_gates`, `(batch, gates * units)`, and `cell_weights`."""
         parts = len(self.gate_biases)
         recurrent = jnp.split(self.project(carry[0], weights[0]), parts, -1)
         recurrent[-1] = sum(weights[1:], recurrent[-1])  # A GRU's last gate has a bias here too.
         return self.gated(jnp.split(gates, parts, -1), recurrent, carry)
 
     def gated(self, inputs: Sequence[Array], recurrent: Sequence[Array], carry: Carry) -> Carry:
-        """The next state, from the input's and the state's share of each gate, unit by unit."""
+        """The next state, from each gate's input and recurrent terms, both `(batch, units)`."""
         raise NotImplementedError
 
     def input_gates(self, scope: Scope, x: Array) -> Array:
-        """The inputs' share of the gates. One product for all steps is much faster than many."""
+        """The gates' input terms. One product for all steps is much faster than many."""
         kernel, bias = self.input_weights(scope, x)
         projected = self.project(x, kernel)
         return projected if bias is None else projected + jnp.expand_dims(bias, range(x.ndim - 1))
 
     def input_weights(self, scope: Scope, x: Array) -> tuple[Array, Array | None]:
-        """The kernel and the bias that give the inputs' share of the gates."""
+        """The kernel and the bias that give the gates' input terms."""
         biases = np.repeat(self.gate_biases, self.units)
         shape = (*self.window(x.ndim), x.shape[-1], biases.size)
         kernel = scope.param("kernel", shape, self.kernel_init)
@@ -276,11 +277,11 @@ class Bidirectional(Composite):
                 f"{self.title} takes an initial {' and '.join(names)} for each direction, "
                 f"{2 * len(names)} nodes in all, but was given {len(state)}."
             )
-        ahead = dataclasses.replace(self.layer, name="forward")(x, *state[: len(names)])
-        back = dataclasses.replace(self.layer, name="backward", reverse=True)(
-            x, *state[len(names) :]
-        )
+        forward_layer = dataclasses.replace(self.layer, name="forward")
+        backward_layer = dataclasses.replace(self.layer, name="backward", reverse=True)
+        forward = forward_layer(x, *state[: len(names)])
+        backward = backward_layer(x, *state[len(names) :])
         merge = Add(name="merge") if self.merge == "add" else Concatenate(name="merge")
         if not self.layer.return_state:
-            return merge(ahead, back)
-        return merge(ahead[0], back[0]), *tuple(ahead)[1:], *tuple(back)[1:]
+            return merge(forward, backward)
+        return merge(forward[0], backward[0]), *tuple(forward)[1:], *tuple(backward)[1:]

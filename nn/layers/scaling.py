@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from axonal.codecs.image import look_scaled
 from axonal.core.errors import ConfigError, ShapeError
 from axonal.nn.layer import Axis, Pointwise
 from axonal.nn.scope import Scope
@@ -12,7 +13,10 @@ UNFITTED = (
     "it has no statistics yet. Fit them with model.adapt(weights, dataset), or use the weights "
     "that fit returns."
 )
-_SCALED = 3  # Fractions below this are no photograph's pixels, but normalised ones are.
+_NO_GROUP = (
+    "a group has no statistics, since the training rows lacked it. Train on that group too, or "
+    "leave it out."
+)
 
 
 class Scaling(Pointwise):
@@ -43,7 +47,11 @@ class Scaling(Pointwise):
             if group.size != x.shape[0]:
                 raise ShapeError("the group input holds one id for each row.")
             ids = jnp.ravel(scope.index(group, self.groups))
-            mean, std, shape[0] = mean[ids], std[ids], x.shape[0]
+            mean, std = mean[ids], std[ids]
+            has_rows = std != 0  # A group that fitting never saw is stored with 0.
+            scope.require(has_rows, _NO_GROUP)
+            std = jnp.where(has_rows, std, 1)
+            shape[0] = x.shape[0]
         return mean.reshape(shape), std.reshape(shape)
 
 
@@ -90,12 +98,11 @@ class ScalePixels(Pointwise):
         if not len(self.mean) == len(self.std) == x.shape[-1]:
             raise ShapeError("it needs a mean and a std for each channel, on the last axis.")
         # Augmentation can make one dark image look scaled, so training refuses only a whole batch.
-        within = tuple(range(1, x.ndim))
-        small = (x.max(within) < _SCALED) & (x != jnp.round(x)).any(within)
+        looks_scaled = look_scaled(x)
         scope.require(
-            ~small.all() if scope.training else ~small,
+            ~looks_scaled.all() if scope.training else ~looks_scaled,
             "it takes pixels from 0 to 255 and normalises them itself, but these look scaled "
-            "already. Pass them as they are in the file.",
+            "otherwise. Pass them as a file of 8 bits holds them.",
         )
         mean, std = (np.array(v, scope.full, ndmin=x.ndim) for v in (self.mean, self.std))
         return (x - mean) / std

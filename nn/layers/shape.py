@@ -149,8 +149,8 @@ class Select(_Cut):
         real = real_along(scope.mask(), axis)
         if real is None:
             return x[(slice(None),) * axis + (self.index,)]
-        seen = jnp.cumsum(real, 1, jnp.int32)
-        chosen = real & (seen - 1 - (seen[:, -1:] if self.index < 0 else 0) == self.index)
+        counts = jnp.cumsum(real, 1, jnp.int32)
+        chosen = real & (counts - 1 - (counts[:, -1:] if self.index < 0 else 0) == self.index)
         scope.require(chosen.any(1), f"a row has too few real positions for index {self.index}.")
         y: Array = jax.vmap(lambda row, at: row.take(at, axis - 1))(x, chosen.argmax(1))
         return y
@@ -262,8 +262,8 @@ class Resize(Layer):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         old = [x.shape[axis] for axis in _spatial_axes(x)]
-        given: Any = self.scale if self.size is None else self.size
-        new = given if isinstance(given, tuple) else (given,) * len(old)
+        option: Any = self.scale if self.size is None else self.size
+        new = option if isinstance(option, tuple) else (option,) * len(old)
         if len(new) != len(old):
             raise ShapeError(f"it resizes {len(old)} axes, so give one number, or one for each.")
         if self.size is None:

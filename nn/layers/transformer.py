@@ -44,10 +44,11 @@ class _Attending(Composite, TakesPairs):
                 )
         return super().__call__(*inputs, **pairs)
 
-    def sort(self, *others: Node | None) -> tuple[list[Node], dict[str, Node]]:
-        """The sequences among the inputs after the first, and the others by name."""
-        given = list(filter(None, others))
-        return [n for n in given if not kind_of(n)], pairs_among(filter(kind_of, given)).given
+    def split_inputs(self, *others: Node | None) -> tuple[list[Node], dict[str, Node]]:
+        """Split the extra inputs into sequences, and `bias`, `mask` and `segments` by name."""
+        nodes = list(filter(None, others))
+        sequences = [node for node in nodes if not kind_of(node)]
+        return sequences, pairs_among(filter(kind_of, nodes)).given
 
     def width(self, x: Node, parts: int = 1) -> int:
         """The number of features of a sequence, which must split into `parts`."""
@@ -98,21 +99,22 @@ class MultiHeadAttention(_Attending):
     def build(
         self, x: Node, key: Node | None = None, value: Node | None = None, *more: Node
     ) -> Node:
-        sequences, pairs = self.sort(key, value, *more)
+        sequences, pairs = self.split_inputs(key, value, *more)
         if len(sequences) > 2:
             raise ShapeError(f"{self!r} takes at most three sequences: a query, a key and a value.")
         key, value = (sequences or [x])[0], (sequences or [x])[-1]
         for node in (key, value):
             self.width(node)
         size = self.head_size or self.width(x, self.heads) // self.heads
-        units, groups = self.units or self.width(x), self.kv_heads or self.heads
+        units = self.units or self.width(x)
+        groups = self.kv_heads or self.heads
         query = x >> Dense(self.heads * size, self.use_bias, name="query")
         key = key >> Dense(groups * size, self.use_bias, name="key")
         value = value >> Dense(groups * size, self.use_bias, name="value")
         if self.rotary:
-            turn = RotaryPositions() if self.rotary is True else self.rotary
-            query = query >> dataclasses.replace(turn, heads=self.heads, name="query_rotary")
-            key = key >> dataclasses.replace(turn, heads=groups, name="key_rotary")
+            rotary = RotaryPositions() if self.rotary is True else self.rotary
+            query = query >> dataclasses.replace(rotary, heads=self.heads, name="query_rotary")
+            key = key >> dataclasses.replace(rotary, heads=groups, name="key_rotary")
         attend = Attention(self.heads, self.causal, self.dropout, name="attend")
         return attend(query, key, value, **pairs) >> Dense(units, self.use_bias, name="output")
 
@@ -169,17 +171,17 @@ class TransformerBlock(_Attending):
 
     def build(self, x: Node, context: Node | None = None, *more: Node) -> Node:
         width = self.width(x, 1 if self.head_size else self.heads)
-        contexts, pairs = self.sort(context, *more)
+        contexts, pairs = self.split_inputs(context, *more)
         if len(contexts) > 1:
             raise ShapeError(f"{self!r} takes a sequence, and at most one more as its context.")
         rate = self.dropout if self.attention_dropout is None else self.attention_dropout
         cross = MultiHeadAttention(
             self.heads, self.head_size, dropout=rate, use_bias=self.use_bias, name="cross_attention"
         )
-        own = dataclasses.replace(
+        attention = dataclasses.replace(
             cross, causal=self.causal, kv_heads=self.kv_heads, rotary=self.rotary, name="attention"
         )
-        x = self._residual("attention", x, lambda y: own(y, **pairs))
+        x = self._residual("attention", x, lambda y: attention(y, **pairs))
         if contexts:
             x = self._residual("cross_attention", x, lambda y: cross(y, *contexts))
         out = Dense(width, self.use_bias, name="mlp_out")
@@ -198,8 +200,8 @@ class TransformerBlock(_Attending):
         return as_layer(self.activation)
 
     def _residual(self, name: str, x: Node, branch: Callable[[Node], Node]) -> Node:
-        kind, shifts = (RMSNorm, False) if self.norm == "rms" else (LayerNorm, self.use_bias)
-        norm = kind(epsilon=self.epsilon, use_bias=shifts, name=f"{name}_norm")
+        kind, norm_bias = (RMSNorm, False) if self.norm == "rms" else (LayerNorm, self.use_bias)
+        norm = kind(epsilon=self.epsilon, use_bias=norm_bias, name=f"{name}_norm")
         y = branch(norm(x) if self.norm_first else x)
         if self.dropout:
             y = y >> Dropout(self.dropout, name=f"{name}_dropout")

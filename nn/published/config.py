@@ -15,7 +15,7 @@ _BOOKKEEPING = """
     task_specific_params problem_type id2label label2id num_labels bos_token_id eos_token_id
     eos_token_ids pad_token_id sep_token_id do_sample temperature top_k top_p max_length min_length
     num_beams num_return_sequences length_penalty repetition_penalty no_repeat_ngram_size
-    early_stopping
+    early_stopping label_names unsloth_fixed unsloth_version
 """
 
 
@@ -25,19 +25,19 @@ class Config:
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
         self._values, self._source = values, source
         self._seen = {key for key in values if key.startswith("_")}
-        self._inner: list[Config] = []
-        self.harmless(_BOOKKEEPING)
+        self._sections: list[Config] = []
+        self.ignore(_BOOKKEEPING)
 
     def get(self, key: str, default: T) -> T:
-        """A setting of its default's kind. A list is as a tuple, and none as null."""
+        """A setting of its default's type, with a list as a tuple. Null gives the default."""
         self._seen.add(key)
         value: Any = self._values.get(key)
         if value is None:
             return default
         if not _is_like(value, default):
             self.refuse(key, f"It must be like {default!r}.")
-        found: T = tuple(value) if isinstance(value, list) else value  # type: ignore[assignment]
-        return found
+        setting: T = tuple(value) if isinstance(value, list) else value  # type: ignore[assignment]
+        return setting
 
     def raw(self, key: str) -> Any:
         """A setting of any kind, or None."""
@@ -50,19 +50,19 @@ class Config:
             self.refuse(key, f"Supported: {listing(map(repr, known), 20)}.")
         return known[value]
 
-    def only(self, **supported: Any) -> None:
+    def require(self, **supported: Any) -> None:
         """Refuse these settings unless they are absent, or have these values."""
         for key, value in supported.items():
             self.choice(key, value, {value: None})
 
-    def harmless(self, keys: str) -> None:
-        """Settings that do not change what the model computes."""
+    def ignore(self, keys: str) -> None:
+        """Accept settings, separated by spaces, that do not change what the model computes."""
         self._seen.update(keys.split())
 
-    def within(self, key: str) -> "Config":
-        """A setting that holds settings."""
-        self._inner.append(Config(self.get(key, {}), f"{key} in {self._source}"))
-        return self._inner[-1]
+    def section(self, key: str) -> "Config":
+        """A nested object of settings."""
+        self._sections.append(Config(self.get(key, {}), f"{key} in {self._source}"))
+        return self._sections[-1]
 
     def refuse(self, key: str, advice: str) -> NoReturn:
         raise ConfigError(
@@ -70,7 +70,7 @@ class Config:
             f"{advice}"
         )
 
-    def finish(self) -> None:
+    def refuse_unread(self) -> None:
         """Refuse any setting that nothing has read."""
         for key, value in self._values.items():
             if key not in self._seen and value not in (None, {}, []):
@@ -79,11 +79,11 @@ class Config:
                     "Axonal does not know that setting. If it changes nothing that the model "
                     "computes, delete it in a copy of the folder.",
                 )
-        for inner in self._inner:
-            inner.finish()
+        for section in self._sections:
+            section.refuse_unread()
 
 
 def _is_like(value: object, default: object) -> bool:
     if isinstance(default, tuple):
-        return isinstance(value, list) and all(_is_like(each, default[0]) for each in value)
+        return isinstance(value, list) and all(_is_like(item, default[0]) for item in value)
     return type(value) is type(default) or (type(value), type(default)) == (int, float)

@@ -1,4 +1,4 @@
-"""What a family's file is given and gives, and the parts that several of them share."""
+"""The input and result of a family's `build`, and the parts that several families share."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
 from axonal.nn.layers.dropout import Dropout
 from axonal.nn.layers.linear import Dense, Embedding, TiedProjection
+from axonal.nn.layers.padding_ids import ApplyMask, IsNotPadding
 from axonal.nn.layers.shape import Select
 from axonal.nn.node import Input, Node
 from axonal.nn.published.config import Config
@@ -18,8 +19,10 @@ from axonal.nn.published.pixels import Pixels
 T = TypeVar("T")
 
 Names = Mapping[str, str | tuple[str, ...]]
-"""For a regular expression that starts a tensor's name, what takes its place: a layer's or a
-variable's name, several of them for a fused tensor, or none for one that is not needed."""
+"""Maps a regular expression for the start of a tensor's name to a layer's or a variable's name.
+
+A tuple of names splits a fused tensor, and an empty one skips the tensor.
+"""
 
 _TANH_GELU = functools.partial(GELU, approximate=True)
 _ACTIVATIONS: dict[str, Callable[..., Layer]] = {
@@ -33,7 +36,7 @@ _ACTIVATIONS: dict[str, Callable[..., Layer]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class FamilyRequest:
     """A published model, and what the user wants of it.
 
     Attributes:
@@ -48,7 +51,7 @@ class Request:
     pixels: Pixels | None
 
     def task(self, known: Mapping[str, T]) -> T:
-        """What the published class stands for. The first of those known is the default."""
+        """The task of the class in `architectures`. The first of those known is the default."""
         by_list = {(name,): task for name, task in known.items()}
         return self.config.choice("architectures", next(iter(by_list)), by_list)
 
@@ -60,7 +63,7 @@ class Request:
         labels = len(self.config.get("id2label", {})) or self.config.get("num_labels", 2)
         return Dense(self.classes or labels, use_bias, name="head")
 
-    def has(self, pattern: str) -> bool:
+    def has_tensor(self, pattern: str) -> bool:
         return any(re.search(pattern, name) for name in self.tensors)
 
 
@@ -69,15 +72,17 @@ class Blueprint(NamedTuple):
 
     output: Node
     names: Names
-    prefix: str = ""  # What may come before all of those.
+    prefix: str = ""  # An optional prefix of every tensor's name.
+    tied: bool = False  # Whether the published head is the embedding's table.
+    generates: bool = False  # Whether it scores the next id.
 
     def rename(self, tensor: str) -> Sequence[str]:
         """The variables that a tensor fills. One that nothing expects keeps its name."""
         bare = tensor.removeprefix(self.prefix)
         for pattern, new in self.names.items():
-            if found := re.match(rf"(?:{pattern})(?=\.|$)", bare):
+            if match := re.match(rf"(?:{pattern})(?=\.|$)", bare):
                 names = (new,) if isinstance(new, str) else new
-                return [found.expand(name) + bare[found.end() :] for name in names]
+                return [match.expand(name) + bare[match.end() :] for name in names]
         return [f"unexpected.{tensor}"]
 
 
@@ -87,15 +92,33 @@ def ids_input() -> Input:
     return Input("ids", (None, "time"), "int32", mask=mask)
 
 
-def decoder_output(request: Request, task: str, x: Node, table: Embedding, *, tied: bool) -> Node:
+def without_padding(request: FamilyRequest, x: Node, ids: Node, default: int | None) -> Node:
+    """A sequence whose mask also leaves out the published padding id, if there is one."""
+    padding = request.config.raw("pad_token_id")
+    padding = default if padding is None else padding
+    if padding is None:
+        return x
+    real = IsNotPadding(request.config.get("pad_token_id", padding), name="real")(
+        ids, ids.masks["time"]
+    )
+    return ApplyMask(name="masked")(x, real)
+
+
+def decoder_output(
+    request: FamilyRequest, task: str, ids: Node, x: Node, embedding: Embedding, *, tied: bool
+) -> Node:
     """A causal model's hidden states, its class by the last real position, or its next ids."""
-    tied = request.config.get("tie_word_embeddings", tied)
     if request.classes or task == "class":
+        # Where none is published, as for GPT-2, people pad with the id that ends a text.
+        end = request.config.raw("eos_token_id")
+        x = without_padding(request, x, ids, end if request.classes and type(end) is int else None)
         return x >> Select(-1, "time", name="last") >> request.head(use_bias=False)
     if task == "states":
         return x
-    return x >> (TiedProjection(table) if tied else Dense(table.vocabulary, False, name="head"))
+    if tied:
+        return x >> TiedProjection(embedding)
+    return x >> Dense(embedding.vocabulary, use_bias=False, name="head")
 
 
-def dropped(x: Node, rate: float, name: str) -> Node:
+def with_dropout(x: Node, rate: float, name: str) -> Node:
     return x >> Dropout(rate, name=name) if rate else x

@@ -4,7 +4,14 @@ from axonal.nn.layers.linear import Embedding
 from axonal.nn.layers.normalization import LayerNorm
 from axonal.nn.layers.positions import LearnedPositions
 from axonal.nn.layers.transformer import TransformerBlock
-from axonal.nn.published.family import Blueprint, Names, Request, decoder_output, dropped, ids_input
+from axonal.nn.published.family import (
+    Blueprint,
+    FamilyRequest,
+    Names,
+    decoder_output,
+    ids_input,
+    with_dropout,
+)
 
 _TASKS = {"GPT2LMHeadModel": "ids", "GPT2Model": "states", "GPT2ForSequenceClassification": "class"}
 _FUSED = "query", "key", "value"
@@ -26,20 +33,25 @@ _NAMES: Names = {
 }
 
 
-def build(request: Request) -> Blueprint:
-    config, task = request.config, request.task(_TASKS)
-    config.only(
+def build(request: FamilyRequest) -> Blueprint:
+    config = request.config
+    task = request.task(_TASKS)
+    config.require(
         scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False
     )
     # Scores are always summed in float32, and the summary is a head of a class that is refused.
-    config.harmless(
+    # transformers does not read the settings of special tokens.
+    config.ignore(
         "n_ctx reorder_and_upcast_attn summary_type summary_use_proj summary_activation "
-        "summary_proj_to_labels summary_first_dropout"
+        "summary_proj_to_labels summary_first_dropout n_special predict_special_tokens"
     )
-    width, epsilon = config.get("n_embd", 768), config.get("layer_norm_epsilon", 1e-5)
-    table = Embedding(config.get("vocab_size", 50257), width, name="embedding")
-    x = ids_input() >> table >> LearnedPositions(config.get("n_positions", 1024), name="positions")
-    x = dropped(x, config.get("embd_pdrop", 0.1), "dropout")
+    width = config.get("n_embd", 768)
+    epsilon = config.get("layer_norm_epsilon", 1e-5)
+    embedding = Embedding(config.get("vocab_size", 50257), width, name="embedding")
+    ids = ids_input()
+    x = ids >> embedding
+    x >>= LearnedPositions(config.get("n_positions", 1024), name="positions")
+    x = with_dropout(x, config.get("embd_pdrop", 0.1), "dropout")
     for number in range(config.get("n_layer", 12)):
         x >>= TransformerBlock(
             config.get("n_head", 12),
@@ -52,4 +64,6 @@ def build(request: Request) -> Blueprint:
             name=f"h{number}",
         )
     x >>= LayerNorm(epsilon=epsilon, name="norm")
-    return Blueprint(decoder_output(request, task, x, table, tied=True), _NAMES, "transformer.")
+    tied = config.get("tie_word_embeddings", True)
+    output = decoder_output(request, task, ids, x, embedding, tied=tied)
+    return Blueprint(output, _NAMES, "transformer.", tied, task == "ids" and not request.classes)

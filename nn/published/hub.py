@@ -10,9 +10,11 @@ from axonal.core.errors import CheckpointError, ConfigError, brief
 from axonal.nn.saving import shards
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+GENERATION = "generation_config.json"
+_ADAPTER = "adapter_config.json"
 
 
-class Source:
+class Repository:
     """A model's files. From the hub, only those that are asked for are downloaded."""
 
     def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
@@ -32,8 +34,11 @@ class Source:
         if not (self._folder or named):
             raise CheckpointError(f"cannot load {self.name}: no such folder.")
 
-    def file(self, name: str) -> Path | None:
-        """The path of a file, or None if the model has none of that name."""
+    def file(self, name: str, *, optional: bool = False) -> Path | None:
+        """The path of a file, or None if the model has none of that name.
+
+        Offline, the cache may not know whether a file exists. An `optional` one is then absent.
+        """
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         hub = extras.require("huggingface_hub", "pretrained")
@@ -44,9 +49,9 @@ class Source:
             absent = isinstance(error, errors.EntryNotFoundError)
             if absent and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
-            # With no network, what an earlier download found absent still is.
-            known = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
-            if absent and known is not None:
+            # Offline, trust the cache's record that the file does not exist.
+            cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
+            if absent and (optional or cached is not None):
                 return None
             raise CheckpointError(
                 f"{self.name!r} is no folder, and its {name} cannot be downloaded "
@@ -54,9 +59,20 @@ class Source:
                 "private model needs `hf auth login`."
             ) from error
 
+    def refuse_adapter(self) -> None:
+        """Refuse a PEFT adapter beside the weights, without which they are the untuned base."""
+        if self.file(_ADAPTER, optional=True):
+            raise CheckpointError(
+                f"{self.name} holds a PEFT adapter, which Axonal does not read.\n"
+                "For the tuned model, save the result of PEFT's merge_and_unload(). For the base, "
+                f"load a copy of the folder without {_ADAPTER}."
+            )
+
     def tensors(self) -> shards.Shards:
         """The weights, from one file or from all shards."""
-        entry = self.file(shards.SINGLE) or self.file(shards.INDEX) or self._folder
+        if self._folder:
+            return shards.Shards(self._folder)
+        entry = self.file(shards.SINGLE, optional=True) or self.file(shards.INDEX)
         if entry is None:
             raise CheckpointError(
                 f"{self.name!r} has no weights as safetensors, and a pickle could run code.\n"

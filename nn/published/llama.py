@@ -7,7 +7,7 @@ from axonal.nn.layers.normalization import RMSNorm
 from axonal.nn.layers.positions import RotaryPositions
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published.config import Config
-from axonal.nn.published.family import Blueprint, Names, Request, decoder_output, ids_input
+from axonal.nn.published.family import Blueprint, FamilyRequest, Names, decoder_output, ids_input
 
 _TASKS = {
     "LlamaForCausalLM": "ids",
@@ -34,18 +34,23 @@ _NAMES: Names = {
 }
 
 
-def build(request: Request) -> Blueprint:
-    config, task = request.config, request.task(_TASKS)
+def build(request: FamilyRequest) -> Blueprint:
+    config = request.config
+    task = request.task(_TASKS)
     use_bias = config.get("attention_bias", False)
     if config.get("mlp_bias", False) != use_bias:
         config.refuse("mlp_bias", "It must equal attention_bias.")
-    config.only(rope_interleaved=False)
+    config.require(rope_interleaved=False)
     # Rotary positions have no end, and pretraining_tp only ordered the sums.
-    config.harmless("max_position_embeddings pretraining_tp is_llama_config")
-    width, heads = config.get("hidden_size", 4096), config.get("num_attention_heads", 32)
-    size, epsilon = config.get("head_dim", width // (heads or 1)), config.get("rms_norm_eps", 1e-6)
-    table = Embedding(config.get("vocab_size", 32000), width, name="embedding")
-    x, rotary = ids_input() >> table, _rotary(config, size)
+    config.ignore("max_position_embeddings pretraining_tp is_llama_config")
+    width = config.get("hidden_size", 4096)
+    heads = config.get("num_attention_heads", 32)
+    head_size = config.get("head_dim", width // (heads or 1))
+    epsilon = config.get("rms_norm_eps", 1e-6)
+    embedding = Embedding(config.get("vocab_size", 32000), width, name="embedding")
+    rotary = _rotary(config, head_size)
+    ids = ids_input()
+    x = ids >> embedding
     for number in range(config.get("num_hidden_layers", 32)):
         x >>= TransformerBlock(
             heads,
@@ -56,18 +61,22 @@ def build(request: Request) -> Blueprint:
             norm="rms",
             gated=True,
             use_bias=use_bias,
-            head_size=size,
+            head_size=head_size,
             kv_heads=config.get("num_key_value_heads", heads),
             rotary=rotary,
             attention_dropout=config.get("attention_dropout", 0.0),
             name=f"h{number}",
         )
     x >>= RMSNorm(epsilon=epsilon, name="norm")
-    return Blueprint(decoder_output(request, task, x, table, tied=False), _NAMES, "model.")
+    tied = config.get("tie_word_embeddings", False)
+    output = decoder_output(request, task, ids, x, embedding, tied=tied)
+    return Blueprint(output, _NAMES, "model.", tied, task == "ids" and not request.classes)
 
 
-def _rotary(config: Config, size: int) -> RotaryPositions:
-    rope = config.within("rope_scaling" if config.raw("rope_scaling") else "rope_parameters")
+def _rotary(config: Config, head_size: int) -> RotaryPositions:
+    rope = config.section("rope_scaling" if config.raw("rope_scaling") else "rope_parameters")
+    for section in config, rope:
+        section.require(partial_rotary_factor=1.0)
     base = rope.get("rope_theta", config.get("rope_theta", 10000.0))
     kinds = {kind: kind for kind in ("default", "linear", "llama3")}
     kind = rope.choice("rope_type", rope.choice("type", "default", kinds), kinds)
@@ -77,8 +86,9 @@ def _rotary(config: Config, size: int) -> RotaryPositions:
     if kind == "linear":
         return RotaryPositions(base=base, stretch=factor)
     # Pairs that turn often within the first context stay, slow ones stretch, and the rest blend.
-    context = rope.get("original_max_position_embeddings", 8192)
-    turns = context * base ** -(np.arange(0, size, 2) / size) / (2 * np.pi)
+    longest = config.get("max_position_embeddings", 2048)
+    context = rope.get("original_max_position_embeddings", longest)
+    turns = context * base ** -(np.arange(0, head_size, 2) / head_size) / (2 * np.pi)
     bounds = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
     stretch = 1 / np.interp(turns, bounds, (1 / factor, 1))
     return RotaryPositions(base=base, stretch=tuple(stretch.tolist()))

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from axonal.codecs import encoding
+from axonal.codecs.encoding import Encoding
+from axonal.codecs.schema import IMAGE, Schema
+from axonal.codecs.text import TextCodec
 from axonal.core.errors import CheckpointError, ConfigError, ShapeError, listing
 from axonal.core.guidance import guided
 from axonal.core.options import whole
@@ -17,12 +19,13 @@ from axonal.nn.model import Model
 from axonal.nn.precision import Precision
 from axonal.nn.published import bert, gpt2, hub, llama, pixels, resnet, vit
 from axonal.nn.published.config import Config
-from axonal.nn.published.family import Blueprint, Request
+from axonal.nn.published.family import Blueprint, FamilyRequest
+from axonal.nn.published.targets import with_published_targets
 from axonal.nn.saving import shards
 from axonal.nn.saving.foreign import import_weights
 from axonal.nn.weights import PUBLISHED, Weights
 
-_FAMILIES: dict[str, Callable[[Request], Blueprint]] = {
+_FAMILIES: dict[str, Callable[[FamilyRequest], Blueprint]] = {
     "bert": bert.build,
     "gpt2": gpt2.build,
     "llama": llama.build,
@@ -56,55 +59,65 @@ def pretrained(
     """
     policy = Precision.of(precision)
     classes = None if classes is None else whole("classes", classes)
-    source = hub.Source(name_or_folder, revision)
+    source = hub.Repository(name_or_folder, revision)
     if (config := _settings(source, hub.CONFIG)) is None:
         raise CheckpointError(f"cannot load {source.name}: it has no {hub.CONFIG}.")
+    source.refuse_adapter()
+    config.require(is_encoder_decoder=False)
     build, images = _family(source, config)
     # Building comes before the download, so that what is not supported is refused first.
-    blueprint = build(Request(config, (), classes, images))
-    config.finish()
+    blueprint = build(FamilyRequest(config, (), classes, images))
+    config.refuse_unread()
     tensors = source.tensors()
     if classes:
-        blueprint = build(Request(config, tensors, classes, images))
+        blueprint = build(FamilyRequest(config, tensors, classes, images))
     if classes and policy.params.itemsize == 2:
         policy = policy.widen(_HEAD)
     model = Model(blueprint.output, policy)
     weights = _weights(source.name, model, blueprint, tensors, new_head=bool(classes))
     PUBLISHED.update(model.graph.names)
+    if blueprint.generates:
+        return model, weights.with_encoding(Encoding(Schema(text=_text(source, config))))
     if images is None:
         return model, weights
-    labels = None if classes or _HEAD not in model.graph.params else _labels(config)
-    return model, weights.with_encoding(
-        encoding.of_images(
-            images.size, images.resize, images.resample, labels, rounding=images.rounding
-        )
-    )
+    schema = Schema(IMAGE, images=images.codec)
+    if _HEAD in model.graph.params and not classes:
+        schema = with_published_targets(schema, config, int(blueprint.output.shape[-1] or 0))
+    return model, weights.with_encoding(Encoding(schema))
 
 
-def _settings(source: hub.Source, name: str) -> Config | None:
-    path = source.file(name)
+def _text(source: hub.Repository, config: Config) -> TextCodec:
+    """The ids that end a text, as `transformers` finds them, and the trained length."""
+    generation = _settings(source, hub.GENERATION, optional=True)
+    ends = (generation or config).raw("eos_token_id")
+    ends = config.raw("eos_token_id") if ends is None else ends
+    listed = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if not all(type(id) is int for id in listed):
+        (generation or config).refuse("eos_token_id", "It must be an id, or a list of them.")
+    longest = config.get("max_position_embeddings", 0)
+    # Linear scaling stretches the context that the configuration names.
+    rope = config.raw("rope_scaling") or config.raw("rope_parameters") or {}
+    is_stretched = "linear" in (rope.get("rope_type"), rope.get("type"))
+    return TextCodec(listed, int(longest * (rope.get("factor", 1) if is_stretched else 1)) or None)
+
+
+def _settings(source: hub.Repository, name: str, *, optional: bool = False) -> Config | None:
+    path = source.file(name, optional=optional)
     return Config(shards.read_json(path), f"the {name} of {source.name}") if path else None
 
 
 def _family(
-    source: hub.Source, config: Config
-) -> tuple[Callable[[Request], Blueprint], pixels.Pixels | None]:
+    source: hub.Repository, config: Config
+) -> tuple[Callable[[FamilyRequest], Blueprint], pixels.Pixels | None]:
     if config.raw("architecture"):
-        return resnet.from_timm, pixels.from_timm(config.within("pretrained_cfg"))
-    build, kind = config.choice("model_type", "", _FAMILIES), config.get("model_type", "")
+        return resnet.from_timm, pixels.from_timm(config.section("pretrained_cfg"))
+    build = config.choice("model_type", "", _FAMILIES)
+    kind = config.get("model_type", "")
     if kind not in ("resnet", "vit") or (processor := _settings(source, hub.PROCESSOR)) is None:
         return build, None
-    images = pixels.from_processor(processor, kind)
-    processor.finish()
+    images = pixels.from_processor(processor, kind, config.get("num_channels", 3))
+    processor.refuse_unread()
     return build, images
-
-
-def _labels(config: Config) -> list[str] | None:
-    named = config.get("id2label", dict[str, object]())
-    labels: Any = [named.get(str(number)) for number in range(len(named))] or config.raw(
-        "label_names"
-    )
-    return labels if labels and all(isinstance(label, str) for label in labels) else None
 
 
 def _weights(
@@ -112,27 +125,31 @@ def _weights(
 ) -> Weights:
     names = {tensor: blueprint.rename(tensor) for tensor in tensors}
     head = [tensor for tensor, new in names.items() if new and new[0].startswith(f"{_HEAD}.")]
+    table = next((t for t, new in names.items() if "embedding.weight" in new), None)
+    if table is None and blueprint.tied and "lm_head.weight" in names:
+        # Of two tensors that are tied, a file may hold either.
+        names["lm_head.weight"] = ["embedding.weight"]
+        head.remove("lm_head.weight")
     fresh: dict[str, Any] = {}
     if new_head:
         for key, variable in model.graph.params[_HEAD].items():
-            own = f"{_HEAD}.{key}"
-            fresh[own] = initializers.draw(variable.init, variable.shape, 0, own)
-        names |= dict.fromkeys(head, ()) | {own: [own] for own in fresh}
+            tensor_name = f"{_HEAD}.{key}"
+            fresh[tensor_name] = initializers.draw(variable.init, variable.shape, 0, tensor_name)
+        names |= dict.fromkeys(head, ()) | {tensor_name: [tensor_name] for tensor_name in fresh}
     elif _HEAD not in model.graph.params:  # A file may hold a tied table twice.
-        table = next((t for t, new in names.items() if "embedding.weight" in new), None)
         copies = (t for t in head if table and np.array_equal(tensors[t], tensors[table]))
         names |= dict.fromkeys(copies, ())
-    everything = collections.ChainMap(fresh, tensors)  # type: ignore[arg-type]
+    sources = collections.ChainMap(fresh, tensors)  # type: ignore[arg-type]
     try:
-        weights, report = import_weights(everything, model, rename=names.get)
+        weights, report = import_weights(sources, model, rename=names.get)
     except (ConfigError, ShapeError) as error:
         cause = str(error).rpartition("\n")[0].strip()  # Its last line advises on other options.
         raise CheckpointError(
             f"the weights of {name} do not fit its config.json: {cause}"
         ) from None
-    if strange := [tensor for tensor in report.unused if names[tensor]]:
+    if unexpected := [tensor for tensor in report.unused if names[tensor]]:
         raise CheckpointError(
             f"the weights of {name} do not fit its config.json: no layer takes "
-            f"{listing(map(repr, strange), 4)}."
+            f"{listing(map(repr, unexpected), 4)}."
         )
     return weights

@@ -4,31 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from axonal.codecs.image import ImageCodec
 from axonal.nn.layers.scaling import ScalePixels
 from axonal.nn.node import Input, Node
 from axonal.nn.published.config import Config
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _CLASSES = {"feature_extractor_type": "FeatureExtractor", "image_processor_type": "ImageProcessor"}
-_HALVES: tuple[float, ...] = 0.5, 0.5, 0.5
 _LARGEST_CROPPED = 383  # Above this size, ConvNeXt's processor stretches an image.
 
 
 class Pixels(NamedTuple):
-    """An image is resized, its middle is cut to `size`, and its channels are normalised.
+    """How an image is resized, and the `mean` and `std` of its channels, from 0 to 255."""
 
-    Attributes:
-        resize: The length of the shorter side, or the height and the width.
-        mean: Like `std`, for pixels from 0 to 255.
-        rounding: Where a cut starts that would split a pixel.
-    """
-
-    size: tuple[int, int]
-    resize: int | tuple[int, int]
-    resample: str
+    codec: ImageCodec
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    rounding: str = "even"
 
 
 def image_input(pixels: Pixels | None, shape: Sequence[int | str]) -> Node:
@@ -39,7 +30,7 @@ def image_input(pixels: Pixels | None, shape: Sequence[int | str]) -> Node:
 
 def from_timm(config: Config) -> Pixels | None:
     """From a `pretrained_cfg`. The rest of that is about the source and other tests."""
-    config.harmless(
+    config.ignore(
         "tag custom_load test_input_size test_crop_pct fixed_input_size min_input_size num_classes "
         "pool_size first_conv classifier origin_url paper_ids paper_name license description url "
         "file hf_hub_id hf_hub_filename source architecture label_offset notes"
@@ -49,40 +40,47 @@ def from_timm(config: Config) -> Pixels | None:
     size = config.get("input_size", (3, 224, 224))
     if len(size) != 3 or size[1] != size[2]:
         config.refuse("input_size", "It must be square.")
-    config.only(crop_mode="center")
+    config.require(crop_mode="center")
+    resample = config.choice("interpolation", "bicubic", {f: f for f in _FILTERS.values()})
     return Pixels(
-        size[1:],
-        math.floor(size[1] / _share(config)),
-        config.choice("interpolation", "bicubic", {name: name for name in _FILTERS.values()}),
+        ImageCodec(size[1:], math.floor(size[1] / _crop_fraction(config)), resample),
         tuple(255 * mean for mean in config.get("mean", (0.485, 0.456, 0.406))),
         tuple(255 * std for std in config.get("std", (0.229, 0.224, 0.225))),
     )
 
 
-def from_processor(config: Config, model_type: str) -> Pixels:
+def from_processor(config: Config, model_type: str, channels: int) -> Pixels:
     """From transformers' `preprocessor_config.json`: ViT's, or ConvNeXt's, which a ResNet has."""
     crops = model_type == "resnet"
     for key, suffix in _CLASSES.items():
         ends = ("", "Fast", "Pil")
         known = {f"{k}{suffix}{end}": k != "ViT" for k in ("ViT", "ConvNext") for end in ends}
         crops = config.choice(key, "", known) if config.raw(key) else crops
-    config.only(do_resize=True, do_center_crop=False, do_pad=False)
-    config.harmless("do_convert_rgb default_to_square data_format processor_class")
+    config.require(do_resize=True, do_center_crop=False, do_pad=False)
+    config.ignore("do_convert_rgb default_to_square data_format processor_class")
     size = _size(config, crops)
-    resize = int(size[0] / _share(config)) if crops else size
+    resize = int(size[0] / _crop_fraction(config)) if crops else size
     factor = config.get("rescale_factor", 1 / 255)
     factor = factor if config.get("do_rescale", True) else 1
-    mean, std = config.get("image_mean", _HALVES), config.get("image_std", _HALVES)
+    mean, std = (_by_channel(config, key, channels) for key in ("image_mean", "image_std"))
     if not config.get("do_normalize", True):
         mean, std = (0.0,) * len(mean), (1.0,) * len(mean)
+    resample = config.choice("resample", 3 if crops else 2, _FILTERS)
+    resize = resize if size[0] <= _LARGEST_CROPPED else size
     return Pixels(
-        size,
-        resize if size[0] <= _LARGEST_CROPPED else size,
-        config.choice("resample", 3 if crops else 2, _FILTERS),
-        tuple(each / factor for each in mean),
-        tuple(each / factor for each in std),
-        rounding="down",
+        ImageCodec(size, resize, resample, "down", channels),
+        tuple(value / factor for value in mean),
+        tuple(value / factor for value in std),
     )
+
+
+def _by_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:
+    """A setting that is one number for all channels, or a list with one for each."""
+    if not isinstance(config.raw(key), list):
+        return (config.get(key, 0.5),) * channels
+    if len(values := config.get(key, (0.5,))) != channels:
+        config.refuse(key, f"The model's num_channels is {channels}.")
+    return values
 
 
 def _size(config: Config, crops: bool) -> tuple[int, int]:
@@ -94,7 +92,7 @@ def _size(config: Config, crops: bool) -> tuple[int, int]:
     config.refuse("size", f"Give {'a shortest_edge' if crops else 'a height and a width'}.")
 
 
-def _share(config: Config) -> float:
-    if not 0 < (share := config.get("crop_pct", 0.875)) <= 1:
+def _crop_fraction(config: Config) -> float:
+    if not 0 < (fraction := config.get("crop_pct", 0.875)) <= 1:
         config.refuse("crop_pct", "It must be above 0 and at most 1.")
-    return share
+    return fraction

@@ -7,7 +7,7 @@ from axonal.nn.layers.normalization import LayerNorm
 from axonal.nn.layers.shape import Reshape, Select
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published.config import Config
-from axonal.nn.published.family import Blueprint, Names, Request, dropped
+from axonal.nn.published.family import Blueprint, FamilyRequest, Names, with_dropout
 from axonal.nn.published.pixels import image_input
 
 _TASKS = {"ViTModel": False, "ViTForImageClassification": True}
@@ -30,20 +30,22 @@ _NAMES: Names = {
 }
 
 
-def build(request: Request) -> Blueprint:
-    config, classifies = request.config, request.task(_TASKS)
-    config.only(qkv_bias=True)
-    config.harmless("encoder_stride pooler_act pooler_output_size")
-    width, epsilon = config.get("hidden_size", 768), config.get("layer_norm_eps", 1e-12)
+def build(request: FamilyRequest) -> Blueprint:
+    config = request.config
+    classifies = request.task(_TASKS)
+    config.require(qkv_bias=True)
+    config.ignore("encoder_stride pooler_act pooler_output_size")
+    width = config.get("hidden_size", 768)
+    epsilon = config.get("layer_norm_eps", 1e-12)
     size, patch = _pair(config, "image_size", 224), _pair(config, "patch_size", 16)
-    if request.pixels and request.pixels.size != size:
-        config.refuse("image_size", f"Its processor makes images of {request.pixels.size}.")
+    if request.pixels and request.pixels.codec.size != size:
+        config.refuse("image_size", f"Its processor makes images of {request.pixels.codec.size}.")
     x = image_input(request.pixels, (*size, config.get("num_channels", 3)))
     x = x >> Conv(width, patch, patch, name="patches") >> Reshape((-1, width), name="sequence")
     x = Concatenate(1, name="with_token")(Parameter((1, 1, width), name="token"), x)
     positions = Parameter((1, int(x.shape[1] or 0), width), name="positions")
     rate = config.get("hidden_dropout_prob", 0.0)
-    x = dropped(Add(name="with_positions")(x, positions), rate, "dropout")
+    x = with_dropout(Add(name="with_positions")(x, positions), rate, "dropout")
     for number in range(config.get("num_hidden_layers", 12)):
         x >>= TransformerBlock(
             config.get("num_attention_heads", 12),

@@ -54,7 +54,7 @@ def gradients(
         for name, nodes in _choose(graph, layers).items()
         if (floating := [node for node in nodes if node.dtype is None])
     }
-    nodes = [node for each in chosen.values() for node in each]
+    nodes = [node for group in chosen.values() for node in group]
 
     # The gradient by a value is the gradient by a zero that is added to it.
     def objective(zeros: list[Array]) -> Array:
@@ -63,20 +63,21 @@ def gradients(
         def tap(node: Node, value: Array) -> Array:
             return value + added[node] if node in added else value
 
-        entered = {name: tap(node, values[node]) for name, node in graph.inputs.items()}
-        result = compiler.run(graph, precision, weights, entered, key=key, taps=Taps(tap))
+        tapped_inputs = {name: tap(node, values[node]) for name, node in graph.inputs.items()}
+        result = compiler.run(graph, precision, weights, tapped_inputs, key=key, taps=Taps(tap))
         outputs = result.outputs(graph, precision)
         if of is None:
-            real = [(result.values[node], result.mask(node)) for node in graph.outputs.values()]
-            return jnp.sum(jnp.stack([jnp.sum(y, None, precision.full, where=m) for y, m in real]))
+            masked = [(result.values[node], result.mask(node)) for node in graph.outputs.values()]
+            sums = [jnp.sum(y, None, precision.full, where=mask) for y, mask in masked]
+            return jnp.sum(jnp.stack(sums))
         if jnp.shape(value := of(outputs)) != ():
             raise ShapeError(f"of must give one number, not shape {jnp.shape(value)}. Sum it.")
         return jnp.asarray(value)
 
     with precision.scope():
         values = _run(graph, precision, weights, inputs, key).values
-        found = jax.grad(objective)([jnp.zeros_like(values[node]) for node in nodes])
-    return _collect(chosen, dict(zip(nodes, found, strict=True)))
+        grads = jax.grad(objective)([jnp.zeros_like(values[node]) for node in nodes])
+    return _collect(chosen, dict(zip(nodes, grads, strict=True)))
 
 
 def _run(
@@ -96,9 +97,9 @@ def _choose(graph: Graph, layers: Names) -> dict[str, list[Node]]:
         return nodes
     names = [layers] if isinstance(layers, str) else list(layers)
     chosen = {*names, *graph.select(name for name in names if name not in graph.inputs)}
-    return {name: each for name, each in nodes.items() if name in chosen}
+    return {name: group for name, group in nodes.items() if name in chosen}
 
 
 def _collect(chosen: Mapping[str, list[Node]], values: Mapping[Node, Array]) -> Values:
     arrays = {name: tuple(np.array(values[n]) for n in nodes) for name, nodes in chosen.items()}
-    return {name: each if len(each) > 1 else each[0] for name, each in arrays.items()}
+    return {name: group if len(group) > 1 else group[0] for name, group in arrays.items()}

@@ -8,11 +8,12 @@ from axonal.nn.node import Node
 
 def to_mermaid(graph: Graph) -> str:
     """See `Model.to_mermaid`."""
-    lines, ids = ["flowchart TD"], dict[Node, str]()
+    lines = ["flowchart TD"]
+    ids: dict[Node, str] = {}
 
     def label(*parts: str) -> str:
         # Anything that Mermaid or HTML could read as syntax is written as a character code.
-        safe = (re.sub(r"[^\w (),./+-]", lambda found: f"#{ord(found[0])};", p) for p in parts)
+        safe = (re.sub(r"[^\w (),./+-]", lambda match: f"#{ord(match[0])};", p) for p in parts)
         return '"' + "<br/>".join(safe) + '"'
 
     def edge(node: Node, target: str) -> str:

@@ -17,7 +17,7 @@ from axonal.nn.precision import Precision, short_name
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """One layer call.
 
     Attributes:
@@ -51,7 +51,7 @@ class Summary(Report):
 
     precision: Precision
     inputs: Mapping[str, str]
-    rows: tuple[Row, ...]
+    rows: tuple[SummaryRow, ...]
 
     @property
     def total_params(self) -> int:
@@ -74,11 +74,9 @@ class Summary(Report):
 
     def table(self) -> Table:
         inputs = "; ".join(f"{name} {text}" for name, text in self.inputs.items())
-        fixed = self.total_params - self.trainable_params
-        previous = [
-            next(iter(self.inputs)) if len(self.inputs) == 1 else "",
-            *(r.name for r in self.rows),
-        ]
+        untrained = self.total_params - self.trainable_params
+        only_input = next(iter(self.inputs)) if len(self.inputs) == 1 else ""
+        previous = [only_input, *(row.name for row in self.rows)]
         cells = [self._cells(row, before) for row, before in zip(self.rows, previous, strict=False)]
         header = "Layer", "Input shape", "Output shape", "Options", "Parameters"
         # A layer's input is the output of the row above it, or of the rows that it names.
@@ -89,27 +87,26 @@ class Summary(Report):
             cells,
             (
                 f"Parameters: {self.total_params:,} "
-                f"({self.trainable_params:,} trainable, {fixed:,} not trainable)",
+                f"({self.trainable_params:,} trainable, {untrained:,} not trainable)",
                 f"Memory: {size(self.param_bytes)}",
             ),
             narrow,
             ruled=False,
         )
 
-    def _cells(self, row: Row, previous: str) -> list[str]:
+    def _cells(self, row: SummaryRow, previous: str) -> list[str]:
         options = " ".join(f"{name}={value}" for name, value in row.options.items())
         options += f"\npinned to {short_name(self.precision.full)}" * row.pinned
-        alike: dict[str, list[str]] = {}
+        names_by_form: dict[str, list[str]] = {}
         for name, spec in (*row.params.items(), *row.state.items()):
             form = f"{short_name(spec.dtype)}{''.join(f'[{n}]' for n in spec.shape)}"
-            alike.setdefault(form, []).append(name)
-        arrays = ", ".join(f"{', '.join(names)}: {form}" for form, names in alike.items())
+            names_by_form.setdefault(form, []).append(name)
+        arrays = ", ".join(f"{', '.join(names)}: {form}" for form, names in names_by_form.items())
         arrays += "(shared)" * row.shared
         arrays += " (frozen)" * (row.frozen and bool(arrays))
         # An automatic name tells the kind of layer, and a chain tells the source.
-        kind = (
-            "" if re.fullmatch(rf"(.*/)?{re.escape(row.op)}(_\d+)?", row.name) else f" ({row.op})"
-        )
+        is_automatic = re.fullmatch(rf"(.*/)?{re.escape(row.op)}(_\d+)?", row.name)
+        kind = "" if is_automatic else f" ({row.op})"
         sources = ", ".join(seen_from(row.name, name) for name in row.inputs)
         return [
             row.name + kind + ("" if row.inputs in ((previous,), ()) else f" <- {sources}"),
@@ -143,24 +140,27 @@ def summarize(
     def shape(node: Node) -> Shape:
         return tuple(batch_size if size is None else size for size in node.shape)
 
-    specs, pinned = weights.abstract(graph, precision), graph.select(precision.pinned)
+    specs = weights.abstract(graph, precision)
+    pinned = graph.select(precision.pinned)
     params: dict[str, Any] = dict(specs.params)
     state: dict[str, Any] = dict(specs.state)
     rows = []
     for call in graph.calls:
         name = graph.name(call)
-        own = params.pop(name, {}), state.pop(name, {})
+        # Only a layer's first call lists its variables.
+        row_params, row_state = params.pop(name, {}), state.pop(name, {})
+        has_variables = name in specs.params or name in specs.state
         rows.append(
-            Row(
+            SummaryRow(
                 name,
                 call.layer.op,
                 tuple(map(graph.source, call.inputs)),
                 tuple(map(shape, call.inputs)),
                 tuple(map(shape, call.outputs)),
                 call.layer.options(),
-                own[0],
-                {key: spec for key, spec in own[1].items() if spec.dtype != bool},
-                shared=not any(own) and (name in specs.params or name in specs.state),
+                row_params,
+                {key: spec for key, spec in row_state.items() if spec.dtype != bool},
+                shared=has_variables and not (row_params or row_state),
                 pinned=name in pinned,
                 frozen=name in frozen,
             )

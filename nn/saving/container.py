@@ -21,7 +21,7 @@ from axonal.nn.saving import limits
 FilePath = str | os.PathLike[str]
 Tensors = dict[str, HostArray]
 
-VERSION = 2
+VERSION = 3
 # These may be too long for the header, where version 1 kept them, so they go in a tensor.
 _NOTES, _NOTES_TENSOR = ("metadata", "encoding"), "axonal.notes"
 _VERSION, _DOCUMENT, _CHECKSUM = "axonal.version", "axonal.document", "axonal.checksum"
@@ -67,7 +67,7 @@ def write(path: FilePath, document: Mapping[str, Any], tensors: Mapping[str, Any
 
 
 @contextlib.contextmanager
-def reading(path: FilePath) -> Iterator[Any]:
+def reading(path: FilePath) -> Iterator[safe_open]:
     """Open any safetensors file. Whatever goes wrong inside becomes a `CheckpointError`."""
     resolved = check_path(path)
     try:
@@ -88,14 +88,14 @@ def reading(path: FilePath) -> Iterator[Any]:
         raise CheckpointError(_message(path, f"its contents are not valid: {cause}")) from error
 
 
-def is_ours(file: Any) -> bool:
+def is_axonal_file(file: safe_open) -> bool:
     """Whether an open file claims to come from Axonal."""
     return bool({_VERSION, _DOCUMENT, _CHECKSUM} & set(file.metadata() or ()))
 
 
-def read_document(file: Any) -> dict[str, Any]:
+def read_document(file: safe_open) -> dict[str, Any]:
     """The verified document of an open file."""
-    if not is_ours(file):
+    if not is_axonal_file(file):
         raise CheckpointError(
             "it is a foreign safetensors file, not written by Axonal.\n"
             "Take its weights by name with nn.import_weights(path, model)."
@@ -108,13 +108,13 @@ def read_document(file: Any) -> dict[str, Any]:
             "Upgrade Axonal."
         )
     limits.check(len(text), "bytes of header")
-    if version not in ("1", "2") or header.get(_CHECKSUM) != _checksum(text):
+    if version not in ("1", "2", "3") or header.get(_CHECKSUM) != _checksum(text):
         raise CheckpointError(f"its header was altered: the checksum differs.\n{_RESTORE}")
     try:
         document: dict[str, Any] = json.loads(text)
-        if version != ("2" if "notes" in document else "1"):
+        if (version == "1") == ("notes" in document):
             raise CheckpointError(f"its header was altered: the version differs.\n{_RESTORE}")
-        if version == "2":
+        if "notes" in document:
             notes = file.get_tensor(_NOTES_TENSOR).tobytes().decode("ascii", "replace")
             if _checksum(notes) != document["notes"]:
                 raise CheckpointError(
@@ -127,7 +127,7 @@ def read_document(file: Any) -> dict[str, Any]:
     return document
 
 
-def read_tensors(file: Any, document: Mapping[str, Any]) -> Tensors:
+def read_tensors(file: safe_open, document: Mapping[str, Any]) -> Tensors:
     """The verified tensors of an open file."""
     names = set(file.keys()) - ({_NOTES_TENSOR} if "notes" in document else set())
     tensors = {name: file.get_tensor(name) for name in sorted(names)}
@@ -149,7 +149,7 @@ def _digest(tensors: Tensors) -> str:
 
 
 def _message(path: FilePath, problem: str) -> str:
-    """A short and harmless message, though the file chose some of its words."""
+    """The error's text, cut short and made printable, as parts of it come from the file."""
     lines = [line[:400] for line in f"cannot load {path}: {problem}".split("\n")[:20]]
     return printable("\n".join(lines))
 
@@ -157,7 +157,8 @@ def _message(path: FilePath, problem: str) -> str:
 def _diagnose(path: Path, error: Exception) -> str:
     """Why safetensors refuses a file."""
     with path.open("rb") as file:
-        start, size = file.read(9), path.stat().st_size
+        start = file.read(9)
+        size = path.stat().st_size
         length = int.from_bytes(start[:8], "little")
         if size < 9:
             return f"it is truncated, to {size} bytes.\n{_RESTORE}"

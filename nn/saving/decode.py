@@ -14,6 +14,7 @@ from axonal.nn.layer import Layer
 from axonal.nn.node import Input, Node
 from axonal.nn.saving import limits, registry
 from axonal.nn.saving.container import Tensors
+from axonal.nn.storage import stored_as, tied_to
 
 T = TypeVar("T")
 
@@ -23,11 +24,11 @@ def decode(description: Mapping[str, Any], tensors: Tensors) -> Graph:
     check_steps(description)
     largest = limits.largest_size(tensors.values())
     table = layers(description, tensors, largest)
-    made: list[tuple[Node, ...]] = []
+    step_outputs: list[tuple[Node, ...]] = []
 
     def node(reference: Sequence[int]) -> Node:
         step, output = reference
-        return _at(_at(made, step), output)
+        return _at(_at(step_outputs, step), output)
 
     for step in description["steps"]:
         if "input" in step:
@@ -37,16 +38,17 @@ def decode(description: Mapping[str, Any], tensors: Tensors) -> Graph:
             )
         else:
             result = connect(_at(table, step["layer"]), list(map(node, step["inputs"])))
-        made.append(result if isinstance(result, tuple) else (result,))
-        for output in made[-1]:
+        step_outputs.append(result if isinstance(result, tuple) else (result,))
+        for output in step_outputs[-1]:
             limits.check_shape(output.shape, largest)
 
     outputs = {name: node(reference) for name, reference in description["outputs"]}
     names = {_at(table, number): name for number, name in description["names"]}
-    every = [*names.values(), *description["retired"]]
-    if not all(isinstance(name, str) for name in every) or len(set(every)) < len(every):
+    retired = description["retired"]
+    all_names = [*names.values(), *retired]
+    if not all(isinstance(name, str) for name in all_names) or len(set(all_names)) < len(all_names):
         raise CheckpointError("its layers' names are not distinct text.")
-    return Graph(outputs[None] if list(outputs) == [None] else outputs, names, every[len(names) :])
+    return Graph(outputs[None] if list(outputs) == [None] else outputs, names, retired)
 
 
 def check_steps(description: Mapping[str, Any]) -> None:
@@ -83,8 +85,8 @@ def layers(description: Mapping[str, Any], tensors: Tensors, largest: int) -> li
             fix = "Pass your own class or function to nn.register before loading."
             if built_in := name.startswith(registry.BUILT_IN):
                 fix = "The file may come from a newer Axonal."
-            near = [other for other in known if other.startswith(registry.BUILT_IN) == built_in]
-            raise CheckpointError(f"{unknown('class or function', name[:100], near)}\n{fix}")
+            similar = [other for other in known if other.startswith(registry.BUILT_IN) == built_in]
+            raise CheckpointError(f"{unknown('class or function', name[:100], similar)}\n{fix}")
         return known[name]
 
     def value(item: Any) -> Any:
@@ -103,11 +105,11 @@ def layers(description: Mapping[str, Any], tensors: Tensors, largest: int) -> li
             case {"registered": str(name)}:
                 return find(name)
             case {"layer": number}:
-                held = _at(table, number)
+                inner = _at(table, number)
                 depths[-1] = max(depths[-1], depths[number] + 1)
                 limits.check(depths[-1], "levels of nesting")
                 sizes[-1] += sizes[number]
-                return held
+                return inner
             case {"tensor": str(name)}:
                 return tensors[name]
             case {"dtype": str(name)} if name.isalnum():
@@ -124,8 +126,17 @@ def layers(description: Mapping[str, Any], tensors: Tensors, largest: int) -> li
         depths.append(0)
         sizes.append(0)
         options = {name: value(item) for name, item in entry["options"].items()}
-        table.append(_construct(find(entry["class"]), options))
+        is_wrapper = entry["class"] == "axonal.Int8"
+        table.append(
+            _unwrapped(options) if is_wrapper else _construct(find(entry["class"]), options)
+        )
     return table
+
+
+def _unwrapped(options: Mapping[str, Any]) -> Layer:
+    """The layer for an `Int8`, which up to version 2 of the file wrapped one that was quantized."""
+    layer, tied = options["layer"], options["tied"]
+    return stored_as(layer, "int8") if tied is None else tied_to(layer, tied)
 
 
 def _construct(kind: Any, options: dict[str, Any]) -> Layer:

@@ -22,21 +22,21 @@ _WEIGHTS_ALONE = "Or save the weights alone, with nn.save_weights(path, weights)
 
 def encode(graph: Graph, weights: Tensors) -> tuple[dict[str, Any], Tensors]:
     """A graph's description, and the arrays among its layers' options."""
-    encoder = _Encoder(graph)
+    writer = _GraphWriter(graph)
     for call in graph.calls:
-        encoder.add(call)
+        writer.add(call)
     description = {
-        "outputs": [[name, encoder.node(node)] for name, node in graph.outputs.items()],
-        "layers": encoder.layers,
-        "steps": encoder.steps,
-        "names": [[encoder.layer(layer), name] for layer, name in graph.names.items()],
+        "outputs": [[name, writer.node(node)] for name, node in graph.outputs.items()],
+        "layers": writer.layers,
+        "steps": writer.steps,
+        "names": [[writer.layer(layer), name] for layer, name in graph.names.items()],
         "retired": sorted(graph.retired),
     }
-    encoder.verify(description, limits.largest_size((weights | encoder.tensors).values()))
-    return description, encoder.tensors
+    writer.verify(description, limits.largest_size((weights | writer.tensors).values()))
+    return description, writer.tensors
 
 
-class _Encoder:
+class _GraphWriter:
     def __init__(self, graph: Graph) -> None:
         self.layers: list[dict[str, Any]] = []
         self.steps: list[dict[str, Any]] = []
@@ -51,7 +51,7 @@ class _Encoder:
             for variables in table.values()
             for variable in variables.values()
         }
-        self._dropped: dict[Layer, tuple[str, Any]] = {}
+        self._unsaved: dict[Layer, tuple[str, Any]] = {}  # Initialisers that the file leaves out.
 
     def add(self, call: Call) -> None:
         step = {"layer": self.layer(call.layer), "inputs": list(map(self.node, call.inputs))}
@@ -94,7 +94,7 @@ class _Encoder:
         return self._numbers[layer]
 
     def verify(self, description: dict[str, Any], largest: int) -> None:
-        """Find now, and not when the file is needed, what would keep it from loading."""
+        """Run the loader's checks, so that a file which would not load is never written."""
         limits.check_nesting(description)
         decode.check_steps(description)
         for node in self._nodes:
@@ -112,11 +112,11 @@ class _Encoder:
                     f"Declare each as a field of the class, with a type.\n{_WEIGHTS_ALONE}"
                 )
         for call in self._graph.calls:
-            if call.layer in self._dropped:
+            if call.layer in self._unsaved:
                 try:
                     infer(copies[self._numbers[call.layer]], call.inputs)
                 except AxonalError:
-                    raise self._unregistered(call.layer, *self._dropped[call.layer]) from None
+                    raise self._unregistered(call.layer, *self._unsaved[call.layer]) from None
 
     def _value(self, value: Any, layer: Layer, option: str) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
@@ -142,7 +142,7 @@ class _Encoder:
         if isinstance(value, slice):
             return {"slice": self._value([value.start, value.stop, value.step], layer, option)}
         if callable(value) and (id(value) in self._initialisers or option.endswith("_init")):
-            self._dropped[layer] = option, value
+            self._unsaved[layer] = option, value
             return {"unsaved": option}
         raise self._unregistered(layer, option, value)
 

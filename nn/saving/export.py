@@ -1,11 +1,13 @@
 """A model as ONNX, or as serialized StableHLO, which runs wherever JAX does."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import jax
 
 from axonal.core import extras
-from axonal.core.errors import ConfigError, listing, unknown
+from axonal.core.errors import CheckpointError, ConfigError, listing, unknown
 from axonal.nn.execution import fit_scalers
 from axonal.nn.model import Model
 from axonal.nn.saving import container, symbolic
@@ -37,7 +39,12 @@ def export(
         platforms: Where StableHLO may run, from `"cpu"`, `"cuda"`, `"rocm"` and `"tpu"`. By
             default, the platform in use.
     """
-    container.check_path(path)
+    suffix = container.check_path(path).suffix.lower()
+    if suffix == ".safetensors" or _holds_tensors(container.check_path(path)):
+        raise ConfigError(
+            f"{path} names a model file, and nn.load cannot read an export.\n"
+            "Name it .onnx, or .jax for StableHLO. nn.save writes a model file."
+        )
     check_model(model).check(weights)
     if unfitted := fit_scalers.unfitted(model.graph, weights):
         raise ConfigError(
@@ -47,7 +54,7 @@ def export(
     platforms = [platforms] if isinstance(platforms, str) else platforms
     for platform in set(platforms or ()) - set(known := ("cpu", "cuda", "rocm", "tpu")):
         raise ConfigError(unknown("platform", platform, known))
-    if container.check_path(path).suffix.lower() == ".onnx":
+    if suffix == ".onnx":
         from axonal.nn.saving.onnx import file
 
         file.export(path, model, weights, sizes)
@@ -56,7 +63,27 @@ def export(
     specs = symbolic.inputs(model, sizes)
     inputs = specs if len(specs) > 1 else next(iter(specs.values()))
     function = jax.jit(lambda inputs: model.apply(weights, inputs))
-    with model.precision.scope(), symbolic.explaining():
+    with model.precision.scope(), symbolic.explaining(), _without_source_paths():
         exported = jax.export.export(function, platforms=platforms)(inputs)
     with container.writing(path) as temporary:
         temporary.write_bytes(exported.serialize())
+
+
+def _holds_tensors(path: Path) -> bool:
+    with contextlib.suppress(CheckpointError), container.reading(path):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """Keep JAX from storing each operation's Python file, and the functions that led to it."""
+    options = {
+        "jax_hlo_source_file_canonicalization_regex": ".*",  # What it matches is removed.
+        "jax_traceback_in_locations_limit": 0,
+    }
+    with contextlib.ExitStack() as restoring:
+        for name, value in options.items():
+            restoring.callback(jax.config.update, name, getattr(jax.config, name))
+            jax.config.update(name, value)
+        yield

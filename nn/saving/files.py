@@ -7,8 +7,8 @@ from urllib.parse import quote, unquote
 
 import jax
 import numpy as np
+from safetensors import safe_open
 
-from axonal.codecs.encoding import as_encoding
 from axonal.core.errors import CheckpointError, ConfigError, brief
 from axonal.core.guidance import guided
 from axonal.nn import weights as _weights
@@ -55,7 +55,7 @@ def write_model(
     tensors = flatten(weights)
     try:
         _check_pins(model.precision)
-        graph, options = encode(model.graph, tensors)
+        graph, option_arrays = encode(model.graph, tensors)
     except CheckpointError as error:
         raise CheckpointError(f"cannot save this model: {error}") from None
     document = {
@@ -64,7 +64,7 @@ def write_model(
         **_notes(weights, metadata),
         **more,
     }
-    container.write(path, document, tensors | options)
+    container.write(path, document, tensors | option_arrays)
 
 
 def load(path: FilePath) -> tuple[Model, Weights]:
@@ -73,7 +73,7 @@ def load(path: FilePath) -> tuple[Model, Weights]:
         return read_model(file, container.read_document(file))
 
 
-def read_model(file: Any, document: Mapping[str, Any]) -> tuple[Model, Weights]:
+def read_model(file: safe_open, document: Mapping[str, Any]) -> tuple[Model, Weights]:
     """The model and weights of an open file."""
     if "graph" not in document:
         raise CheckpointError(
@@ -81,10 +81,10 @@ def read_model(file: Any, document: Mapping[str, Any]) -> tuple[Model, Weights]:
         )
     tensors = container.read_tensors(file, document)
     precision = _check_pins(Precision(**document["precision"]))
-    model, weights = Model(decode(document["graph"], tensors), precision), nest(tensors)
+    model = Model(decode(document["graph"], tensors), precision)
+    weights = nest(tensors)
     model.check(weights)
-    encoding = as_encoding(document.get("encoding"))
-    return model, _weights.on_device(weights, precision).with_encoding(encoding)
+    return model, _weights.on_device(weights, precision).with_encoding(document.get("encoding"))
 
 
 def save_weights(path: FilePath, weights: Weights, metadata: Any = None) -> None:
@@ -99,8 +99,8 @@ def load_weights(path: FilePath) -> Weights:
     with container.reading(path) as file:
         document = container.read_document(file)
         weights = nest(container.read_tensors(file, document))
-        encoding = as_encoding(document.get("encoding"))
-    return _weights.on_device(weights, Precision.of("float64")).with_encoding(encoding)
+        weights = weights.with_encoding(document.get("encoding"))
+    return _weights.on_device(weights, Precision.of("float64"))
 
 
 def read_metadata(path: FilePath) -> Any:

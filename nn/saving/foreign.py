@@ -17,7 +17,7 @@ from axonal.nn.layers.convolution import Conv, ConvTranspose, DepthwiseConv
 from axonal.nn.model import Model
 from axonal.nn.saving import container, shards
 from axonal.nn.saving.files import check_model
-from axonal.nn.saving.layouts import Layouts
+from axonal.nn.saving.layouts import LayoutDoubts
 from axonal.nn.weights import Weights, converted, on_device
 
 Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str] | None]
@@ -35,17 +35,18 @@ _ALIASES = {
 _COLLECTIONS = ("params", "state", "batch_stats")
 
 
-class _Variable(NamedTuple):
+class _VariablePath(NamedTuple):
     part: str
     layer: str
     name: str
-    spec: Any
+    spec: jax.ShapeDtypeStruct
 
     def __str__(self) -> str:
         return f"{self.layer}.{self.name}"
 
 
-_Takers = dict[_Variable, str]
+_Targets = dict[_VariablePath, str]
+"""The variables that one tensor fills, in order, each with the name that matched it."""
 
 
 class Match(NamedTuple):
@@ -109,32 +110,32 @@ def import_weights(
     specs = check_model(model).weight_specs
     if weights is not None:
         model.check(weights)
-    tensors, ours = (source, False) if isinstance(source, Mapping) else _read(source)
+    tensors, from_axonal = (source, False) if isinstance(source, Mapping) else _read(source)
     for pattern in convert:
         if not any(fnmatch.fnmatchcase(key, pattern) for key in tensors):
             raise ConfigError(f"convert: {pattern!r} matches none of {listing(tensors)}.")
-    names, keys = list(tensors), _renamed(tensors, rename or {})
+    keys = _renamed(tensors, rename or {})
     variables = [
-        _Variable(part, layer, name, spec)
+        _VariablePath(part, layer, name, spec)
         for part in ("params", "state")
-        for layer, own in getattr(specs, part).items()
-        for name, spec in own.items()
+        for layer, layer_specs in getattr(specs, part).items()
+        for name, spec in layer_specs.items()
     ]
-    takers = _takers(variables, keys)
-    taken = {variable for own in takers.values() for variable in own}
-    missing = [str(variable) for variable in variables if variable not in taken]
-    unused = tuple(key for key in names if key not in takers)
+    targets = _match_names(variables, keys)
+    filled = {variable for group in targets.values() for variable in group}
+    missing = [str(variable) for variable in variables if variable not in filled]
+    unused = tuple(key for key in tensors if key not in targets)
 
-    reader = _Reader(model, tensors, ours, convert)
+    reader = _TensorReader(model, tensors, from_axonal, convert)
     # Reading a tensor takes room for a copy, so the largest go first, while little else is held.
-    for key in sorted(takers, key=lambda key: -sum(v.spec.size for v in takers[key])):
-        reader.read(key, takers[key])
-    wrong = [reader.wrong[variable] for variable in variables if variable in reader.wrong]
+    for key in sorted(targets, key=lambda key: -sum(v.spec.size for v in targets[key])):
+        reader.read(key, targets[key])
+    misfits = [reader.misfits[variable] for variable in variables if variable in reader.misfits]
     matched = {str(v): reader.matched[v] for v in variables if v in reader.matched}
-    if wrong:
+    if misfits:
         raise ShapeError(
             "some tensors do not fit the variables of their name\n\n"
-            f"{columns([('variable', 'needs', 'tensor', 'has'), *wrong])}\n\n"
+            f"{columns([('variable', 'needs', 'tensor', 'has'), *misfits])}\n\n"
             "Rearrange them with convert={pattern: function}, or skip them with rename=."
         )
     if not matched:
@@ -148,12 +149,14 @@ def import_weights(
             f"Unused tensors: {listing(map(repr, unused)) or 'none'}.\n"
             "Match them with rename={old: new}, or pass weights=model.init() to start them afresh."
         )
-    reader.layouts.tell()
+    reader.layouts.refuse()
     parts: dict[str, Any] = {"params": {}, "state": {}}
     for v in variables:
-        array = reader.arrays[v] if v in taken else getattr(weights, v.part)[v.layer][v.name]
+        array = reader.arrays[v] if v in filled else getattr(weights, v.part)[v.layer][v.name]
         parts[v.part].setdefault(v.layer, {})[v.name] = array
-    placed = on_device(Weights(**parts), model.precision)
+    placed = on_device(
+        Weights(**parts, encoding=weights.encoding if weights else None), model.precision
+    )
     return placed, ImportReport(matched, tuple(missing), unused)
 
 
@@ -162,7 +165,7 @@ def _read(path: container.FilePath) -> tuple[Mapping[str, HostArray], bool]:
     entry = shards.find(container.check_path(path))
     if entry.suffix != ".json":
         with container.reading(entry) as file:
-            if container.is_ours(file):
+            if container.is_axonal_file(file):
                 return container.read_tensors(file, container.read_document(file)), True
     return shards.Shards(entry), False
 
@@ -176,9 +179,9 @@ def _renamed(tensors: Mapping[str, Any], rename: Rename) -> dict[str, str]:
     """Each tensor's original name, by its new ones."""
     keys: dict[str, str] = {}
     for key in tensors:
-        names = _several(rename(key) if callable(rename) else key)
+        names = _as_list(rename(key) if callable(rename) else key)
         for old, new in () if callable(rename) else rename.items():
-            changed = (name.replace(old, each) for name in names for each in _several(new))
+            changed = (name.replace(old, text) for name in names for text in _as_list(new))
             names = list(dict.fromkeys(changed))
         for name in names:
             if (first := keys.setdefault(_dotted(name), key)) != key:
@@ -186,81 +189,90 @@ def _renamed(tensors: Mapping[str, Any], rename: Rename) -> dict[str, str]:
     return keys
 
 
-def _several(names: str | Sequence[str] | None) -> list[str]:
+def _as_list(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def _takers(variables: Sequence[_Variable], keys: Mapping[str, str]) -> dict[str, _Takers]:
-    """For each tensor that is used, its variables in order, each with the name that matched."""
-    found = {}
+def _match_names(
+    variables: Sequence[_VariablePath], keys: Mapping[str, str]
+) -> dict[str, _Targets]:
+    """The targets of each tensor that is used, by its original name."""
+    by_name = {}
     for variable in variables:
         aliases = variable.name, *_ALIASES.get(variable.name, ())
-        spellings = (_dotted(f"{variable.layer}.{each}") for each in aliases)
-        if spelling := next((each for each in spellings if each in keys), None):
-            found[spelling] = variable
-    takers: dict[str, _Takers] = {}
+        spellings = (_dotted(f"{variable.layer}.{alias}") for alias in aliases)
+        if spelling := next((name for name in spellings if name in keys), None):
+            by_name[spelling] = variable
+    targets: dict[str, _Targets] = {}
     for name, key in keys.items():
-        if name in found:
-            takers.setdefault(key, {})[found[name]] = name
+        if name in by_name:
+            targets.setdefault(key, {})[by_name[name]] = name
     for name, key in keys.items():
-        if key in takers and name not in found:
+        if key in targets and name not in by_name:
             raise ConfigError(f"the tensor {key!r} is to be split, but {name!r} is no variable.")
-    return takers
+    return targets
 
 
-class _Reader:
+class _TensorReader:
     """Reads tensors one at a time, and puts each on the device before the next."""
 
     def __init__(
-        self, model: Model, tensors: Mapping[str, Any], ours: bool, convert: _Convert
+        self, model: Model, tensors: Mapping[str, Any], from_axonal: bool, convert: _Convert
     ) -> None:
-        self._precision, self._convert, self._ours = model.precision, convert, ours
-        self._take = cast(dict[str, Any], tensors).pop if ours else tensors.__getitem__
+        self._precision = model.precision
+        self._convert = convert
+        self._from_axonal = from_axonal
+        # An Axonal file is read whole, so each tensor is let go once it has been taken.
+        self._take = cast(dict[str, Any], tensors).pop if from_axonal else tensors.__getitem__
         self._layers = {name: layer for layer, name in model.graph.names.items()}
-        self.layouts = Layouts(model.graph)
-        self.arrays: dict[_Variable, jax.Array] = {}
-        self.matched: dict[_Variable, Match] = {}
-        self.wrong: dict[_Variable, tuple[object, ...]] = {}
+        self.layouts = LayoutDoubts(model.graph)
+        self.arrays: dict[_VariablePath, jax.Array] = {}
+        self.matched: dict[_VariablePath, Match] = {}
+        self.misfits: dict[_VariablePath, tuple[object, ...]] = {}
 
-    def read(self, key: str, takers: _Takers) -> None:
-        for variable, array in self._parts(key, takers).items():
+    def read(self, key: str, targets: _Targets) -> None:
+        for variable, array in self._parts(key, targets).items():
             with self._precision.scope():
                 self.arrays[variable] = jax.device_put(array).block_until_ready()
 
-    def _parts(self, key: str, takers: _Takers) -> dict[_Variable, HostArray]:
+    def _parts(self, key: str, targets: _Targets) -> dict[_VariablePath, HostArray]:
         """The variables' values in their dtypes. A fused tensor is cut along its last axis."""
-        array, changes = self._in_our_layout(key, *next(iter(takers.items())))
+        array, changes = self._in_axonal_layout(key, *next(iter(targets.items())))
         parts = [array]
-        if len(takers) > 1:
-            ends = list(itertools.accumulate((1, *v.spec.shape)[-1] for v in takers))
-            parts, changes = np.split(np.atleast_1d(array), ends[:-1], -1), [*changes, "split"]
-        found = {}
-        for variable, part in zip(takers, parts, strict=True):
+        if len(targets) > 1:
+            ends = list(itertools.accumulate((1, *v.spec.shape)[-1] for v in targets))
+            parts = np.split(np.atleast_1d(array), ends[:-1], -1)
+            changes.append("split")
+        arrays = {}
+        for variable, part in zip(targets, parts, strict=True):
             shape, dtype = variable.spec.shape, variable.spec.dtype
             if part.shape != shape:
-                self.wrong[variable] = variable, shape, key, " ".join([*changes, str(part.shape)])
+                self.misfits[variable] = variable, shape, key, " ".join([*changes, str(part.shape)])
                 continue
             if not np.isfinite(part).all():
                 raise DataError(f"tensor {key!r} holds NaN or inf, so it cannot be {variable}.")
-            found[variable] = converted(f"{variable.part}.{variable}", part, dtype)
+            arrays[variable] = converted(f"{variable.part}.{variable}", part, dtype)
             recast = [f"cast from {part.dtype}"] * (part.dtype != dtype)
             self.matched[variable] = Match(key, (*changes, *recast))
-        return found
+        return arrays
 
-    def _in_our_layout(self, key: str, taker: _Variable, name: str) -> tuple[HostArray, list[str]]:
+    def _in_axonal_layout(
+        self, key: str, target: _VariablePath, name: str
+    ) -> tuple[HostArray, list[str]]:
         array = as_numbers(self._take(key), f"tensor {key!r}")
-        from_torch = taker.name == "kernel" and name.endswith(".weight")
-        if own := [f for pattern, f in self._convert.items() if fnmatch.fnmatchcase(key, pattern)]:
-            given, array = array, np.asarray(own[0](array))
-            if from_torch:
-                self.layouts.note_converted(given, array)
-            return array, ["converted"]
+        from_torch = target.name == "kernel" and name.endswith(".weight")
+        for pattern, function in self._convert.items():
+            if fnmatch.fnmatchcase(key, pattern):
+                result = np.asarray(function(array))
+                if from_torch:
+                    self.layouts.note_converted(array, result)
+                return result, ["converted"]
         if from_torch:
-            array = _from_torch(array, self._layers[taker.layer], key)
-            self.layouts.note_transposed(taker.layer, key, array)
+            array = _from_torch(array, self._layers[target.layer], key)
+            self.layouts.note_transposed(target.layer, key, array)
             return array, ["transposed"]
-        if not self._ours:
-            self.layouts.note_unchanged(taker.layer, taker.name, key)
+        if not self._from_axonal:
+            self.layouts.note_unchanged(target.layer, target.name, key)
         return array, []
 
 

@@ -1,9 +1,11 @@
 """What a model file may hold. Saving and loading check alike, so what saves also loads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from axonal.core.errors import CheckpointError
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.node import Shape
 
 LIMITS = {
     "bytes of header": 32 * 2**20,
@@ -21,8 +23,8 @@ SIZE = 2**24
 """The most for an axis, or a built-in layer's whole-number option; see `largest_size`."""
 
 
-def largest_size(tensors: Iterable[Any]) -> int:
-    """`SIZE`, or the longest axis that the file pays for with data."""
+def largest_size(tensors: Iterable[HostArray]) -> int:
+    """`SIZE`, or the longest axis of the file's non-empty tensors if that is larger."""
     return max([SIZE, *(size for tensor in tensors if tensor.size for size in tensor.shape)])
 
 
@@ -40,7 +42,7 @@ def check_name(name: str) -> None:
     check(name.count("/"), "levels of nesting")
 
 
-def check_shape(shape: Sequence[Any], largest: int) -> None:
+def check_shape(shape: Shape, largest: int) -> None:
     """Check the shape of an input or of a layer's output."""
     check(len(shape), "axes in a node")
     for size in shape:

@@ -47,13 +47,14 @@ def register(value: Any = None, /, *, name: str | None = None) -> Any:
 
 def known() -> dict[str, Any]:
     """Everything that a file may name: the built-in layers, and what has been registered."""
-    found, pending = {}, [Layer]
+    built_in = {}
+    pending = [Layer]
     while pending:
         kind = pending.pop()
         pending += kind.__subclasses__()
         if kind.__module__.startswith(BUILT_IN):
-            found[BUILT_IN + kind.__name__] = kind
-    return found | _registered
+            built_in[BUILT_IN + kind.__name__] = kind
+    return built_in | _registered
 
 
 def _origin(value: Any) -> str:

@@ -18,11 +18,9 @@ class Shards(Mapping[str, HostArray]):
 
     def __init__(self, path: container.FilePath) -> None:
         entry = find(container.check_path(path))
-        listed = read_index(entry) if entry.suffix == ".json" else None
-        files = (
-            [entry] if listed is None else [entry.parent / f for f in sorted({*listed.values()})]
-        )
-        if listed and (absent := [file.name for file in files if not file.is_file()]):
+        index = read_index(entry) if entry.suffix == ".json" else {}
+        files = [entry.parent / name for name in sorted(set(index.values()))] or [entry]
+        if index and (absent := [file.name for file in files if not file.is_file()]):
             raise CheckpointError(
                 f"cannot load {entry}: {len(absent)} of its {len(files)} shards are missing: "
                 f"{listing(map(repr, absent), 4)}.\n{_AGAIN}"
@@ -33,7 +31,7 @@ class Shards(Mapping[str, HostArray]):
                 for name in opened.keys():  # noqa: SIM118  It is no dict.
                     if (first := self._files.setdefault(name, file)) != file:
                         raise CheckpointError(f"{first.name!r} has the tensor {name!r} too.")
-        if lost := [name for name in listed or () if name not in self._files]:
+        if lost := [name for name in index if name not in self._files]:
             raise CheckpointError(
                 f"cannot load {entry}: no shard has {listing(map(repr, lost), 4)}.\n{_AGAIN}"
             )
@@ -57,6 +55,13 @@ def find(path: Path) -> Path:
     """The file that a folder's weights start from. Any other path is that file already."""
     if not path.is_dir():
         return path
+    if (path / SINGLE).is_file() and (path / INDEX).is_file():
+        names = set(read_index(path / INDEX).values())
+        if names != {SINGLE} and all((path / name).is_file() for name in names):
+            raise CheckpointError(
+                f"cannot load {path}: it holds two sets of weights, {SINGLE} and the shards of "
+                f"{INDEX}.\nMove away the one that is out of date."
+            )
     for name in SINGLE, INDEX:
         if (path / name).is_file():
             return path / name
@@ -82,10 +87,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_index(path: Path) -> dict[str, str]:
     """The name of each tensor's shard, which lies beside the index."""
-    listed = read_json(path).get("weight_map")
-    if not (isinstance(listed, dict) and listed):
+    index = read_json(path).get("weight_map")
+    if not (isinstance(index, dict) and index):
         raise CheckpointError(f"cannot load {path}: it has no weight_map, so it is no index.")
-    for name in listed.values():
+    for name in index.values():
         if not (isinstance(name, str) and Path(name).name == name):
             raise CheckpointError(f"cannot load {path}: {name!r:.100} is no file beside it.")
-    return listed
+    return index

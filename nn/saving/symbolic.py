@@ -2,23 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 
 from axonal.core.errors import AxonalError, ConfigError, ShapeError, brief, unknown
-from axonal.nn.model import Model
+from axonal.nn.model import Model, boundary_of
 
 Size = int | tuple[int, int | None]
 
 
-def inputs(model: Model, sizes: Mapping[str, Size]) -> dict[str, Any]:
+def inputs(model: Model, sizes: Mapping[str, Size]) -> dict[str, jax.ShapeDtypeStruct]:
     """The shape and dtype of each input, by name."""
     nodes = model.graph.inputs
     axes = list(dict.fromkeys(s for n in nodes.values() for s in n.shape if isinstance(s, str)))
     for axis in sizes.keys() - set(axes):
         raise ConfigError(unknown("axis", axis, axes))
-    symbols: dict[Any, str] = {None: "batch"}
+    symbols: dict[int | str | None, str] = {None: "batch"}
     constraints = []
     for number, axis in enumerate(axes):
         # The number keeps apart names that JAX could not parse, or would take for its own.
@@ -37,7 +36,7 @@ def inputs(model: Model, sizes: Mapping[str, Size]) -> dict[str, Any]:
             jax.export.symbolic_shape(
                 ", ".join(symbols.get(size, str(size)) for size in node.shape), scope=scope
             ),
-            model.boundary.dtypes[name],
+            boundary_of(model).dtypes[name],
         )
         for name, node in nodes.items()
     }

@@ -1,6 +1,5 @@
 """Low-rank adapters: adding them beside dense layers, and merging them into those."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,19 +7,23 @@ import numpy as np
 from jax import Array
 
 from axonal.core.errors import ConfigError, listing
-from axonal.core.options import whole
+from axonal.core.options import number, whole
 from axonal.nn import weights as _weights
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Add, Arithmetic
 from axonal.nn.layers.linear import Dense
 from axonal.nn.model import Model, check_pair
 from axonal.nn.node import Call, Node
+from axonal.nn.precision import Precision
+from axonal.nn.transforms.quantization import dequantized
 from axonal.nn.weights import Weights
 
 _PARTS = "down", "scale", "up", "add"
-_PATTERN = "*/lora"
+ADAPTERS = "*/lora"
+_MOST_LOST = 0.05
 
 
 def add_lora(
@@ -53,12 +56,11 @@ def add_lora(
     """
     check_pair("add_lora", model, weights)
     graph, rank = model.graph, whole("rank", rank)
-    if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < math.inf):
-        raise ConfigError(f"alpha must be a number above 0, but is {alpha!r}.")
+    alpha = rank if alpha is None else number("alpha", alpha, 0)
     adapters: dict[Layer, tuple[Layer, ...]] = {
         base: (
             Dense(rank, use_bias=False, kernel_init="lecun_uniform"),
-            Arithmetic("*", (alpha or rank) / rank),
+            Arithmetic("*", alpha / rank),
             Dense(base.units, use_bias=False, kernel_init="zeros"),
             Add(),
         )
@@ -74,25 +76,31 @@ def add_lora(
 
     names = {
         layer: f"{graph.names[base]}/lora/{part}"
-        for base, own in adapters.items()
-        for part, layer in zip(_PARTS, own, strict=True)
+        for base, parts in adapters.items()
+        for part, layer in zip(_PARTS, parts, strict=True)
     }
     policy = model.precision
-    if policy.params.itemsize == 2 and _PATTERN not in policy.widened:
-        policy = policy.widen(_PATTERN)
+    if policy.params.itemsize == 2 and ADAPTERS not in policy.widened:
+        policy = policy.widen(ADAPTERS)
     outputs = surgery.rebuild(graph, {}, step)
     adapted = Model(Graph(outputs, graph.names | names, graph.retired), policy)
     return adapted, _weights.completed(adapted.graph, policy, weights)
 
 
 def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
-    """Add each adapter to its layer's kernel and remove it, and give `(model, weights)`."""
+    """Add each adapter to its layer's kernel and remove it, and give `(model, weights)`.
+
+    An int8 layer that has an adapter becomes a float one. A layer whose change half precision
+    would round away is kept, and computed, in float32.
+    """
     check_pair("merge_lora", model, weights)
-    graph = model.graph
-    adapters = _adapters(graph)
+    adapters = _adapters(model.graph)
     if not adapters:
         raise ConfigError("this model has no adapters. merge_lora takes what add_lora gave.")
-    gone = {name for base in adapters for name in graph.select([f"{base}/lora"])}
+    gone = {name for base in adapters for name in model.graph.select([f"{base}/lora"])}
+    # Rounding the sum to int8 would lose much of a small change.
+    model, weights = dequantized(model, weights, {*adapters, *gone})
+    graph = model.graph
 
     def step(call: Call, inputs: tuple[Node, ...]) -> Any:
         return inputs[0] if graph.name(call) in gone else building.connect(call.layer, inputs)
@@ -101,17 +109,33 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
     names = {layer: name for layer, name in graph.names.items() if name not in gone}
     plain = Graph(surgery.rebuild(graph, {}, step), names, graph.retired)
     policy = surgery.surviving_pins(model.precision, plain)
-    params: dict[str, Any] = {name: own for name, own in weights.params.items() if name not in gone}
+    params: dict[str, Any] = {
+        name: parts for name, parts in weights.params.items() if name not in gone
+    }
     for base, scale in adapters.items():
         down, up = (_wide(weights.params[f"{base}/lora/{end}"]["kernel"]) for end in ("down", "up"))
         kernel = params[base]["kernel"]
-        total = _weights.converted(base, _wide(kernel) + scale * down @ up, kernel.dtype)
-        params[base] = params[base] | {"kernel": total}
-    merged = _weights.on_device(Weights(params, weights.state), policy)
-    return Model(plain, policy), merged.with_encoding(weights.encoding)
+        change = scale * down @ up
+        total = _wide(kernel) + change
+        if _is_lost(change, total, policy):
+            policy = policy.pin(base).widen(base)
+            params[base] = {
+                key: np.asarray(x).astype(policy.full) for key, x in params[base].items()
+            }
+        dtype = params[base]["kernel"].dtype
+        params[base] = params[base] | {"kernel": _weights.converted(base, total, dtype)}
+    merged = _weights.on_device(weights.replace(params=params), policy)
+    return Model(plain, policy), merged
 
 
-def _wide(array: Array) -> Any:
+def _is_lost(change: HostArray, total: HostArray, policy: Precision) -> bool:
+    """Whether half precision would round away a good part of the change to a kernel."""
+    half = [dtype for dtype in (policy.params, policy.compute) if dtype.itemsize == 2]
+    errors = (np.linalg.norm(_wide(total.astype(dtype)) - total) for dtype in half)
+    return bool(change.any() and max(errors, default=0) > _MOST_LOST * np.linalg.norm(change))
+
+
+def _wide(array: Array | HostArray) -> Any:
     return np.asarray(array).astype(np.float64)
 
 
@@ -126,7 +150,7 @@ def _chosen(graph: Graph, patterns: list[str]) -> list[Dense]:
         if not (pattern and graph.select([pattern]) & dense.keys()):
             raise ConfigError(
                 f"adapters go on dense layers, and layers={pattern or []!r} names none.\n"
-                f"This model has {listing(dense) or 'none, int8 layers aside'}."
+                f"This model has {listing(dense) or 'none'}."
             )
     names = graph.select(patterns) & dense.keys()
     if again := sorted(names & _adapters(graph).keys()):
@@ -138,20 +162,20 @@ def _chosen(graph: Graph, patterns: list[str]) -> list[Dense]:
 
 def _adapters(graph: Graph) -> dict[str, float]:
     """The factor of each adapter, by the name of its layer."""
-    found = {}
+    factors = {}
     for call in graph.calls:
         base, _, part = graph.name(call).rpartition("/lora/")
         if not (base and part == "add"):
             continue
         match [each.layer for each in _branch(call)]:
             case [Dense(), Dense(), Arithmetic(symbol="*") as scale, Dense()]:
-                found[base] = scale.scalar
+                factors[base] = scale.scalar
             case _:
                 raise ConfigError(
                     f"layer {base!r} or its adapter was changed after add_lora, so the two no "
-                    "longer make one product.\nMerge first, and then change or quantize the model."
+                    "longer make one product.\nMerge first, and then change the model."
                 )
-    return found
+    return factors
 
 
 def _branch(add: Call) -> list[Call]:

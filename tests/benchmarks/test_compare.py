@@ -112,3 +112,11 @@ def test_the_gpus_comparison_runs_at_tiny_sizes(tmp_path):
     result = subprocess.run([*command, "--workloads", *large], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("| axonal ") == result.stdout.count("| torch-best ") == 3
+
+
+@pytest.mark.slow
+def test_the_published_models_benchmark_times_each_chosen_side():
+    options = ["one-row", "--turns", "1", "--sides", "int8,torch"]
+    printed = subprocess.check_output([sys.executable, BENCHMARKS / "published.py", *options])
+    sides = [line.split()[0] for line in printed.decode().splitlines() if " ms " in line]
+    assert sides == ["axonal", "torch"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from axonal import ConfigError, DataError, data
+from axonal.data.dataset import pipeline
 from axonal.data.prefetch import prefetch
 from axonal.data.sources.arrays_and_loaders import as_dataset
 
@@ -23,7 +24,7 @@ def test_a_short_last_batch_is_kept_or_dropped_on_request():
     rows = data.from_arrays(np.arange(10, dtype=np.uint8))
     assert xs(rows.batch(4)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     assert xs(rows.batch(4, remainder="drop")) == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert [rows.batch(4).batch_rows(step) for step in range(3)] == [4, 4, 2]
+    assert [pipeline(rows.batch(4)).batch_rows(step) for step in range(3)] == [4, 4, 2]
     assert (len(rows), len(rows.batch(4)), rows.batched) == (10, 3, False)
     assert next(iter(rows.batch(4))).x.dtype == np.uint8
 
@@ -43,7 +44,7 @@ def test_order_depends_only_on_the_seed_and_the_epoch():
 def test_the_resident_form_gathers_the_same_batches_under_jit(remainder):
     x = np.arange(22, dtype=np.float32).reshape(11, 2)
     dataset = data.from_arrays({"a": x}, np.arange(11)).shuffle(3).batch(4, remainder)
-    resident = dataset.resident()
+    resident = pipeline(dataset).resident()
     assert resident.arrays.x["a"] is x
     gathered = jax.jit(resident.gather)(resident.arrays, resident.order(2))
     expected = np.concatenate([batch.x["a"] for batch in dataset.batches(2)])
@@ -90,14 +91,14 @@ def test_a_stratified_split_divides_every_class(one_hot):
 def test_map_makes_a_stream_and_leaves_the_original_alone():
     rows = data.from_arrays(np.arange(4)).batch(2)
     doubled = rows.map(lambda batch: batch._replace(x=batch.x * 2))
-    assert (xs(doubled), doubled.resident()) == ([[0, 2], [4, 6]], None)
+    assert (xs(doubled), pipeline(doubled).resident()) == ([[0, 2], [4, 6]], None)
     assert xs(rows) == [[0, 1], [2, 3]]
 
 
 def test_the_signature_is_json_and_follows_the_plan():
     rows = data.windows(np.arange(20), 3, [1, 2])
     plans = [rows.batch(2), rows.batch(3), rows.batch(2, "drop"), rows.shuffle(0).batch(2)]
-    signatures = [plan.signature() for plan in plans]
+    signatures = [pipeline(plan).signature() for plan in plans]
     assert json.loads(json.dumps(signatures)) == signatures
     assert len(set(map(str, signatures))) == 4
 

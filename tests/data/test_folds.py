@@ -142,7 +142,7 @@ def test_windows_are_validated_after_all_that_they_train_on(gap):
 def test_a_windows_fill_knows_no_later_row():
     frame = pd.DataFrame({"x": [None, 1, 1, 1, 1, 1, 9, 9, 9, 9, 9], "y": np.arange(11.0)})
     windows = data.windows(frame, 2, features="x", target="y", missing="fill", quiet=True)
-    assert [t.encoding["fills"]["x"] for t, _ in windows.folds(2)] == [1, pytest.approx(23 / 7)]
+    assert [t.encoding["fills"]["x"] for t, _ in windows.folds(2)] == [1, 3]
 
 
 def test_sequences_and_plain_series_are_folded():

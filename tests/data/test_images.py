@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 from axonal import AxonalWarning, ConfigError, DataError, data
-from axonal.codecs import encoding
+from axonal.codecs.image import ImageCodec
+from axonal.codecs.schema import Schema
+from axonal.data.dataset import pipeline
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
@@ -45,10 +47,66 @@ def test_what_is_left_out_is_told(folder):
     with pytest.warns(AxonalWarning, match=r"2 files.*0\.xml.*loose\.png"):
         assert data.from_images(folder, 4).examples == 10
     assert data.from_images(folder, 4, quiet=True).report == {"skipped_files": 2}
-    folder.rename(folder.with_name("train"))
-    with pytest.warns(AxonalWarning) as told:
-        data.from_images(folder.parent, 4)
-    assert "parts of a split" in str(told[0].message)
+
+
+@pytest.mark.parametrize(
+    "parts", [["train"], ["train", "test"], ["seg_train", "seg_test", "extra"]]
+)
+def test_the_parts_of_a_split_are_no_classes(tmp_path, parts):
+    for part in parts:
+        (tmp_path / part / "cat").mkdir(parents=True)
+        Image.new("L", (2, 2)).save(tmp_path / part / "cat/0.png")
+    with pytest.raises(DataError, match="parts of a split"):
+        data.from_images(tmp_path, 4)
+
+
+def test_any_folder_may_be_a_class_and_an_image_needs_no_extension(tmp_path):
+    names = ["bullet train", "license", "readme", "test tube"]
+    for name in names:
+        (tmp_path / name).mkdir()
+        for file in ("a.png", "b", "c.1", "d.png"):
+            Image.new("L", (2, 2)).save(tmp_path / name / file, "PNG")
+    (tmp_path / "LICENSE").write_text("MIT")
+    images = data.from_images(tmp_path, 4)
+    assert (images.examples, images.encoding["vocabularies"]["label"]) == (16, names)
+    assert data.from_images(tmp_path / "license/b", 4).examples == 1
+    first, rest = (np.bincount(next(iter(part.batch(16))).y) for part in images.split(0.75))
+    assert (first.tolist(), rest.tolist()) == ([3] * 4, [1] * 4)
+
+
+def grey(path, **options):
+    return next(iter(data.from_images(path, (2, 3), channels=1, **options).batch(1))).x[0, ..., 0]
+
+
+def test_deep_pixels_are_read_by_their_declared_depth(tmp_path):
+    shades, path = np.array([[0, 51, 102], [153, 204, 255]], np.uint16), tmp_path / "t.tif"
+    Image.fromarray(shades << 4).save(path, tiffinfo={281: 4095})
+    np.testing.assert_array_equal(grey(path), shades)
+    Image.fromarray(shades << 8).save(path, tiffinfo={262: 0})
+    np.testing.assert_array_equal(grey(path), 255 - shades)
+    Image.fromarray(shades << 2).save(path := tmp_path / "t.png")
+    with pytest.raises(DataError, match=r"(?s)no pixel above 1020.*bits=12"):
+        grey(path)
+    np.testing.assert_array_equal(grey(path, bits=10), shades)
+    np.testing.assert_array_equal(grey(path, bits=16), shades >> 6)
+    with pytest.raises(DataError, match="does not fit in 9 bits"):
+        grey(path, bits=9)
+    assert data.Encoding(data.from_images(path, 2, bits=10).encoding)["images"]["bits"] == 10
+
+
+def test_a_tiff_stack_is_refused_and_one_with_a_preview_is_read(tmp_path):
+    image, path = Image.new("L", (3, 2), 7), tmp_path / "t.tif"
+    image.save(path, save_all=True, append_images=[image])
+    with pytest.raises(DataError, match="a stack of 2"):
+        grey(path)
+    image.save(path, save_all=True, append_images=[Image.new("L", (1, 1))])
+    assert (grey(path) == 7).all()
+
+
+def test_an_uncompressed_tiff_is_turned_upright(tmp_path):
+    upright = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "t.tif", tiffinfo={274: 6})
+    np.testing.assert_array_equal(grey(tmp_path / "t.tif"), upright)
 
 
 def test_any_batch_comes_again_whatever_the_threads_and_none_is_left_running(folder):
@@ -83,10 +141,10 @@ def test_parts_keep_their_files_and_the_checksum_survives_a_move(folder):
     for part in (*images.shuffle().split(0.5, stratify=True), *images.folds(2)[0]):
         batch, paths = next(iter(part.shuffle(None).batch(10))), part.keys()["path"].to_pylist()
         assert batch.x[:, 0, 0, 0].tolist() == [int(path[-5]) for path in paths]
-    before, moved = images.checksum(), folder.rename(folder.with_name("moved"))
-    assert data.from_images(moved, 2).checksum() == before
+    before, moved = pipeline(images).source.checksum(), folder.rename(folder.with_name("moved"))
+    assert pipeline(data.from_images(moved, 2)).source.checksum() == before
     Image.fromarray(PIXELS).save(moved / "cat/0.PNG")
-    assert data.from_images(moved, 2).checksum() != before
+    assert pipeline(data.from_images(moved, 2)).source.checksum() != before
 
 
 @pytest.mark.parametrize(
@@ -163,7 +221,11 @@ def test_a_table_gives_targets_and_weights_and_is_read_alike_later(folder):
 
 
 def test_an_encodings_classes_keep_their_ids(folder):
-    published = encoding.of_images((2, 2), 3, "bicubic", ["dog", "fox", "cat", "dog"])
+    published = data.Encoding(
+        Schema("image", images=ImageCodec((2, 2), 3, "bicubic")).with_classes(
+            ["dog", "fox", "cat", "dog"]
+        )
+    )
     assert published["vocabularies"]["label"][3] == "dog (3)"
     assert read(folder, None, encoding=published).y.tolist() == [2] * 4 + [0] * 6
     rows = {"path": ["cat/0.PNG"], "kind": ["cat"]}
@@ -190,7 +252,7 @@ def test_an_encodings_classes_keep_their_ids(folder):
         ({"channels": 4}, ConfigError, "1 for grey"),
         ({"threads": 0}, ConfigError, "threads"),
         ({"target": "label"}, ConfigError, "target= is not an option"),
-        ({"encoding": encoding.of_names("a", "b")}, ConfigError, "a table's"),
+        ({"encoding": data.Encoding(Schema("a", "b"))}, ConfigError, "a table's"),
         ({"source": "absent"}, DataError, "no file or folder absent"),
         ({"source": []}, DataError, "no images"),
         ({"source": PIXELS}, DataError, "as arrays"),
@@ -213,7 +275,7 @@ def test_resizing_equals_that_of_timm_and_transformers(tmp_path):
         image.save(tmp_path / f"{number:02}.png")
 
     def ours(*arguments, **options):
-        form = encoding.of_images(*arguments, None, **options)
+        form = data.Encoding(Schema("image", images=ImageCodec(*arguments, **options)))
         return read(tmp_path, None, encoding=form).x.transpose(0, 3, 1, 2)
 
     def as_in_timm(image):

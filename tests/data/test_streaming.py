@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 from axonal import DataError, data
+from axonal.data.dataset import pipeline
 from axonal.data.table.read import delimited
 
 N = 3001
@@ -32,7 +33,7 @@ def stream(request, tmp_path, monkeypatch):
 
 def test_a_stream_is_shuffled_reproducibly_and_resumes_anywhere(stream):
     dataset = stream.shuffle(5, buffer_bytes=30_000).batch(64)
-    assert dataset.resident() is None
+    assert pipeline(dataset).resident() is None
     batches = list(dataset.batches(1))
     assert [len(batch.x) for batch in batches] == [64] * 46 + [57]
     assert all((batch.x.reshape(-1) == -batch.y).all() for batch in batches)
@@ -59,7 +60,7 @@ def test_windows_over_a_memory_map_match_those_in_memory(tmp_path):
     np.save(tmp_path / "s.npy", series)
     mapped = np.load(tmp_path / "s.npy", mmap_mode="r")
     pair = [data.windows(s, 5, target=1).shuffle(0).batch(32) for s in (series, mapped)]
-    assert pair[1].resident() is None
+    assert pipeline(pair[1]).resident() is None
     for expected, found in zip(*pair, strict=True):
         np.testing.assert_equal(tuple(found), tuple(expected))
 

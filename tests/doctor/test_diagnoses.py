@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from axonal.core.hardware import machine
-from axonal.doctor.probe import LOADING, Probe
-from axonal.doctor.report import Report
+from axonal.doctor.probe import LOADING, JaxProbe
+from axonal.doctor.report import DoctorReport
 
 CPU = {"name": "cpu:0", "kind": "cpu", "error": ""}
-ON_CPU = Probe(stage="done", platforms=["cpu"], devices=[CPU])
-ON_GPU = Probe(
+ON_CPU = JaxProbe(stage="done", platforms=["cpu"], devices=[CPU])
+ON_GPU = JaxProbe(
     stage="done",
     platforms=["gpu", "cpu", "cuda"],
     devices=[{"name": "gpu:0", "kind": "Staged GPU", "error": ""}, CPU],
@@ -50,7 +50,7 @@ def examine(tmp_path, monkeypatch):
             for name, value in {"PATH": str(tmp_path / "bin"), **environment}.items():
                 patch.setenv(name, value)
             patch.setattr(sys, "path", [str(tmp_path / "site")])
-            return Report(machine.inspect(tmp_path), probe)
+            return DoctorReport(machine.inspect(tmp_path), probe)
 
     machine.inspect(tmp_path)  # Its lazy imports must happen while sys.path is whole.
     return examine
@@ -167,7 +167,7 @@ def test_a_mask_that_leaves_a_gpu(examine, value):
 
 
 def test_a_platform_setting_is_blamed_only_for_what_is_missing(examine):
-    refused = Probe(stage="starting JAX's backends", platforms=[], failure="RuntimeError: rocm")
+    refused = JaxProbe(stage="starting JAX's backends", platforms=[], failure="RuntimeError: rocm")
     report = examine(probe=refused, JAX_PLATFORMS="gpus,cpu")
     assert "Did you mean 'gpu'" in only(report, "platform-missing")
     assert report.status == 3
@@ -202,7 +202,9 @@ def test_a_gpu_that_is_unused_for_no_known_reason_is_still_a_problem(examine):
 
 
 def test_a_crash_in_the_native_library_is_not_blamed_on_jax(examine):
-    report = examine(probe=Probe(LOADING, "the process was killed (Bus error)", platforms=["cpu"]))
+    report = examine(
+        probe=JaxProbe(LOADING, "the process was killed (Bus error)", platforms=["cpu"])
+    )
     (finding,) = report.findings
     assert (finding.code, report.status) == ("native-kernels-crashed", 3)
     assert "clone of Axonal" in finding.fix
@@ -210,7 +212,7 @@ def test_a_crash_in_the_native_library_is_not_blamed_on_jax(examine):
 
 def test_a_failed_step_names_its_device_and_cannot_control_the_terminal(examine):
     gpu = {"name": "gpu:0", "kind": "Staged GPU", "error": "out of memory \x1b[2J"}
-    report = examine(nvidia(), CUDA13, Probe("done", platforms=["gpu"], devices=[gpu, CPU]))
+    report = examine(nvidia(), CUDA13, JaxProbe("done", platforms=["gpu"], devices=[gpu, CPU]))
     assert "gpu:0: out of memory" in only(report, "step-failed")
     assert report.status == 1
     assert "\x1b" not in str(report)

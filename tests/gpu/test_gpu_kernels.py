@@ -14,6 +14,7 @@ from axonal.nn.execution.lowering import lower
 from axonal.nn.execution.tolerances import difference
 from axonal.nn.kernels import KERNELS
 from axonal.nn.kernels.gpu import attention, cards, recurrence, time_steps
+from axonal.nn.model import boundary_of
 
 # A CPU interprets the kernels, which takes long.
 pytestmark = [] if jax.default_backend() == "gpu" else pytest.mark.slow
@@ -48,7 +49,7 @@ def gradient(model, plan, platform):
 
 def arguments(model, rows, steps):
     random = np.random.default_rng(0)
-    inputs = model.boundary.by_name(model.sample_inputs(rows, sizes={"time": steps}))
+    inputs = boundary_of(model).by_name(model.sample_inputs(rows, sizes={"time": steps}))
     masks = (
         {"mask": random.random((rows, steps)) < 0.7} if inputs.pop("mask", None) is not None else {}
     )

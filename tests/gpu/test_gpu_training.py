@@ -11,6 +11,7 @@ import pytest
 from axonal import DivergenceError, data, nn, train
 from axonal.nn.execution import xla
 from axonal.train.loop.compiled_loop import BLOCK_STEPS, CompiledLoop
+from axonal.train.trainer import runner_of
 
 X = np.random.default_rng(0).uniform(1, 2, (400, 2))
 Y = X @ [1.0, -2.0]
@@ -44,7 +45,7 @@ def test_every_loop_has_a_known_length_and_a_handler_sees_its_step():
     for step, found in (seen | {200: kernel(run.weights)}).items():
         np.testing.assert_allclose(found, by_hand(step), atol=1e-5)
     assert list(seen) == [70, 140]
-    (loop,) = trainer.runner.training._compiled.values()
+    (loop,) = runner_of(trainer).training._compiled.values()
     assert " while(" not in loop.function.as_text()
     (line,) = (line for line in loop.block.as_text().splitlines() if " while(" in line)
     assert re.search(rf'known_trip_count":{{"n":"{BLOCK_STEPS}"', line)

@@ -51,7 +51,7 @@ def test_windows_take_their_form_from_the_encoding_unless_it_is_given():
     new = pd.DataFrame({"t": [4, 3], "v": [4, 3]})
     assert everything(data.windows(new, 2, None, encoding=encoding)).x.tolist() == [[3, 4]]
     assert everything(data.windows(new, 1, 1, encoding=encoding)).y.tolist() == [4]
-    with pytest.warns(AxonalWarning, match="ordered by 't', which the table lacks"):
+    with pytest.raises(DataError, match="ordered by 't', which the table lacks"):
         data.windows(new[["v"]], horizon=None, encoding=encoding)
     with pytest.raises(ConfigError, match="length="):
         data.windows(new)
@@ -75,8 +75,8 @@ def test_unseen_values_are_counted_and_told_when_they_are_many():
     encoding = data.from_table({"city": ["Bern", "Oslo"]}, "city").encoding
     few = data.from_table({"city": ["Graz"] * 3 + ["Bern"] * 20}, encoding=encoding)
     assert few.report == {"unseen_values": 3}
-    many = {"city": ["bern", "oslo", "oslo", "Oslo"]}
-    with pytest.warns(AxonalWarning, match=r"3 of 4 rows.*'bern', 'oslo'(?s:.*)'Bern', 'Oslo'"):
+    many = {"city": ["Berne", "Olso", "Olso", "OSLO"]}
+    with pytest.warns(AxonalWarning, match=r"3 of 4 rows.*'Berne', 'Olso'(?s:.*)'Bern', 'Oslo'"):
         data.from_table(many, encoding=encoding)
     assert data.from_table(many, encoding=encoding, unseen="keep").report == {"unseen_values": 3}
     with pytest.warns(AxonalWarning, match="second part of the split"):
@@ -100,8 +100,8 @@ def test_a_file_that_another_program_saved_shows_its_mark_in_any_column(save):
     assert read("w,c\n1.125,0.5\n") == [1.125]
     assert read("w;c\n1.125;7\n") == [1125]
     for unclear in ("w,c\n1.125,7\n", "w;c\n1.125;0.5\n"):
-        with pytest.warns(AxonalWarning, match="the training's decimal mark ','"):
-            assert read(unclear) == [1125]
+        with pytest.raises(DataError, match="had the decimal mark ',' in training"):
+            read(unclear)
     encoding = data.from_table(save("w,c\n1.125,0.5\n"), "w").encoding
     assert read("w;c\n1,125;0,5\n") == [1.125]
     assert read("w\tc\n1.125\t7\n") == [1.125]
@@ -133,7 +133,7 @@ def test_windows_record_the_form_that_they_have_and_miss_their_groups():
     assert data.windows(rows, horizon=None, encoding=encoding).encoding == encoding
     form = data.windows(rows, 2, 2, encoding=encoding).encoding["windows"]
     assert (form["length"], form["horizon"]) == (2, 2)
-    with pytest.warns(AxonalWarning, match="told apart by 'g', which the table lacks"):
+    with pytest.raises(DataError, match="told apart by 'g', which the table lacks"):
         data.windows(rows[["v"]], encoding=encoding)
 
 

@@ -138,6 +138,7 @@ def test_windows(tmp_path, name, seed):
     frame, source, options, formats = trained_on(name, table(random), tmp_path / "training")
     features = {"numbers": FEATURES["numbers"], "shop": "shop", "city": "city"}
     del options["types"]["zip"]
+    options["fill"] = {"stock": 7.5}  # A group's last value would depend on the rows before.
     dataset = data.windows(
         source, 2, [1, 2], features=features, target="sales", time="day", group="shop", **options
     )

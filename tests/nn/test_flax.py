@@ -8,6 +8,7 @@ import pytest
 from flax import linen, nnx
 
 from axonal import ConfigError, DataError, ShapeError, data, nn, train
+from axonal.nn.model import boundary_of
 
 X = np.random.default_rng(0).standard_normal((6, 4)).astype(np.float32)
 
@@ -114,7 +115,7 @@ def test_a_flax_layer_trains_under_the_policy():
 def test_ids_are_checked_against_the_vocabulary():
     model = wrap(linen.Embed(5, 2), (None,), dtype="int32", vocabulary=5)
     with pytest.raises(DataError, match=r"-1 at row 1.*0 to 4"):
-        model.boundary.on_host(np.array([0, -1]))
+        boundary_of(model).on_host(np.array([0, -1]))
 
 
 def test_mistakes_are_named():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from axonal import AxonalWarning, nn
+from axonal import nn
 from axonal.core.errors import ConfigError, DataError, ShapeError
 from axonal.nn.generation.sampling import Sampling
 
@@ -137,9 +137,9 @@ def test_lengths_steps_and_settings_compile_nothing_new(small, caplog):
 
 def test_a_stop_ends_its_own_sequence_and_is_kept(small):
     prompts = [[1, 2], [5]]
-    whole = nn.generate(*small, prompts, 12, temperature=5)
+    whole = nn.generate(*small, prompts, 12, temperature=5, seed=0)
     stop = next(int(i) for i in whole[0][1:] if i not in whole[1] and i != whole[0][0])
-    first, second = nn.generate(*small, prompts, 12, temperature=5, stop=[stop])
+    first, second = nn.generate(*small, prompts, 12, temperature=5, stop=[stop], seed=0)
     assert first.tolist() == whole[0][: list(whole[0]).index(stop) + 1].tolist()
     assert second.tolist() == whole[1].tolist()
 
@@ -172,10 +172,26 @@ def test_draws_have_the_probabilities_worked_out_by_hand(options, expected):
     assert (shares > 0).tolist() == [share > 0 for share in expected]
 
 
+@pytest.mark.parametrize("option", [{"top_k": 20}, {"top_p": 0.99}])
+def test_a_limit_on_the_draws_asks_for_sampling(small, option):
+    def drawn(**options):
+        return nn.generate(*small, [[1]], 30, **options)[0].tolist()
+
+    assert drawn(**option, seed=3) == drawn(**option, seed=3, temperature=1) != drawn()
+    assert drawn(**option, temperature=0) == drawn()
+
+
+def test_draws_without_a_seed_differ_between_calls(small):
+    first, second = (nn.generate(*small, [[1]], 30, temperature=9)[0].tolist() for _ in range(2))
+    assert first != second
+
+
 def test_a_softmax_is_sampled_as_its_logits_are():
     model, weights = built(embedded())
     soft = nn.Model(model.graph.outputs[None] >> nn.Lambda(jax.nn.softmax))
-    first, second = (nn.generate(m, weights, [[1]], 30, temperature=0.7) for m in (model, soft))
+    first, second = (
+        nn.generate(m, weights, [[1]], 30, temperature=0.7, seed=0) for m in (model, soft)
+    )
     assert first[0].tolist() == second[0].tolist()
 
 
@@ -249,7 +265,6 @@ def test_a_window_and_a_summary_that_feeds_back_are_refused():
         ([[1]], {"temperature": 1, "top_p": 0}, ConfigError, "top_p must be"),
         ([[1]], {"stop": "</s>"}, ConfigError, "stop is an id below 23"),
         ([[1]], {"stop": [[1, 2]]}, ConfigError, "stop is an id below 23"),
-        ([[1]], {"top_k": 5}, AxonalWarning, "top_k and top_p do nothing"),
     ],
 )
 def test_a_mistake_is_named(small, ids, options, error, message):
@@ -265,3 +280,14 @@ def test_scores_that_are_not_finite_raise(small):
     model, weights = small
     with pytest.raises(DataError, match="not finite"):
         nn.generate(model, jax.tree.map(lambda a: a * np.nan, weights), [[1]], 2)
+
+
+def test_attention_stays_within_its_trained_length_and_a_recurrence_need_not():
+    block = nn.TransformerBlock(2, 8, causal=True, rotary=True)
+    model, weights = built(embedded(6) >> block)
+    assert len(nn.generate(model, weights, [[1, 2]], 5)[0]) == 5
+    with pytest.raises(ShapeError, match="take 7 positions, but this model was trained on 6"):
+        nn.generate(model, weights, [[1, 2]], 6)
+    assert len(nn.generate(model, weights, [[1, 2]], 6, max_length=7)[0]) == 6
+    recurrent = built(embedded(6) >> nn.GRU(4, return_sequences=True))
+    assert len(nn.generate(*recurrent, [[1, 2]], 9)[0]) == 9

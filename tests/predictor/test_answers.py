@@ -195,9 +195,8 @@ def test_an_answer_that_is_not_finite_raises(untrained):
 def test_raw_rows_are_not_fed_to_a_model_that_saw_them_mapped():
     doubled = table(y=[1.0, 2, 3]).batch(3).map(lambda batch: batch._replace(x=2 * batch.x))
     trainer = train.Trainer(nn.Model(linear(1)), "mse", optax.sgd(0.0))
-    with pytest.warns(axonal.AxonalWarning, match="map"):
-        predictor = trainer.fit(doubled, 1, progress=False).predictor()
-    with pytest.raises(axonal.DataError, match="trained on arrays"):
+    predictor = trainer.fit(doubled, 1, progress=False).predictor()
+    with pytest.raises(axonal.DataError, match="what map made of the rows"):
         predictor.predict([{"a": 1.0}])
 
 

@@ -90,3 +90,10 @@ def test_a_model_of_windows_writes_its_forecast(predict, untrained, tmp_path):
     untrained(graph, "mae", windows).save("m.safetensors")
     assert predict("days.csv -o out.csv") == 0
     assert (tmp_path / "out.csv").read_text() == "origin,day,n\n2024-01-31,2024-02-01,10\n"
+
+
+def test_bytes_in_a_csv_stay_text(predict):
+    rows = pd.DataFrame({"note": [b"=1+1"], "area": 50.0, "rooms": 2, "city": "Oslo"})
+    rows.to_parquet("notes.parquet")
+    assert predict("notes.parquet -o out.csv --keep note") == 0
+    assert pd.read_csv("out.csv").note[0] == "'=1+1"

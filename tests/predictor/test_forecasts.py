@@ -113,7 +113,10 @@ def test_times_without_a_step_are_not_made_up(two_ahead):
 def test_too_short_a_history_is_told(two_ahead):
     rows = sales()
     with pytest.warns(axonal.AxonalWarning, match="fewer than 3 rows: 'b'"):
-        assert set(two_ahead().forecast(rows[rows.sales > 5]).shop) == {"a"}
+        forecast = two_ahead().forecast(rows[rows.sales > 5])
+    assert forecast.shop.tolist() == [*"aabb"]
+    assert forecast.day.dt.day.tolist() == [28, 29] * 2
+    np.testing.assert_array_equal(forecast.sales, [108, 109, np.nan, np.nan])
     with pytest.raises(axonal.DataError, match="2 rows, but the model reads the latest 3"):
         two_ahead().forecast(rows[rows.sales > 105])
 
@@ -124,7 +127,7 @@ def test_only_a_missing_value_that_is_read_matters(two_ahead):
         two_ahead().forecast(sales().replace(6.0, np.nan))
     with pytest.warns(axonal.AxonalWarning, match="lack a value: 'b'"):
         forecast = two_ahead().forecast(sales().replace(6.0, np.nan), missing="drop")
-    assert set(forecast.shop) == {"a"}
+    np.testing.assert_array_equal(forecast.sales, [108, 109, np.nan, np.nan])
 
 
 def test_a_gap_in_the_latest_rows_is_treated_as_in_training(two_ahead):
@@ -136,8 +139,8 @@ def test_a_gap_in_the_latest_rows_is_treated_as_in_training(two_ahead):
     assert filled.sales.tolist() == [108, 109, 8, 9]
 
 
-def test_history_with_another_step_is_told(two_ahead):
-    with pytest.warns(axonal.AxonalWarning, match="'hour'.*'day'"):
+def test_history_with_another_step_is_refused(two_ahead):
+    with pytest.raises(axonal.DataError, match=r"'hour'.*'day'"):
         two_ahead().forecast(sales(pd.date_range("2024-01-01", periods=8, freq="h")))
 
 
@@ -241,8 +244,21 @@ def test_the_calendar_is_that_of_the_trainings_zone(untrained, tmp_path):
     abroad.to_csv(tmp_path / "t.csv", index=False)
     assert predictor.forecast(abroad).equals(expected)
     assert predictor.forecast(tmp_path / "t.csv")["y"].to_pylist() == expected.y.tolist()
-    with pytest.warns(axonal.AxonalWarning, match=r"UTC\+1"):
+    with pytest.raises(axonal.DataError, match="calendar at Europe/Oslo"):
         predictor.forecast(data.read_table(tmp_path / "t.csv"))
-    offsets = data.windows(tmp_path / "t.csv", 2, time="t", target="y", calendar=["hour"])
-    with pytest.warns(axonal.AxonalWarning, match=r"UTC\+9"):
-        data.windows(rows, encoding=offsets.encoding)
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "UTC"])
+def test_a_calendar_that_was_learnt_from_offsets_keeps_to_that_clock(tmp_path, zone):
+    def calendar(zone, start="2024-01-01", **options):
+        times = pd.date_range(start, periods=6, freq="h", tz="UTC").tz_convert(zone)
+        pd.DataFrame({"t": times, "y": 1.0}).to_csv(tmp_path / "t.csv", index=False)
+        return data.windows(tmp_path / "t.csv", 2, time="t", target="y", **options)
+
+    trained = calendar(zone, calendar=["hour"])
+    (expected,), (found,) = trained.batch(4), calendar("EST", encoding=trained.encoding).batch(4)
+    np.testing.assert_array_equal(found.x["calendar"], expected.x["calendar"])
+    with_summer = calendar("Europe/Oslo", "2024-03-30 22:00", calendar=["hour"]).encoding
+    calendar("Europe/Oslo", encoding=with_summer)
+    with pytest.raises(axonal.DataError, match=r"UTC\+1, UTC\+2"):
+        calendar(zone, encoding=with_summer)

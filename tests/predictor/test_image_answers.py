@@ -8,7 +8,17 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from axonal import AxonalWarning, ConfigError, DataError, Predictor, cli, data, nn, train
+from axonal import (
+    AxonalWarning,
+    ConfigError,
+    DataError,
+    Predictor,
+    ShapeError,
+    cli,
+    data,
+    nn,
+    train,
+)
 
 COLOURS = ["blue"] * 20 + ["red"] * 20
 
@@ -71,12 +81,14 @@ def test_data_that_was_read_otherwise_is_told(folder, trained):
     images, wide = data.from_images(folder, 4).batch(40), nn.Model(wide)
     with pytest.warns(AxonalWarning, match="have 2 classes, but the model scores 3"):
         any_size = train.Trainer(wide, "cross_entropy").fit(images, progress=False).predictor()
-    with pytest.warns(AxonalWarning, match="6 by 7 pixels, but .* 4 by 4"):
+    with pytest.raises(ShapeError, match=r"6 by 7 pixels, but .* 4 by 4"):
         any_size.predict(np.zeros((1, 6, 7, 3)))
     rows = {"path": ["red/20.png"], "label": ["red"]}
     only_red = data.from_images(rows, 4, resize=5, target="label", root=folder)
-    with pytest.raises(DataError, match="id 0 is 'red', but was 'blue'"):
-        trainer.evaluate(run.weights, only_red.batch(1))
+    assert trainer.evaluate(run.weights, only_red.batch(1))["loss"] < np.log(2)
+    green = data.from_images(rows | {"label": ["green"]}, 4, resize=5, target="label", root=folder)
+    with pytest.raises(DataError, match="id 0 is 'green', but was 'blue'"):
+        trainer.evaluate(run.weights, green.batch(1))
 
 
 @pytest.mark.slow
@@ -98,3 +110,24 @@ def test_a_published_classifier_answers_as_in_transformers(tmp_path):
         expected = theirs(**processor(image, return_tensors="pt")).logits.softmax(-1)[0]
     found = [answer[f"label_{name}"] for name in ("crane", "cat", "crane (2)")]
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_pixels_that_were_scaled_are_refused_and_dark_ones_are_not(trained, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    trainer, run = trained
+    pixels = np.stack([np.full((4, 4, 3), value, np.float32) for value in (0, 1, 200.5, 0.6)])
+    for predict in (run.predictor().predict, lambda x: trainer.model.predict(run.weights, x)):
+        assert len(predict(pixels[:3])) == 3
+        with pytest.raises(DataError, match="image 3 looks scaled"):
+            predict(pixels)
+    with pytest.raises(DataError, match="pixels of 8 bits"):
+        run.predictor().predict(np.full((1, 4, 4, 3), 9000, np.uint16))
+    run.predictor().export(tmp_path / "m.onnx")
+    shares = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": pixels})[1]
+    assert np.isnan(shares).tolist() == [False, False, False, True]
+
+
+def test_a_folder_round_the_classes_is_no_class(folder, tmp_path):
+    (tmp_path / "scans").symlink_to(folder)
+    with pytest.raises(DataError, match="has one class, 'scans'"):
+        data.from_images(tmp_path, 4)

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,12 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/every_la
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-@pytest.mark.filterwarnings("ignore:.* each choose the run's final weights")
 @pytest.mark.parametrize("name", programs.RUNS)
-def test_a_checkpoint_resumes_to_the_result_of_the_unbroken_run(release, name, tmp_path):
+def test_a_checkpoint_resumes_to_the_result_of_the_unbroken_run(
+    release, name, tmp_path, monkeypatch
+):
+    # The upgrade step for early stopping beside an average.
+    monkeypatch.setattr(train, "EarlyStopping", partial(train.EarlyStopping, restore_best=False))
     folder, starts = shutil.copytree(release / name, tmp_path / name), []
     run = programs.fit(name, folder, train.on("run_start", lambda e: starts.append(e.step)))
     found, expected = programs.outcome(run), json.loads((folder / "outcome.json").read_text())

@@ -33,7 +33,7 @@ def test_the_same_search_gets_its_members_without_training(name, trained, tmp_pa
     folder = shutil.copytree(FILES / name, tmp_path / name)
     expected = json.loads((folder / "histories.json").read_text())
     for _ in range(2):  # The second time from the newest format.
-        members = studies.search(name, folder).members
+        members = studies.search(name, folder, stop_on="validation").members
         assert [dict(member.run.history) for member in members] == expected
     assert trained == []
     assert all((folder / p.name).read_bytes() == p.read_bytes() for p in (FILES / name).iterdir())
@@ -49,7 +49,8 @@ def test_the_same_search_gets_its_members_without_training(name, trained, tmp_pa
         ("plain", {"y": np.where(np.arange(48) == 47, 2 - studies.Y // 2 * 2, studies.Y)}),
         ("plain", {"epochs": 2}),
         ("plain", {"epochs": 4}),
-        ("patience", {"patience": 2}),
+        ("patience", {"patience": 2, "stop_on": "validation"}),
+        ("patience", {}),
         ("halving", {"halving": None}),
     ],
 )

@@ -38,7 +38,8 @@ def test_the_model_file_has_its_weights_notes_and_encoding():
     assert model.predict(weights, [[3.0]]).item() == 6
     assert nn.read_metadata(path) == "note " * 300
     stored = json.loads((FILES / "encoding.json").read_text())
-    assert weights.encoding == stored | {"version": 4, "images": None}
+    added = {"version": 4, "images": None, "mapped": False, "text": None}
+    assert weights.encoding == stored | added
 
 
 def test_the_checkpoint_resumes(tmp_path):

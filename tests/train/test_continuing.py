@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from axonal import AxonalWarning, data, nn, train
+from axonal import AxonalWarning, ConfigError, data, nn, train
 
 X = np.random.default_rng(0).normal(size=(16, 3))
 Y = X @ [1.0, -2.0, 0.5]
@@ -102,9 +102,9 @@ def test_going_on_from_replaced_weights_is_told(fit, scripted):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_two_handlers_that_choose_the_final_weights_are_told(fit, order):
+def test_two_handlers_that_choose_the_final_weights_are_refused(fit, order):
     handlers = [train.EarlyStopping(), train.AverageWeights()][::order]
-    with pytest.warns(AxonalWarning, match=f"the last, {type(handlers[-1]).__name__}, are kept"):
+    with pytest.raises(ConfigError, match="would each choose the run's final weights"):
         fit(1, *handlers)
     fit(1, train.EarlyStopping(restore_best=False), train.AverageWeights())
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from axonal import data, nn, train
-from axonal.core.errors import AxonalWarning, CheckpointError, ConfigError
+from axonal.core.errors import CheckpointError, ConfigError
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 Y = X.sum(1, keepdims=True)
@@ -144,13 +144,16 @@ def test_unfreezing_keeps_the_moments_and_starts_the_new_ones_with_their_own_cou
 
 
 @pytest.mark.slow
-def test_a_stage_tells_of_a_shared_count_and_refuses_what_it_cannot_keep():
+def test_a_stage_starts_with_steps_of_the_usual_size_and_refuses_what_it_cannot_keep():
     def stages(first, second):
         state = fit(train.Trainer(MODEL, "mse", first, frozen="body"), 1).state
         return fit(train.Trainer(MODEL, "mse", second), 2, state=state)
 
-    with pytest.warns(AxonalWarning, match="(?s)body.bias.*by_layer"):
-        assert stages("adam", "adam").state.opt_state[0].count == 2
+    adam = optax.adam(0.01)
+    state = fit(train.Trainer(MODEL, "mse", adam, frozen="body"), 300).state
+    after = fit(train.Trainer(MODEL, "mse", adam), 301, state=state).weights
+    step = after.params["body"]["kernel"] - state.weights.params["body"]["kernel"]
+    np.testing.assert_allclose(np.abs(step), 0.01, 1e-2)  # Adam's first step is its rate.
     with pytest.raises(ConfigError, match="another kind of optimizer"):
         stages("adam", optax.sgd(0.1, momentum=0.9))
     with pytest.raises(ConfigError, match="in one array"):

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from axonal import AxonalWarning, CheckpointError, data, nn, train
+from axonal.data.dataset import pipeline
 from axonal.identity import code, traces
 
 X = np.random.default_rng(0).normal(size=(16, 3))
@@ -300,7 +301,9 @@ def test_every_kind_of_dataset_that_is_known_beforehand_has_a_checksum(tmp_path)
         yield data.from_images([image], 2)
 
     last_changed = Y + (np.arange(16) == 15)
-    first, again, other = ([d.checksum() for d in kinds(y)] for y in (Y, Y + 0, last_changed))
+    first, again, other = (
+        [pipeline(d).source.checksum() for d in kinds(y)] for y in (Y, Y + 0, last_changed)
+    )
     assert first == again
     assert not set(first) & set(other)
 

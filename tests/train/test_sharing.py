@@ -17,6 +17,7 @@ from axonal import data, nn, train
 from axonal.nn.execution import sharing
 from axonal.train import totals
 from axonal.train.loop import capacity
+from axonal.train.trainer import program_of
 
 X = np.random.default_rng(0).normal(size=(300, 2))
 Y = X @ [1.0, -2.0]
@@ -114,7 +115,7 @@ def test_whatever_changes_the_step_changes_its_key():
         hidden = x >> nn.Dense(2, name="first")
         node = layer(x, hidden) if callable(layer) else hidden
         model = nn.Model(node >> nn.Dense(2), precision)
-        return train.Trainer(model, loss, optimizer, **options).runner.program.key(trains=True)
+        return program_of(train.Trainer(model, loss, optimizer, **options)).key(trains=True)
 
     keys = [
         key(),

@@ -16,11 +16,12 @@ FOLDER, FILE, FROZEN_FILE = "arrays", "arrays/arrays.safetensors", "frozen.safet
 _GROUP_BYTES = 64 << 20
 
 
-class StoredArrays(Mapping[str, HostArray]):
+class StoredArrays:
     """A checkpoint's arrays. They are read a few at a time, so the host never holds them all."""
 
     def __init__(self, checkpoint: Path, manifest: Mapping[str, Any]) -> None:
-        self._checkpoint, self._sizes = checkpoint, dict(_sizes(manifest))
+        self._checkpoint = checkpoint
+        self._sizes = dict(_sizes(manifest))
         self._changing: list[str] = manifest["arrays"]
         self._frozen: list[str] = manifest.get("frozen", [])
         self._groups: dict[bool, dict[str, HostArray]] = {}
@@ -37,12 +38,6 @@ class StoredArrays(Mapping[str, HostArray]):
                 ) from error
         return self._groups[is_frozen][name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self._changing, *self._frozen])
-
-    def __len__(self) -> int:
-        return len(self._changing) + len(self._frozen)
-
     def holds(self, name: str, array: Any) -> bool:
         """Whether the stored array of this name equals all that this host has of an array."""
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
@@ -51,11 +46,9 @@ class StoredArrays(Mapping[str, HostArray]):
         return tensor_file.same_bytes(self[name], array)
 
     def _read(self, first: str, is_frozen: bool) -> dict[str, HostArray]:
+        names = self._group(self._frozen if is_frozen else self._changing, first)
         if is_frozen:
-            return tensor_file.read(
-                self._checkpoint / FROZEN_FILE, self._group(self._frozen, first)
-            )
-        names = self._group(self._changing, first)
+            return tensor_file.read(self._checkpoint / FROZEN_FILE, names)
         if (self._checkpoint / FILE).exists():
             return tensor_file.read(self._checkpoint / FILE, names)
         return orbax_files.read(self._checkpoint / FOLDER, names)

@@ -1,6 +1,6 @@
 """A run as JSON and a flat dict of arrays, and back. Nothing in a checkpoint names code to run."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 
 from axonal.core.errors import ConfigError
 from axonal.core.hardware.mesh import is_key, put
+from axonal.train.checkpoints.arrays import StoredArrays
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.checkpoints.tensor_file import same_bytes
 from axonal.train.progress import Progress
@@ -116,7 +117,7 @@ def _alike(value: Any, template: Any) -> bool:
     return set(jax.tree.leaves(same)) == {True}
 
 
-def host_array(record: Record, arrays: Mapping[str, Any]) -> Any:
+def host_array(record: Record, arrays: StoredArrays) -> Any:
     """The array of a record: NumPy's, or a typed key."""
     if record["array"] is None:
         return np.zeros(record["shape"], jax.numpy.dtype(record["dtype"]))
@@ -132,7 +133,7 @@ class Unpacker:
     """Undoes a `Packer`, onto the devices that a template of the state names."""
 
     def __init__(
-        self, state: TrainState, arrays: Mapping[str, Any], place: Callable[[Any], object]
+        self, state: TrainState, arrays: StoredArrays, place: Callable[[Any], object]
     ) -> None:
         self._state, self._arrays, self._place = state, arrays, place
 
@@ -147,7 +148,7 @@ class Unpacker:
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
     def value(self, packed: Any) -> Any:
-        """What `Packer.value` was given."""
+        """The inverse of `Packer.value`."""
         if not isinstance(packed, dict):
             return packed
         if "array" in packed:
@@ -164,7 +165,7 @@ class Unpacker:
 def pack(
     progress: Progress, state: TrainState, frozen: Collection[Parameter]
 ) -> tuple[Packer, Manifest]:
-    """The run as it stands, sharing nothing that the run goes on to change."""
+    """The run's arrays and manifest. They share nothing that training goes on to change."""
     packer = Packer(state, frozen)
     return packer, {
         "run": progress.run_id,
@@ -187,7 +188,7 @@ def pack(
 
 
 def unpack(manifest: Manifest, unpacker: Unpacker) -> Progress:
-    """The progress that `pack` was given."""
+    """The inverse of `pack`, for the progress."""
     copied = ("step", "epoch", "batch", "history", "by_step", "in_epoch", "stop_epoch", "finished")
     return Progress(
         manifest["run"],

@@ -1,11 +1,12 @@
 """Claiming a directory for one run's checkpoints."""
 
 import contextlib
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from axonal.core.errors import CheckpointError, brief, warn
+from axonal.core.errors import CheckpointError, brief
 from axonal.core.locks import locking
 
 
@@ -14,8 +15,11 @@ class Unavailable(CheckpointError):
 
 
 @contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Keep other runs out of a directory."""
+def locked(directory: Path) -> Iterator[Callable[[], None]]:
+    """Keep other runs out of a directory, and give a check to make before each change to it.
+
+    On a mount without locks, the latest run takes the directory over, and that check stops others.
+    """
     with contextlib.ExitStack() as held:
         try:
             has_locks = held.enter_context(locking(directory))
@@ -24,12 +28,21 @@ def locked(directory: Path) -> Iterator[None]:
                 f"another run is writing its checkpoints to {directory}.\n"
                 "Stop that run, or choose another directory."
             ) from None
-        if not has_locks:
-            warn(
-                f"{directory} is on a mount without locks, so nothing keeps a second run out of "
-                "it.\nStart only one, or use a local disk."
+        yield (lambda: None) if has_locks else _claim(directory / ".owner")
+
+
+def _claim(owner: Path) -> Callable[[], None]:
+    token = secrets.token_hex(16)
+    owner.write_text(token)
+
+    def check() -> None:
+        if owner.read_text() != token:
+            raise Unavailable(
+                f"another run has begun to write its checkpoints to {owner.parent}.\n"
+                "Give each run a directory of its own."
             )
-        yield
+
+    return check
 
 
 def require_renaming(trial: Path) -> None:

@@ -42,12 +42,12 @@ def read(folder: Path, names: Sequence[str]) -> dict[str, HostArray]:
     with _quiet(), _readable(folder) as path:
         import orbax.checkpoint as ocp
 
-        me = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        process = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-        how = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-        some = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), how, partial_restore=True)
-        return dict(ocp.Checkpointer(handler, multiprocessing_options=alone).restore(path, some))
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        request = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), as_numpy, partial_restore=True)
+        return dict(ocp.Checkpointer(handler, multiprocessing_options=alone).restore(path, request))
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from axonal.train.step.custom_program import CUSTOM_STEP
 from axonal.train.step.program import Program
 
 
-class Found(NamedTuple):
+class Verified(NamedTuple):
     """A checkpoint whose files have passed their checksums."""
 
     folder: Path
@@ -44,19 +44,13 @@ class Found(NamedTuple):
                 yield name, contents.host_array(record, arrays)
 
 
-def newest(directory: Path) -> Found | None:
-    """A directory's newest good checkpoint, or None if it has no checkpoints."""
-    folders = store.folders(directory)
+def newest(directory: Path, *, between_epochs: bool = False) -> Verified | None:
+    """The newest good checkpoint, of all or of those `between_epochs`. None if there are none."""
+    folders = store.between_epochs(directory) if between_epochs else store.folders(directory)
     return _newest_good(folders) if folders else None
 
 
-def newest_between_epochs(directory: Path) -> Found | None:
-    """The same among those that are not within an epoch."""
-    folders = store.between_epochs(directory)
-    return _newest_good(folders) if folders else None
-
-
-def set_aside_damaged(good: Found) -> None:
+def set_aside_damaged(good: Verified) -> None:
     """Rename the checkpoints after the newest good one, so that none is deleted or counted."""
     folders = store.folders(good.folder.parent)
     for damaged in folders[: folders.index(good.folder)]:
@@ -67,8 +61,8 @@ def set_aside_damaged(good: Found) -> None:
 def differing_leaves(manifest: Manifest, state: TrainState) -> list[Difference]:
     """The leaves whose dtype or shape is not the same in a checkpoint and a state."""
     saved = {".".join(r["path"]): f"{r['dtype']}{r['shape']}" for r in manifest["state"]}
-    ours = {".".join(path): f"{x.dtype}{list(x.shape)}" for path, x in contents.named(state)}
-    return _differing(saved, ours)
+    current = {".".join(path): f"{x.dtype}{list(x.shape)}" for path, x in contents.named(state)}
+    return _differing(saved, current)
 
 
 def checkpoint_weights(
@@ -98,27 +92,27 @@ def checkpoint_weights(
         folder, manifest = _newest_good([path / manifest["best"]])
     records = [r | {"path": r["path"][1:]} for r in manifest["state"] if r["path"][0] == "weights"]
     arrays = StoredArrays(folder, manifest)
-    found = {tuple(record["path"]): contents.host_array(record, arrays) for record in records}
+    by_path = {tuple(record["path"]): contents.host_array(record, arrays) for record in records}
     if like is not None:
-        shapes = {".".join(key): str(leaf.shape) for key, leaf in found.items()}
+        shapes = {".".join(key): str(leaf.shape) for key, leaf in by_path.items()}
         named = contents.named(like)
-        ours = {".".join(key): str(np.shape(leaf)) for key, leaf in named}
-        if rows := _differing(shapes, ours):
+        expected = {".".join(key): str(np.shape(leaf)) for key, leaf in named}
+        if rows := _differing(shapes, expected):
             raise CheckpointError(
                 f"the checkpoint {folder} does not fit like=\n\n"
                 f"{table(rows, 'checkpoint', 'like=')}\n\n"
                 "Pass a state of the form that the run began with."
             )
-        return jax.tree.unflatten(jax.tree.structure(like), [found[tuple(k)] for k, _ in named])
+        return jax.tree.unflatten(jax.tree.structure(like), [by_path[tuple(k)] for k, _ in named])
     if _is_custom(manifest):
         raise ConfigError(f"{path} holds the state of a custom step. Pass one of yours as like=.")
     weights = Weights({}, {})
-    for (part, layer, name), array in found.items():
+    for (part, layer, name), array in by_path.items():
         getattr(weights, part).setdefault(layer, {})[name] = array
     return weights.with_encoding(manifest.get("encoding"))
 
 
-def _newest_good(folders: list[Path]) -> Found:
+def _newest_good(folders: list[Path]) -> Verified:
     problems = []
     for folder in folders:
         try:
@@ -128,7 +122,7 @@ def _newest_good(folders: list[Path]) -> Found:
             continue
         for problem in problems:
             warn(f"checkpoint {problem}. Using {folder} instead.")
-        return Found(folder, manifest)
+        return Verified(folder, manifest)
     raise CheckpointError(
         f"no usable checkpoint in {folders[0].parent}:\n"
         + "".join(f"  {problem}\n" for problem in problems[:10])
@@ -142,5 +136,6 @@ def _is_custom(manifest: Manifest) -> bool:
     return bool(manifest["description"].get("step") == "custom")
 
 
-def _differing(saved: Mapping[str, str], ours: Mapping[str, str]) -> list[Difference]:
-    return differences(*({name: Fact(text) for name, text in s.items()} for s in (saved, ours)))
+def _differing(saved: Mapping[str, str], current: Mapping[str, str]) -> list[Difference]:
+    facts = ({name: Fact(text) for name, text in side.items()} for side in (saved, current))
+    return differences(*facts)

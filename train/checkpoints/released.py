@@ -17,10 +17,12 @@ import jax
 import numpy as np
 
 from axonal.data import Dataset
+from axonal.data.dataset import pipeline
 from axonal.data.released_checksums import released_checksum
 from axonal.identity.differences import ABSENT, Difference
 from axonal.identity.facts import default_options
 from axonal.nn.layer import Layer, show_option
+from axonal.nn.storage import storage_of
 from axonal.train.checkpoints.store import Manifest
 from axonal.train.objective.objective import Objective
 from axonal.train.step.program import Program
@@ -40,7 +42,7 @@ class LayerUse(NamedTuple):
     sources: tuple[str, ...]
 
 
-class _Call(NamedTuple):
+class _CallText(NamedTuple):
     """An object as text: its class, each option, and what follows the closing bracket."""
 
     kind: str
@@ -56,7 +58,7 @@ def differences(
     manifest: Manifest, program: Program, training: Dataset, validation: Dataset | None
 ) -> list[Difference]:
     """How the run of a checkpoint differs from this one."""
-    batching = {f"data {name}": value for name, value in training.signature().items()}
+    batching = {f"data {name}": value for name, value in pipeline(training).signature().items()}
     rows = differing(manifest["description"], _description(program) | batching)
     # Format 1 has no purpose. Later ones leave out what they could not know, such as a loader's.
     saved, ours = manifest.get("purpose", {}), _purpose(program, training, validation)
@@ -156,9 +158,9 @@ def _text(fact: object) -> str:
     return _without_addresses("; ".join(map(str, calls)) if calls else str(fact))
 
 
-def _call(value: object, suffix: str) -> _Call:
+def _call(value: object, suffix: str) -> _CallText:
     options = {field.name: _show(getattr(value, field.name)) for field in _fields(value)}
-    return _Call(type(value).__name__, options, suffix)
+    return _CallText(type(value).__name__, options, suffix)
 
 
 def _fields(value: object) -> tuple[dataclasses.Field[object], ...]:
@@ -191,6 +193,11 @@ def _contrast(saved: str, fact: object) -> tuple[str, str] | None:
         return saved, ours
     for old, (value, suffix) in zip(before, objects, strict=True):
         new, options = _call(value, suffix), _defaults(value) | old.options
+        # A quantized layer was wrapped, and the wrapper's text has only its title.
+        is_int8 = isinstance(value, Layer) and storage_of(value) == "int8"
+        wrapped = old.kind, old.options.get("layer"), old.suffix
+        if is_int8 and wrapped == ("Int8", show_option(value), suffix):
+            continue
         if old.kind != new.kind:
             return saved, ours
         sides = options, new.options
@@ -211,7 +218,7 @@ def _same(first: str | None, second: str | None) -> bool:
         return False
 
 
-def _parse(text: str) -> Iterator[_Call]:
+def _parse(text: str) -> Iterator[_CallText]:
     """The calls in a fact's text, up to the first thing that is not one."""
     while opening := re.match(r"(\w+)\(", text):
         parts, depth = [""], 0
@@ -227,5 +234,5 @@ def _parse(text: str) -> Iterator[_Call]:
             return
         pairs = (part.strip().partition("=") for part in parts if part)
         suffix, *rest = re.split(r"; (?=\w+\()", text[token.end() :], maxsplit=1)
-        yield _Call(opening[1], {name: value for name, _, value in pairs}, suffix)
+        yield _CallText(opening[1], {name: value for name, _, value in pairs}, suffix)
         text = "".join(rest)

@@ -24,7 +24,7 @@ from axonal.train.checkpoints import lock, orbax_files, tensor_file
 
 FORMAT, VERSION = "axonal-checkpoint", 4
 MANIFEST, PARTIAL = "checkpoint.json", ".partial-"
-_LARGE = 64 << 20
+_LARGE_BYTES = 64 << 20
 _NAME = re.compile(r"(\d{6,})-step-\d+(\.damaged)?")
 
 Manifest = dict[str, Any]
@@ -95,12 +95,12 @@ def verify(folder: Path) -> Manifest:
     """The manifest of a checkpoint whose every file matches its checksum."""
     manifest = read_manifest(folder)
     try:
-        found = _checksums(folder)
+        checksums = _checksums(folder)
     except OSError as error:
         raise Damaged(f"a file cannot be read ({brief(error)})") from None
     for name, checksum in manifest["files"].items():
-        if found.get(name) != checksum:
-            problem = "does not match its checksum" if name in found else "is missing"
+        if checksums.get(name) != checksum:
+            problem = "does not match its checksum" if name in checksums else "is missing"
             raise Damaged(f"{name} {problem}")
     return manifest
 
@@ -113,14 +113,15 @@ class Writer:
         self._serial = max((int(match[1]) for match in _entries(directory)), default=0)
         self._lock: contextlib.ExitStack | None = None
         self._saving: Future[None] | None = None
-        self._pending, self._large = contextlib.ExitStack(), False
+        self._thread = contextlib.ExitStack()
+        self._is_large = False
         if is_main:
             with self._reporting(), contextlib.ExitStack() as held:
                 directory.mkdir(parents=True, exist_ok=True)
                 if not os.access(directory, os.W_OK):
                     raise PermissionError("the directory is read-only")
-                held.enter_context(lock.locked(directory))
-                self._sweep()
+                self._require_directory = held.enter_context(lock.locked(directory))
+                self._remove_partial()
                 lock.require_renaming(directory / f"{PARTIAL}trial")
                 self._lock = held.pop_all()
 
@@ -131,11 +132,11 @@ class Writer:
     def save(
         self, arrays: dict[str, Any], frozen: dict[str, Any], manifest: Manifest, keep: int | None
     ) -> None:
-        """Start to write. Once that has succeeded, all but the last `keep` and the best go."""
+        """Start to write. On success, delete all checkpoints but the last `keep` and the best."""
         self.wait()
         name = self.next_name(manifest["step"])
         self._serial += 1
-        self._large = sum(array.nbytes for array in (arrays | frozen).values()) > _LARGE
+        self._is_large = sum(array.nbytes for array in (arrays | frozen).values()) > _LARGE_BYTES
         partial = self._directory / f"{PARTIAL}{name}"
         header = {"format": FORMAT, "version": VERSION}
         manifest = header | manifest | {"arrays": list(arrays), "frozen": list(frozen)}
@@ -156,16 +157,17 @@ class Writer:
             written = arrays | self._add_frozen(partial, frozen)
             _seal(partial, manifest)
             _read_back(partial, written)
+            self._require_directory()
             partial.rename(self._directory / name)
             sync(self._directory)
             self._prune(keep, manifest)
 
-        self._saving = self._pending.enter_context(ThreadPoolExecutor(1)).submit(finish)
+        self._saving = self._thread.enter_context(ThreadPoolExecutor(1)).submit(finish)
 
     @property
     def is_busy(self) -> bool:
         """Whether a large save is still under way, and so holds its copy of the state."""
-        return bool(self._saving and not self._saving.done() and self._large)
+        return bool(self._saving and not self._saving.done() and self._is_large)
 
     def check(self) -> None:
         """Raise if the save in the background has failed, without waiting for it."""
@@ -175,7 +177,7 @@ class Writer:
     def wait(self) -> None:
         """Wait for the save in the background, and raise if it has failed."""
         saving, self._saving = self._saving, None
-        with self._pending, self._reporting():
+        with self._thread, self._reporting():
             if saving:
                 saving.result()
 
@@ -194,7 +196,8 @@ class Writer:
         While they stay the same, their file is a hard link. Each checkpoint so stays whole by
         itself: it can be copied alone, and any other can be removed.
         """
-        name, latest = array_files.FROZEN_FILE, next(iter(folders(self._directory)), None)
+        name = array_files.FROZEN_FILE
+        latest = next(iter(folders(self._directory)), None)
         if not frozen or (latest and tensor_file.link(partial / name, latest / name, frozen)):
             return {}
         tensor_file.write(partial / name, frozen)
@@ -208,9 +211,10 @@ class Writer:
         for folder in folders(self._directory)[keep:]:
             if folder.name != newest["best"] and folder not in fallback:
                 # Hide it first, so that a crash cannot leave a half-deleted checkpoint visible.
-                shutil.rmtree(folder.rename(folder.with_name(PARTIAL + folder.name)), True)
+                hidden = folder.rename(folder.with_name(PARTIAL + folder.name))
+                shutil.rmtree(hidden, ignore_errors=True)
 
-    def _sweep(self) -> None:
+    def _remove_partial(self) -> None:
         for folder in self._directory.glob(f"{PARTIAL}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -222,7 +226,7 @@ class Writer:
             raise
         except Exception as error:
             if self._lock is not None:
-                self._sweep()
+                self._remove_partial()
             # Orbax and safetensors pass on the system's message, but not its error number.
             full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
             advice = " Free some space or choose another directory." if full else ""

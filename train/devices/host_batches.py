@@ -4,23 +4,22 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from axonal.core.errors import DataError, columns, warn
+from axonal.core.errors import DataError, columns
 from axonal.data import Batch
 from axonal.data.batch import count, each, leaves
-from axonal.data.dataset import Batches
+from axonal.data.source import Batches
 from axonal.train.devices.hosts import Hosts
 from axonal.train.devices.placement import Placement
 
 # A stream's chunk is large enough to hide the cost of a call, and small enough to stay in cache.
 CHUNK_BYTES, CHUNK_STEPS, CHUNK_SECONDS = 8 << 20, 256, 0.2
 
-_SAME = "Give every host the same dataset; each then takes its own rows of every batch."
+_SAME_DATA = "Give every host the same dataset; each then takes its own rows of every batch."
 
 
 def capacity(batch_bytes: int) -> int:
@@ -29,14 +28,14 @@ def capacity(batch_bytes: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Join:
-    """Gathers a batch from arrays in which each host has `slot` rows, and fills so many of them."""
+class JoinShares:
+    """Gathers a batch from `(batches, hosts * slot, ...)` arrays. Host `i` filled `rows[i]`."""
 
     slot: int
     rows: tuple[int, ...]
 
-    def __call__(self, arrays: Batch, index: Any) -> Batch:
-        def join(stack: Any) -> Any:
+    def __call__(self, arrays: Batch, index: jax.Array) -> Batch:
+        def join(stack: jax.Array) -> jax.Array:
             if min(self.rows) == self.slot:
                 return stack[index]
             runs = [(host * self.slot, rows) for host, rows in enumerate(self.rows) if rows]
@@ -68,7 +67,7 @@ def grouped(batches: Batches) -> Iterator[list[Batch]]:
 
 def joined(
     groups: Iterator[list[Batch]], placement: Placement, step: int
-) -> Iterator[tuple[Batch, Join, int]]:
+) -> Iterator[tuple[Batch, JoinShares, int]]:
     """Stacks of global batches, each with its gather and the number of batches in it.
 
     Hosts read at their own pace, so each stack holds as many batches as all of them have ready.
@@ -84,14 +83,16 @@ def joined(
         if not all(lengths):
             raise DataError(
                 f"the hosts disagree on the number of batches: host {lengths.index(0)} has "
-                f"{step}, and host {lengths.index(max(lengths))} has more.\n{_SAME}"
+                f"{step}, and host {lengths.index(max(lengths))} has more.\n{_SAME_DATA}"
             )
         forms_read = [(host, form) for host, form in enumerate(forms) if form]
         if any(form != forms_read[0][1] for _, form in forms_read):
             table = columns([("host", "a row's x, y and weight"), *forms_read])
-            raise DataError(f"the hosts disagree on the form of batch {step}\n\n{table}\n\n{_SAME}")
-        local = len(placement.devices) // len(sizes)
-        join = Join(-(-max(sizes) // local) * local, sizes)
+            raise DataError(
+                f"the hosts disagree on the form of batch {step}\n\n{table}\n\n{_SAME_DATA}"
+            )
+        devices_per_host = len(placement.devices) // len(sizes)
+        join = JoinShares(-(-max(sizes) // devices_per_host) * devices_per_host, sizes)
         stack = _empty(Batch(*forms_read[0][1]), join.slot)
         steps = min(*lengths, count(stack))
         for number, batch in enumerate(ready[:steps] if rows else ()):
@@ -103,23 +104,23 @@ def joined(
 
 def require_same(hosts: Hosts, facts: dict[str, object]) -> None:
     """Raise unless every host's dataset has these facts."""
-    found = hosts.gather(facts)
-    for host, other in enumerate(found):
-        if keys := [key for key in found[0] | other if found[0].get(key) != other.get(key)]:
-            rows = [(key, found[0].get(key), other.get(key)) for key in keys]
+    by_host = hosts.gather(facts)
+    for host, other in enumerate(by_host):
+        if keys := [key for key in by_host[0] | other if by_host[0].get(key) != other.get(key)]:
+            rows = [(key, by_host[0].get(key), other.get(key)) for key in keys]
             table = columns([("", "host 0", f"host {host}"), *rows])
-            raise DataError(f"the hosts have different datasets\n\n{table}\n\n{_SAME}")
+            raise DataError(f"the hosts have different datasets\n\n{table}\n\n{_SAME_DATA}")
 
 
-def warn_unless_same(hosts: Hosts, checksum: str | None) -> bool:
-    """Whether all hosts have read the same rows. If not, warn."""
-    if not (same := len(set(hosts.gather(checksum))) == 1):
-        warn(
-            "The hosts have read different rows. Each keeps only its own part of every batch, so "
-            "some rows are trained on twice and others never.\nGive every host the same data, and "
-            "a loader the same seed and no DistributedSampler."
+def require_same_rows(hosts: Hosts, checksum: str | None) -> None:
+    """Raise unless all hosts have read the same rows."""
+    if len(set(hosts.gather(checksum))) > 1:
+        raise DataError(
+            "the hosts have read different rows. Each keeps only its own part of every batch, so "
+            "some rows would train twice and others never.\nGive every host the same data, and a "
+            "loader the same seed and no DistributedSampler. For independent random batches, use "
+            "data.from_generator(function, iid=True)."
         )
-    return same
 
 
 def _empty(form: Batch, rows: int) -> Batch:

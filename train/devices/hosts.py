@@ -23,7 +23,8 @@ from axonal.core.hardware.mesh import Mesh
 
 T = TypeVar("T")
 
-_HEADER, _BYTES = 8, 1024
+_HEADER = 8  # The bytes that hold a packet's length.
+_PACKET_BYTES = 1024
 _LOST = (
     "If another host has died, start the job again; fit(resume=...) continues from its checkpoint."
 )
@@ -59,10 +60,6 @@ class Hosts:
         """Whether a condition holds on every host."""
         return all(self.gather(bool(condition)))
 
-    def barrier(self) -> None:
-        """Wait until every host is here. It raises if one has failed."""
-        self.gather(None)
-
     def together(self) -> AbstractContextManager[None]:
         """A stretch in which an error or a signal on one host reaches all at the same point."""
         return nullcontext()
@@ -84,10 +81,11 @@ class SeveralHosts(Hosts):
                 'Pass device="all" on hosts that are alike, or only devices of this host.'
             )
         self._mesh = mesh
-        self._spread = jax.jit(lambda rows: rows, out_shardings=mesh.whole)
-        self._previous: dict[int, Any] = {}
-        self._signal, self._interrupted = 0, False
-        self._known: BaseException | None = None
+        self._replicate = jax.jit(lambda rows: rows, out_shardings=mesh.whole)
+        self._handlers: dict[int, Any] = {}  # Those that `together` has replaced, by signal.
+        self._signal = 0
+        self._interrupted = False
+        self._error: BaseException | None = None  # One that the other hosts need not be sent.
 
     def gather(self, value: T) -> list[T]:
         """Also raises if a host has failed, and delivers a signal that any one has received."""
@@ -95,44 +93,44 @@ class SeveralHosts(Hosts):
         for host, message in enumerate(messages):
             if "error" in message:
                 kind = getattr(errors, message["kind"], DeviceError)
-                self._known = kind(f"host {host} failed, so this one stops too: {message['error']}")
-                raise self._known
+                self._error = kind(f"host {host} failed, so this one stops too: {message['error']}")
+                raise self._error
         number = max(message["signal"] for message in messages)
         # Deliver it once: a launcher signals every host, and a signal that arrives later on
         # another host must not interrupt the last checkpoint.
-        if number in self._previous and not self._interrupted:
+        if number in self._handlers and not self._interrupted:
             self._interrupted = True
-            self._previous[number](number, None)
+            self._handlers[number](number, None)
         return [message["value"] for message in messages]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        outer, self._previous = self._previous, {}
+        outer, self._handlers = self._handlers, {}
         if not outer:
-            self._signal, self._interrupted, self._known = 0, False, None
+            self._signal, self._interrupted, self._error = 0, False, None
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if callable(handler := signal.getsignal(number)):
-                    self._previous[number] = signal.signal(number, partial(self._note, handler))
+                    self._handlers[number] = signal.signal(number, partial(self._defer, handler))
         try:
             yield
-            self.barrier()
+            self.gather(None)  # Wait for the others, and raise if one has failed.
         except BaseException as error:
             self._report(error)
             raise
         finally:
-            for taken, handler in self._previous.items():
-                signal.signal(taken, handler)
-            self._previous = outer
+            for signum, handler in self._handlers.items():
+                signal.signal(signum, handler)
+            self._handlers = outer
 
     def all_raise(self, error: BaseException) -> bool:
         """A host that is elsewhere gets this error in place of its next message, and fails."""
         alike = len({message.get("kind") for message in self._report(error)}) == 1
         if alike:
-            self._known = None
+            self._error = None
         return alike
 
-    def _note(
+    def _defer(
         self,
         handler: Callable[[int, FrameType | None], object],
         number: int,
@@ -147,8 +145,9 @@ class SeveralHosts(Hosts):
         signal.signal(number, signal.SIG_DFL)
 
     def _report(self, error: BaseException) -> list[dict[str, Any]]:
-        known, self._known = self._known, error
-        if known is not None:
+        """Send this host's error to the others, unless they know of one. Gives their messages."""
+        earlier, self._error = self._error, error
+        if earlier is not None:
             return []
         if isinstance(error, jax.errors.JaxRuntimeError):
             # The other hosts may be blocked in the same failed call, so send them nothing.
@@ -161,11 +160,11 @@ class SeveralHosts(Hosts):
             return []
 
     def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        body = json.dumps(message, default=_plain).encode()
+        body = json.dumps(message, default=lambda array: np.asarray(array).tolist()).encode()
         packet = len(body).to_bytes(_HEADER) + body
-        packets = self._all_gather(packet, _BYTES)
+        packets = self._all_gather(packet, _PACKET_BYTES)
         ends = [_HEADER + int.from_bytes(packet[:_HEADER]) for packet in packets]
-        if max(ends) > _BYTES:
+        if max(ends) > _PACKET_BYTES:
             packets = self._all_gather(packet, 1 << max(ends).bit_length())
         return [json.loads(packet[_HEADER:end]) for packet, end in zip(packets, ends, strict=True)]
 
@@ -173,12 +172,8 @@ class SeveralHosts(Hosts):
         mesh, row = self._mesh, np.frombuffer(packet[:size].ljust(size), np.uint8)[None]
         rows = jax.make_array_from_callback((mesh.size, size), mesh.along(0), lambda _: row)
         try:
-            found = np.asarray(self._spread(rows))
+            gathered = np.asarray(self._replicate(rows))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            self._known = DeviceError(f"lost contact with another host ({brief(error)})\n{_LOST}")
-            raise self._known from None
-        return [row.tobytes() for row in found[:: mesh.size // self.count]]
-
-
-def _plain(value: object) -> object:
-    return np.asarray(value).tolist()
+            self._error = DeviceError(f"lost contact with another host ({brief(error)})\n{_LOST}")
+            raise self._error from None
+        return [row.tobytes() for row in gathered[:: mesh.size // self.count]]

@@ -2,7 +2,8 @@
 
 import math
 import zlib
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -47,10 +48,10 @@ class Placement:
         self.devices = tuple(sorted(devices.resolve(spec), key=lambda d: d.process_index))
         self.name = devices.describe(self.devices)
         self.platform: str = self.devices[0].platform
-        self._shard, self.mesh, self.hosts = shard, None, Hosts()
+        self._shard = shard
         self.key = self.devices, shard, deterministic
-        if len(self.devices) > 1:
-            self.mesh = Mesh(self.devices)
+        self.mesh = Mesh(self.devices) if len(self.devices) > 1 else None
+        self.hosts = Hosts()
         if any(device.process_index != jax.process_index() for device in self.devices):
             self.hosts = SeveralHosts(self.mesh or Mesh(self.devices), self.devices)
 
@@ -79,8 +80,7 @@ class Placement:
     def _sharding(self, leaf: Any) -> Sharding:
         """Where a leaf of the state lives. Shape alone decides, so moments follow parameters."""
         if not self.mesh:
-            single: Sharding = make_single_device_sharding(self.devices[0])
-            return single
+            return cast(Sharding, make_single_device_sharding(self.devices[0]))
         shape = np.shape(leaf)
         axes = [axis for axis, size in enumerate(shape) if size % self.mesh.size == 0]
         if self._shard and axes and math.prod(shape) >= SHARD_ELEMENTS:
@@ -89,15 +89,12 @@ class Placement:
 
     def copy_state(self, state: T) -> T:
         """A state on the devices, in buffers of its own that a call may consume."""
-        copied: T
         if self.mesh:
-            copied = jax.tree.map(_device_copy, self.place_state(state))
-        else:
-            if any(map(_is_spread, jax.tree.leaves(state))):
-                # Move it first: from several devices to one, JAX ignores `may_alias=False`.
-                state = self.place(state)
-            copied = jax.device_put(state, self.devices[0], may_alias=False)
-        return copied
+            return _map(_device_copy, self.place_state(state))
+        if any(map(_is_on_mesh, jax.tree.leaves(state))):
+            # Move it first: from several devices to one, JAX ignores `may_alias=False`.
+            state = self.place(state)
+        return cast(T, jax.device_put(state, self.devices[0], may_alias=False))
 
     def copy_leaves(self, leaves: list[Any]) -> list[jax.Array]:
         """`copy_state` for a state's leaves. It empties the list, so that each can go in turn."""
@@ -110,10 +107,9 @@ class Placement:
 
     def template(self, state: T) -> T:
         """A state's shapes and dtypes, with where its leaves belong."""
-        specs: T = jax.tree.map(
+        return _map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(x)), state
         )
-        return specs
 
     def place_leaf(self, leaf: Any) -> jax.Array:
         """One leaf of a state, of which each device gets only its own part."""
@@ -124,27 +120,20 @@ class Placement:
         if not self.mesh:
             return self.place(state)
         self._require_same(state, "weights", _SAME_WEIGHTS)
-        placed: T = jax.tree.map(self.place_leaf, state)
-        return placed
+        return _map(self.place_leaf, state)
 
     def place(self, tree: T) -> T:
         """Arrays that every device holds whole."""
-        placed: T
         if mesh := self.mesh:
-            placed = jax.tree.map(lambda leaf: put(leaf, mesh.whole), tree)
-        else:
-            placed = jax.device_put(tree, self.devices[0])
-        return placed
+            return _map(lambda leaf: put(leaf, mesh.whole), tree)
+        return cast(T, jax.device_put(tree, self.devices[0]))
 
     def place_stack(self, stack: T) -> T:
         """This host's `(batches, rows, ...)` arrays, with each device given only its rows."""
         mesh = self.mesh
-        if not mesh or not (
-            self.hosts.share or jax.tree.leaves(stack)[0].shape[1] % mesh.size == 0
-        ):
-            return self.place(stack)
-        placed: T = jax.make_array_from_process_local_data(mesh.along(1), stack)
-        return placed
+        if mesh and (self.hosts.share or jax.tree.leaves(stack)[0].shape[1] % mesh.size == 0):
+            return cast(T, jax.make_array_from_process_local_data(mesh.along(1), stack))
+        return self.place(stack)
 
     def place_step(self, state: T, batch: Batch) -> tuple[T, Batch]:
         """The arguments of a single step, wherever they were."""
@@ -161,8 +150,7 @@ class Placement:
         """Within a traced step: leave a state where `place_state` puts it."""
         if not self.mesh:
             return state
-        kept: T = jax.tree.map(lambda leaf: constrain(leaf, self._sharding(leaf)), state)
-        return kept
+        return _map(lambda leaf: constrain(leaf, self._sharding(leaf)), state)
 
     def whole(self, tree: T) -> T:
         """Within a traced step: give every device all of these arrays, for any host to read."""
@@ -171,16 +159,14 @@ class Placement:
 
     def snapshot(self, state: T) -> T:
         """A read-only copy in host memory of as much of a state as this host's devices hold."""
-        copied: T = jax.tree.map(lambda x: _Shards(x) if _is_divided(x) else _host_copy(x), state)
-        return copied
+        return _map(_host_copy, state)
 
     def restore(self, snapshot: T) -> T:
         """A snapshot or a state on the devices, in buffers that a call may consume."""
-        placed = jax.tree.map(lambda x: x.placed() if isinstance(x, _Shards) else x, snapshot)
+        placed = jax.tree.map(lambda x: x.placed() if isinstance(x, _HostShards) else x, snapshot)
         leaves, structure = jax.tree.flatten(placed)
         del placed
-        state: T = jax.tree.unflatten(structure, self.copy_leaves(leaves))
-        return state
+        return cast(T, jax.tree.unflatten(structure, self.copy_leaves(leaves)))
 
     def release(self, tree: T) -> T:
         """Arrays that this process can use without the others. Collective."""
@@ -195,16 +181,16 @@ class Placement:
 
     def _require_same(self, tree: object, what: str, fix: str) -> None:
         # Each host fills its own devices, and nothing later would notice copies that differ.
-        leaves = (
-            [x for x in jax.tree.leaves(tree) if not spans_hosts(x)] if self.hosts.share else []
-        )
+        if not self.hosts.share:
+            return
+        leaves = (leaf for leaf in jax.tree.leaves(tree) if not spans_hosts(leaf))
         arrays = (jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves)
-        sums = [zlib.crc32(np.asarray(array).tobytes()) for array in arrays]
-        if sums and len(set(self.hosts.gather(zlib.crc32(repr(sums).encode())))) > 1:
+        checksums = [zlib.crc32(np.asarray(array).tobytes()) for array in arrays]
+        if checksums and len(set(self.hosts.gather(zlib.crc32(repr(checksums).encode())))) > 1:
             raise ConfigError(f"the hosts have different {what}.\n{fix}")
 
 
-class _Shards:
+class _HostShards:
     """This host's parts of an array that several hosts divide."""
 
     def __init__(self, array: jax.Array) -> None:
@@ -216,11 +202,12 @@ class _Shards:
         return jax.make_array_from_single_device_arrays(self._shape, self._sharding, parts)
 
 
-def _is_divided(leaf: jax.Array) -> bool:
-    return spans_hosts(leaf) and not leaf.is_fully_replicated
+def _map(function: Callable[[Any], object], tree: T) -> T:
+    """`jax.tree.map`, typed to keep the tree's class."""
+    return cast(T, jax.tree.map(function, tree))
 
 
-def _is_spread(leaf: object) -> bool:
+def _is_on_mesh(leaf: object) -> bool:
     return isinstance(getattr(leaf, "sharding", None), NamedSharding)
 
 
@@ -230,16 +217,18 @@ def _device_copy(leaf: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
 
 
-def _same(leaf: jax.Array) -> jax.Array:
+def _identity(leaf: jax.Array) -> jax.Array:
     return leaf
 
 
 def _gathered(leaf: Any) -> Any:
     whole = NamedSharding(leaf.sharding.mesh, jax.sharding.PartitionSpec())
-    return np.array(jax.jit(_same, out_shardings=whole)(leaf))
+    return np.array(jax.jit(_identity, out_shardings=whole)(leaf))
 
 
 def _host_copy(leaf: jax.Array) -> Any:
+    if spans_hosts(leaf) and not leaf.is_fully_replicated:
+        return _HostShards(leaf)
     if is_key(leaf):
         return leaf.copy()
     copy = np.array(leaf)  # On a CPU, a view of the buffer would keep it from being donated.

@@ -14,7 +14,7 @@ from axonal.core.report import printable
 from axonal.train.totals import Logs
 
 _REFRESH_SECONDS = 0.1
-_BAR = 20
+_BAR_WIDTH = 20
 _AROUND_BAR = len("  100% || 00:00:00 left ")
 
 
@@ -26,8 +26,8 @@ class Display:
         self._bar: Any = None
         self._live = enabled and _is_watched()
         self._widget = self._live and _has_widgets()
-        self._drawn, self._timed_from = 0.0, 0.0
-        self._seconds, self._counted = 0.0, 0
+        self._drawn_at, self._timed_from = 0.0, 0.0
+        self._seconds, self._timed_steps = 0.0, 0
 
     def start_epoch(self) -> None:
         """Bring the bar back, and start to time the steps."""
@@ -52,15 +52,16 @@ class Display:
     def advance(self, epoch: int, batch: int, steps: int, logs: Callable[[], Logs]) -> None:
         """Note that `steps` more were done, which brings the run to this batch."""
         now = time.perf_counter()
-        self._seconds, self._counted = self._seconds + now - self._timed_from, self._counted + steps
+        self._seconds += now - self._timed_from
+        self._timed_steps += steps
         self._timed_from = now
-        if not self._live or time.monotonic() - self._drawn < _REFRESH_SECONDS:
+        if not self._live or time.monotonic() - self._drawn_at < _REFRESH_SECONDS:
             return
-        self._drawn = time.monotonic()
+        self._drawn_at = time.monotonic()
         done = epoch * self._steps + batch if self._steps else batch
         title, facts = self._title(epoch), [*_show(logs()), self._rate()]
         # The bar keeps its width, and the facts that do not fit beside it are left out.
-        room = min(self._width(), 120) - len(title) - _AROUND_BAR - _BAR * bool(self._steps)
+        room = min(self._width(), 120) - len(title) - _AROUND_BAR - _BAR_WIDTH * bool(self._steps)
         while facts and len("  ".join(facts)) > room:
             facts.pop()
         if self._bar is None:
@@ -81,10 +82,10 @@ class Display:
                 if len(lines[-1]) + 2 + len(fact) > width:
                     lines.append(" " * len(title))
                 lines[-1] += f"  {fact}"
-            rate = f"  {self._rate()}" if self._counted else ""
+            rate = f"  {self._rate()}" if self._timed_steps else ""
             # The steps per second are shown only if they fit on the last line.
             print("\n".join(lines) + rate * (len(lines[-1] + rate) <= width), flush=True)
-        self._seconds, self._counted = 0.0, 0
+        self._seconds, self._timed_steps = 0.0, 0
 
     def _hide(self) -> None:
         if self._bar is not None and not self._widget:
@@ -108,7 +109,7 @@ class Display:
         return f"{self._device} epoch {epoch + 1:>{len(str(self._epochs))}}/{self._epochs}"
 
     def _rate(self) -> str:
-        rate = self._counted / max(self._seconds, 1e-9)
+        rate = self._timed_steps / max(self._seconds, 1e-9)
         return f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s"
 
 
@@ -119,24 +120,29 @@ class StudyBar:
         self._enabled, self._device, self._members = enabled, device, members
         self._shares: dict[Hashable, float] = {}
         self._failed: set[Hashable] = set()
-        self._sum, self._over, self._drawn, self._tenths = 0.0, 0, 0.0, 10 * resumed // members
+        self._total_share, self._finished = 0.0, 0
+        self._drawn_at = 0.0
+        self._tenths = 10 * resumed // members
         if enabled and resumed:
             print(f"Resumed with {resumed} of {members} members.", flush=True)
         self._bar = _open(members, resumed) if enabled and _is_watched() else None
 
     def advance(self, member: Hashable, share: float, failed: bool) -> None:
-        """Note what share of its training a member has behind it."""
+        """Note what share of its training a member has completed."""
         before, self._shares[member] = self._shares.get(member, 0), share
-        self._sum, self._over = self._sum + share - before, self._over + (before < 1 <= share)
-        self._failed.update([member] * failed)
-        title = f"{self._device} members {self._over:>{len(str(self._members))}}/{self._members}"
+        self._total_share += share - before
+        self._finished += before < 1 <= share
+        if failed:
+            self._failed.add(member)
+        digits = len(str(self._members))
+        title = f"{self._device} members {self._finished:>{digits}}/{self._members}"
         facts = f"{len(self._failed)} diverged" * bool(self._failed)
-        if self._bar is not None and time.monotonic() - self._drawn >= _REFRESH_SECONDS:
-            self._drawn = time.monotonic()
-            self._bar.n, self._bar.desc = min(self._sum, self._members), title
+        if self._bar is not None and time.monotonic() - self._drawn_at >= _REFRESH_SECONDS:
+            self._drawn_at = time.monotonic()
+            self._bar.n, self._bar.desc = min(self._total_share, self._members), title
             self._bar.unit = facts
             self._bar.refresh()
-        elif self._bar is None and (tenths := 10 * self._over // self._members) > self._tenths:
+        elif self._bar is None and (tenths := 10 * self._finished // self._members) > self._tenths:
             self._tenths = tenths
             if self._enabled:
                 print(f"{title}  {facts}".rstrip(), flush=True)
@@ -156,7 +162,7 @@ def _has_widgets() -> bool:
 
 def _open(total: int | None, done: int) -> Any:
     tqdm = importlib.import_module("tqdm.notebook" if _has_widgets() else "tqdm.std").tqdm
-    bar = "{bar}" if _has_widgets() else f"|{{bar:{_BAR}}}|"
+    bar = "{bar}" if _has_widgets() else f"|{{bar:{_BAR_WIDTH}}}|"
     # The facts go in `unit`, as tqdm puts a comma before a postfix.
     known = f"{{desc}}  {{percentage:3.0f}}% {bar} {{remaining}} left  {{unit}}"
     return tqdm(

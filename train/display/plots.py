@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axonal.core.errors import ConfigError
-from axonal.core.extras import require
 from axonal.core.figures import BLUE, ORANGE, style
 
 if TYPE_CHECKING:
@@ -32,7 +31,6 @@ def draw_history(
     across = 2 if len(panels) == 4 else max(1, min(3, len(panels)))
     down = max(1, math.ceil(len(panels) / across))
     figure.set_size_inches(max(5.6, 4.2 * across), 3.3 * down)
-    ticker = require("matplotlib.ticker", "plot")
     for place, name in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, place)
         curves = (name, "training", BLUE), (f"val_{name}", "validation", ORANGE)
@@ -46,9 +44,7 @@ def draw_history(
         if kept and kept in epochs:
             axes.axvline(kept, color="0.4", linestyle="--", lw=1, label=f"kept epoch {kept}")
         style(axes, name, "epoch")
-        axes.xaxis.set_major_locator(
-            ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-        )
+        axes.locator_params("x", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
         if until and epochs:
             margin = max(0.3, (until - epochs[0]) * 0.03)
             axes.set_xlim(epochs[0] - margin, until + margin)
@@ -78,5 +74,4 @@ def draw_study(
     scores.set_ylim(len(shown) - 0.5, -0.5)
     style(scores, f"{name} of each member, and the mean", "")
     style(curves, f"mean {name}", "epoch")
-    ticker = require("matplotlib.ticker", "plot")
-    curves.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+    curves.locator_params("x", steps=None, integer=True, min_n_ticks=1)

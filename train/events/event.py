@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 from axonal.core.errors import ConfigError, unknown
+from axonal.train.devices.hosts import Hosts
 from axonal.train.progress import Memory, Progress
 from axonal.train.run import History
 from axonal.train.state import AnyWeights, TrainState
@@ -54,9 +55,8 @@ class Running(Protocol):
 
     progress: Progress
     paused: bool
+    hosts: Hosts
 
-    @property
-    def is_main(self) -> bool: ...
     def copy_state(self) -> TrainState: ...
     def snapshot(self) -> TrainState: ...
     def copy_weights(self) -> AnyWeights: ...
@@ -64,8 +64,8 @@ class Running(Protocol):
     def history(self) -> History: ...
     def replace_state(self, state: TrainState) -> None: ...
     def validate(self, weights: AnyWeights = None) -> Logs: ...
-    def all_hosts(self, condition: bool) -> bool: ...
-    def describe(self) -> dict[str, Any]: ...
+    def describe(self) -> dict[str, Any]:
+        """What tells this run from others, as a checkpoint holds it."""
 
 
 class Event:
@@ -96,7 +96,9 @@ class Event:
         self._moment, self._logs, self._handler = moment, logs, handler
         self._running: Running | None = run
         self.step, self.epoch = run.progress.step, run.progress.epoch
-        self.in_epoch, self.is_main, self.setup = run.progress.in_epoch, run.is_main, setup
+        self.in_epoch = run.progress.in_epoch
+        self.is_main = run.hosts.is_main
+        self.setup = setup
         self.logs: Mapping[str, Any] = MappingProxyType(logs)
         self.memory, self.scratch = memory, scratch
 
@@ -120,25 +122,16 @@ class Event:
         """The logs of the completed epochs."""
         return self._run.history()
 
-    @property
-    def progress(self) -> Progress:
-        """What a checkpoint holds besides the state. Read it inside the handler."""
-        return dataclasses.replace(self._run.progress)
-
     def snapshot(self) -> TrainState:
         """The state for saving: read-only arrays on the host, which take no room on the device."""
         return self._run.snapshot()
-
-    def describe(self) -> dict[str, Any]:
-        """What tells this run from others, as a checkpoint holds it."""
-        return self._run.describe()
 
     def log(self, **values: float) -> None:
         """Add numbers to the logs and the history, in `on_step` or `on_epoch_end`."""
         progress, known = self._run.progress, self.setup.added_names
         # An epoch's row may hold a list, as a confusion matrix gives.
-        kept = list if self._moment == "epoch_end" else ()
-        numbers = {k: v if isinstance(v, kept) else float(v) for k, v in values.items()}
+        as_is = list if self._moment == "epoch_end" else ()
+        numbers = {k: v if isinstance(v, as_is) else float(v) for k, v in values.items()}
         if self._moment not in ("step", "epoch_end"):
             raise ConfigError("event.log works only at a step or at an epoch's end.")
         for name in numbers:
@@ -183,13 +176,14 @@ class Event:
         if self._moment != "run_end":
             raise ConfigError("event.keep_weights works only at the run's end. Use replace_state.")
         self.replace_state(self.state.replace(weights=weights))
-        progress, replaced_by = self._run.progress, None if step == self.step else self._handler
+        progress = self._run.progress
+        replaced_by = None if step == self.step else self._handler
         progress.provenance = dataclasses.replace(progress.provenance, replaced_by=replaced_by)
         progress.kept_epoch = epoch
 
     def all_hosts(self, condition: bool = True) -> bool:
         """Whether a condition holds on every host. It is a barrier: all must call it."""
-        return self._run.all_hosts(condition)
+        return self._run.hosts.all(condition)
 
     def stop_epoch(self) -> None:
         """Skip the rest of this epoch's batches."""
@@ -208,6 +202,11 @@ class Event:
                 "this event is over. Read event.state inside the handler and keep that."
             )
         return self._running
+
+
+def run_of(event: Event) -> Running:
+    """The run behind an event, for the built-in handlers that save or read more than it offers."""
+    return event._run
 
 
 @contextlib.contextmanager

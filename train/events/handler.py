@@ -11,7 +11,7 @@ from axonal.train.events.event import Event
 EVENTS = ("run_start", "epoch_start", "step", "epoch_end", "run_end", "interrupt", "close")
 
 Method = TypeVar("Method", bound=Callable[..., None])
-_OPTIONAL: set[object] = set()
+_OPTIONAL_ON_STEPS: set[object] = set()
 
 
 class Stage(enum.IntEnum):
@@ -97,15 +97,15 @@ def on(
 def as_handlers(handlers: object) -> dict[str, Handler]:
     """Handlers in the order in which they run, by the names that find their memories on resume."""
     named: dict[str, Handler] = {}
-    for given in handlers if isinstance(handlers, list | tuple) else [handlers]:
-        if isinstance(given, type) or not (isinstance(given, Handler) or callable(given)):
-            raise ConfigError(f"a handler is a train.Handler object or a function, not {given!r}.")
-        handler = _checked(given) if isinstance(given, Handler) else on("epoch_end", given)
+    for item in handlers if isinstance(handlers, list | tuple) else [handlers]:
+        if isinstance(item, type) or not (isinstance(item, Handler) or callable(item)):
+            raise ConfigError(f"a handler is a train.Handler object or a function, not {item!r}.")
+        handler = _checked(item) if isinstance(item, Handler) else on("epoch_end", item)
         name = getattr(handler, "_name", type(handler).__name__)
         while name in named:
             name += "'"
         named[name] = handler
-    return dict(sorted(named.items(), key=lambda item: stage(item[1])))
+    return dict(sorted(named.items(), key=lambda pair: stage(pair[1])))
 
 
 def stage(handler: Handler) -> Stage:
@@ -116,7 +116,7 @@ def stage(handler: Handler) -> Stage:
 
 def if_periodic(on_step: Method) -> Method:
     """Mark an `on_step` that need not be called, so that its handler may do without a period."""
-    _OPTIONAL.add(on_step)
+    _OPTIONAL_ON_STEPS.add(on_step)
     return on_step
 
 
@@ -128,8 +128,8 @@ def hears(handler: Handler, event: str) -> bool:
 
 def added_names(handler: Handler, measured: Sequence[str]) -> list[str]:
     """The logs that a handler adds to a run with these validation logs."""
-    own = [handler.adds] if isinstance(handler.adds, str) else list(handler.adds)
-    return own + [f"{prefix}{name}" for name in measured if (prefix := handler._validates_as)]
+    declared = [handler.adds] if isinstance(handler.adds, str) else list(handler.adds)
+    return declared + [f"{prefix}{name}" for name in measured if (prefix := handler._validates_as)]
 
 
 def check_periods(handler: Handler) -> None:
@@ -148,7 +148,7 @@ def _checked(handler: Handler) -> Handler:
         if name.startswith("on_") and name not in methods and callable(getattr(kind, name)):
             raise ConfigError(f"{kind.__name__} has an {unknown('event method', name, methods)}")
     periodic = bool(handler.every_steps or handler.every_seconds)
-    optional = getattr(handler.on_step, "__func__", None) in _OPTIONAL
+    optional = getattr(handler.on_step, "__func__", None) in _OPTIONAL_ON_STEPS
     if hears(handler, "step") and not (periodic or optional):
         raise ConfigError(
             "a handler of steps needs every_steps or every_seconds.\n"

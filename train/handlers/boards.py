@@ -9,11 +9,12 @@ from typing import Any
 
 from axonal.core import figures
 from axonal.core.atomic import local
-from axonal.core.errors import ConfigError, brief, unknown, warn
+from axonal.core.errors import ConfigError, unknown, warn
 from axonal.core.extras import require
 from axonal.train.display import plots
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler, check_periods, if_periodic
+from axonal.train.handlers.logs import reporting_failure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +41,11 @@ class TensorBoard(Handler):
         event.scratch["protos"] = require("tensorboard.compat.proto.event_pb2", "tensorboard")
         if not event.is_main:
             return
-        directory, (seconds, rest) = (
-            local(self.directory),
-            divmod(time.time_ns(), 10**9),
-        )
-        try:
+        directory = local(self.directory)
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        with reporting_failure(f"to {os.fspath(self.directory)}"):
             directory.mkdir(parents=True, exist_ok=True)
-            file = (directory / f"events.out.tfevents.{seconds}.{rest:09d}").open("xb")
-        except OSError as error:
-            raise self._failure(error) from None
+            file = (directory / f"events.out.tfevents.{seconds}.{nanoseconds:09d}").open("xb")
         event.scratch["writer"] = records.RecordWriter(file)
         self._write(event, file_version="brain.Event:2")
         self._write(event, step=event.step + 1, session_log={"status": "START"})
@@ -66,22 +63,18 @@ class TensorBoard(Handler):
 
     def _scalars(self, event: Event, group: str) -> None:
         if event.is_main:
-            numbers = {
-                name: value for name, value in event.logs.items() if isinstance(value, float)
-            }
-            values = [{"tag": f"{group}/{n}", "simple_value": v} for n, v in numbers.items()]
+            values = [
+                {"tag": f"{group}/{name}", "simple_value": value}
+                for name, value in event.logs.items()
+                if isinstance(value, float)
+            ]
             self._write(event, step=event.step, summary={"value": values})
 
     def _write(self, event: Event, **fields: Any) -> None:
         record = event.scratch["protos"].Event(wall_time=time.time(), **fields)
-        try:
+        with reporting_failure(f"to {os.fspath(self.directory)}"):
             event.scratch["writer"].write(record.SerializeToString())
             event.scratch["writer"].flush()
-        except OSError as error:
-            raise self._failure(error) from None
-
-    def _failure(self, error: OSError) -> ConfigError:
-        return ConfigError(f"cannot write to {os.fspath(self.directory)} ({brief(error)}).")
 
 
 class LivePlot(Handler):

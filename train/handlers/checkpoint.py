@@ -11,7 +11,7 @@ from axonal.core.errors import CheckpointError
 from axonal.core.guidance import guided
 from axonal.core.options import whole
 from axonal.train.checkpoints import contents, store
-from axonal.train.events.event import Event
+from axonal.train.events.event import Event, run_of
 from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 
@@ -56,7 +56,9 @@ class Checkpoint(Handler):
         resumed_from, memory = event.setup.resumed_from, event.memory
         directory = store.as_directory("directory", self.directory)
         folders = store.folders(directory)
-        if folders and not (resumed_from and _run_of(folders) == event.progress.run_id):
+        if folders and not (
+            resumed_from and _saved_run_id(folders) == run_of(event).progress.run_id
+        ):
             raise CheckpointError(
                 f"{directory} holds the checkpoints of another run (the latest is "
                 f"{folders[0].name}).\nPass resume={os.fspath(self.directory)!r} to continue that "
@@ -73,7 +75,7 @@ class Checkpoint(Handler):
     @if_periodic
     def on_step(self, event: Event) -> None:
         # A training log is only the mean of the epoch so far, so it cannot be the best yet.
-        self._judge(event, self.monitor not in event.setup.training_names)
+        self._note_if_best(event, comparable=self.monitor not in event.setup.training_names)
         self._save(event)
 
     def on_epoch_end(self, event: Event) -> None:
@@ -81,7 +83,7 @@ class Checkpoint(Handler):
         is_periodic = self.every_steps or self.every_seconds
         # A loader that shuffles can only resume between epochs.
         needs_epoch_start = event.setup.has_loader and _is_time_to_save(event)
-        if self._judge(event, True) or not is_periodic or needs_epoch_start:
+        if self._note_if_best(event, comparable=True) or not is_periodic or needs_epoch_start:
             self._save(event)
 
     def on_run_end(self, event: Event) -> None:
@@ -94,7 +96,7 @@ class Checkpoint(Handler):
         if "writer" in event.scratch:
             event.scratch["writer"].close()
 
-    def _judge(self, event: Event, comparable: bool) -> bool:
+    def _note_if_best(self, event: Event, *, comparable: bool) -> bool:
         if not (self.monitor and comparable and self.monitor in event.logs):
             return False
         if best := Monitor(self.monitor, self.mode).improved(event.logs, event.memory):
@@ -109,8 +111,10 @@ class Checkpoint(Handler):
         event.scratch["saved"] = _position(event)
 
     def _pack(self, event: Event) -> tuple[contents.Packer, store.Manifest]:
-        packer, manifest = contents.pack(event.progress, event.snapshot(), event.setup.frozen)
-        return packer, manifest | {"best": event.memory.get("folder")} | event.describe()
+        packer, manifest = contents.pack(
+            run_of(event).progress, event.snapshot(), event.setup.frozen
+        )
+        return packer, manifest | {"best": event.memory.get("folder")} | run_of(event).describe()
 
     def _write(self, event: Event, packer: contents.Packer, manifest: store.Manifest) -> None:
         event.scratch["writer"].wait()
@@ -122,10 +126,10 @@ class Checkpoint(Handler):
 
 @dataclasses.dataclass(frozen=True)
 class PacedCheckpoint(Checkpoint):
-    """What `resume=` alone brings: it saves after an epoch, unless it has just saved.
+    """The handler that `resume=` adds. It saves after an epoch, unless it has just saved.
 
-    An epoch that it skips is held in memory, and written if the run then fails. For a large
-    state, that is not done while the last save goes on, as it would take another copy.
+    An epoch that it skips is held in memory, and written if the run then fails. A large state is
+    not held while the previous save is under way, as that would take a second copy.
     """
 
     every_seconds: float | None = dataclasses.field(default=600, kw_only=True)
@@ -154,11 +158,11 @@ def _is_time_to_save(event: Event) -> bool:
 
 
 def _position(event: Event) -> tuple[int, ...]:
-    progress = event.progress
+    progress = run_of(event).progress
     return event.step, event.epoch, progress.in_epoch, progress.stop_epoch, progress.finished
 
 
-def _run_of(folders: list[Path]) -> object:
+def _saved_run_id(folders: list[Path]) -> object:
     for folder in folders:
         with contextlib.suppress(store.Damaged):
             return store.read_manifest(folder)["run"]

@@ -1,5 +1,6 @@
 """Logs in CSV and JSON Lines files, which stay right when a run is resumed."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -8,7 +9,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from axonal.core.atomic import local
@@ -49,23 +50,21 @@ class _Log(Handler):
         event.scratch["names"] = ["event", "epoch", "step", *event.setup.log_names]
         header = self._header(event.scratch["names"]).encode()
         path = local(self.path)
-        try:
+        with reporting_failure(f"the log {os.fspath(self.path)}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            found = path.read_bytes() if path.is_file() else b""
-            kept = found[: event.memory.get("size")]
+            existing = path.read_bytes() if path.is_file() else b""
+            kept = existing[: event.memory.get("size")]
             if "size" in event.memory:
-                ours = zlib.crc32(kept) == event.memory["crc"]
+                is_this_run = zlib.crc32(kept) == event.memory["crc"]
             else:
-                ours = event.step > 0  # A run that `state=` continues.
-            if not (ours and kept.startswith(header)):
+                is_this_run = event.step > 0  # A run that `state=` continues.
+            if not (is_this_run and kept.startswith(header)):
                 kept = b""
-                if found != header and found:
+                if existing != header and existing:
                     path.rename(_unused(path))
             file = event.scratch["file"] = path.open("ab", buffering=0)
             if path.is_file():
                 file.truncate(len(kept))
-        except OSError as error:
-            raise self._failure(error) from None
         event.memory.update(size=len(kept), crc=zlib.crc32(kept))
         self._write(event, b"" if kept else header)
 
@@ -86,17 +85,12 @@ class _Log(Handler):
             self._write(event, self._row(event.scratch["names"], values).encode())
 
     def _write(self, event: Event, data: bytes) -> None:
-        try:
+        with reporting_failure(f"the log {os.fspath(self.path)}"):
             rest = data
             while rest:
                 rest = rest[event.scratch["file"].write(rest) :]
-        except OSError as error:
-            raise self._failure(error) from None
         memory = event.memory
         memory.update(size=memory["size"] + len(data), crc=zlib.crc32(data, memory["crc"]))
-
-    def _failure(self, error: OSError) -> ConfigError:
-        return ConfigError(f"cannot write the log {os.fspath(self.path)} ({brief(error)}).")
 
 
 class CSVLog(_Log):
@@ -122,6 +116,15 @@ class JSONLog(_Log):
 
     def _row(self, names: list[str], values: Logs) -> str:
         return json.dumps({name: _finite(values[name]) for name in names if name in values}) + "\n"
+
+
+@contextlib.contextmanager
+def reporting_failure(target: str) -> Iterator[None]:
+    """Turn an `OSError` into the error "cannot write <target>"."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {target} ({brief(error)}).") from None
 
 
 def _line(cells: Iterable[object]) -> str:

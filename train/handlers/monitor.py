@@ -64,8 +64,8 @@ class Monitor:
         """Whether the value in these logs is the best yet. `memory["waited"]` counts the others."""
         value = logs.get(self.name)
         if not isinstance(value, float):
-            found = "absent at this step" if value is None else "not a single number"
-            raise ConfigError(f"cannot monitor {self.name!r}, which is {found}.")
+            problem = "absent at this step" if value is None else "not a single number"
+            raise ConfigError(f"cannot monitor {self.name!r}, which is {problem}.")
         sign, best = memory["monitor"][1], memory["best"]
         better = math.isfinite(value) and (best is None or sign * (best - value) > self.min_delta)
         memory.update(best=value if better else best, waited=0 if better else memory["waited"] + 1)

@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.core.errors import ConfigError, warn
+from axonal.core.errors import ConfigError
 from axonal.core.guidance import guided
 from axonal.core.options import number, whole
 from axonal.core.report import printable
 from axonal.nn.precision import is_float
-from axonal.train.events.event import Event
+from axonal.train.events.event import Event, run_of
 from axonal.train.events.handler import Handler, Stage, check_periods, if_periodic
 from axonal.train.handlers.monitor import Mode, Monitor
 from axonal.train.progress import Memory
+from axonal.train.state import AnyWeights
 
 _AVERAGE = "average_"
 
@@ -37,24 +38,24 @@ class _Periodic(Handler):
             self._act(event)
 
 
-def _averager(monitor: str, event: Event) -> Memory | None:
-    """The memory of the `AverageWeights` whose average a log is of, if it is one of those."""
+def _averager_memory(monitor: str, event: Event) -> Memory | None:
+    """If the log scores an `AverageWeights` handler's average, that handler's memory."""
     if monitor in (f"{_AVERAGE}{name}" for name in event.setup.validation_names):
-        memories = event.progress.memories.values()
+        memories = run_of(event).progress.memories.values()
         for handler, memory in zip(event.setup.handlers, memories, strict=True):
             if isinstance(handler, AverageWeights) and handler.validate:
                 return memory
     return None
 
 
-def _average(memory: Memory, event: Event) -> Any:
+def _average(memory: Memory, event: Event) -> AnyWeights:
     """The average in the dtypes of the weights, which stand in for it before the first sample."""
     weights = event.weights
-    return jax.tree.map(_like, memory["average"], weights) if "average" in memory else weights
+    return jax.tree.map(_cast_like, memory["average"], weights) if "average" in memory else weights
 
 
-def _warn_of_rivals(handler: Handler, event: Event) -> None:
-    """Several handlers may choose the final weights, but only the last one's stay."""
+def _refuse_rivals(handler: Handler, event: Event) -> None:
+    """Only one handler can choose the final weights."""
     choosers = [
         other
         for other in event.setup.handlers
@@ -62,14 +63,14 @@ def _warn_of_rivals(handler: Handler, event: Event) -> None:
         or (isinstance(other, EarlyStopping) and other.restore_best)
     ]
     # EarlyStopping on a log of the average chooses among averages, so those two agree.
-    if any(_averager(getattr(c, "monitor", ""), event) is not None for c in choosers):
+    if any(_averager_memory(getattr(c, "monitor", ""), event) is not None for c in choosers):
         choosers = [other for other in choosers if not getattr(other, "validate", False)]
     if len(choosers) > 1 and choosers[-1] is handler:
         names = [type(other).__name__ for other in choosers]
-        warn(
-            f"{' and '.join(names)} each choose the run's final weights, and only those of the "
-            f"last, {names[-1]}, are kept.\nPass restore_best=False to EarlyStopping to let it "
-            "only stop the run, or leave one of them out."
+        raise ConfigError(
+            f"{' and '.join(names)} would each choose the run's final weights.\nPass "
+            "restore_best=False to EarlyStopping to let it only stop the run. For the best "
+            "average, let it follow 'average_val_loss', with AverageWeights(validate=True)."
         )
 
 
@@ -111,38 +112,37 @@ class EarlyStopping(_Periodic):
 
     def on_run_start(self, event: Event) -> None:
         Monitor(self.monitor, self.mode).start(event, self.every_steps)
-        _warn_of_rivals(self, event)
+        _refuse_rivals(self, event)
 
     def _act(self, event: Event) -> None:
         memory = event.memory
         if Monitor(self.monitor, self.mode, self.min_delta).improved(event.logs, event.memory):
-            memory["weights"] = self._judged(event) if self.restore_best else None
+            memory["weights"] = self._monitored_weights(event) if self.restore_best else None
             memory.update(epoch=event.epoch + event.in_epoch, step=event.step)
         elif memory["waited"] >= self.patience:
             memory["stopped"] = True
             event.stop_run()
 
-    def _judged(self, event: Event) -> Any:
-        """The weights that the monitored log is of."""
-        averager = _averager(self.monitor, event)
+    def _monitored_weights(self, event: Event) -> AnyWeights:
+        averager = _averager_memory(self.monitor, event)
         return event.weights if averager is None else _average(averager, event)
 
     def on_run_end(self, event: Event) -> None:
-        memory, said = event.memory, []
+        memory, notes = event.memory, []
         unit = "step" if self.every_steps else "epoch"
         if memory.get("stopped"):
             now, waited = getattr(event, unit), memory["waited"]
             checks = f"{waited} {'check' if self.every_steps else 'epoch'}{'s' * (waited != 1)}"
-            said.append(f"Stopped early at {unit} {now}: no better {self.monitor} in {checks}.")
+            notes.append(f"Stopped early at {unit} {now}: no better {self.monitor} in {checks}.")
         if self.restore_best and memory.get("weights") is not None:
             # A checkpoint of the first release does not say when the best was.
-            step = memory.get("step") if _averager(self.monitor, event) is None else None
+            step = memory.get("step") if _averager_memory(self.monitor, event) is None else None
             event.keep_weights(memory["weights"], epoch=memory.get("epoch"), step=step)
             best = f"weights of {unit} {memory[unit]}" if unit in memory else "best weights"
             if memory.get("step") != event.step and memory["best"] is not None:
-                said.append(f"Kept the {best}, with {self.monitor} {memory['best']:.4g}.")
-        if said and event.setup.shows_progress:
-            print(printable(" ".join(said)), flush=True)
+                notes.append(f"Kept the {best}, with {self.monitor} {memory['best']:.4g}.")
+        if notes and event.setup.shows_progress:
+            print(printable(" ".join(notes)), flush=True)
 
 
 @guided
@@ -195,9 +195,8 @@ class ReduceOnPlateau(_Periodic):
     def _act(self, event: Event) -> None:
         scale = event.lr_scale
         event.log(lr_scale=scale)
-        improved = Monitor(self.monitor, self.mode, self.min_delta).improved(
-            event.logs, event.memory
-        )
+        monitor = Monitor(self.monitor, self.mode, self.min_delta)
+        improved = monitor.improved(event.logs, event.memory)
         if not improved and event.memory["waited"] >= self.patience and scale > self.min_scale:
             event.memory["waited"] = -self.cooldown
             state = event.state
@@ -213,9 +212,9 @@ class TimeLimit(Handler):
     """Ends this call of `fit` after so many seconds, or a `timedelta`. Resuming trains on."""
 
     def __init__(self, seconds: float | datetime.timedelta) -> None:
-        self.seconds = (
-            seconds.total_seconds() if isinstance(seconds, datetime.timedelta) else seconds
-        )
+        if isinstance(seconds, datetime.timedelta):
+            seconds = seconds.total_seconds()
+        self.seconds = seconds
         number("seconds", self.seconds, 0)
         self.every_seconds = min(1.0, self.seconds / 20)
 
@@ -287,7 +286,7 @@ class AverageWeights(_Periodic):
     def on_run_start(self, event: Event) -> None:
         if self.validate and not event.setup.has_validation:
             raise ConfigError("AverageWeights(validate=True) needs data. Pass validation= to fit.")
-        _warn_of_rivals(self, event)
+        _refuse_rivals(self, event)
 
     def on_epoch_end(self, event: Event) -> None:
         super().on_epoch_end(event)
@@ -322,5 +321,5 @@ def _blend(average: Any, weights: Any, share: Any, frozen: frozenset[tuple[str, 
     return jax.tree.map_with_path(leaf, average, weights)
 
 
-def _like(average: Any, latest: Any) -> Any:
+def _cast_like(average: Any, latest: Any) -> Any:
     return average.astype(latest.dtype) if is_float(latest.dtype) else latest

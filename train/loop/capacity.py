@@ -7,25 +7,27 @@ import numpy as np
 
 from axonal.nn.host_arrays import HostArray
 
-_LEAST_ROWS, _LEAST_BYTES, _DOUBLING_BYTES = 1 << 17, 8 << 20, 256 << 20
-_LEAST_IDS, _MOST_IDS, _LEAST_STEPS = 1 << 16, 1 << 20, 64
+_LEAST_ROWS, _LEAST_BYTES = 1 << 17, 8 << 20
+_DOUBLING_BYTES = 256 << 20
+_LEAST_IDS, _MOST_IDS = 1 << 16, 1 << 20
+_LEAST_STEPS = 64
 
 
 def rounded(count: int, doubling: int) -> int:
-    """The next power of two or, for a count beyond `doubling`, the next eighth of one."""
+    """Round up to a power of two. Above `doubling`, use eight sizes between two powers."""
     power = 1 << max(count - 1, 0).bit_length()
     step = power if count <= doubling else max(1, power // 16)
     return -(-count // step) * step
 
 
 def data_rows(array: HostArray, dtype: np.dtype[Any]) -> int:
-    """The rows to keep for a dataset's array. No batch reads the spare ones."""
+    """The rows to allocate for a dataset's array. No batch reads the spare ones."""
     row = max(1, math.prod(array.shape[1:]) * dtype.itemsize)
     return max(min(_LEAST_ROWS, _LEAST_BYTES // row), rounded(len(array), _DOUBLING_BYTES // row))
 
 
 def batch_rows(size: int, examples: int) -> int:
-    """The rows of a padded batch. They are fewer than its `size` only for fewer examples."""
+    """The rows of a padded batch: its `size`, or fewer if the dataset is smaller than that."""
     return min(size, rounded(examples, 128))
 
 

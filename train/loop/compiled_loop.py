@@ -1,6 +1,7 @@
 """A compiled device loop as the host uses it: sending steps, and receiving how they went."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -22,8 +23,8 @@ Carried: TypeAlias = TrainState | AnyWeights
 """What a loop works on: the state in training, and the weights in evaluation."""
 
 
-class Sent(NamedTuple):
-    """A call that the device may still be working on."""
+class PendingCall(NamedTuple):
+    """A call that the device may still be working on. `status` is as in `DeviceLoops.loop`."""
 
     state: Carried
     totals: Totals
@@ -32,7 +33,7 @@ class Sent(NamedTuple):
     began: float
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     """The result of a call. If a step was not healthy, `stop` follows it and the rest is void."""
 
     state: Carried
@@ -48,17 +49,22 @@ class CompiledLoop:
     Attributes:
         function: Runs all of a call's steps if it `loops`, and otherwise one.
         block: Runs `BLOCK_STEPS` of them.
-        watches: Whether the host looks for a failure between single steps.
-        numbers: Those of the program, for which the functions serve equal programs too.
+        checks_each_step: Whether the host looks for a failure between single steps.
+        numbers: The optimizer's constants. As arguments, they let other programs share the code.
     """
 
     function: Callable[..., Any]
     empty_totals: Callable[[], Totals]
     loops: bool = True
     block: Callable[..., Any] | None = None
-    watches: bool = False
+    checks_each_step: bool = False
     numbers: OptimizerConstants = ()
     steps_per_call: int = 1
+
+    @functools.cached_property
+    def parts(self) -> set[str]:
+        """The keys of its totals."""
+        return set(self.empty_totals())
 
     def steps_in(self, seconds: float) -> int:
         """About how many steps take this long."""
@@ -66,38 +72,38 @@ class CompiledLoop:
 
     def __call__(
         self, state: Carried, totals: Totals | None, chunk: Chunk, start: int, stop: int
-    ) -> Outcome:
+    ) -> CallResult:
         """Run the chunk's batches from `start` to `stop`. In training, this consumes the state."""
         return self.receive(self.send(state, totals, chunk, start, stop))
 
     def send(
         self, state: Carried, totals: Totals | None, chunk: Chunk, start: int, stop: int
-    ) -> Sent:
+    ) -> PendingCall:
         """Begin a call, without waiting for it."""
         began = time.perf_counter()
-        totals = totals or self.empty_totals()
+        if not (totals and totals.keys() >= self.parts):
+            totals = self.empty_totals() | (totals or {})  # A checkpoint may hold only the sums.
         status: Any = np.array([start, stop, True], np.int32)
         functions = [self.function] * (1 if self.loops else stop - start)
         if self.block:
             blocks, rest = divmod(stop - start, BLOCK_STEPS)
             functions = [self.block] * blocks + [self.function] * rest
         for function in functions:
-            before = status
-            data = chunk.arrays, chunk.ids, chunk.rows
-            new, totals, status = function(self.numbers, state, totals, data, status)
-            state = state if new is None else new
+            previous_status = status
+            new_state, totals, status = function(self.numbers, state, totals, chunk.data, status)
+            state = state if new_state is None else new_state
             # Read the previous step's status, not this one's, so that the device stays busy.
-            if self.watches and not np.asarray(before)[2]:
+            if self.checks_each_step and not np.asarray(previous_status)[2]:
                 break
-        return Sent(state, totals, status, start, began)
+        return PendingCall(state, totals, status, start, began)
 
-    def receive(self, sent: Sent) -> Outcome:
+    def receive(self, pending: PendingCall) -> CallResult:
         """Wait for a call, and choose the length of the next ones by its time."""
-        stop, _, healthy = np.asarray(sent.status).tolist()
-        seconds = time.perf_counter() - sent.began
+        stop, _, healthy = np.asarray(pending.status).tolist()
+        seconds = time.perf_counter() - pending.began
         # The fixed cost of a call makes a short call's steps look slow. So the next call gets
         # fewer steps only if this one really took too long.
-        steps = max(1, int(CALL_SECONDS / seconds * max(stop - sent.start, 1)))
+        steps = max(1, int(CALL_SECONDS / seconds * max(stop - pending.start, 1)))
         if steps > self.steps_per_call or seconds > CALL_SECONDS:
             self.steps_per_call = steps
-        return Outcome(sent.state, sent.totals, stop, bool(healthy))
+        return CallResult(pending.state, pending.totals, stop, bool(healthy))

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from axonal.data import Batch
+from axonal.data.batch import count
 from axonal.identity.code import Code
 from axonal.identity.facts import describe
 from axonal.nn.execution import marks, sharing
 from axonal.nn.execution.xla import slow_in_loops
 from axonal.train import totals as sums
 from axonal.train.loop.compiled_loop import BLOCK_STEPS, Carried, CompiledLoop
-from axonal.train.loop.feed import Chunk
+from axonal.train.loop.feed import Chunk, ChunkData
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import Augmentations, augment, describe_all
@@ -30,19 +31,17 @@ from axonal.train.totals import Statistics, Totals
 _SMALL_STEP = 1 << 27
 
 P = TypeVar("P", bound=Program, covariant=True)
-Data = tuple[Batch, Array, Array | None]
-"""A chunk's `arrays`, `ids` and `rows`."""
 _Stepped = tuple[TrainState | None, Statistics, Array]
 """The next state in training, the batch's statistics, and whether the step was healthy."""
-_Step = Callable[[OptimizerConstants, Carried, Data, Array], _Stepped]
+_Step = Callable[[OptimizerConstants, Carried, ChunkData, Array], _Stepped]
 _Carry = tuple[Array, Array, TrainState | None, Totals]
 """The next batch, whether all steps were healthy, the state in training, and the totals."""
 
 
-class Body(NamedTuple):
-    """One turn of a loop, with the shapes of its statistics and its trace."""
+class LoopBody(NamedTuple):
+    """A loop's step on the batch of some index, with its statistics' shapes and its jaxpr."""
 
-    once: _Step
+    step: _Step
     statistics: Statistics
     jaxpr: Jaxpr
 
@@ -71,22 +70,21 @@ class DeviceLoops:
 
     def compiled(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> CompiledLoop:
         """The loop for this chunk, validated and compiled if it is the first of its form."""
-        data = chunk.arrays, chunk.ids, chunk.rows
-        key = form_of((state, data)), chunk.gather, chunk.augmentations, eager
+        key = form_of((state, chunk.data)), chunk.gather, chunk.augmentations, eager
         if key not in self._batches:
             self._batches[key] = jax.eval_shape(
-                lambda state, *data: self.batch(state, chunk.holding(*data), 0)[0], state, *data
+                lambda state, data: self.batch(state, chunk.holding(*data), 0)[0], state, chunk.data
             )
         self.latest = self._batches[key]
         if key not in self._compiled:
-            common = None if eager else self.key(chunk, CompiledLoop, key[0])
-            loop = sharing.shared(common, lambda: self._build(state, chunk, eager))
+            shared_key = None if eager else self.key(chunk, CompiledLoop, key[0])
+            loop = sharing.shared(shared_key, lambda: self._build(state, chunk, eager))
             self._compiled[key] = dataclasses.replace(loop, numbers=self.numbers)
         return self._compiled[key]
 
     @property
     def numbers(self) -> OptimizerConstants:
-        """What a compiled loop needs of its program."""
+        """The optimizer's constants, which a compiled loop takes as an argument."""
         return self._program.numbers if self._trains else ()
 
     def key(self, chunk: Chunk, *more: Hashable) -> sharing.Key | None:
@@ -108,13 +106,13 @@ class DeviceLoops:
             batch = augment(key, self._program.widen(batch), chunk.augmentations)
         return batch, real
 
-    def body(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> Body:
+    def body(self, state: Carried, chunk: Chunk, *, eager: bool = False) -> LoopBody:
         """The step on one batch of such a chunk, traced and proved to keep the state's form."""
         program = self._program
 
         # Jitted, so that the step is traced once for both the check below and the loop.
         @partial(jax.jit, inline=True)
-        def step(
+        def on_batch(
             numbers: OptimizerConstants, state: Carried, batch: Batch, real: Array | None
         ) -> _Stepped:
             if not self._trains:
@@ -124,35 +122,36 @@ class DeviceLoops:
         # The compiled loop is kept, and must not keep this chunk's data alive.
         empty = chunk.holding(None, None, None)
 
-        def once(numbers: OptimizerConstants, state: Carried, data: Data, index: Array) -> _Stepped:
-            done: _Stepped = step(numbers, state, *self.batch(state, empty.holding(*data), index))
-            return done
+        def step(
+            numbers: OptimizerConstants, state: Carried, data: ChunkData, index: Array
+        ) -> _Stepped:
+            batch, real = self.batch(state, empty.holding(*data), index)
+            return cast(_Stepped, on_batch(numbers, state, batch, real))
 
-        data = chunk.arrays, chunk.ids, chunk.rows
-        traced = jax.jit(once).trace(self.numbers, state, data, np.int32(0))
+        traced = jax.jit(step).trace(self.numbers, state, chunk.data, np.int32(0))
         after, statistics, _ = traced.out_info
         if self._trains:
             dtype_proof.check_fixed_point(state, after)
-        return Body(once, statistics, traced.jaxpr.jaxpr)
+        return LoopBody(step, statistics, traced.jaxpr.jaxpr)
 
     def _build(self, state: Carried, chunk: Chunk, eager: bool) -> CompiledLoop:
-        once, statistics, jaxpr = self.body(state, chunk, eager=eager)
+        step, statistics, jaxpr = self.body(state, chunk, eager=eager)
         placement = self._program.placement
-        empty_totals = partial(
-            placement.place, sums.zeros(statistics, self._program.precision.full)
-        )
+        zeros = sums.zeros(statistics, self._program.precision.full, rows=count(chunk.arrays))
+        empty_totals = partial(placement.place, zeros)
         if eager:
-            return CompiledLoop(jax.disable_jit()(partial(self.loop, once, None)), empty_totals)
+            return CompiledLoop(jax.disable_jit()(partial(self.loop, step, None)), empty_totals)
 
         def of_length(steps: int | None) -> jax.stages.Compiled:
-            jitted = jax.jit(partial(self.loop, once, steps), donate_argnums=(1,) * self._trains)
-            data, status = (chunk.arrays, chunk.ids, chunk.rows), np.zeros(3, np.int32)
-            traced = jitted.trace(self.numbers, state, empty_totals(), data, status)
+            jitted = jax.jit(partial(self.loop, step, steps), donate_argnums=(1,) * self._trains)
+            status = np.zeros(3, np.int32)
+            traced = jitted.trace(self.numbers, state, empty_totals(), chunk.data, status)
             return placement.compile(traced, jaxpr)
 
         if not placement.runs_ahead:
             loops = not slow_in_loops(jaxpr)
-            return CompiledLoop(of_length(None if loops else 1), empty_totals, loops, watches=True)
+            function = of_length(None if loops else 1)
+            return CompiledLoop(function, empty_totals, loops, checks_each_step=True)
         small = len(chunk.ids) >= BLOCK_STEPS and marks.values_made(jaxpr) < _SMALL_STEP
         # Two programs may round differently, and timing decides which of them runs a step.
         block = of_length(BLOCK_STEPS) if small and not placement.deterministic else None
@@ -160,58 +159,57 @@ class DeviceLoops:
 
     def loop(
         self,
-        once: _Step,
+        step: _Step,
         steps: int | None,
         numbers: OptimizerConstants,
         state: Carried,
         totals: Totals,
-        data: Data,
+        data: ChunkData,
         status: Array,
     ) -> tuple[TrainState | None, Totals, Array]:
-        """`status` is the first batch to run, the one to stop at, and whether all is healthy.
+        """Within a trace: run a chunk's batches. Gives the new state, totals and status.
 
-        A known number of `steps` go on after a failure, but the flag stays, and so does the index.
+        `status` is int32 `(3,)`: the next batch, the one to stop at, and whether all is healthy.
+        A fixed number of `steps` runs on after a failure, but the status no longer changes.
         """
-        start, stop, sound = status
+        start, stop, all_healthy = status
         placement = self._program.placement
 
         def body(carry: _Carry) -> _Carry:
-            index, sound, current, totals = carry
-            new, statistics, healthy = once(
+            index, all_healthy, current, totals = carry
+            new_state, statistics, healthy = step(
                 numbers, current if self._trains else state, data, index
             )
             totals = sums.add(totals, statistics, index)
-            return index + sound, sound & healthy, placement.keep(new), totals
+            return (index + all_healthy, all_healthy & healthy, placement.keep(new_state), totals)
 
-        first = start, sound > 0, state if self._trains else None, totals
+        first = start, all_healthy > 0, state if self._trains else None, totals
         if steps is None:
             last = jax.lax.while_loop(lambda carry: (carry[0] < stop) & carry[1], body, first)
+        elif steps > 1:
+            last = jax.lax.fori_loop(0, steps, lambda _, carry: body(carry), first)
         else:
-            last = (
-                jax.lax.fori_loop(0, steps, lambda _, c: body(c), first)
-                if steps > 1
-                else body(first)
-            )
-        index, healthy, new, totals = last
-        if new is not None:
+            last = body(first)
+        index, healthy, new_state, totals = last
+        if new_state is not None:
             # A bad gradient shows in the next step's loss, so only the last step's can be missed.
-            healthy &= self._program.is_sound(new)
+            healthy &= self._program.is_sound(new_state)
         status = jnp.stack([index, stop, healthy.astype(jnp.int32)])
-        return placement.keep(new), *placement.whole((totals, status))
+        return placement.keep(new_state), *placement.whole((totals, status))
 
 
 class Runner(Generic[P]):
     """A program with the loops that have been compiled for it, which outlast a call of `fit`.
 
     Attributes:
-        kept: The loops of studies, which live as long as their trainer too.
+        study_loops: The loops of `search`, which also live as long as their trainer.
     """
 
     def __init__(self, program: P) -> None:
         self.program = program
         self.training = DeviceLoops(program, trains=True)
         self.evaluation = DeviceLoops(program, trains=False)
-        self.kept: dict[Hashable, Any] = {}
+        self.study_loops: dict[Hashable, Any] = {}
         self._code: dict[str, list[Code]] = {}
 
     def refresh(self, augmentations: Augmentations | None = None) -> None:
@@ -227,5 +225,5 @@ class Runner(Generic[P]):
         if any(self._code.get(name, now) != now for name, now in code.items()):
             self.training = DeviceLoops(self.program, trains=True)
             self.evaluation = DeviceLoops(self.program, trains=False)
-            self.kept = {}
+            self.study_loops = {}
         self._code |= code

@@ -1,7 +1,6 @@
 """The check of each host batch, in the shapes that the step will see."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,20 +8,19 @@ import numpy as np
 
 from axonal.core.errors import DataError, ShapeError
 from axonal.data import Batch
+from axonal.nn.host_arrays import Locate
 from axonal.train.objective.batch_check import Where, narrowed
-from axonal.train.step.augmentation import augment
+from axonal.train.step.augmentation import Augmentations, with_fixed_key
 from axonal.train.step.program import Program
 
 
-class Entry:
+class BatchValidator:
     """Checks batches for a program: as they are or, if augmentation changes shapes, after it."""
 
-    def __init__(self, program: Program, augmentations: tuple[Callable[..., Any], ...]) -> None:
+    def __init__(self, program: Program, augmentations: Augmentations) -> None:
         self._program, self._augmentations = program, augmentations
-        self._augment = jax.jit(
-            lambda batch: augment(jax.random.key(0), program.widen(batch), augmentations)
-        )
-        self._reshapes = functools.cache(self._trace)
+        self._augment = jax.jit(functools.partial(with_fixed_key, program, augmentations))
+        self._reshapes = functools.cache(self._trace_reshapes)
 
     def check(self, batch: Batch, where: Where) -> Batch:
         """Check a batch, and narrow its arrays to the dtypes in which they enter the device."""
@@ -50,7 +48,7 @@ class Entry:
         leaves, structure = jax.tree.flatten(batch)
         return self._reshapes(structure, tuple((x.shape[1:], x.dtype) for x in leaves))
 
-    def _trace(self, structure: Any, rows: tuple[Any, ...]) -> bool:
+    def _trace_reshapes(self, structure: Any, rows: tuple[Any, ...]) -> bool:
         with self._program.precision.scope():
             canonical = jax.dtypes.canonicalize_dtype
             specs = [jax.ShapeDtypeStruct((1, *shape), canonical(dtype)) for shape, dtype in rows]
@@ -58,6 +56,6 @@ class Entry:
         return [x.shape for x in jax.tree.leaves(after)] != [x.shape for x in specs]
 
 
-def _whole_row(locate: Callable[[tuple[int, ...]], str]) -> Callable[[tuple[int, ...]], str]:
+def _whole_row(locate: Locate) -> Locate:
     """Positions within an augmented example are not those of the data."""
     return lambda index: locate(index[:1])

@@ -12,25 +12,22 @@ from axonal.train.step.program import Program
 from axonal.train.totals import Logs, Statistics, Totals
 
 
-def read_logs(program: Program, totals: Totals) -> Logs:
+def read_logs(program: Program, statistics: Statistics) -> Logs:
     """The logs so far: floats, or nested lists for a metric such as the confusion matrix."""
-    return _logs(program, sums.read(totals))
-
-
-def final_logs(program: Program, statistics: Statistics, told: set[str]) -> Logs:
-    """The logs of a whole pass. Those that may be far off get a warning, unless already `told`."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        doubts = program.doubts(statistics)
-    for name in doubts.keys() - told:
-        told.add(name)
-        warn(f"{name!r} {doubts[name]}")
-    return _logs(program, statistics)
-
-
-def _logs(program: Program, statistics: Statistics) -> Logs:
     with np.errstate(divide="ignore", invalid="ignore"):
         logs = program.logs(statistics)
     return {name: np.asarray(value, np.float64).tolist() for name, value in logs.items()}
+
+
+def final_logs(program: Program, statistics: Statistics, warned: set[str]) -> Logs:
+    """A whole pass's logs. One that may be far off is NaN, with a warning if not in `warned`."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        doubts = program.doubts(statistics)
+    for name in doubts.keys() - warned:
+        warned.add(name)
+        warn(f"{name!r} {doubts[name]}")
+    logs = read_logs(program, statistics)
+    return logs | {name: np.full(np.shape(logs[name]), np.nan).tolist() for name in doubts}
 
 
 def evaluate(
@@ -39,7 +36,7 @@ def evaluate(
     feed: Feed,
     *,
     eager: bool = False,
-    told: set[str] | None = None,
+    warned: set[str] | None = None,
 ) -> Logs:
     """The loss and metrics of weights that are on the devices, inside the policy's scope."""
     program, loops = runner.program, runner.evaluation
@@ -57,15 +54,15 @@ def evaluate(
             room = sums.room(totals) or chunk.stop
             while start < chunk.stop:
                 steps = program.placement.hosts.least(loop.steps_per_call)
-                first, place = start, start % room
-                stop = min(chunk.stop, start + steps, start - place + room)
+                first, slot = start, start % room
+                stop = min(chunk.stop, start + steps, start - slot + room)
                 _, totals, start, healthy = loop(weights, totals, chunk, start, stop)
                 if not healthy:
                     # Op by op, the condition that failed raises its own error.
                     batch = loops.batch(weights, chunk, start - 1)
                     program.measure(*program.placement.release((weights, *batch)))
                     raise DataError(f"batch {start - 1} is not valid for this model.")
-                collected.add(totals.get("samples", {}), place, place + stop - first)
+                collected.add(totals.get("samples", {}), slot, slot + stop - first)
             totals.pop("samples", None)
     statistics = collected.joined(sums.read(totals))
-    return final_logs(program, statistics, set() if told is None else told)
+    return final_logs(program, statistics, set() if warned is None else warned)

@@ -1,7 +1,7 @@
 """Feeds: a dataset's batches, checked and on the device, in chunks of many steps."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
@@ -13,22 +13,26 @@ from axonal.core.errors import DataError
 from axonal.data import Batch, Dataset
 from axonal.data.augment.augmentation import OverBatch
 from axonal.data.batch import checksum, count, portion, row_bytes, take
-from axonal.data.dataset import Batches, Resident
+from axonal.data.dataset import pipeline
 from axonal.data.prefetch import prefetch
+from axonal.data.source import Batches, Resident
 from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
 from axonal.train.loop import capacity
-from axonal.train.loop.entry import Entry
+from axonal.train.loop.entry import BatchValidator
 from axonal.train.loop.resident_data import ResidentData
-from axonal.train.loop.stack import Stack
+from axonal.train.loop.stack import BatchStack
 from axonal.train.loop.stream_log import StreamLog
 from axonal.train.objective.batch_check import Where, by_row
-from axonal.train.step import augmentation
+from axonal.train.step import augmentation, made_targets
 from axonal.train.step.program import Program
 
 # From this many rows on, the next epoch's order is drawn in the background.
 _LONG_SHUFFLE = 1 << 15
+
+Gather = Callable[[Batch, Any], Batch]
+ChunkData = tuple[Batch, jax.Array, jax.Array | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,20 +40,26 @@ class Chunk:
     """Consecutive batches of one shape. Batch `i` is `gather(arrays, ids[i])`.
 
     Attributes:
-        rows: The real rows of each batch, if some may be padded.
+        ids: `(batches, batch size)` for data in memory, and `(batches,)` for a stream.
+        rows: The real rows of each batch, `(batches,)`, if some may be padded.
         start: The first batch to run.
         stop: One past the last.
         own_bytes: The memory that only this chunk holds.
     """
 
     arrays: Batch
-    gather: Callable[[Batch, Any], Batch]
+    gather: Gather
     ids: jax.Array
     rows: jax.Array | None
     start: int
     stop: int
-    augmentations: tuple[Callable[..., Any], ...]
+    augmentations: augmentation.Augmentations
     own_bytes: int
+
+    @property
+    def data(self) -> ChunkData:
+        """What a compiled loop takes as an argument."""
+        return self.arrays, self.ids, self.rows
 
     def holding(self, arrays: Any, ids: Any, rows: Any) -> "Chunk":
         """A chunk of this form with other data."""
@@ -64,7 +74,7 @@ class Feed:
 
     Attributes:
         arrays: What is on the device, unless the dataset is streamed.
-        log: What the user's code has yielded, if a run that goes on may need to check it.
+        log: Hashes of what the user's code has yielded, if a resumed run may need to check them.
     """
 
     def __init__(
@@ -75,29 +85,36 @@ class Feed:
         trains: bool,
         placed: ResidentData | None = None,
         for_checkpoints: bool = False,
+        makers: augmentation.Augmentations = (),
+        check_sample: Callable[[Batch], None] | None = None,
     ) -> None:
-        """`placed` has what other feeds keep on the device, such as the other part of a split."""
-        dataset.batches().close()  # Refuses a dataset that is not batched.
+        """Check and place the data, if it is in memory.
+
+        Args:
+            placed: What other feeds keep on the device, such as the other part of a split.
+            makers: For evaluation, the augmentations that make the target.
+            check_sample: A further check of the first batch, once its values have passed.
+        """
+        self._check_sample = check_sample
+        self._make_targets = made_targets.applying(makers, program) if makers else None
         self.dataset, self._program, self._trains = dataset, program, trains
         self._augmentations = augmentation.settled(dataset, program) if trains else ()
         # An augmentation of a batch would take padding for examples.
         mixes_rows = any(isinstance(fn, OverBatch) for fn in self._augmentations)
         self._pads = program.pads("training" if trains else "inference") and not mixes_rows
-        is_logged = dataset.host_code if for_checkpoints else trains and dataset.makes_batches
+        self._pipeline = pipeline(dataset)
+        is_logged = (
+            self._pipeline.host_code if for_checkpoints else trains and self._pipeline.is_loader
+        )
         self.log = StreamLog(dataset, for_checkpoints=for_checkpoints) if is_logged else None
-        self._passes = 0
+        self._epochs_compared = 0
         self.arrays: Batch | None = None
-        self._orders: dict[int, Future[HostArray]] = {}
-        self._entry = Entry(program, augmentation.before_mixing(self._augmentations))
-        self._first_rows = ""
-        program.check_meaning(dataset, trains=trains)
-        self.resident, self._share = dataset.resident(), program.placement.hosts.share
-        if self._share:
-            host_batches.require_same(
-                program.placement.hosts, {"batches": dataset.steps, **dataset.signature()}
-            )
+        self._next_order: dict[int, Future[HostArray]] = {}
+        self._validator = BatchValidator(program, augmentation.before_mixing(self._augmentations))
+        self._first_checksum = ""
+        self.resident = None if makers else self._pipeline.resident()
+        self._share = program.placement.hosts.share
         if self.resident and self._share:
-            host_batches.warn_unless_same(program.placement.hosts, dataset.checksum())
             ids = self.resident.ids[portion(len(self.resident.ids), self._share)]
             for batch, where in self._blocks(dataclasses.replace(self.resident, ids=ids)):
                 self._check(batch, where)
@@ -118,39 +135,41 @@ class Feed:
             batches = (batch for batch in self._checked(0, 0, None, narrow=False) if count(batch))
         else:
             batches = (batch for batch, _ in self._blocks(self.resident))
-        return map(self._entry.as_seen, batches)
+        return map(self._validator.as_seen, batches)
 
     def epoch(self, epoch: int, start: int) -> AbstractContextManager[Iterator[Chunk]]:
         """The chunks of an epoch, from batch `start` on."""
         if self.resident and self.arrays:
-            return self._ordered(self.resident, epoch, start)
+            return self._in_memory(self.resident, epoch, start)
         if self._share:
-            return self._joined(epoch, start)
+            return self._across_hosts(epoch, start)
         return prefetch(self._stacked(epoch, start), 1)
 
     @contextmanager
-    def _ordered(self, resident: Resident, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
-        ready, self._orders = self._orders.get(epoch), {}
+    def _in_memory(self, resident: Resident, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
+        ready, self._next_order = self._next_order.get(epoch), {}
         order = ready.result() if ready else resident.order(epoch)
         # For a small model, shuffling takes nearly as long as training, so it overlaps with it.
         with ThreadPoolExecutor(1, "axonal-shuffle") as pool:
             if self._trains and len(order) >= _LONG_SHUFFLE:
-                self._orders[epoch + 1] = pool.submit(resident.order, epoch + 1)
-            yield self._gathered(order, start)
+                self._next_order[epoch + 1] = pool.submit(resident.order, epoch + 1)
+            yield self._id_chunks(order, start)
 
     @contextmanager
-    def _joined(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
+    def _across_hosts(self, epoch: int, start: int) -> Iterator[Iterator[Chunk]]:
         # Only reading runs in the background: collectives must come from one thread, in one order.
         with prefetch(host_batches.grouped(self._checked(epoch, start, self.log)), 1) as groups:
             stacks = host_batches.joined(groups, self._program.placement, start)
 
             def chunks() -> Iterator[Chunk]:
                 for arrays, join, steps in stacks:
-                    # The first two epochs tell: a loader's seed may be shared for one only.
-                    if self._passes < 2 and self.dataset.makes_batches and self._first_rows:
-                        hosts, rows = self._program.placement.hosts, self._first_rows
-                        self._passes += 1 if host_batches.warn_unless_same(hosts, rows) else 2
-                        self._first_rows = ""
+                    # Compare two epochs: the hosts may share a loader's seed in the first alone.
+                    is_due = self._epochs_compared < 2 and self._pipeline.is_loader
+                    if is_due and self._first_checksum and not self._pipeline.source.is_iid:
+                        hosts = self._program.placement.hosts
+                        host_batches.require_same_rows(hosts, self._first_checksum)
+                        self._epochs_compared += 1
+                        self._first_checksum = ""
                     yield self._chunk(arrays, join, None, steps)
 
             yield chunks()
@@ -169,23 +188,20 @@ class Feed:
             start, size = start + size, max(size, (1 << 20) // row_bytes(batch))
 
     def _check(self, batch: Batch, where: Where) -> Batch:
-        checked = self._entry.check(batch, where)
+        checked = self._validator.check(batch, where)
         augmentation.check_labels(checked, self._augmentations, where)
+        if self._check_sample:
+            self._check_sample(checked)
+            self._check_sample = None
         return checked
 
     def _check_all(self, resident: Resident) -> Batch:
         """Check every example, and give a batch in the dtypes in which they enter."""
         for batch, where in self._blocks(resident):
             checked = self._check(batch, where)
-
-        weight, y = resident.arrays.weight, resident.arrays.y
-        # An output that a dict of weights leaves out has weight 1.
-        covers = not isinstance(weight, Mapping) or len(weight) >= len(jax.tree.leaves(y))
-        if weight is not None and covers and not any(map(np.any, jax.tree.leaves(weight))):
-            raise DataError("every weight is 0, so no row counts. Give some rows a weight above 0.")
         return checked
 
-    def _gathered(self, order: HostArray, start: int) -> Iterator[Chunk]:
+    def _id_chunks(self, order: HostArray, start: int) -> Iterator[Chunk]:
         for ids, rows in self.batched(order):
             room = capacity.chunk_steps(ids.shape[1])
             for first in range(start - start % room, len(ids), room) if start < len(ids) else ():
@@ -199,19 +215,19 @@ class Feed:
         """The first of these batches of data in memory, as a chunk whose ids are on the host."""
         assert self.resident
         assert self.arrays
-        held = jax.tree.map(lambda array: capacity.padded(array[:room], room), (ids, rows))
-        stop, gather = min(room, len(ids)), self.resident.gather
-        return Chunk(
-            self.arrays, gather, held[0], held[1], 0, stop, self._augmentations, held[0].nbytes
+        padded: tuple[Any, Any] = jax.tree.map(
+            lambda x: capacity.padded(x[:room], room), (ids, rows)
         )
+        stop, gather = min(room, len(ids)), self.resident.gather
+        return Chunk(self.arrays, gather, *padded, 0, stop, self._augmentations, padded[0].nbytes)
 
     def batched(self, order: HostArray) -> list[tuple[HostArray, HostArray | None]]:
-        """An epoch's ids as `(batches, rows)`, with the real rows of each if some may be padded.
+        """Cut an epoch's order into `ids` and `rows`, as a `Chunk` has them.
 
-        A short last batch that cannot be padded is a second part.
+        That is one pair, or two if a short last batch cannot be padded.
         """
         size = self.dataset.batch_size or 1
-        if self._pads and self.dataset.signature()["remainder"] == "keep":
+        if self._pads and self._pipeline.signature()["remainder"] == "keep":
             size = capacity.batch_rows(size, len(order))
             full, rest = divmod(len(order), size)
             # Padding repeats real rows, since a row of zeros can make a gradient NaN.
@@ -227,7 +243,7 @@ class Feed:
         self, epoch: int, start: int, log: StreamLog | None, *, narrow: bool = True
     ) -> Batches:
         row, step = 0, None
-        with closing(self._own_batches(epoch, start, log)) as batches:
+        with closing(self._host_share(epoch, start, log)) as batches:
             for step, batch in enumerate(batches, start):
                 try:
                     # A short batch can leave a host without a row.
@@ -243,15 +259,16 @@ class Feed:
         if step is None and start == 0:
             raise DataError("the dataset gave no batches. A factory must return a fresh iterator.")
 
-    def _own_batches(self, epoch: int, start: int, log: StreamLog | None) -> Batches:
+    def _host_share(self, epoch: int, start: int, log: StreamLog | None) -> Batches:
         """This host's share of each batch. Of a loader's first, it notes the targets' checksum."""
-        if not self.dataset.host_code:
+        if not (self._pipeline.host_code or self._make_targets):
             yield from self.dataset.batches(epoch, start, self._share)
             return
-        with closing((log or self.dataset).batches(epoch, start)) as batches:
+        batches = (log or self.dataset).batches(epoch, start)
+        with closing(self._make_targets(batches) if self._make_targets else batches) as batches:
             for step, batch in enumerate(batches):
                 if self._share and not step:  # Inputs may differ by the loader's own augmentation.
-                    self._first_rows = checksum(Batch(batch.x if batch.y is None else batch.y))
+                    self._first_checksum = checksum(Batch(batch.x if batch.y is None else batch.y))
                 yield take(batch, portion(count(batch), self._share)) if self._share else batch
 
     def _stacked(self, epoch: int, start: int) -> Iterator[Chunk]:
@@ -262,7 +279,7 @@ class Feed:
                 if stack and not stack.takes(batch):
                     yield self._placed(stack)
                     stack = None
-                stack = stack or Stack(batch, size)
+                stack = stack or BatchStack(batch, size)
                 stack.add(batch)
                 if stack.is_due():
                     yield self._placed(stack)
@@ -270,25 +287,14 @@ class Feed:
         if stack:
             yield self._placed(stack)
 
-    def _placed(self, stack: Stack) -> Chunk:
+    def _placed(self, stack: BatchStack) -> Chunk:
         # 64-bit mode is per thread, and this runs in the background.
         with self._program.precision.scope():
             arrays = self._program.placement.place_stack(stack.arrays)
-        return self._chunk(arrays, _take, stack.rows if stack.padded else None, stack.steps)
+        return self._chunk(arrays, take, stack.rows if stack.padded else None, stack.steps)
 
-    def _chunk(
-        self,
-        arrays: Batch,
-        gather: Callable[[Batch, Any], Batch],
-        rows: HostArray | None,
-        steps: int,
-    ) -> Chunk:
+    def _chunk(self, arrays: Batch, gather: Gather, rows: HostArray | None, steps: int) -> Chunk:
         ids: Any = np.arange(count(arrays), dtype=np.int32)
         placed: tuple[Any, Any] = self._program.placement.place((ids, rows))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays))
         return Chunk(arrays, gather, *placed, 0, steps, self._augmentations, size)
-
-
-def _take(arrays: Batch, index: Any) -> Batch:
-    batch: Batch = jax.tree.map(lambda leaf: leaf[index], arrays)
-    return batch

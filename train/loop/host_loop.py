@@ -15,7 +15,6 @@ class HostLoop:
 
     def __init__(self, run: LiveRun, handlers: Dispatcher, display: Display, epochs: int) -> None:
         self._run, self._handlers, self._display, self._epochs = run, handlers, display, epochs
-        self._hosts = run.program.placement.hosts
         self._interrupts = Interrupts(terminate=handlers.saves)
 
     def fit(self) -> Run:
@@ -23,14 +22,14 @@ class HostLoop:
         run = self._run
         remember(None)
         try:
-            with self._interrupts, ExitStack() as closing, self._hosts.together():
-                for name in reversed(self._handlers.listeners("close")):
+            with self._interrupts, ExitStack() as closing, run.hosts.together():
+                for name in reversed(self._handlers.listeners["close"]):
                     closing.callback(self._handlers.announce, "close", [name])
                 closing.callback(self._display.close)
                 self._all_epochs()
         except BaseException:
             # A host that has failed cannot gather the state from the others.
-            if run.has_state and run.progress.step and self._hosts.count == 1:
+            if run.has_state and run.progress.step and run.hosts.count == 1:
                 remember(run.result())
             raise
         return run.result()
@@ -44,7 +43,7 @@ class HostLoop:
                 self._epoch()
         except (KeyboardInterrupt, SystemExit) as interrupt:
             # A second signal may have interrupted a call to the device, which loses the state.
-            if run.has_state and self._hosts.all_raise(interrupt):
+            if run.has_state and run.hosts.all_raise(interrupt):
                 interrupt.run = run.result()  # type: ignore[union-attr]
                 self._display.close()
                 with self._interrupts.held():  # Launchers often signal twice.
@@ -70,7 +69,7 @@ class HostLoop:
         with self._interrupts.held():
             run.flush()
         logs = run.final_logs() | run.validate()
-        logs |= progress.last_of_steps(self._handlers.added_names)
+        logs |= progress.last_of_steps(self._handlers.setup.added_names)
         with self._interrupts.held():
             progress.end_epoch(logs)
             self._display.end_epoch(progress.epoch - 1, logs)

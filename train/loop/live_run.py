@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from axonal.core.errors import DivergenceError
+from axonal.nn.weights import without_encodings
 from axonal.train import totals as sums
-from axonal.train.loop.compiled_loop import CompiledLoop, Sent
+from axonal.train.loop.compiled_loop import CompiledLoop, PendingCall
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.evaluation import evaluate, final_logs, read_logs
 from axonal.train.loop.feed import Chunk, Feed
-from axonal.train.loop.rewind import Call, Rewind, at_position
+from axonal.train.loop.rewind import DeviceCall, Rewind, at_position
 from axonal.train.progress import Progress
 from axonal.train.run import History, Run
-from axonal.train.state import AnyWeights, TrainState, with_encoding
+from axonal.train.state import AnyWeights, TrainState, for_program, for_user, with_encoding
 from axonal.train.step.dtype_proof import check_same
 from axonal.train.step.program import Program
 from axonal.train.totals import Logs, Totals
@@ -24,7 +25,7 @@ from axonal.train.totals import Logs, Totals
 class Unhealthy(Exception):
     """A call has failed. `LiveRun.diverged` finds out why, once the data has been closed."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: DeviceCall) -> None:
         self.call = call
 
 
@@ -49,23 +50,21 @@ class LiveRun:
     ) -> None:
         self.program, self.feed, self.progress = runner.program, feed, progress
         self._describe = describe
-        self.paused, self.has_state = False, True
+        self.paused = False
+        self.has_state = True
         self._runner, self._validation, self._eager = runner, validation, eager
         self._placement = runner.program.placement
-        self._state, self._rewind = state, Rewind(runner, feed)
-        self._sent: tuple[Call, Sent] | None = None
-        self._received: Totals | None = None
-        self._told: set[str] = set()
+        self.hosts = self._placement.hosts
+        self._state = state
+        self._rewind = Rewind(runner, feed)
+        self._pending: tuple[DeviceCall, PendingCall] | None = None
+        self._received_totals: Totals | None = None
+        self._warned: set[str] = set()
 
     @property
     def stopping(self) -> bool:
         """Whether a handler has stopped the run."""
         return self.paused or self.progress.finished
-
-    @property
-    def is_main(self) -> bool:
-        """Whether this is the process that prints and writes files."""
-        return self._placement.hosts.is_main
 
     def compiled(self, chunk: Chunk) -> CompiledLoop:
         """The device loop that trains on this chunk."""
@@ -74,20 +73,21 @@ class LiveRun:
     def train(self, loop: CompiledLoop, chunk: Chunk, start: int, stop: int) -> None:
         """Train on the chunk's batches from `start` to `stop`, in one call to the device.
 
-        An accelerator gets it before the last one's result is read, and is left working on it.
+        On an accelerator, it sends this call, reads the previous one's result, and returns.
         """
         progress = self.progress
         if self._rewind.is_due():
             self.wait()
             self._rewind.renew(self._state)
-        call = Call(loop, chunk, start, stop, progress.step, progress.epoch, progress.batch)
+        call = DeviceCall(loop, chunk, start, stop, progress.step, progress.epoch, progress.batch)
         self._rewind.note(call)
         self.has_state = False
-        sent = loop.send(self._state, progress.totals, chunk, start, stop)
+        pending = loop.send(self._state, progress.totals, chunk, start, stop)
         self._receive()
-        self._sent, self._state, progress.totals = (call, sent), sent.state, sent.totals
+        self._pending = call, pending
+        self._state, progress.totals = pending.state, pending.totals
         # Hosts exchange messages through their devices, which must then be idle.
-        if self._eager or self._placement.hosts.count > 1 or not self._placement.runs_ahead:
+        if self._eager or self.hosts.count > 1 or not self._placement.runs_ahead:
             self._receive()
         progress.step += stop - start
         progress.batch += stop - start
@@ -101,17 +101,17 @@ class LiveRun:
             self.has_state = True
 
     def _receive(self) -> None:
-        if self._sent:
-            (call, sent), self._sent = self._sent, None
-            if not call.loop.receive(sent).healthy:
+        if self._pending:
+            (call, pending), self._pending = self._pending, None
+            if not call.loop.receive(pending).healthy:
                 raise Unhealthy(call)
-            self._received = sent.totals
+            self._received_totals = pending.totals
 
-    def diverged(self, call: Call) -> DivergenceError:
+    def diverged(self, call: DeviceCall) -> DivergenceError:
         """The error for a call that failed."""
         del self._state  # The replay needs its room.
         error = self._rewind.diverged(call)
-        error.state = self._noted(error.state)
+        error.state = self._with_provenance(error.state)
         return error
 
     def flush(self) -> None:
@@ -125,6 +125,7 @@ class LiveRun:
     def replace_state(self, state: TrainState) -> None:
         """Go on from a handler's state."""
         self.program.validate(state)
+        state = for_program(state)
         fix = "A handler may change values, but must keep every leaf's shape and dtype."
         check_same(self._state, state, "a handler changes the state", ("before", "after"), fix)
         state = state.replace(step=self._state.step)
@@ -133,7 +134,7 @@ class LiveRun:
 
     def copy_state(self) -> TrainState:
         """The current state, in buffers that no later step consumes."""
-        return self._noted(self._positioned(self._placement.copy_state(self._state)))
+        return self._with_provenance(self._positioned(self._placement.copy_state(self._state)))
 
     def snapshot(self) -> TrainState:
         """The current state to be saved: on the host and read-only, unless hosts divide it."""
@@ -144,7 +145,7 @@ class LiveRun:
     def copy_weights(self) -> AnyWeights:
         """The current weights, in buffers that no later step consumes."""
         weights = self._placement.copy_state(self._state.weights)
-        return with_encoding(weights, self.progress.provenance)
+        return with_encoding(weights, self.progress.provenance.encoding)
 
     def lr_scale(self) -> float:
         """The current factor on updates."""
@@ -158,55 +159,55 @@ class LiveRun:
         if weights is None:
             weights = self._state.weights
         else:
+            weights = without_encodings(weights)
             fix = "Pass weights with the shapes and dtypes of event.weights."
             check_same(self._state.weights, weights, "cannot validate", ("run", "given"), fix)
             weights = self._placement.place_state(weights)
-        logs = evaluate(self._runner, weights, self._validation, eager=self._eager, told=self._told)
+        logs = evaluate(
+            self._runner, weights, self._validation, eager=self._eager, warned=self._warned
+        )
         return {f"val_{name}": value for name, value in logs.items()}
-
-    def epoch_logs(self) -> Logs:
-        """The training logs of the epoch so far; none before its first step."""
-        return read_logs(self.program, self.progress.totals) if self.progress.totals else {}
 
     def received_logs(self) -> Logs:
         """The latest training logs that can be read without waiting for the device."""
-        return read_logs(self.program, self._received) if self._received else {}
+        totals = self._received_totals
+        return read_logs(self.program, sums.read(totals)) if totals else {}
 
     def final_logs(self) -> Logs:
         """The training logs of an epoch that has ended, with a warning of any that may be off."""
         totals = self.progress.totals
-        return final_logs(self.program, sums.read(totals), self._told) if totals else {}
+        return final_logs(self.program, sums.read(totals), self._warned) if totals else {}
 
     def logs(self) -> Logs:
         """The logs of the epoch so far, or else of the latest one."""
         if self.progress.totals:
-            return self.epoch_logs()
+            return read_logs(self.program, sums.read(self.progress.totals))
         return {name: values[-1] for name, values in self.progress.history.items() if values}
 
     def history(self) -> History:
         """The logs of the completed epochs."""
-        done = self.progress
-        return History(done.history, done.by_step, epochs=done.epoch, kept_epoch=done.kept_epoch)
+        progress = self.progress
+        return History(
+            progress.history,
+            progress.by_step,
+            epochs=progress.epoch,
+            kept_epoch=progress.kept_epoch,
+        )
 
     def result(self) -> Run:
         """The run so far. It shares the state's buffers, so no step may follow."""
         state = self._placement.release(self._positioned(self._state))
-        trained = self.program.trained(self.feed.dataset)
-        return Run(self._noted(state), self.history(), trained)
-
-    def all_hosts(self, condition: bool) -> bool:
-        """Whether a condition holds on every host."""
-        return self._placement.hosts.all(condition)
+        return Run(self._with_provenance(state), self.history(), self.program.trained())
 
     def describe(self) -> dict[str, Any]:
         """What tells this run from others, as a checkpoint holds it."""
         assert self._describe, "only a run that saves checkpoints is described"
         return self._describe(self.progress)
 
-    def _noted(self, state: TrainState) -> TrainState:
+    def _with_provenance(self, state: TrainState) -> TrainState:
         log = self.feed.log
         order = log.order_at(int(state.epoch), int(state.batch)) if log else None
-        return state.with_provenance(dataclasses.replace(self.progress.provenance, order=order))
+        return for_user(state, dataclasses.replace(self.progress.provenance, order=order))
 
     def _positioned(self, state: TrainState) -> TrainState:
         return at_position(state, self.program, self.progress.epoch, self.progress.batch)

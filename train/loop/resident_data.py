@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from axonal.core.hardware import memory
 from axonal.data import Batch
@@ -12,7 +13,7 @@ from axonal.nn.host_arrays import HostArray
 from axonal.train.devices.placement import Placement
 from axonal.train.loop import capacity
 
-_MOST = 1 / 3  # Of a device's memory. The state and the step need the rest.
+_MOST_OF_DEVICE = 1 / 3  # The state and the step need the rest of its memory.
 
 
 class ResidentData:
@@ -21,11 +22,11 @@ class ResidentData:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         # Holding the host's array keeps its id from being used again.
-        self._placed: dict[tuple[int, Any], tuple[HostArray, Any]] = {}
+        self._placed: dict[tuple[int, np.dtype[Any]], tuple[HostArray, Any]] = {}
 
     @property
     def nbytes(self) -> int:
-        """What they take on each device, less their spare rows."""
+        """The bytes that the arrays take on each device, less their spare rows."""
         return sum(array.size * placed.itemsize for array, placed in self._placed.values())
 
     def place(self, arrays: Batch, checked: Batch) -> Batch | None:
@@ -35,10 +36,10 @@ class ResidentData:
         keys = [(id(array), dtype) for array, dtype in zip(leaves, dtypes, strict=True)]
         new = {key: x for key, x in zip(keys, leaves, strict=True) if key not in self._placed}
         size = self.nbytes + sum(array.size * dtype.itemsize for (_, dtype), array in new.items())
-        if (room := memory.capacity(self._placement.devices[0])) and size > _MOST * room:
+        if (room := memory.capacity(self._placement.devices[0])) and size > _MOST_OF_DEVICE * room:
             return None
         # Spare rows can double an array, so they are kept only where there is room for that.
-        spare = not room or 2 * size <= _MOST * room
+        spare = not room or 2 * size <= _MOST_OF_DEVICE * room
         for key, array in new.items():
             rows = capacity.data_rows(array, key[1]) if spare else len(array)
             self._placed[key] = array, self._placement.place(capacity.padded(array, rows, key[1]))

@@ -15,21 +15,22 @@ import numpy as np
 
 from axonal.core.errors import DivergenceError
 from axonal.core.hardware import memory
+from axonal.data.dataset import pipeline
 from axonal.train.loop.compiled_loop import CompiledLoop
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.feed import Chunk, Feed
 from axonal.train.state import TrainState
 from axonal.train.step.program import Program
 
-# Copies take less than a hundredth of the time. Data beyond so many bytes is read again.
-_PATIENCE, _KEPT_BYTES = 120, 16 << 20
+_PATIENCE = 120  # Wait this many times as long as a copy took before making the next.
+_KEPT_BYTES = 16 << 20  # Chunks beyond this are let go, and a replay reads their data again.
 _NOT_REPEATED = (
     "a replay stayed finite, so the layer is not known.\nLower the learning rate, or clip the "
     "gradients. A replay is exact with deterministic=True, on data that comes in the same order."
 )
 
 
-class Call(NamedTuple):
+class DeviceCall(NamedTuple):
     """A chunk's batches from `start` to `stop`, and the place in the run at which they begin."""
 
     loop: CompiledLoop
@@ -41,7 +42,7 @@ class Call(NamedTuple):
     batch: int
 
 
-class _Span(NamedTuple):
+class _StepSpan(NamedTuple):
     """Some steps of one epoch, whose data was not kept."""
 
     step: int
@@ -72,7 +73,7 @@ class Rewind:
         return copy
 
     def restart(self, state: TrainState) -> None:
-        """Start from a handler's state, which stays where it is unless it takes much room there."""
+        """Start from a handler's state. A small one stays on the device, in place of a copy."""
         room = memory.capacity(self._placement.devices[0]) or 0
         if sum(leaf.nbytes for leaf in jax.tree.leaves(state)) > room // 20:
             self.renew(state)
@@ -80,26 +81,27 @@ class Rewind:
             self._start(state)
 
     def _start(self, state: TrainState | None) -> None:
-        self._copy, self._kept = state, 0
-        self._spans: dict[int, _Span] = {}
-        self._calls: collections.deque[Call] = collections.deque()
+        self._copy = state
+        self._kept_bytes = 0
+        self._spans: dict[int, _StepSpan] = {}
+        self._calls: collections.deque[DeviceCall] = collections.deque()
 
-    def note(self, call: Call) -> None:
+    def note(self, call: DeviceCall) -> None:
         """Note a call. The last two, whose health may still be unknown, always keep their data."""
         calls = self._calls
-        self._kept += 0 if calls and calls[-1].chunk is call.chunk else call.chunk.own_bytes
+        self._kept_bytes += 0 if calls and calls[-1].chunk is call.chunk else call.chunk.own_bytes
         calls.append(call)
-        while self._kept > _KEPT_BYTES and len(calls) > 2:
+        while self._kept_bytes > _KEPT_BYTES and len(calls) > 2:
             old = calls.popleft()
-            self._kept -= 0 if calls[0].chunk is old.chunk else old.chunk.own_bytes
-            span = self._spans.get(old.epoch, _Span(old.step, old.batch, 0))
+            self._kept_bytes -= 0 if calls[0].chunk is old.chunk else old.chunk.own_bytes
+            span = self._spans.get(old.epoch, _StepSpan(old.step, old.batch, 0))
             self._spans[old.epoch] = span._replace(steps=span.steps + old.stop - old.start)
 
-    def diverged(self, failed: Call) -> DivergenceError:
+    def diverged(self, failed: DeviceCall) -> DivergenceError:
         """The error for a call that was not healthy."""
         placement = self._placement
-        state, call, lacking = self._before(failed)
-        loop, chunk, good, stop = call[:4]
+        state, call, missing_steps = self._before(failed)
+        loop, chunk, good, stop = call.loop, call.chunk, call.start, call.stop
         # Bisect for the first bad step: `state` is good at `good`, and one before `stop` is not.
         while stop - good > 1:
             middle = (good + stop) // 2
@@ -121,42 +123,42 @@ class Rewind:
             layer, cause = self._program.diagnose(local, *seen)
         return DivergenceError(
             f"training diverged at {where}: {cause}",
-            caveat=self._caveat(lacking),
+            caveat=self._caveat(missing_steps),
             step=step,
             layer=layer,
             state=placement.release(at_position(state, self._program, call.epoch, batch)),
         )
 
-    def _caveat(self, lacking: int) -> str:
-        if lacking:
-            return f"\nIt lacks {lacking:,} steps, whose batches the data did not give again."
-        if self._spans and self._feed.dataset.host_code:
+    def _caveat(self, missing_steps: int) -> str:
+        if missing_steps:
+            return f"\nIt lacks {missing_steps:,} steps, whose batches the data did not give again."
+        if self._spans and pipeline(self._feed.dataset).host_code:
             steps = sum(span.steps for span in self._spans.values())
             return f"\nIt was replayed on {steps:,} batches that were read again, and may differ."
         return ""
 
-    def _before(self, failed: Call) -> tuple[TrainState, Call, int]:
-        """A snapshot from before a call or, where the replay differs and fails sooner, before that.
+    def _before(self, failed: DeviceCall) -> tuple[TrainState, DeviceCall, int]:
+        """Replay up to the failed call, or up to an earlier one if that fails in the replay.
 
-        Also gives the call, and the number of steps that could not be replayed.
+        Gives a snapshot from before that call, the call, and how many steps could not be replayed.
         """
         while True:
             assert self._copy
             state = self._placement.restore(self._copy)
-            lacking = 0
+            missing_steps = 0
             with contextlib.closing(self._replayed(state)) as calls:
                 for call in calls:
                     state = state if call.batch else self._program.end_epoch(state)
-                    lacking += call.step - int(np.array(state.step))
+                    missing_steps += call.step - int(np.array(state.step))
                     state = state.replace(step=self._placement.place(np.int32(call.step)))
                     if call.step >= failed.step:
-                        return self._placement.snapshot(state), call, lacking
-                    state, _, _, healthy = call.loop(state, None, *call[1:4])
+                        return self._placement.snapshot(state), call, missing_steps
+                    state, _, _, healthy = call.loop(state, None, call.chunk, call.start, call.stop)
                     if not healthy:
                         failed = call
                         break
 
-    def _replayed(self, like: TrainState) -> Generator[Call, None, None]:
+    def _replayed(self, like: TrainState) -> Generator[DeviceCall, None, None]:
         for epoch, span in self._spans.items():
             # A source that cannot give its batches again must not hide the divergence.
             with contextlib.suppress(Exception), self._feed.epoch(epoch, span.batch) as chunks:
@@ -164,13 +166,13 @@ class Rewind:
         yield from self._calls
 
     def _of_span(
-        self, like: TrainState, chunks: Iterator[Chunk], epoch: int, span: _Span
-    ) -> Iterator[Call]:
+        self, like: TrainState, chunks: Iterator[Chunk], epoch: int, span: _StepSpan
+    ) -> Iterator[DeviceCall]:
         done = 0
         while done < span.steps and (chunk := next(chunks, None)):
             stop = min(chunk.stop, chunk.start + span.steps - done)
-            place = span.step + done, epoch, span.batch + done
-            yield Call(self._loops.compiled(like, chunk), chunk, chunk.start, stop, *place)
+            position = span.step + done, epoch, span.batch + done
+            yield DeviceCall(self._loops.compiled(like, chunk), chunk, chunk.start, stop, *position)
             done += stop - chunk.start
 
 

@@ -11,16 +11,24 @@ from axonal.train.devices import host_batches
 from axonal.train.loop.capacity import zeros
 
 
-class Stack:
-    """A stream's batches of one shape, copied into buffers of a fixed capacity."""
+class BatchStack:
+    """A stream's batches of one shape, copied into buffers of a fixed capacity.
+
+    Attributes:
+        arrays: The buffers, each `(capacity, rows, ...)`. Short batches are padded to `size` rows.
+        rows: The real rows of each batch, `(capacity,)`.
+        steps: The number of batches so far.
+    """
 
     def __init__(self, first: Batch, size: int | None) -> None:
-        self.padded, self._size = size is not None, size or 0
+        self.padded = size is not None
+        self._size = size or 0
         self._form = self._form_of(first)
         rows = max(count(first), self._size)
         capacity = host_batches.capacity(row_bytes(first) * rows)
         self.arrays = jax.tree.map(lambda x: zeros((capacity, rows, *x.shape[1:]), x.dtype), first)
-        self.rows, self.steps = np.zeros(capacity, np.int32), 0
+        self.rows = np.zeros(capacity, np.int32)
+        self.steps = 0
         self._deadline = time.monotonic() + host_batches.CHUNK_SECONDS
 
     def _form_of(self, batch: Batch) -> object:

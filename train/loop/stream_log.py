@@ -13,9 +13,10 @@ from xxhash import xxh3_64_intdigest
 from axonal.core.errors import listing
 from axonal.data import Batch, Dataset
 from axonal.data.batch import leaves
-from axonal.data.dataset import Batches
+from axonal.data.dataset import pipeline
 from axonal.data.prefetch import prefetch
 from axonal.data.row_hashes import RowHashes, Verdict, compare_rows
+from axonal.data.source import Batches
 from axonal.identity.digests import as_bytes, digest
 from axonal.identity.host_code import describe_host_code
 from axonal.train.devices.host_batches import CHUNK_STEPS
@@ -45,13 +46,15 @@ class _OpenPass(NamedTuple):
 class StreamLog:
     """Reads a dataset that runs the user's code, and notes what a resumed run needs to check it.
 
-    That is the rows of its first pass and, if it makes its own batches, their order in the current
-    epoch. Rows are hashed only `for_checkpoints`.
+    With `for_checkpoints`, it hashes the rows of the first pass. For a loader, it also hashes the
+    order of the batches in the current epoch.
     """
 
     def __init__(self, dataset: Dataset, *, for_checkpoints: bool) -> None:
         self._dataset = dataset
-        self._hashes_rows = for_checkpoints and not dataset.source.is_iid
+        self._pipeline = pipeline(dataset)
+        self._is_iid = self._pipeline.source.is_iid
+        self._hashes_rows = for_checkpoints and not self._is_iid
         self._code = self._describe_code() if for_checkpoints else {}
         self._first: _FirstPass | None = None
         self._orders: deque[tuple[int, int, BatchOrder]] = deque(maxlen=_KEPT_ORDERS)
@@ -64,14 +67,14 @@ class StreamLog:
             yield from opened.batches
             return
         # A source that makes its own batches skips by reading, so those count too.
-        first = 0 if self._dataset.makes_batches else start
+        first = 0 if self._pipeline.is_loader else start
         with closing(self._logged(epoch, first)) as batches:
             yield from itertools.islice(batches, start - first, None)
 
     def order_at(self, epoch: int, batch: int) -> BatchOrder | None:
         """The order of an epoch's batches before this one, if the source chooses it."""
         orders = self._orders.copy()  # Another thread adds to them.
-        return next((order for *place, order in orders if place == [epoch, batch]), None)
+        return next((order for *position, order in orders if position == [epoch, batch]), None)
 
     def skip(self, epoch: int, start: int) -> BatchOrder | None:
         """Read up to batch `start` and give the order so far. `batches` goes on with this pass.
@@ -94,7 +97,7 @@ class StreamLog:
 
     def to_json(self) -> dict[str, Any]:
         """What a checkpoint holds of the rows and the code."""
-        saved: dict[str, Any] = {"code": self._steady_code}
+        saved: dict[str, Any] = {"code": self._stable_code}
         if first := self._first:
             saved |= {"epoch": first.epoch, "complete": first.is_complete, **first.rows.to_json()}
         return saved
@@ -110,7 +113,7 @@ class StreamLog:
         changed = [n for n, now in self._code.items() if saved["code"].get(digest(n), now) != now]
         in_code = f"a change in {listing(changed)}" if changed else None
         first = _first_pass(saved)
-        if self._dataset.source.is_iid:
+        if self._is_iid:
             # With rows in the checkpoint, `iid=True` is new, and may have needed a new function.
             return None if first else in_code
         if first is None:
@@ -124,7 +127,7 @@ class StreamLog:
         }[compare_rows(first.rows, lambda: self._read_like(first))]
 
     @functools.cached_property
-    def _steady_code(self) -> dict[str, str]:
+    def _stable_code(self) -> dict[str, str]:
         """The code's digests, less those of variables that reading changes, such as a cache.
 
         Their names are digests too, since a checkpoint holds no text of the user's code.
@@ -134,9 +137,7 @@ class StreamLog:
 
     def _describe_code(self) -> dict[str, str]:
         # The files of a live feed may grow.
-        return describe_host_code(
-            self._dataset.host_code, with_files=not self._dataset.source.is_iid
-        )
+        return describe_host_code(self._pipeline.host_code, with_files=not self._is_iid)
 
     def _read_like(self, first: _FirstPass) -> RowHashes:
         with closing(self._dataset.batches(first.epoch)) as batches:
@@ -145,7 +146,7 @@ class StreamLog:
 
     def _logged(self, epoch: int, start: int) -> Batches:
         order, step = BatchOrder(), start
-        notes_order = self._dataset.makes_batches and not self._dataset.source.is_iid
+        notes_order = self._pipeline.is_loader and not self._is_iid
         with closing(self._dataset.batches(epoch, start)) as batches:
             for batch in batches:
                 if first := self._first_pass_at(epoch, step):

@@ -26,7 +26,7 @@ class OverClasses(BuiltIn, Loss):
 
 
 def distribution(prediction: Array, target: Array) -> Array:
-    """The target as rows of probabilities."""
+    """The target as probabilities `(..., classes)`, from those or from labels `(...)`."""
     if target.ndim == prediction.ndim:
         return target
     return jax.nn.one_hot(target, prediction.shape[-1], dtype=prediction.dtype)
@@ -133,5 +133,6 @@ class BinaryFocal(BuiltIn, Loss):
         self.require("alpha", self.alpha is None or is_number(self.alpha, 0, 1), "from 0 to 1")
 
     def __call__(self, prediction: Array, target: Array) -> Array:
-        alpha, gamma = None if self.alpha is None else float(self.alpha), float(self.gamma)
+        alpha = None if self.alpha is None else float(self.alpha)
+        gamma = float(self.gamma)
         return jnp.asarray(optax.sigmoid_focal_loss(prediction, target, alpha=alpha, gamma=gamma))

@@ -9,8 +9,7 @@ from jax import Array
 from axonal.core.errors import ShapeError
 from axonal.core.options import is_number
 from axonal.nn.host_arrays import HostArray
-from axonal.nn.layer import Layer
-from axonal.train.scores import SOFTMAX, BuiltIn, Loss, library
+from axonal.train.scores import SOFTMAX, BuiltIn, Loss, Refusal, array_module
 from axonal.train.targets import Dims, Target
 
 
@@ -26,13 +25,10 @@ class CTC(BuiltIn, Loss):
     blank: int = 0
 
     reads_mask = True
+    undoes = SOFTMAX
 
     def check(self) -> None:
         self.require("blank", is_number(self.blank, whole=True), "a class, from 0 on")
-
-    @property
-    def undoes(self) -> tuple[type[Layer], ...]:
-        return SOFTMAX
 
     def target(self, prediction: Dims, given: Dims) -> Target:
         if len(prediction) != 3 or len(given) != 2 or given[0] != prediction[0] or not given[1]:
@@ -46,7 +42,7 @@ class CTC(BuiltIn, Loss):
 
     def refusal(
         self, prediction: Dims, target: HostArray, mask: HostArray | None
-    ) -> tuple[int, str] | None:
+    ) -> Refusal | None:
         needed = self._pack(target.astype("int32"))[2]
         short = needed > (prediction[1] if mask is None else mask.sum((1, 2)))
         if not short.any():
@@ -60,15 +56,16 @@ class CTC(BuiltIn, Loss):
     def __call__(self, prediction: Array, target: Array, mask: Array | None = None) -> Array:
         labels, padded, needed = self._pack(target)
         real = jnp.ones(prediction.shape[:2], bool) if mask is None else mask[..., 0]
-        gaps = (~real).astype(prediction.dtype), padded.astype(prediction.dtype)
+        step_pads = (~real).astype(prediction.dtype)
+        label_pads = padded.astype(prediction.dtype)
         logits = jnp.where(real[..., None], prediction, 0)
-        values = optax.ctc_loss(logits, gaps[0], labels, gaps[1], blank_id=int(self.blank))
+        values = optax.ctc_loss(logits, step_pads, labels, label_pads, blank_id=int(self.blank))
         # Optax answers an impossible alignment with a large, finite number.
         return jnp.where(needed > real.sum(1), jnp.inf, values)
 
     def _pack(self, target: Any) -> tuple[Any, Any, Any]:
         """The labels with their padding last, that padding, and the steps that each row needs."""
-        xp = library(target)
+        xp = array_module(target)
         target = xp.where(target < 0, self.blank, target)
         order = xp.argsort(target == self.blank, axis=1, stable=True)
         labels = xp.take_along_axis(target, order, 1)

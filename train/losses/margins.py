@@ -56,10 +56,9 @@ class CategoricalHinge(OverClasses):
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         right = distribution(prediction, targets.labels(prediction, target)) > 0
-        lead = jnp.where(right, prediction, 0).sum(-1)
-        return jax.nn.relu(
-            float(self.margin) + jnp.where(right, -jnp.inf, prediction).max(-1) - lead
-        )
+        right_score = jnp.where(right, prediction, 0).sum(-1)
+        best_wrong = jnp.where(right, -jnp.inf, prediction).max(-1)
+        return jax.nn.relu(float(self.margin) + best_wrong - right_score)
 
 
 class MarginRanking(BuiltIn, Loss):
@@ -76,11 +75,8 @@ class MarginRanking(BuiltIn, Loss):
         self.require("margin", is_number(self.margin), "0 or more")
 
     def target(self, prediction: Dims, given: Dims) -> Target:
-        if (
-            len(prediction) < 2
-            or prediction[-1] != 2
-            or not targets.matches(prediction[:-1], given)
-        ):
+        holds_pairs = len(prediction) >= 2 and prediction[-1] == 2
+        if not (holds_pairs and targets.matches(prediction[:-1], given)):
             raise ShapeError(
                 "it needs a prediction of (..., 2), the two scores of each pair, and a target of "
                 f"(...), but got {prediction} and {given}.\nJoin the scores with Concatenate."
@@ -89,5 +85,5 @@ class MarginRanking(BuiltIn, Loss):
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         # At a tie the slope is not 0, so equal scores move apart even without a margin.
-        short = float(self.margin) - target * (prediction[..., 0] - prediction[..., 1])
-        return jnp.where(short < 0, 0, short)
+        shortfall = float(self.margin) - target * (prediction[..., 0] - prediction[..., 1])
+        return jnp.where(shortfall < 0, 0, shortfall)

@@ -24,9 +24,12 @@ class _SoftDice(BuiltIn, Loss):
         return super().target(prediction, given)
 
     def _loss(self, predicted: Array, true: Array) -> Array:
-        positions, smooth = tuple(range(1, predicted.ndim - 1)), float(self.smooth)
-        both, sizes = (predicted * true).sum(positions), (predicted + true).sum(positions)
-        return 1 - ((2 * both + smooth) / (sizes + smooth)).mean(-1)
+        """`(batch, positions..., channels) -> (batch,)`, for probabilities."""
+        positions = tuple(range(1, predicted.ndim - 1))
+        overlap = (predicted * true).sum(positions)
+        sizes = (predicted + true).sum(positions)
+        smooth = float(self.smooth)
+        return 1 - ((2 * overlap + smooth) / (sizes + smooth)).mean(-1)
 
 
 class DiceLoss(_SoftDice, OverClasses):

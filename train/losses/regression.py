@@ -77,17 +77,18 @@ class Quantile(_OnValues):
     def target(self, prediction: Dims, given: Dims) -> Target:
         if not isinstance(self.q, tuple):
             return super().target(prediction, given)
-        each = (*prediction[:-1], 1)
-        if len(prediction) < 2 or prediction[-1] != len(self.q) or not targets.matches(each, given):
+        shape = (*prediction[:-1], 1)
+        has_levels = len(prediction) >= 2 and prediction[-1] == len(self.q)
+        if not (has_levels and targets.matches(shape, given)):
             raise ShapeError(
                 f"it needs a prediction of (..., {len(self.q)}), a value for each quantile, and a "
                 f"target of (...), but got {prediction} and {given}."
             )
-        return Target(each)
+        return Target(shape)
 
     def __call__(self, prediction: Array, target: Array) -> Array:
-        q = targets.lead(jnp.asarray(self.q, prediction.dtype), prediction.ndim).T
-        error = prediction - targets.lead(target, prediction.ndim)
+        q = targets.line_up(jnp.asarray(self.q, prediction.dtype), prediction.ndim).T
+        error = prediction - targets.line_up(target, prediction.ndim)
         return jnp.multiply(error, jnp.where(error > 0, 1 - q, jnp.where(error < 0, -q, 0)))
 
 

@@ -42,9 +42,17 @@ def resolve(metric: MetricLike) -> Metric:
     return LossMetric(metric) if isinstance(metric, Loss) else FunctionMetric(metric)
 
 
-def resolve_all(given: object) -> list[Metric]:
-    """The metrics of a list, or of a dict that names them."""
-    if isinstance(given, Mapping):
-        return [dataclasses.replace(resolve(m), name=name) for name, m in given.items()]
-    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * bool(given)
-    return [resolve(metric) for metric in listed]
+def by_label(option: object) -> dict[str, Metric]:
+    """The metrics of a list, of a dict that names them, or a single one, by their labels."""
+    if isinstance(option, Mapping):
+        metrics = [dataclasses.replace(resolve(m), name=name) for name, m in option.items()]
+    else:
+        listed: Sequence[Any] = (
+            option if isinstance(option, list | tuple) else [option] * bool(option)
+        )
+        metrics = [resolve(metric) for metric in listed]
+    labelled: dict[str, Metric] = {}
+    for metric in metrics:
+        if labelled.setdefault(metric.label, metric) is not metric:
+            raise ConfigError(f"two metrics are named {metric.label!r}. Pass name= to one.")
+    return labelled

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from axonal.core.options import is_number
-from axonal.train.metrics.decisions import Classifying, Deciding, spoilt
-from axonal.train.scores import library, share
+from axonal.train.metrics.decisions import Classifying, Deciding, nan_where
+from axonal.train.scores import array_module, safe_div
 from axonal.train.targets import Dims, Target
 
 
@@ -41,29 +41,30 @@ class Averaged(Classifying):
         return super().target(prediction, given)
 
     def combine(self, values: Any, support: Any, included: Any) -> Any:
-        """One result from each column's value, its true count, and whether it takes part."""
+        """Average `values`, by `support` or over those `included`. Each is `(columns,)`."""
         if self.positive is not None:
             return values[self.positive]
         if self.average is None:
             return values
         if len(values) == 1:
             return values[0]
-        xp = library(values)
+        xp = array_module(values)
         weights = support if self.average == "weighted" else included
         return xp.where(weights != 0, weights * values, 0).sum() / weights.sum()
 
 
 def _outcomes(metric: Deciding, prediction: Array, target: Array, weight: Array) -> Array:
-    """The weights of true negatives, false positives, false negatives and true positives."""
-    answer, truth, broken = metric.decide(prediction, target)
-    weight, size = spoilt(weight, broken), metric.columns(prediction.shape)
+    """`(4, columns)`: the summed weights of TN, FP, FN and TP."""
+    predicted, truth, is_nan = metric.decide(prediction, target)
+    weight = nan_where(weight, is_nan)
+    size = metric.columns(prediction.shape)
     if metric.is_binary(prediction.shape):
-        cells = (~truth & ~answer, ~truth & answer, truth & ~answer, truth & answer)
+        cells = (~truth & ~predicted, ~truth & predicted, truth & ~predicted, truth & predicted)
         return jnp.stack([(weight * cell).reshape(-1, size).sum(0) for cell in cells])
-    right = answer == truth
+    right = predicted == truth
     fp, fn, tp = (
         jnp.zeros(size, weight.dtype).at[index].add(weight * flags)
-        for index, flags in ((answer, ~right), (truth, ~right), (truth, right))
+        for index, flags in ((predicted, ~right), (truth, ~right), (truth, right))
     )
     return jnp.stack([jnp.maximum(weight.sum() - fp - fn - tp, 0), fp, fn, tp])
 
@@ -85,7 +86,8 @@ class _Ratio(Averaged, Deciding):
         _, fp, fn, tp = counts
         # A class that is neither true nor predicted anywhere says nothing about the model.
         included = (fp + fn + tp != 0) | (key == "labels")
-        value, xp = self.combine(self.ratio(*counts), fn + tp, included), library(counts)
+        value = self.combine(self.ratio(*counts), fn + tp, included)
+        xp = array_module(counts)
         return xp.where(counts.sum() > 0, value, xp.nan)
 
 
@@ -93,28 +95,28 @@ class Precision(_Ratio):
     """The share of positive answers that are right."""
 
     def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
-        return share(tp, tp + fp)
+        return safe_div(tp, tp + fp)
 
 
 class Recall(_Ratio):
     """The share of positives that are found."""
 
     def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
-        return share(tp, tp + fn)
+        return safe_div(tp, tp + fn)
 
 
 class Specificity(_Ratio):
     """The share of negatives that are answered as such."""
 
     def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
-        return share(tn, tn + fp)
+        return safe_div(tn, tn + fp)
 
 
 class F1(_Ratio):
     """The harmonic mean of precision and recall."""
 
     def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
-        return share(2 * tp, 2 * tp + fp + fn)
+        return safe_div(2 * tp, 2 * tp + fp + fn)
 
 
 class Dice(F1):
@@ -129,7 +131,7 @@ class IoU(_Ratio):
         return self.name or "iou"
 
     def ratio(self, tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
-        return share(tp, tp + fp + fn)
+        return safe_div(tp, tp + fp + fn)
 
 
 class ConfusionMatrix(Deciding):
@@ -143,9 +145,9 @@ class ConfusionMatrix(Deciding):
         if self.is_binary(prediction.shape):
             matrices = _outcomes(self, prediction, target, weight).T.reshape(size, 2, 2)
             return {"matrix": matrices[0] if size == 1 else matrices}
-        answer, truth, broken = self.decide(prediction, target)
+        predicted, truth, is_nan = self.decide(prediction, target)
         empty = jnp.zeros((size, size), weight.dtype)
-        return {"matrix": empty.at[truth, answer].add(spoilt(weight, broken))}
+        return {"matrix": empty.at[truth, predicted].add(nan_where(weight, is_nan))}
 
     def result(self, totals: Mapping[str, Any]) -> Any:
         return totals["matrix"]

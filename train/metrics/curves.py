@@ -13,19 +13,17 @@ from jax import Array
 from axonal.core.options import is_number
 from axonal.train import targets
 from axonal.train.metrics.counts import Averaged
-from axonal.train.metrics.decisions import spoilt
-from axonal.train.scores import Metric, library, share
-from axonal.train.totals import Samples, Statistics
+from axonal.train.metrics.decisions import nan_where
+from axonal.train.scores import Metric, array_module, safe_div
+from axonal.train.totals import KEPT, Samples, Statistics
 
 # Bins are even in asinh(logit) from -50 to 50: finest near 0, yet confident scores stay apart.
-_REACH = math.asinh(50)
-
-
-_WIDE = 0.05
+_ASINH_LIMIT = math.asinh(50)
+_NEGLIGIBLE_ERROR, _TOLERATED_ERROR = 0.001, 0.05
 
 
 class Area(Averaged):
-    """An area that is exact in evaluation, and in training but for the order within one bin.
+    """An area that is exact in evaluation, and in training within 0.001 if the scores can be kept.
 
     Attributes:
         bins: The number of bins. One is `9.2 * sqrt(1 + logit^2) / bins` logits wide.
@@ -44,24 +42,20 @@ class Area(Averaged):
     def label(self) -> str:
         return self.name or super().label + "_error_bound" * self.error_bound
 
-    def area(self, no: Any, yes: Any) -> tuple[Any, Any]:
+    def area(self, negatives: Any, positives: Any) -> tuple[Any, Any]:
         """Each column's area and error bound, from histograms `(columns, bins)`, best first."""
         raise NotImplementedError
 
     def statistics(self, prediction: Array, target: Array, weight: Array) -> dict[str, Any]:
         scores, truth, weight = self._by_column(prediction, target, weight)
-        place = (1 - jnp.arcsinh(scores) / _REACH) * (self.bins / 2)
+        place = (1 - jnp.arcsinh(scores) / _ASINH_LIMIT) * (self.bins / 2)
         index = jnp.clip(jnp.nan_to_num(place), 0, self.bins - 1).astype(jnp.int32)
         empty = jnp.zeros((2, scores.shape[1], self.bins), weight.dtype)
         cells = truth.astype(jnp.int32), jnp.arange(scores.shape[1])[None], index
         return {"histogram": empty.at[cells].add(weight)}
 
-    def _samples(self, prediction: Array, target: Array, weight: Array) -> Samples:
-        scores, truth, weight = self._by_column(prediction, target, weight)
-        return Samples(scores, jnp.where(truth, weight, -weight))
-
     def _by_column(self, prediction: Array, target: Array, weight: Array) -> list[Array]:
-        """The score, the truth and the weight of each position and column."""
+        """The scores, the labels and the weights, each as `(positions, columns)`."""
         size = self.columns(prediction.shape)
         if self.is_binary(prediction.shape):
             scores, truth = prediction, target > 0.5
@@ -69,17 +63,19 @@ class Area(Averaged):
             scores = _log_odds(prediction) if self.task == "classes" else prediction
             truth = jax.nn.one_hot(targets.labels(prediction, target), size, dtype=bool)
             weight = weight[..., None]
-        return [x.reshape(-1, size) for x in (scores, truth, spoilt(weight, jnp.isnan(scores)))]
+        return [x.reshape(-1, size) for x in (scores, truth, nan_where(weight, jnp.isnan(scores)))]
 
     def result(self, totals: Mapping[str, Any]) -> Any:
         counts = totals["histogram"]
-        no, yes = counts.sum(1, keepdims=True) if self.average == "micro" else counts
-        values, xp = self.area(no, yes)[self.error_bound], library(counts)
-        if "samples" in totals and not np.isnan(counts.sum()):
-            scores, weights = (x.reshape(-1, len(no)).T for x in totals["samples"])
+        negatives, positives = counts.sum(1, keepdims=True) if self.average == "micro" else counts
+        areas, bounds = self.area(negatives, positives)
+        values = bounds if self.error_bound else areas
+        xp = array_module(counts)
+        if xp is np and (whole := _all_samples(totals, bounds)) and not np.isnan(counts.sum()):
+            scores, weights = (x.reshape(-1, len(negatives)).T for x in whole)
             exact = [self.area(*_ranked(*pair))[0][0] for pair in zip(scores, weights, strict=True)]
             values = np.array(exact) * (not self.error_bound)
-        value = self.combine(values, yes.sum(1), ~xp.isnan(values))
+        value = self.combine(values, positives.sum(1), ~xp.isnan(values))
         return xp.where(xp.isnan(counts.sum()), xp.nan, value)
 
 
@@ -90,10 +86,11 @@ class RocAuc(Area):
     positives or negatives has no area: it is NaN, and left out of an average.
     """
 
-    def area(self, no: Any, yes: Any) -> tuple[Any, Any]:
-        no, yes = no / no.sum(1, keepdims=True), yes / yes.sum(1, keepdims=True)
-        tied = (no * yes).sum(1) / 2
-        return (no * yes.cumsum(1)).sum(1) - tied, tied
+    def area(self, negatives: Any, positives: Any) -> tuple[Any, Any]:
+        negatives = negatives / negatives.sum(1, keepdims=True)
+        positives = positives / positives.sum(1, keepdims=True)
+        tied = (negatives * positives).sum(1) / 2
+        return (negatives * positives.cumsum(1)).sum(1) - tied, tied
 
 
 class PrAuc(Area):
@@ -103,18 +100,31 @@ class PrAuc(Area):
     last. A class without positives has no area: it is NaN, and left out of an average.
     """
 
-    def area(self, no: Any, yes: Any) -> tuple[Any, Any]:
-        xp, tp, fp = library(no), yes.cumsum(1), no.cumsum(1)
-        precision = share(tp, tp + fp)
-        most, least = share(tp, tp + fp - no), 1 - share(fp, tp - yes + fp)
-        gap, recall = xp.maximum(most - precision, precision - least), yes / tp[:, -1:]
+    def area(self, negatives: Any, positives: Any) -> tuple[Any, Any]:
+        tp, fp = positives.cumsum(1), negatives.cumsum(1)
+        precision = safe_div(tp, tp + fp)
+        highest = safe_div(tp, tp + fp - negatives)
+        lowest = 1 - safe_div(fp, tp - positives + fp)
+        gap = array_module(negatives).maximum(highest - precision, precision - lowest)
+        recall = positives / tp[:, -1:]
         return (recall * precision).sum(1), (recall * gap).sum(1)
 
 
-def samples(metric: Metric, prediction: Array, target: Array, weight: Array) -> dict[str, Samples]:
-    """What an evaluation keeps of a batch, so that an area comes out exact."""
-    own = isinstance(metric, Area) and type(metric).statistics is Area.statistics
-    return {"samples": metric._samples(prediction, target, weight)} if own else {}  # type: ignore[attr-defined]
+def _all_samples(totals: Mapping[str, Any], bounds: Any) -> Samples | None:
+    """Every score of a pass, if they were kept. A training's are sorted only where that matters."""
+    whole: Samples | None = totals.get("samples")
+    if (kept := totals.get(KEPT)) and (bounds > _NEGLIGIBLE_ERROR).any():
+        weight = np.abs(kept.weights).sum(dtype=np.float64)
+        whole = kept if np.isclose(weight, totals["histogram"].sum(), 1e-6, 0) else None
+    return whole
+
+
+def samples(metric: Metric, prediction: Array, target: Array, weight: Array) -> Samples | None:
+    """What is kept of a batch, so that an area comes out exact."""
+    if not isinstance(metric, Area) or type(metric).statistics is not Area.statistics:
+        return None
+    scores, truth, weight = metric._by_column(prediction, target, weight)
+    return Samples(scores, jnp.where(truth, weight, -weight))
 
 
 def doubt(metric: Metric, totals: Mapping[str, Any], logged: Iterable[Metric]) -> str | None:
@@ -124,22 +134,22 @@ def doubt(metric: Metric, totals: Mapping[str, Any], logged: Iterable[Metric]) -
     if any(isinstance(other, type(metric)) and other.error_bound for other in logged):
         return None
     bound = dataclasses.replace(metric, error_bound=True).result(totals)
-    if not (np.asarray(bound) > _WIDE).any():
+    if not (np.asarray(bound) > _TOLERATED_ERROR).any():
         return None
     return (
-        f"may be off by {np.nanmax(bound):.2g}: it comes from histograms, and many scores share a "
-        "bin. That does no harm where they are equal.\nIt is exact in validation and evaluate, for "
-        f"up to 16 million scores. Raise bins=, or add train.{type(metric).__name__}"
-        "(error_bound=True) to the metrics, which logs the bound in place of this warning."
+        f"is NaN, as it could be off by {np.nanmax(bound):.2g}: the scores are too many to keep, "
+        "and many share a bin of their histogram.\nRaise bins=, or add "
+        f"train.{type(metric).__name__}(error_bound=True) to log the estimate with its bound."
     )
 
 
 def _ranked(scores: Any, weights: Any) -> tuple[Any, Any]:
-    """One column as histograms of the noes and the yeses, with a bin for each distinct score."""
+    """One column as histograms of negatives and positives, with a bin for each distinct score."""
     ranks = np.unique(-np.nan_to_num(scores), return_inverse=True)[1]
     weights = weights.astype(np.float64)
-    no, yes = (np.bincount(ranks, np.maximum(sign * weights, 0))[None] for sign in (-1, 1))
-    return no, yes
+    negatives = np.bincount(ranks, np.maximum(-weights, 0))
+    positives = np.bincount(ranks, np.maximum(weights, 0))
+    return negatives[None], positives[None]
 
 
 def _log_odds(logits: Array) -> Array:
@@ -152,5 +162,5 @@ def _log_odds(logits: Array) -> Array:
 
 def doubts(metrics: Mapping[str, Metric], totals: Statistics) -> dict[str, str]:
     """The `doubt` of each of these metrics that has one, by its key in the logs."""
-    found = {key: doubt(metric, totals[key], metrics.values()) for key, metric in metrics.items()}
-    return {key: text for key, text in found.items() if text}
+    texts = {key: doubt(metric, totals[key], metrics.values()) for key, metric in metrics.items()}
+    return {key: text for key, text in texts.items() if text}

@@ -54,13 +54,13 @@ class Classifying(BuiltIn, Metric):
             return targets.classes(prediction, given)
         # Soft labels are rounded only where the task is known to be a yes-or-no.
         choices = () if self.task == "binary" else (-1, 0, 1)
-        need = targets.like_prediction(prediction, given, low=-1, high=1, choices=choices)
+        spec = targets.like_prediction(prediction, given, low=-1, high=1, choices=choices)
         advice = (
             f"{self.label!r} is a metric of classes, and this output is one yes-or-no, 0 or 1.\n"
             "For a regression, use the metric 'mae', 'rmse' or 'r2'. For more classes, give the "
             "last layer a unit for each, and use 'cross_entropy'."
         )
-        return need._replace(advice=advice)
+        return spec._replace(advice=advice)
 
     def positions(self, prediction: Dims, target: Dims) -> Dims:
         return prediction if self.is_binary(prediction) else prediction[:-1]
@@ -96,13 +96,13 @@ class Deciding(Classifying):
         return super().target(prediction, given)
 
     def decide(self, prediction: Array, target: Array) -> tuple[Array, Array, Array]:
-        """At each position: the answer, the truth, and whether the prediction is NaN."""
+        """At each position: the predicted class, the true one, and whether a score is NaN."""
         if self.is_binary(prediction.shape):
             cut = float(self.threshold)
             cut = math.log(cut / (1 - cut)) if self.task == "binary" else cut
             return prediction > cut, target > 0.5, jnp.isnan(prediction)
-        answer = _top(prediction)
-        return jnp.maximum(answer, 0), targets.labels(prediction, target), answer < 0
+        predicted = _top(prediction)
+        return jnp.maximum(predicted, 0), targets.labels(prediction, target), predicted < 0
 
 
 def _top(scores: Array) -> Array:
@@ -111,11 +111,12 @@ def _top(scores: Array) -> Array:
     On a CPU, `argmax` is a scalar loop on one core, while these reductions are vectorised.
     """
     # Without a barrier, XLA may compute a score twice, and the two need not compare equal.
-    scores, classes = barrier(scores), scores.shape[-1]
+    scores = barrier(scores)
+    classes = scores.shape[-1]
     dtype = jnp.float32 if classes <= 2**24 else jnp.int32
-    numbers = jax.lax.broadcasted_iota(dtype, scores.shape, scores.ndim - 1)
-    numbers = jnp.where(scores == scores.max(-1, keepdims=True), numbers, classes - 1)
-    return jnp.where(jnp.isnan(scores), -1, numbers).min(-1).astype(jnp.int32)
+    indices = jax.lax.broadcasted_iota(dtype, scores.shape, scores.ndim - 1)
+    indices = jnp.where(scores == scores.max(-1, keepdims=True), indices, classes - 1)
+    return jnp.where(jnp.isnan(scores), -1, indices).min(-1).astype(jnp.int32)
 
 
 class Accuracy(Deciding):
@@ -132,8 +133,8 @@ class Accuracy(Deciding):
         self.require("all_labels", isinstance(self.all_labels, bool), "True or False")
 
     def __call__(self, prediction: Array, target: Array) -> Array:
-        answer, truth, broken = self.decide(prediction, target)
-        right = jnp.where(broken, jnp.nan, (answer == truth).astype(prediction.dtype))
+        predicted, truth, is_nan = self.decide(prediction, target)
+        right = jnp.where(is_nan, jnp.nan, (predicted == truth).astype(prediction.dtype))
         several = self.is_binary(prediction.shape) and self.columns(prediction.shape) > 1
         return right.min(-1) if self.all_labels and several else right
 
@@ -158,13 +159,13 @@ class TopKAccuracy(Classifying):
 
     def __call__(self, prediction: Array, target: Array) -> Array:
         labels = targets.labels(prediction, target)[..., None]
-        own = jnp.take_along_axis(prediction, labels, -1)
+        label_score = jnp.take_along_axis(prediction, labels, -1)
         earlier = jnp.broadcast_to(jnp.arange(prediction.shape[-1]), prediction.shape) < labels
-        ahead = ((prediction > own) | ((prediction == own) & earlier)).sum(-1)
+        ahead = ((prediction > label_score) | ((prediction == label_score) & earlier)).sum(-1)
         right = (ahead < self.k).astype(prediction.dtype)
         return jnp.where(jnp.isnan(prediction).any(-1), jnp.nan, right)
 
 
-def spoilt(weight: Array, broken: Array) -> Array:
-    """Weights that are NaN where a prediction that counts is, so that it is never a class."""
-    return jnp.where(broken & (weight != 0), jnp.nan, weight)
+def nan_where(weight: Array, is_nan: Array) -> Array:
+    """Make the weight of a NaN prediction NaN, unless it is 0, so that the metric shows it."""
+    return jnp.where(is_nan & (weight != 0), jnp.nan, weight)

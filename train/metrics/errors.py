@@ -11,7 +11,7 @@ from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.train import targets
 from axonal.train.losses.classification import CrossEntropy
-from axonal.train.scores import SOFTMAX, BuiltIn, Loss, Metric, Task, library, mean, share
+from axonal.train.scores import BuiltIn, Loss, Metric, Refusal, Task, array_module, mean, safe_div
 from axonal.train.targets import Dims, Target
 from axonal.train.totals import Moments
 
@@ -42,7 +42,7 @@ class LossMetric(Metric):
 
     def refusal(
         self, prediction: Dims, target: HostArray, mask: HostArray | None
-    ) -> tuple[int, str] | None:
+    ) -> Refusal | None:
         return self.loss.refusal(prediction, target, mask)
 
     def __call__(self, prediction: Array, target: Array, **mask: Any) -> Array:
@@ -62,9 +62,7 @@ class RMSE(BuiltIn, Metric):
 class Perplexity(BuiltIn, Metric):
     """The exponential of the mean cross-entropy, without label smoothing."""
 
-    @property
-    def undoes(self) -> tuple[type[Layer], ...]:
-        return SOFTMAX
+    undoes = CrossEntropy().undoes
 
     def target(self, prediction: Dims, given: Dims) -> Target:
         return targets.classes(prediction, given)
@@ -74,7 +72,7 @@ class Perplexity(BuiltIn, Metric):
 
     def result(self, totals: Mapping[str, Any]) -> Any:
         entropy = mean(totals)
-        return library(entropy).exp(entropy)
+        return array_module(entropy).exp(entropy)
 
 
 class R2(BuiltIn, Metric):
@@ -104,12 +102,13 @@ class R2(BuiltIn, Metric):
         return {"errors": errors.sum(0), "target": Moments.of(target, weight, 0)}
 
     def result(self, totals: Mapping[str, Any]) -> Any:
-        errors, (weight, _, spread) = totals["errors"], totals["target"]
-        xp = library(errors)
+        errors = totals["errors"]
+        weight, _, spread = totals["target"]
+        xp = array_module(errors)
         # 0 * errors keeps a NaN.
-        scores = xp.where(spread > 0, 1 - share(errors, spread), (errors == 0) + 0 * errors)
+        scores = xp.where(spread > 0, 1 - safe_div(errors, spread), (errors == 0) + 0 * errors)
         scores = xp.where(weight > 0, scores, xp.nan)
         if self.average == "weighted":
-            weighed = share((scores * spread).sum(), spread.sum())
+            weighed = safe_div((scores * spread).sum(), spread.sum())
             return xp.where(spread.sum() > 0, weighed, scores.mean())
         return scores.mean() if self.average else scores

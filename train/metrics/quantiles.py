@@ -46,9 +46,8 @@ class _Interval(BuiltIn, Metric):
 
     def ends(self, prediction: Array) -> tuple[Array, Array]:
         """The interval's lower and upper end."""
-        return _level(prediction, self._levels, self.low), _level(
-            prediction, self._levels, self.high
-        )
+        low = _level(prediction, self._levels, self.low)
+        return low, _level(prediction, self._levels, self.high)
 
 
 class Coverage(_Interval):
@@ -104,18 +103,18 @@ class OnMedian(BuiltIn, Metric):
 
     def _median(self, prediction: Array) -> Array:
         median = _level(prediction, self.levels, 0.5)
-        return targets.lead(median, max(2, median.ndim))
+        return targets.line_up(median, max(2, median.ndim))
 
 
-def beside(loss: Loss | None, metric: Metric, shape: tuple[Any, ...]) -> Metric:
-    """The form of a metric beside a loss, for an output of this declared shape."""
+def for_loss(loss: Loss | None, metric: Metric, shape: tuple[Any, ...]) -> Metric:
+    """A metric adapted to the quantiles of the loss, if any, on an output of this shape."""
     levels = loss.q if isinstance(loss, Quantile) and isinstance(loss.q, tuple) else ()
     if isinstance(metric, _Interval):
         return metric.of(levels)
-    own = metric.loss if isinstance(metric, LossMetric) else None
-    of_values = isinstance(own, BuiltIn) and own.task == "values"
-    listed = isinstance(own, Quantile) and isinstance(own.q, tuple)
-    if len(levels) < 2 or listed or not (of_values or isinstance(metric, RMSE | R2)):
+    as_loss = metric.loss if isinstance(metric, LossMetric) else None
+    of_values = isinstance(as_loss, BuiltIn) and as_loss.task == "values"
+    takes_levels = isinstance(as_loss, Quantile) and isinstance(as_loss.q, tuple)
+    if len(levels) < 2 or takes_levels or not (of_values or isinstance(metric, RMSE | R2)):
         return metric
     if 0.5 not in levels:
         raise ConfigError(

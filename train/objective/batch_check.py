@@ -11,22 +11,23 @@ from axonal.data import Batch
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler
 from axonal.nn.host_arrays import HostArray, Locate
+from axonal.nn.model import boundary_of
 from axonal.nn.precision import DType, is_float
 from axonal.train import targets
-from axonal.train.objective.heads import Head, Reading
+from axonal.train.objective.heads import Head, HeadValues
 from axonal.train.objective.joint import Joint
 from axonal.train.objective.objective import Objective
-from axonal.train.objective.scored_batch import counted
+from axonal.train.objective.scored_batch import Supervision, counted
 from axonal.train.targets import Dims
 
 Where = Callable[[str, str | None], Locate]
-"""From a batch's field (`x`, `y` or `weight`) and dict key to the wording of places in it."""
+"""Given a batch's field (`x`, `y` or `weight`) and dict key, how errors name positions in it."""
 
 _LABEL = np.dtype(np.int32)
 
 
 def by_row(first_row: int = 0) -> Where:
-    """Places worded as rows, counted from `first_row`."""
+    """Name positions by their row, counted from `first_row`."""
     return lambda field, key: host_arrays.locate_from(first_row)
 
 
@@ -40,9 +41,9 @@ def narrowed(batch: Batch, full: DType, where: Where) -> Batch:
             return None
         what = f"batch.{field}" + (f"[{key!r}]" if key else "")
         array = host_arrays.as_numbers(value, what)
-        whole = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
         return host_arrays.convert(
-            array, full if is_float(whole) else whole, what, where(field, key)
+            array, full if is_float(dtype) else dtype, what, where(field, key)
         )
 
     return Batch(*(convert(field, None, value) for field, value in batch._asdict().items()))
@@ -59,7 +60,9 @@ class BatchCheck:
     def __call__(self, batch: Batch, where: Where) -> Batch:
         """The batch in the structure that it came in, less targets that nothing reads."""
         named = isinstance(batch.x, Mapping)
-        inputs = self._model.boundary.on_host(batch.x, lambda n: where("x", n if named else None))
+        inputs = boundary_of(self._model).on_host(
+            batch.x, lambda n: where("x", n if named else None)
+        )
         rows = len(next(iter(inputs.values())))
         shapes = self.output_shapes(tuple((name, x.shape[1:]) for name, x in inputs.items()))
         ys, weights = {}, {}
@@ -87,18 +90,19 @@ class BatchCheck:
         if all(isinstance(size, int) for node in nodes for size in node.shape[1:]):
             return [node.shape[1:] for node in nodes]  # type: ignore[misc]
         shapes = {name: (1, *shape) for name, shape in examples}
-        found = compiler.trace(self._model.graph, self._model.precision, shapes, nodes).values
-        return [found[node].shape[1:] for node in nodes]
+        values = compiler.trace(self._model.graph, self._model.precision, shapes, nodes).values
+        return [values[node].shape[1:] for node in nodes]
 
     def _trace_scores(self, number: int, output: Dims, y: Dims, dtype: DType, weight: Dims) -> None:
         """Score abstractly: only a score's values tell which shapes of weights fit them."""
         head, precision = self._objective.heads[number], self._model.precision
 
         def score(output: jax.Array, y: jax.Array, weight: jax.Array) -> None:
-            reading = Reading(output, output, None, ())
+            values = HeadValues(output, output)
+            supervision = Supervision(y, weight, None)
             if head.loss:
-                head.term(reading, y, weight, None, training=False)
-            head.statistics(reading, y, weight, None)
+                head.term(values, supervision, training=False)
+            head.statistics(values, supervision)
 
         specs = (output, precision.full), (y, dtype), (weight, precision.full)
         with precision.scope():
@@ -110,8 +114,8 @@ class BatchCheck:
         host_arrays.refuse(array < 0, array, "the weight", locate, "weights must be 0 or more.")
         return array
 
-    def _any_target(self, joint: Joint, given: object, rows: int, locate: Locate) -> HostArray:
-        y = host_arrays.as_numbers(given, what := f"the target of {joint.title}")
+    def _any_target(self, joint: Joint, target: object, rows: int, locate: Locate) -> HostArray:
+        y = host_arrays.as_numbers(target, what := f"the target of {joint.title}")
         if y.shape[:1] != (rows,):
             raise ShapeError(f"{what} has shape {y.shape}, but the batch has {rows} rows.")
         dtype = _LABEL if y.dtype.kind in "iu" else self._model.precision.full
@@ -121,36 +125,37 @@ class BatchCheck:
         self,
         head: Head,
         prediction: Dims,
-        given: object,
+        target: object,
         weight: HostArray | None,
         inputs: dict[str, HostArray],
         locate: Locate,
     ) -> HostArray:
         what = "the target" if head.name is None else f"the target {head.name!r}"
-        y = host_arrays.as_numbers(given, what)
+        y = host_arrays.as_numbers(target, what)
         if y.shape[:1] != prediction[:1]:
             raise ShapeError(f"{what} has shape {y.shape}, but the batch has {prediction[0]} rows.")
-        needs = [head.target(score, prediction, y.shape) for score in head.scores]
-        whole = y.dtype.kind in "iu"
-        integer = any(need.integer or (need.integer is None and whole) for need in needs)
+        specs = [head.target(score, prediction, y.shape) for score in head.scores]
+        is_integer = y.dtype.kind in "iu"
+        integer = any(spec.integer or (spec.integer is None and is_integer) for spec in specs)
         dtype = _LABEL if integer else self._model.precision.full
 
         mask = head.host_mask(inputs)
-        weighed = [] if weight is None else [weight != 0]
-        for score, need in zip(head.scores, needs, strict=True):
-            counts = counted(weighed + head.flags(score, prediction, y, mask), y.shape)
-            kept = y
-            if counts is not None:
-                filler = np.array(targets.filler(need), None if need.sums_to_one else y.dtype)
-                kept = np.where(counts, y, filler)
-            host_arrays.convert(kept, dtype, what, locate)
-            targets.check(kept, need, what, locate)
-            if refusal := score.refusal(prediction, kept, mask):
+        has_weight = [] if weight is None else [weight != 0]
+        for score, spec in zip(head.scores, specs, strict=True):
+            counted_at = counted(has_weight + head.flags(score, prediction, y, mask), y.shape)
+            filled = y
+            if counted_at is not None:
+                filler = np.array(targets.filler(spec), None if spec.sums_to_one else y.dtype)
+                filled = np.where(counted_at, y, filler)
+            host_arrays.convert(filled, dtype, what, locate)
+            targets.check(filled, spec, what, locate)
+            if refusal := score.refusal(prediction, filled, mask):
                 raise DataError(f"{what} at {locate(refusal[:1])}: {refusal[1]}")
         return host_arrays.narrow(y, dtype)
 
 
 def _key(value: object, head: Head | Joint) -> str | None:
+    """The key of a head's entry in a batch's `y` or `weight`; `None` if that is no dict."""
     if not isinstance(value, Mapping):
         return None
     return head.name or str(next(iter(value), ""))

@@ -6,6 +6,7 @@ inside the loop, and each block's gradients are found while its logits are at ha
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from axonal.nn.execution.lowering import Group, Lowering
 from axonal.nn.execution.result import Result
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.losses import BLOCKWISE_LOSS
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layer import Layer
 from axonal.nn.microbatches import microbatch_size, over_microbatches
@@ -25,7 +27,8 @@ from axonal.nn.node import Call
 from axonal.train.losses.classification import CrossEntropy, Focal, KLDivergence
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
 from axonal.train.metrics.errors import LossMetric, Perplexity
-from axonal.train.objective.heads import Head, Reading, Term
+from axonal.train.objective.heads import Head, HeadValues, LossTerm
+from axonal.train.objective.scored_batch import Supervision
 from axonal.train.totals import Statistics
 
 FEWEST_CLASSES = 2048
@@ -36,7 +39,7 @@ BLOCK_VALUES = {"cpu": 1 << 24, "gpu": 1 << 26, "tpu": 1 << 26}
 _SCORES = CrossEntropy, Focal, KLDivergence, Accuracy, TopKAccuracy, Perplexity
 _LAYERS = nn.Dense, nn.TiedProjection
 
-Scored = tuple[Term, Statistics]
+Scored = tuple[LossTerm, Statistics]
 _Params = dict[str, Array]
 
 
@@ -46,7 +49,7 @@ def _as_matrix(site: Site[Layer]) -> Array:
     return y.reshape(*x.shape[:-1], -1)
 
 
-_KERNEL = Kernel("blockwise_loss", Chain(_LAYERS), _as_matrix)
+_KERNEL = Kernel(BLOCKWISE_LOSS.name, Chain(_LAYERS), _as_matrix)
 
 
 def last_call(head: Head) -> Call | None:
@@ -64,38 +67,39 @@ def score(
     model: tuple[Graph, nn.Precision, nn.Weights],
     lowering: Lowering,
     result: Result,
-    batch: tuple[Array, Array | None, Array | None],
+    supervision: Supervision,
     training: bool,
 ) -> Scored | None:
-    """A head's term and its metrics' statistics, or None if its logits are to be read whole.
-
-    Args:
-        batch: The labels, the weights, and which rows are real.
-    """
-    (graph, precision, weights), call = model, last_call(head)
-    if call is None or (name := graph.name(call)) not in graph.select(lowering.plan.fast):
+    """A head's term and its metrics' statistics, or None if its logits are to be read whole."""
+    graph, precision, weights = model
+    call = last_call(head)
+    if call is None or BLOCKWISE_LOSS not in lowering.losses.get(head.node, ()):
         return None
-    shape, budget = result.values[head.node].shape, BLOCK_VALUES.get(lowering.platform, math.inf)
-    if math.prod(shape) <= 2 * budget or batch[0].shape == shape:
+    name = graph.name(call)
+    shape = result.values[head.node].shape
+    budget = BLOCK_VALUES[lowering.platform]
+    if math.prod(shape) <= 2 * budget or supervision.y.shape == shape:
         return None
     axis = int(len(shape) > 2)  # Not the rows, if possible, since devices divide those.
     size = microbatch_size(shape[axis], int(shape[axis] * budget // math.prod(shape)))
-    (node,), group = call.inputs, Group((call,), _KERNEL)
+    (node,) = call.inputs
+    group = Group((call,), _KERNEL)
     masks = {mask: result.values[mask] for mask in node.masks.values()}
 
-    def block(params: _Params, x: Array, mask: Array | None, y: Array, *counted: Any) -> Scored:
-        weight, real = counted
-        own = nn.Weights({name: params})
-        (logits,) = compiler.run_group(graph, precision, own, group, {**masks, node: x})
-        reading = Reading(logits := logits.astype(precision.full), logits, mask, ())
-        term = head.term(reading, y, weight, real, training)
-        return term, head.statistics(reading, y, weight, real)
+    def block(params: _Params, x: Array, mask: Array | None, *targets: Any) -> Scored:
+        layer_weights = nn.Weights({name: params})
+        (logits,) = compiler.run_group(graph, precision, layer_weights, group, {**masks, node: x})
+        logits = logits.astype(precision.full)
+        values = HeadValues(logits, logits, mask)
+        part = Supervision(*targets)
+        return head.term(values, part, training), head.statistics(values, part)
 
-    given = result.values[node], result.mask(head.node), *batch
+    inputs = result.values[node], result.mask(head.node), *supervision
     # In float16 a gradient needs the loss scale, so the backward pass makes the logits again.
-    waits = precision.compute == jnp.float16
-    blocks = _Blocks(jax.checkpoint(block) if waits else block, axis, size)
-    scored: Scored = (_plain if waits else _summed)(blocks, weights.params[name], given)
+    recomputes = precision.compute == jnp.float16
+    blocks = _Blocks(jax.checkpoint(block) if recomputes else block, axis, size)
+    score_blocks = _plain if recomputes else _with_gradients
+    scored: Scored = score_blocks(blocks, weights.params[name], inputs)
     return scored
 
 
@@ -103,50 +107,51 @@ def score(
 class _Blocks:
     """Calls `function(params, features, ...)` for runs of `size` positions on an axis."""
 
-    function: Any
+    function: Callable[..., Scored]
     axis: int
     size: int
 
-    def over(self, one: Any, given: tuple[Any, ...]) -> Any:
-        """The sum of what `one(*arrays)` gives first, and what it gives second, joined."""
-        axis, length = self.axis, given[0].shape[self.axis]
-        cut = {
+    def over(self, per_block: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+        """`over_microbatches` along the axis, for `per_block(*arrays) -> (summand, output)`."""
+        axis, length = self.axis, inputs[0].shape[self.axis]
+        sliced = {
             i: x.swapaxes(0, axis)
-            for i, x in enumerate(given)
+            for i, x in enumerate(inputs)
             if x is not None and x.shape[axis : axis + 1] == (length,)
         }
 
         def run(part: dict[int, Array]) -> Any:
-            arrays = (part[i].swapaxes(0, axis) if i in part else x for i, x in enumerate(given))
-            summand, output = one(*arrays)
+            arrays = (part[i].swapaxes(0, axis) if i in part else x for i, x in enumerate(inputs))
+            summand, output = per_block(*arrays)
             return summand, jax.tree.map(lambda x: x.swapaxes(0, axis), output)
 
-        total, output = over_microbatches(run, cut, self.size)
+        total, output = over_microbatches(run, sliced, self.size)
         return total, jax.tree.map(lambda x: x.swapaxes(0, axis), output)
 
 
-def _plain(blocks: _Blocks, params: _Params, given: tuple[Any, ...]) -> Any:
-    return blocks.over(lambda *arrays: (blocks.function(params, *arrays), None), given)[0]
+def _plain(blocks: _Blocks, params: _Params, inputs: tuple[Any, ...]) -> Any:
+    return blocks.over(lambda *arrays: (blocks.function(params, *arrays), None), inputs)[0]
 
 
-def _forward(blocks: _Blocks, params: _Params, given: tuple[Any, ...]) -> tuple[Scored, Any]:
+def _forward(blocks: _Blocks, params: _Params, inputs: tuple[Any, ...]) -> tuple[Scored, Any]:
     def total(params: _Params, *arrays: Any) -> tuple[Array, Scored]:
         scored = blocks.function(params, *arrays)
         return scored[0].total, scored
 
-    def one(*arrays: Any) -> Any:
-        (by_params, by_features), scored = jax.grad(total, (0, 1), has_aux=True)(params, *arrays)
-        return (scored, by_params), by_features
+    def per_block(*arrays: Any) -> Any:
+        grads, scored = jax.grad(total, (0, 1), has_aux=True)(params, *arrays)
+        params_grad, features_grad = grads
+        return (scored, params_grad), features_grad
 
-    (scored, by_params), by_features = blocks.over(one, given)
-    return scored, (by_params, by_features)
+    (scored, params_grad), features_grad = blocks.over(per_block, inputs)
+    return scored, (params_grad, features_grad)
 
 
 def _backward(blocks: _Blocks, saved: Any, grads: Scored) -> tuple[Any, ...]:
     factor = grads[0].total
-    by_params, by_features = jax.tree.map(lambda x: jnp.asarray(x * factor, x.dtype), saved)
-    return by_params, (by_features, None, None, None, None)
+    params_grad, features_grad = jax.tree.map(lambda x: jnp.asarray(x * factor, x.dtype), saved)
+    return params_grad, (features_grad, None, None, None, None)
 
 
-_summed = jax.custom_vjp(_plain, nondiff_argnums=(0,))
-_summed.defvjp(_forward, _backward)
+_with_gradients = jax.custom_vjp(_plain, nondiff_argnums=(0,))
+_with_gradients.defvjp(_forward, _backward)

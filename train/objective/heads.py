@@ -1,7 +1,7 @@
 """A head: one output of a model with its loss and metrics, and how a batch is scored on it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +14,19 @@ from axonal.core.options import is_number
 from axonal.nn.execution.result import Result, spoil
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.host_arrays import HostArray
+from axonal.nn.kernels.losses import LossKernel
 from axonal.nn.node import Input, Node
 from axonal.nn.precision import DType
 from axonal.nn.scope import spread_masks
 from axonal.train.metrics import quantiles
-from axonal.train.objective import logits
-from axonal.train.objective.scored_batch import View
+from axonal.train.objective import fused_loss, logits
+from axonal.train.objective.scored_batch import ScoredBatch, Supervision
 from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, weighted
-from axonal.train.targets import Dims, Target, lead
+from axonal.train.targets import Dims, Target, line_up
 from axonal.train.totals import Statistics
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """One part of the loss on one batch.
 
     Attributes:
@@ -39,13 +40,13 @@ class Term(NamedTuple):
     count: Array  # type: ignore[assignment]
 
 
-class Reading(NamedTuple):
-    """What a head takes from a pass: the nodes of its `Ending`. Each has a row per example."""
+class HeadValues(NamedTuple):
+    """The values of a head's output and of the nodes of its `Ending`, each `(batch, ...)`."""
 
     output: Array
     inner: Array
-    mask: Array | None
-    units: tuple[Array, ...]
+    mask: Array | None = None
+    units: tuple[Array, ...] = ()
 
 
 @dataclasses.dataclass
@@ -73,7 +74,7 @@ class Head:
             self.task = "binary" if isinstance(self.ending.activation, SIGMOID) else "classes"
         shape = self.node.shape
         self.metrics = {
-            key: quantiles.beside(self.loss, metric.for_output(self.task, shape), shape)
+            key: quantiles.for_loss(self.loss, metric.for_output(self.task, shape), shape)
             for key, metric in self.metrics.items()
         }
         self.scores: list[Score] = [*([self.loss] if self.loss else []), *self.metrics.values()]
@@ -94,8 +95,8 @@ class Head:
     @property
     def awaits_data(self) -> bool:
         """Whether the class weights depend on the training data."""
-        given = self.class_weight or ()
-        return isinstance(given, str) or any(isinstance(label, str) for label in given)
+        labels = self.class_weight or ()
+        return isinstance(labels, str) or any(isinstance(label, str) for label in labels)
 
     @property
     def class_factors(self) -> dict[int, float] | None:
@@ -105,11 +106,16 @@ class Head:
         return {label: w for label, w in enumerate(self._class_table.tolist()) if w != 1}
 
     @property
-    def classes(self) -> int:
-        """The number of classes that class weights apply to."""
+    def has_classes(self) -> bool:
+        """Whether the loss is one of classification, over a fixed set of classes."""
         task = self.loss.task if self.loss else None
-        size = self.node.shape[-1] if task == "classes" else 2
-        if task not in ("binary", "classes") or not isinstance(size, int):
+        return task == "binary" or (task == "classes" and isinstance(self.node.shape[-1], int))
+
+    @property
+    def classes(self) -> int:
+        """The number of those classes."""
+        size = self.node.shape[-1] if self.loss and self.loss.task == "classes" else 2
+        if not (self.has_classes and isinstance(size, int)):
             raise ConfigError(
                 f"class_weight on {self.title} needs a classification loss, such as "
                 "'cross_entropy', and a fixed set of classes.\n"
@@ -130,10 +136,10 @@ class Head:
         """The nodes that `read` needs."""
         return [self.node, self.ending.inner, *self.ending.units]
 
-    def read(self, result: Result) -> Reading:
+    def read(self, result: Result) -> HeadValues:
         """Take this head's values from a pass, in full precision."""
         output, inner, *units = (result.values[node].astype(self.full) for node in self.nodes())
-        return Reading(output, inner, result.mask(self.node), tuple(units))
+        return HeadValues(output, inner, result.mask(self.node), tuple(units))
 
     def target(self, score: Score, prediction: Dims, given: Dims) -> Target:
         """What a score needs of the target, or a `ShapeError` that names the score."""
@@ -143,81 +149,75 @@ class Head:
             raise explain(error, f"{score.label!r} on {self.title}") from None
 
     def flags(self, score: Score, prediction: Dims, y: Any, mask: Any) -> list[Any]:
-        """Arrays, on the host or the device, that are false at masked and ignored positions."""
+        """Host or device arrays that are false at masked and ignored positions."""
         if score.reads_mask:
             return []
         flags = []
         if mask is not None:
             # A softmax has already honoured a mask on its own axis.
-            chosen = isinstance(self.ending.activation, SOFTMAX) and score.undoes
-            flags.append(mask.any(-1) if chosen and mask.shape[-1] > 1 else mask)
+            is_softmax = isinstance(self.ending.activation, SOFTMAX) and score.undoes
+            flags.append(mask.any(-1) if is_softmax and mask.shape[-1] > 1 else mask)
         for source in [score] if self.loss is None or self.loss is score else [score, self.loss]:
-            need = self.target(source, prediction, y.shape)
-            if need.ignore is not None:
+            spec = self.target(source, prediction, y.shape)
+            if spec.ignore is not None:
                 # A narrow type would wrap the ignored label onto a real one.
                 labels = y.astype(np.int32) if y.dtype.itemsize < 4 or y.dtype.kind == "u" else y
-                flags.append(labels.reshape(need.shape) != need.ignore)
+                flags.append(labels.reshape(spec.shape) != spec.ignore)
         return flags
 
     def term(
         self,
-        reading: Reading,
-        y: Array,
-        weight: Array | None,
-        real: Array | None,
+        outputs: HeadValues,
+        supervision: Supervision,
         training: bool,
-        compute: Callable[[View], Array] = View.values,
-    ) -> Term:
-        """The loss on a batch. `real` marks the rows that are not padding."""
+        kernels: Sequence[LossKernel] = (),
+    ) -> LossTerm:
+        """The loss on a batch. `kernels` are those that the lowering offers for it."""
         assert self.loss
-        view = self._view(self.loss, reading, y, weight, real)
-        shape = view.target.shape
-        lines_up = shape in (reading.output.shape, (*reading.output.shape[:-1], 1))
-        if reading.units and self.loss.standardized and lines_up:
-            mean, std = reading.units
-            view.prediction, view.target = reading.inner, (view.target - mean) / std
-        values = compute(view)
-        weights, count = view.weights(values.shape)
+        batch = self._batch_for(self.loss, outputs, supervision)
+        shape = batch.target.shape
+        fits = shape in (outputs.output.shape, (*outputs.output.shape[:-1], 1))
+        if outputs.units and self.loss.standardized and fits:
+            mean, std = outputs.units
+            batch.prediction, batch.target = outputs.inner, (batch.target - mean) / std
+        values = fused_loss.values(batch, kernels)
+        weights, count = batch.weights(values.shape)
         if training and self._class_table is not None:
-            factors = self._class_factors(view.target, values.shape)
+            factors = self._class_factors(batch.target, values.shape)
             weights = factors if weights is None else weights * factors
         total, weight = weighted(values, weights)["mean"]
-        return Term(total if view.invalid is None else spoil(total, view.invalid), weight, count)
+        if batch.invalid is not None:
+            total = spoil(total, batch.invalid)
+        return LossTerm(total, weight, count)
 
     def statistics(
-        self,
-        reading: Reading,
-        y: Array,
-        weight: Array | None,
-        real: Array | None,
-        exact: bool = False,
+        self, outputs: HeadValues, supervision: Supervision, keep_as: str | None = None
     ) -> Statistics:
         """Each metric's statistics on a batch."""
         statistics = {}
         for key, metric in self.metrics.items():
-            view = self._view(metric, reading, y, weight, real)
-            statistics[key] = view.statistics(metric, exact)
+            batch = self._batch_for(metric, outputs, supervision)
+            statistics[key] = batch.statistics(metric, keep_as)
             # A bad label makes the metric NaN, unless the loss already reports it.
-            if view.invalid is not None and not (self.loss and self.loss.task == "classes"):
-                factor = spoil(jnp.ones((), self.full), view.invalid)
+            if batch.invalid is not None and not (self.loss and self.loss.task == "classes"):
+                factor = spoil(jnp.ones((), self.full), batch.invalid)
                 statistics[key] = jax.tree.map(factor.__mul__, statistics[key])
         return statistics
 
-    def _view(
-        self, score: Score, reading: Reading, y: Array, weight: Array | None, real: Array | None
-    ) -> View:
-        shape = reading.output.shape
-        prediction = reading.inner if score.undoes and self.ending.activation else reading.output
-        need = self.target(score, shape, y.shape)
-        flags = self.flags(score, shape, y, reading.mask)
-        return View(
-            score, prediction, y, need, flags=flags, mask=reading.mask, weight=weight, real=real
-        )
+    def _batch_for(
+        self, score: Score, outputs: HeadValues, supervision: Supervision
+    ) -> ScoredBatch:
+        shape = outputs.output.shape
+        prediction = outputs.inner if score.undoes and self.ending.activation else outputs.output
+        spec = self.target(score, shape, supervision.y.shape)
+        flags = self.flags(score, shape, supervision.y, outputs.mask)
+        return ScoredBatch(score, prediction, spec, supervision, flags, outputs.mask)
 
     def _check_ending(self, score: Score) -> None:
         if not score.undoes:
             return
-        activation, takes = self.ending.activation, f"{score.label!r} takes logits"
+        activation = self.ending.activation
+        takes = f"{score.label!r} takes logits"
         if activation and not isinstance(activation, score.undoes):
             raise ConfigError(
                 f"{takes} or the output of {score.undoes[0].__name__}, but {self.title} ends in "
@@ -235,8 +235,8 @@ class Head:
             )
         # A metric may take logits or probabilities, since `for_output` tells it which.
         needs_logits = getattr(score, "task", "classes") in ("binary", "classes")
-        blended = logits.holds_probabilities(self.node)
-        if (needs_logits or score is self.loss) and not activation and blended:
+        reads_logits = (needs_logits or score is self.loss) and not activation
+        if reads_logits and logits.holds_probabilities(self.node):
             raise ConfigError(
                 f"{takes}, but {self.title} holds probabilities whose logits are out of reach.\n"
                 "Make Softmax or Sigmoid the last layer, or turn them back into logits with a "
@@ -267,11 +267,11 @@ class Head:
     def _class_factors(self, target: Array, shape: Dims) -> Array:
         table = jnp.asarray(self._class_table)
         if self.task == "binary":
-            share = jnp.clip(target, 0, 1)
-            factors = table[0] * (1 - share) + table[1] * share
+            positive = jnp.clip(target, 0, 1)
+            factors = table[0] * (1 - positive) + table[1] * positive
         else:
             soft = target.ndim == len(self.node.shape)
             factors = (target * table).sum(-1) if soft else table[target]
         if factors.size > np.prod(shape):
             raise ConfigError(f"class_weight needs a loss for each label, but got shape {shape}.")
-        return jnp.broadcast_to(lead(factors, len(shape)), shape)
+        return jnp.broadcast_to(line_up(factors, len(shape)), shape)

@@ -13,8 +13,8 @@ from axonal.nn.graph.shape_inference import explain
 from axonal.nn.node import Node
 from axonal.nn.precision import DType, is_float
 from axonal.train import user_scores
-from axonal.train.objective.heads import Term
-from axonal.train.objective.scored_batch import View
+from axonal.train.objective.heads import LossTerm
+from axonal.train.objective.scored_batch import ScoredBatch, Supervision
 from axonal.train.scores import Score, weighted
 from axonal.train.targets import Target
 
@@ -57,25 +57,27 @@ class Joint:
     ) -> None:
         self.name, self.loss, self._full = name, loss, full
         self._score = user_scores.FunctionLoss(loss.fn, name=name)
-        self.title, self.mixes_rows = f"the loss {self._score.label!r}", self._score.mixes_rows
-        for output in (output for output in loss.outputs if output not in outputs):
-            raise ConfigError(
-                f"in {self.title}: {unknown('output', output, filter(None, outputs))}"
-            )
+        self.title = f"the loss {self._score.label!r}"
+        self.mixes_rows = self._score.mixes_rows
+        for output in loss.outputs:
+            if output not in outputs:
+                known = filter(None, outputs)
+                raise ConfigError(f"in {self.title}: {unknown('output', output, known)}")
         self.nodes = [outputs[output] for output in loss.outputs] or list(outputs.values())
 
     def term(
         self, result: Result, y: Array | None, weight: Array | None, real: Array | None
-    ) -> Term:
+    ) -> LossTerm:
         """The loss on a batch. Positions that any of the outputs masks do not count."""
         arrays = [result.values[node] for node in self.nodes] + ([] if y is None else [y])
         values = self._values([self._widened(array) for array in arrays])
         flags = [mask for mask in map(result.mask, self.nodes) if mask is not None]
-        given = self._score, values, values, Target(values.shape)
-        view = View(*given, flags=flags, mask=None, weight=weight, real=real)
-        weights, count = view.weights(values.shape)
-        total, summed = weighted(values, weights)["mean"]
-        return Term(total, summed, count)
+        # Only the weights are wanted, so the values stand in for the prediction and the target.
+        supervision = Supervision(values, weight, real)
+        batch = ScoredBatch(self._score, values, Target(values.shape), supervision, flags)
+        weights, count = batch.weights(values.shape)
+        total, total_weight = weighted(values, weights)["mean"]
+        return LossTerm(total, total_weight, count)
 
     def _widened(self, array: Array) -> Array:
         if is_float(array.dtype):

@@ -1,16 +1,27 @@
 """How an output's graph ends: where its logits are, and which units it is in."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from axonal import nn
+from axonal.core.errors import AxonalError
+from axonal.nn.execution import compiler
+from axonal.nn.execution.lowering import Group
+from axonal.nn.generation.causality import is_built_in
+from axonal.nn.graph.graph import Graph
+from axonal.nn.graph.shape_inference import concrete
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Arithmetic
-from axonal.nn.node import Node
+from axonal.nn.node import Call, Node, Shape
+from axonal.nn.precision import Precision
 from axonal.nn.scope import Scope
+from axonal.nn.weights import Weights, abstract
 from axonal.train.scores import SIGMOID
 
 _BLENDS = (
@@ -84,12 +95,44 @@ def find(output: Node) -> Ending:
     return Ending(output)
 
 
-def _blends(layer: Layer) -> bool:
+def _keeps_probabilities(layer: Layer) -> bool:
     if isinstance(layer, Arithmetic):
         # Scaling a sigmoid up, or shifting it, is a way to bound logits.
         divides = layer.symbol == "/" and layer.scalar >= 1 and not layer.reflected
         return divides or (layer.symbol == "*" and 0 < layer.scalar <= 1)
     return layer.keeps_values or isinstance(layer, _BLENDS)
+
+
+def _stays_within_0_and_1(call: Call) -> bool:
+    """Whether a user's layer gives only values that look like probabilities, on wide inputs."""
+    rng, precision = np.random.default_rng(0), Precision.of("float32")
+    if not call.inputs or any(node.dtype is not None for node in (*call.inputs, *call.outputs)):
+        return False
+
+    def drawn(shape: Shape) -> HostArray:
+        return 10 * rng.standard_normal(concrete(shape, defaultdict(lambda: 16)), np.float32)
+
+    graph = Graph(call.outputs[0])
+    values = {node: drawn(node.shape) for node in call.inputs}
+    masks = {
+        mask: drawn(mask.shape) < np.inf for node in call.inputs for mask in node.masks.values()
+    }
+    specs = abstract(graph, precision)
+    name = graph.name(call)
+    params = {name: {key: drawn(s.shape) for key, s in specs.params.get(name, {}).items()}}
+    state = {name: {key: np.ones(s.shape, s.dtype) for key, s in specs.state.get(name, {}).items()}}
+
+    def run(weights: Weights, arrays: list[Array]) -> Array:
+        given = dict(zip([*values, *masks], arrays, strict=True))
+        return compiler.run_group(graph, precision, weights, Group((call,)), given)[0]
+
+    try:
+        with precision.scope():
+            arrays = [*values.values(), *masks.values()]
+            y = np.asarray(jax.jit(run)(Weights(params, state), arrays))  # type: ignore[arg-type]
+    except AxonalError:  # It needs other sizes than these.
+        return False
+    return bool(0 <= y.min() < y.max() <= 1 + 1e-6)
 
 
 def holds_probabilities(output: Node) -> bool:
@@ -100,12 +143,11 @@ def holds_probabilities(output: Node) -> bool:
         if call is None:
             return False
         layer = call.layer
-        wrapped = layer.fn if isinstance(layer, nn.Lambda) else None
-        if wrapped in (jax.nn.softmax, jax.nn.sigmoid):
-            continue
         if isinstance(layer, nn.Softmax | nn.Sigmoid | nn.HardSigmoid):
             continue
-        if not (call.inputs and _blends(layer)):
+        if not is_built_in(layer) and _stays_within_0_and_1(call):
+            continue
+        if not (call.inputs and _keeps_probabilities(layer)):
             return False
         pending += [node for node in call.inputs if node not in seen]
         seen.update(call.inputs)

@@ -19,14 +19,16 @@ from axonal.nn.graph.description import describe_graph
 from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.kernels.kernel import Mode
+from axonal.nn.model import boundary_of
 from axonal.nn.weights import Tree
 from axonal.train import losses, metrics
 from axonal.train.losses import LossLike
-from axonal.train.objective import blocks, fused_loss
-from axonal.train.objective.heads import Head, Reading, Term
+from axonal.train.objective import blocks
+from axonal.train.objective.heads import Head, HeadValues, LossTerm
 from axonal.train.objective.joint import Joint, JointLoss
 from axonal.train.objective.penalties import Penalty
-from axonal.train.scores import Metric, library, mean, share, weighted
+from axonal.train.objective.scored_batch import Supervision
+from axonal.train.scores import array_module, mean, safe_div, weighted
 from axonal.train.totals import Logs, Statistics
 
 EXTRA, PENALTY = "extra_loss", "penalty"
@@ -34,16 +36,18 @@ EXTRA, PENALTY = "extra_loss", "penalty"
 Losses = LossLike | JointLoss | Mapping[str, LossLike | JointLoss] | None
 
 
-class Pass(NamedTuple):
-    """The result of running the model on a batch, and whether a layer's condition failed.
+class ScoredPass(NamedTuple):
+    """The model's pass over a batch, with its losses.
 
     Attributes:
-        readings: For each head, unless it was scored in blocks, and its statistics are `summed`.
+        head_values: For each head; `None` if it was scored in blocks.
+        block_statistics: The metrics' statistics of the heads that were scored in blocks.
+        failed: Whether a condition that a layer required has failed; `None` if there is none.
     """
 
-    terms: dict[str, Term]
-    readings: list[Reading | None]
-    summed: Statistics
+    terms: dict[str, LossTerm]
+    head_values: list[HeadValues | None]
+    block_statistics: Statistics
     state: Tree
     failed: Array | None = None
 
@@ -155,11 +159,11 @@ class Objective:
 
     def infer(
         self, weights: Weights, batch: Batch, real: Array | None, lowering: Lowering | None
-    ) -> Pass:
+    ) -> ScoredPass:
         """Run the model in inference, lowered or by its plain definitions, and then the losses."""
-        model, lowering = self.model, lowering or compiler.plain(self.graph)
-        inputs = model.boundary.on_device(batch.x)
-        result = infer(self.graph, model.precision, lowering, weights, inputs)
+        lowering = lowering or compiler.plain(self.graph)
+        inputs = boundary_of(self.model).on_device(batch.x)
+        result = infer(self.graph, self.model.precision, lowering, weights, inputs)
         return self.score(result, lowering, weights, batch, real, training=False)
 
     def score(
@@ -171,24 +175,28 @@ class Objective:
         real: Array | None,
         *,
         training: bool,
-    ) -> Pass:
+    ) -> ScoredPass:
         """The losses on a pass over `graph`. `real` marks the rows that are not padding."""
         full = self.model.precision.full
         size = len(result.values[next(iter(self.graph.outputs.values()))])
         result.raise_faults()
-        terms, readings, summed = dict[str, Term](), list[Reading | None](), Statistics()
+        terms: dict[str, LossTerm] = {}
+        head_values: list[HeadValues | None] = []
+        block_statistics: Statistics = {}
         model = self.graph, self.model.precision, weights
         for head in self.heads:
-            given, key = (*self._parts(batch, head), real), _key(head.name, "loss")
+            supervision = self._supervision(batch, head, real)
+            key = _key(head.name, "loss")
             with self.model.precision.products():
-                if scored := blocks.score(head, model, lowering, result, given, training):
-                    terms[key], summed, reading = scored[0], summed | scored[1], None
-                else:
-                    reading = head.read(result)
-                    if head.loss:
-                        compute = fused_loss.choose(head.node, self.graph, lowering)
-                        terms[key] = head.term(reading, *given, training, compute)
-            readings.append(reading)
+                if scored := blocks.score(head, model, lowering, result, supervision, training):
+                    terms[key], statistics = scored
+                    block_statistics |= statistics
+                    head_values.append(None)
+                    continue
+                head_values.append(outputs := head.read(result))
+                if head.loss:
+                    kernels = lowering.losses.get(head.node, ())
+                    terms[key] = head.term(outputs, supervision, training, kernels)
         for joint in self.joints:
             y = self.part(batch.y, joint, "y") if joint.loss.target else None
             weight = self.part(batch.weight, joint, "weight")
@@ -197,26 +205,29 @@ class Objective:
         if EXTRA in self.factors:
             values = sum(result.losses.values(), jnp.zeros(size, full))
             total, rows = weighted(values, None if real is None else real.astype(full))["mean"]
-            terms[EXTRA] = Term(total, rows, rows)
+            terms[EXTRA] = LossTerm(total, rows, rows)
         if (failed := result.failed) is not None:
             terms = {k: t._replace(total=spoil(t.total, failed)) for k, t in terms.items()}
         if self.penalties:
             # The penalty is counted once per real row, so that its mean over tiles is the penalty.
             rows = jnp.asarray(size, full) if real is None else real.sum(dtype=full)
-            parts = (p(weights.params[a][b].astype(full)) for p, a, b in self.penalties)
-            terms[PENALTY] = Term(rows * sum(parts), rows, rows)
-        return Pass(terms, readings, summed, result.state, failed)
+            params = weights.params
+            parts = (p(params[layer][name].astype(full)) for p, layer, name in self.penalties)
+            terms[PENALTY] = LossTerm(rows * sum(parts), rows, rows)
+        return ScoredPass(terms, head_values, block_statistics, result.state, failed)
 
     def statistics(
-        self, done: Pass, batch: Batch, real: Array | None, *, exact: bool = False
+        self, scored: ScoredPass, batch: Batch, real: Array | None, *, keep_as: str | None = None
     ) -> Statistics:
-        """What a batch adds to the epoch's totals; with `exact`, also samples for areas."""
-        statistics = {k: {"mean": jnp.stack([t.total, t.weight])} for k, t in done.terms.items()}
-        for head, reading in zip(self.heads, done.readings, strict=True):
-            if reading:
+        """What a batch adds to the epoch's totals; with `keep_as`, also samples for areas."""
+        statistics = {k: {"mean": jnp.stack([t.total, t.weight])} for k, t in scored.terms.items()}
+        for head, values in zip(self.heads, scored.head_values, strict=True):
+            if values:
                 with self.model.precision.products():
-                    statistics |= head.statistics(reading, *self._parts(batch, head), real, exact)
-        return statistics | done.summed
+                    statistics |= head.statistics(
+                        values, self._supervision(batch, head, real), keep_as
+                    )
+        return statistics | scored.block_statistics
 
     def logs(self, totals: Statistics) -> Logs:
         """The loss and the metrics, from summed statistics."""
@@ -233,12 +244,13 @@ class Objective:
         """The weighted sum of the terms. One with no targets adds nothing; if all, it is NaN."""
         if len(self.factors) == 1:
             return next(factor * mean(totals[key]) for key, factor in self.factors.items())
-        total = sum(factor * share(*totals[key]["mean"]) for key, factor in self.factors.items())
+        total = sum(factor * safe_div(*totals[key]["mean"]) for key, factor in self.factors.items())
         counted = sum(totals[key]["mean"][1] for key in self.factors if key != PENALTY)
-        return library(total).where(counted > 0, total, float("nan"))
+        return array_module(total).where(counted > 0, total, float("nan"))
 
-    def _parts(self, batch: Batch, head: Head) -> tuple[Any, Any]:
-        return self.part(batch.y, head, "y"), self.part(batch.weight, head, "weight")
+    def _supervision(self, batch: Batch, head: Head, real: Array | None) -> Supervision:
+        y = self.part(batch.y, head, "y")
+        return Supervision(y, self.part(batch.weight, head, "weight"), real)
 
 
 def _key(output: str | None, name: str) -> str:
@@ -251,19 +263,20 @@ def _of(output: str | None) -> str:
 
 def _joints(model: Model, loss: Losses) -> tuple[list[Joint], Any]:
     """The joint losses, and what remains of the option `loss` for single outputs."""
-    where = model.graph.outputs, model.precision.full
+    outputs, full = model.graph.outputs, model.precision.full
     if isinstance(loss, JointLoss):
-        return [Joint(None, loss, *where)], None
+        return [Joint(None, loss, outputs, full)], None
     if not isinstance(loss, Mapping):
         return [], loss
-    joints = [Joint(name, own, *where) for name, own in loss.items() if isinstance(own, JointLoss)]
-    return joints, {name: own for name, own in loss.items() if not isinstance(own, JointLoss)}
+    joint = {name: entry for name, entry in loss.items() if isinstance(entry, JointLoss)}
+    single = {name: entry for name, entry in loss.items() if name not in joint}
+    return [Joint(name, entry, outputs, full) for name, entry in joint.items()], single
 
 
 def _heads(
     model: Model,
     loss: LossLike | Mapping[str, LossLike] | None,
-    measures: object,
+    metrics_option: object,
     class_weight: object,
 ) -> list[Head]:
     outputs = model.graph.outputs
@@ -277,20 +290,19 @@ def _heads(
                 raise ConfigError(unknown("output", name, named))
         return dict(value)
 
-    chosen = by_output(loss, isinstance(loss, Mapping))
-    measured = by_output(measures, isinstance(measures, Mapping) and bool(named))
+    loss_of = by_output(loss, isinstance(loss, Mapping))
+    metrics_of = by_output(metrics_option, isinstance(metrics_option, Mapping) and bool(named))
     # A label may share an output's name, but only an output has more than a number.
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else ()
     per_output = any(key in named and not is_number(value) for key, value in pairs)
-    classes = by_output(class_weight, per_output)
+    class_weight_of = by_output(class_weight, per_output)
     heads = []
     for name, node in outputs.items():
-        own = None if chosen.get(name) is None else losses.resolve(chosen[name])
+        head_loss = None if loss_of.get(name) is None else losses.resolve(loss_of[name])
         prefix = name if len(outputs) > 1 else None
-        scores: dict[str, Metric] = {}
-        for metric in metrics.resolve_all(measured.get(name, ())):
-            if scores.setdefault(_key(prefix, metric.label), metric) is not metric:
-                raise ConfigError(f"two metrics are named {metric.label!r}. Pass name= to one.")
-        if own or scores or (per_output and name in classes):
-            heads.append(Head(name, node, own, scores, classes.get(name), model.precision.full))
+        labelled = metrics.by_label(metrics_of.get(name, ()))
+        scores = {_key(prefix, label): metric for label, metric in labelled.items()}
+        if head_loss or scores or (per_output and name in class_weight_of):
+            weights = class_weight_of.get(name)
+            heads.append(Head(name, node, head_loss, scores, weights, model.precision.full))
     return heads

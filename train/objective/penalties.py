@@ -9,6 +9,7 @@ from jax import Array
 from axonal.core.errors import ConfigError, unknown
 from axonal.core.options import is_number
 from axonal.nn.graph.graph import Graph
+from axonal.train.selection import Parameter, parameters
 
 _MATRICES = ("kernel", "embedding")
 
@@ -33,12 +34,10 @@ class Penalty:
             if not is_number(strength):
                 raise ConfigError(f"a penalty's l1 and l2 must be 0 or more, not {strength!r}.")
 
-    def select(self, graph: Graph) -> list[tuple[str, str]]:
+    def select(self, graph: Graph) -> list[Parameter]:
         """The `(layer, parameter)` pairs that it applies to."""
         layers = graph.select(self.layers)
-        pairs = [
-            (layer, p) for layer in graph.params if layer in layers for p in graph.params[layer]
-        ]
+        pairs = [(layer, name) for layer, name in parameters(graph.params) if layer in layers]
         known = sorted({name for _, name in pairs})
         names = [self.params] if isinstance(self.params, str) else self.params
         names = names or [name for name in known if name.endswith(_MATRICES)] or ["kernel"]

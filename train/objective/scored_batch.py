@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,17 +15,31 @@ from axonal.nn.host_arrays import EitherArray
 from axonal.train import targets, user_scores
 from axonal.train.metrics import curves
 from axonal.train.scores import BuiltIn, Metric, Score, weighted
-from axonal.train.targets import Dims, Target, can_lead, lead
+from axonal.train.targets import Dims, Target, line_up, lines_up
 from axonal.train.totals import Moments
+
+
+class Supervision(NamedTuple):
+    """What a batch says about one output.
+
+    Attributes:
+        y: The target as it came, `(batch, ...)`.
+        weight: The sample weights, `(batch,)` or one for each position.
+        real: `(batch,)`, false at the rows that are padding. `None` means that none is.
+    """
+
+    y: Array
+    weight: Array | None
+    real: Array | None
 
 
 def counted(flags: Iterable[EitherArray], shape: Dims) -> EitherArray | None:
     """Where all the flags that line up with a target of this shape are true, or `None`."""
-    fitting = [lead(f, len(shape)) for f in flags if can_lead(f.shape, shape, broadcast=True)]
-    return functools.reduce(operator.and_, fitting) if fitting else None
+    aligned = [line_up(f, len(shape)) for f in flags if lines_up(f.shape, shape, broadcast=True)]
+    return functools.reduce(operator.and_, aligned) if aligned else None
 
 
-class View:
+class ScoredBatch:
     """Calls a score on a batch, and weighs its values.
 
     Attributes:
@@ -37,29 +51,28 @@ class View:
         self,
         score: Score,
         prediction: Array,
-        y: Array,
-        need: Target,
-        *,
+        spec: Target,
+        supervision: Supervision,
         flags: list[Array],
-        mask: Array | None,
-        weight: Array | None,
-        real: Array | None,
+        mask: Array | None = None,
     ) -> None:
-        """`flags` are false at masked and ignored positions, and `real` at padded rows."""
+        """`flags` are false at masked and ignored positions."""
+        y, weight, real = supervision
         self.score, self.prediction, self._full = score, prediction, prediction.dtype
         self._keywords = {"mask": mask} if score.reads_mask else {}
         self._weight = None if weight is None else weight.astype(self._full)
         self._flags = flags if real is None else [real, *flags]
-        excused = flags if weight is None else [weight != 0, *flags]
-        self.target, self.invalid = targets.enter(y, need, counted(excused, need.shape), self._full)
+        conditions = flags if weight is None else [weight != 0, *flags]
+        counts = counted(conditions, spec.shape)
+        self.target, self.invalid = targets.prepare(y, spec, counts, self._full)
 
     def values(self) -> Array:
         """The score at each position."""
         values = self._call(self.score)
         return jnp.asarray(values).astype(self._full)
 
-    def statistics(self, metric: Metric, exact: bool) -> dict[str, Any]:
-        """What the batch adds to a metric's totals; with `exact`, also its samples."""
+    def statistics(self, metric: Metric, keep_as: str | None) -> dict[str, Any]:
+        """What the batch adds to a metric's totals, with its samples under the key `keep_as`."""
         if metric.is_mean:
             values = self.values()
             return weighted(values, self.weights(values.shape)[0])
@@ -71,33 +84,34 @@ class View:
             raise ConfigError(
                 f"the statistics of {metric.label!r} must be a dict, not {type(sums).__name__}."
             )
+        samples = curves.samples(metric, self.prediction, self.target, weights) if keep_as else None
         return {
             key: value if isinstance(value, Moments) else jnp.asarray(value).astype(self._full)
             for key, value in sums.items()
-        } | (curves.samples(metric, self.prediction, self.target, weights) if exact else {})
+        } | ({keep_as: samples} if keep_as and samples else {})
 
     def weights(self, shape: Dims) -> tuple[Array | None, Array]:
         """The weight of each position, or `None` if all are 1, and the number of real ones."""
-        label, weights = self.score.label, None
+        label = self.score.label
+        weights = None
         for flags in self._flags:
-            if not can_lead(flags.shape, shape, broadcast=True):
+            if not lines_up(flags.shape, shape, broadcast=True):
                 raise ShapeError(
                     f"{label!r} gives values of shape {shape}, so it has mixed masked or ignored "
                     f"positions into them.\nIt needs a value for each position of {flags.shape}. "
                     "To choose among masked positions, end the graph in Softmax."
                 )
-            factor = jnp.broadcast_to(lead(flags, len(shape)), shape).astype(self._full)
+            factor = jnp.broadcast_to(line_up(flags, len(shape)), shape).astype(self._full)
             weights = factor if weights is None else weights * factor
-        count = (
-            jnp.asarray(float(math.prod(shape)), self._full) if weights is None else weights.sum()
-        )
+        size = float(math.prod(shape))
+        count = jnp.asarray(size, self._full) if weights is None else weights.sum()
         if self._weight is not None:
-            if not can_lead(self._weight.shape, shape):
+            if not lines_up(self._weight.shape, shape):
                 raise ShapeError(
                     f"the weights have shape {self._weight.shape}, but {label!r} gives values of "
                     f"shape {shape}.\nGive one weight for each example, or for each position."
                 )
-            factor = jnp.broadcast_to(lead(self._weight, len(shape)), shape)
+            factor = jnp.broadcast_to(line_up(self._weight, len(shape)), shape)
             weights = factor if weights is None else weights * factor
         return weights, count
 

@@ -12,6 +12,7 @@ from axonal.data import Batch
 from axonal.nn import Input
 from axonal.nn.execution import sample_inputs
 from axonal.nn.host_arrays import HostArray
+from axonal.nn.model import boundary_of
 from axonal.train.objective.heads import Head
 from axonal.train.scores import BuiltIn
 from axonal.train.step.supervised import Supervised
@@ -23,7 +24,7 @@ Range = tuple[float, float]
 def batch_specs(program: Supervised, batch_size: int, sizes: Mapping[str, int]) -> Batch:
     """The shapes and dtypes of a batch, which need no knowledge of valid values."""
     shapes = sample_inputs.input_shapes(program.model.graph, program.precision, batch_size, sizes)
-    dtypes = program.model.boundary.dtypes
+    dtypes = boundary_of(program.model).dtypes
     x = {name: jax.ShapeDtypeStruct(shape, dtypes[name]) for name, shape in shapes.items()}
     y = {head.name: _spec(head, target) for head, _, target in _targets(program, shapes)}
     return _batch(program, x, y)
@@ -42,15 +43,15 @@ def sample_batch(
         program.model.graph, program.precision, batch_size, seed, sizes, ranges
     )
     names = [head.name for head in program.objective.heads]
-    given: dict[Any, Any] = dict.fromkeys(names, target_range)
+    range_of: dict[Any, Any] = dict.fromkeys(names, target_range)
     if isinstance(target_range, Mapping):
-        given = dict(target_range)
-        for name in given.keys() - set(names):
+        range_of = dict(target_range)
+        for name in range_of.keys() - set(names):
             raise ConfigError(unknown("output", name, filter(None, names)))
     rng = np.random.default_rng((seed, 1))
     y = {}
     for head, output, target in _targets(program, {name: value.shape for name, value in x.items()}):
-        drawn = _draw(rng, head, target, given.get(head.name)).astype(_spec(head, target).dtype)
+        drawn = _draw(rng, head, target, range_of.get(head.name)).astype(_spec(head, target).dtype)
         if any(score.reads_mask for score in head.scores):
             # Such a loss aligns sequences, as CTC does, and needs fewer labels than real steps.
             masks = (mask.name for mask in head.node.masks.values() if isinstance(mask, Input))
@@ -77,10 +78,11 @@ def _targets(
     program: Supervised, shapes: Mapping[str, Dims]
 ) -> Iterator[tuple[Head, Dims, Target]]:
     """Each head with the shape of its output and the form of its target."""
-    for joint in (joint for joint in program.objective.joints if joint.loss.target):
-        raise ConfigError(
-            f"cannot tell what target {joint.title} takes. Pass a batch of your own data."
-        )
+    for joint in program.objective.joints:
+        if joint.loss.target:
+            raise ConfigError(
+                f"cannot tell what target {joint.title} takes. Pass a batch of your own data."
+            )
     rows = next(iter(shapes.values()))[0]
     outputs = program.batch_check.output_shapes(tuple((n, s[1:]) for n, s in shapes.items()))
     for head, shape in zip(program.objective.heads, outputs, strict=True):
@@ -92,18 +94,18 @@ def _targets(
 def _target(head: Head, prediction: Dims) -> Target:
     """The first of the usual forms of target that the head's loss and metrics all take."""
     values = [(prediction, False)]
-    labels = [(prediction[:n], whole) for n in (-1, 1) for whole in (True, False)]
+    labels = [(prediction[:n], is_integer) for n in (-1, 1) for is_integer in (True, False)]
     failures = []
-    for shape, whole in labels + values if head.task == "classes" else values + labels:
+    for shape, is_integer in labels + values if head.task == "classes" else values + labels:
         try:
-            needs = [head.target(score, prediction, shape) for score in head.scores]
-            stated = [need.integer for need in needs if need.integer is not None]
-            target = needs[0]._replace(
-                integer=any(stated) if stated else whole,
-                low=max(need.low for need in needs),
-                high=min(need.high for need in needs),
-                sums_to_one=any(need.sums_to_one for need in needs),
-                choices=next((need.choices for need in needs if need.choices), ()),
+            specs = [head.target(score, prediction, shape) for score in head.scores]
+            stated = [spec.integer for spec in specs if spec.integer is not None]
+            target = specs[0]._replace(
+                integer=any(stated) if stated else is_integer,
+                low=max(spec.low for spec in specs),
+                high=min(spec.high for spec in specs),
+                sums_to_one=any(spec.sums_to_one for spec in specs),
+                choices=next((spec.choices for spec in specs if spec.choices), ()),
             )
             if not isinstance(head.scores[0], BuiltIn):
                 # A user's function does not declare its target, so trace it with this candidate.
@@ -120,10 +122,10 @@ def _target(head: Head, prediction: Dims) -> Target:
     )
 
 
-def _draw(rng: np.random.Generator, head: Head, target: Target, given: Range | None) -> HostArray:
+def _draw(rng: np.random.Generator, head: Head, target: Target, limits: Range | None) -> HostArray:
     shape, low, high = target.shape, target.low, target.high + bool(target.integer)
-    if given:
-        low, high = max(low, given[0]), min(high, given[1])
+    if limits:
+        low, high = max(low, limits[0]), min(high, limits[1])
     if low >= high or (target.integer and math.isinf(high - low)):
         raise ConfigError(
             f"cannot tell which targets {head.scores[0].label!r} takes for {head.title}.\n"

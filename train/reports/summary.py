@@ -51,7 +51,8 @@ class TrainingSummary(Summary):
         return self._trained  # A row cannot tell, as part of a layer may be frozen.
 
     def table(self) -> Table:
-        model, forward = super().table(), dict(self.forward_flops)
+        model = super().table()
+        forward = dict(self.forward_flops)
         rows = []
         for row, (layer, _, output, options, params) in zip(self.rows, model.rows, strict=True):
             # A shared layer's work stands in its first row.
@@ -99,17 +100,17 @@ def summarize_step(
     frozen = {*update.frozen.layers, *graph.params} - gradients.keys()
     model = summarize(graph, program.precision, jax.tree.leaves(batch)[0].shape[0], frozen)
     layers = dict.fromkeys(row.name for row in model.rows)
-    work: Counter[jaxpr_ops.Place] = Counter()
-    for place, count in jaxpr_ops.flops(plain.jaxpr.jaxpr, layers):
-        work[place] += count
+    work: Counter[jaxpr_ops.OpSite] = Counter()
+    for site, count in jaxpr_ops.flops(plain.jaxpr.jaxpr, layers):
+        work[site] += count
     options = program.placement.compiler_options(traced.jaxpr.jaxpr)
     memory = traced.lower().compile(options).memory_analysis()
     return TrainingSummary(
         model.precision,
         model.inputs,
         model.rows,
-        forward_flops={name: work[jaxpr_ops.Place(name)] for name in layers},
-        backward_flops={name: work[jaxpr_ops.Place(name, True)] for name in layers},
+        forward_flops={name: work[jaxpr_ops.OpSite(name)] for name in layers},
+        backward_flops={name: work[jaxpr_ops.OpSite(name, True)] for name in layers},
         flops=work.total(),
         gradient_bytes=_bytes(gradients),
         optimizer_bytes=_bytes((state.opt_state, state.accumulator)),

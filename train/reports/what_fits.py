@@ -25,13 +25,13 @@ _LARGE_STATE = (
 
 
 def advice(program: Supervised, needs: Needs, batch: Batch | None, data_bytes: int) -> str:
-    """Each figure is the compiler's, so this compiles a few steps."""
+    """What takes the memory, and what would fit. It compiles a few steps to find out."""
     placement = program.placement
     state = placement.template(program.abstract_state)
-    kept, weights = _bytes(state), _bytes(state.weights)
+    state_bytes, weights = _bytes(state), _bytes(state.weights)
     sizes = (
-        f"The weights take {amount(weights)}, the optimizer's state {amount(kept - weights)}, and "
-        f"the data {amount(data_bytes)}."
+        f"The weights take {amount(weights)}, the optimizer's state "
+        f"{amount(state_bytes - weights)}, and the data {amount(data_bytes)}."
     )
     room = _USABLE * (memory.capacity(placement.devices[0]) or 0) - data_bytes
 
@@ -42,36 +42,38 @@ def advice(program: Supervised, needs: Needs, batch: Batch | None, data_bytes: i
             return math.inf
 
     gradients = _bytes(program.definition.update.frozen.others(state.weights.params))
-    if 0 < room < kept + gradients:
+    if 0 < room < state_bytes + gradients:
         return f"{sizes}\n{_LARGE_STATE}"
-    whole = attempt(batch, {}) if batch else 0
-    if batch is None or whole < room:
+    step_bytes = attempt(batch, {}) if batch else 0
+    if batch is None or step_bytes < room:
         return (
             f"{sizes}\nThat would fit, so other arrays or processes hold the rest. Delete earlier "
             "runs and weights, and look for another process that uses the device."
         )
-    needed = f" With its working memory, a step needs {amount(whole)}." if whole < math.inf else ""
-    share = (room - kept) / (whole - kept) if whole < math.inf else 0.5
+    share = 0.5
+    if step_bytes < math.inf:
+        sizes += f" With its working memory, a step needs {amount(step_bytes)}."
+        share = (room - state_bytes) / (step_bytes - state_bytes)
     lines: list[str] = []
     for options in _changes(program, batch, share):
         sized = ((text, attempt(smaller, changes)) for text, smaller, changes in options)
         lines += itertools.islice((f"  {text}: {amount(n)}" for text, n in sized if n < room), 1)
     if not lines:
-        return f"{sizes}{needed}\nCombine smaller batches, Plan(remat=True) and 'mixed_bfloat16'."
-    return "\n".join([f"{sizes}{needed}\nEach of these would fit:", *lines])
+        return f"{sizes}\nCombine smaller batches, Plan(remat=True) and 'mixed_bfloat16'."
+    return "\n".join([f"{sizes}\nEach of these would fit:", *lines])
 
 
 def _changes(
     program: Supervised, batch: Batch, share: float
 ) -> Iterator[list[tuple[str, Batch, dict[str, Any]]]]:
     """For each kind of change, what to try in turn. `share` of the batch might fit."""
-    rows, times = count(batch), program.definition.accumulate
+    rows, accumulate = count(batch), program.definition.accumulate
     divisions = [n for n in range(2, rows + 1) if rows % n == 0 and n * share >= 1]
     yield [
         (
-            f"batches of {rows // n} with accumulate={times * n}",
+            f"batches of {rows // n} with accumulate={accumulate * n}",
             jax.tree.map(lambda x, n=n: x.update(shape=(rows // n, *x.shape[1:])), batch),
-            {"accumulate": times * n},
+            {"accumulate": accumulate * n},
         )
         for n in divisions[:3]
     ]

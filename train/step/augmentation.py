@@ -24,31 +24,53 @@ from axonal.train.step.program import Program
 Augmentations = tuple[Callable[..., Any], ...]
 
 
-def augment(key: Array, batch: Batch, functions: Sequence[Callable[..., Any]]) -> Batch:
-    """The batch after each function in turn. Each example has random bits of its own."""
+def augment(
+    key: Array, batch: Batch, functions: Sequence[Callable[..., Any]], first_row: int | None = None
+) -> Batch:
+    """The batch after each function in turn. Each example has random bits of its own.
+
+    Where one key serves many batches, `first_row` is the number of this one's first example.
+    """
     keyed = [(jax.random.fold_in(key, n), function) for n, function in enumerate(functions)]
     for whole, group in itertools.groupby(keyed, lambda pair: isinstance(pair[1], OverBatch)):
         run = list(group)
         try:
-            batch = functools.reduce(_whole, run, batch) if whole else _by_example(batch, run)
+            if whole and first_row is not None:
+                run = [(jax.random.fold_in(key, first_row), function) for key, function in run]
+            if whole:
+                batch = functools.reduce(_over_batch, run, batch)
+            else:
+                batch = _by_example(batch, run, first_row)
         except Exception as error:
             form = "(key, batch) -> batch" if whole else "(key, x, y) -> (x, y)"
             raise explain(error, f"an augmentation, {form}, failed") from error
     return batch
 
 
-def _by_example(batch: Batch, keyed: Sequence[tuple[Array, Callable[..., Any]]]) -> Batch:
-    def example(row: Array, x: Any, y: Any) -> Any:
+def with_fixed_key(
+    program: Program, functions: Augmentations, batch: Batch, first_row: int | None = None
+) -> Batch:
+    """A batch as it entered, augmented alike every time: for checks, and for evaluation."""
+    return augment(jax.random.key(0), program.widen(batch), functions, first_row)
+
+
+def _by_example(
+    batch: Batch, keyed: Sequence[tuple[Array, Callable[..., Any]]], first_row: int | None
+) -> Batch:
+    def transform(row: Array, example: Batch) -> Batch:
         for key, function in keyed:
-            x, y = function(jax.random.fold_in(key, row), x, y)
-        return x, y
+            if isinstance(function, Spatial):
+                example = function.apply(jax.random.fold_in(key, row), example)
+            else:
+                x, y = function(jax.random.fold_in(key, row), example.x, example.y)
+                example = Batch(x, y, example.weight)
+        return example
 
     rows = jnp.arange(len(jax.tree.leaves(batch)[0]), dtype=jnp.int32)
-    x, y = jax.vmap(example)(rows, batch.x, batch.y)
-    return Batch(x, y, batch.weight)
+    return jax.vmap(transform)(rows if first_row is None else rows + first_row, batch)
 
 
-def _whole(batch: Batch, keyed: tuple[Array, Callable[..., Any]]) -> Batch:
+def _over_batch(batch: Batch, keyed: tuple[Array, Callable[..., Any]]) -> Batch:
     key, function = keyed
     result = function(key, batch)
     if not isinstance(result, Batch):
@@ -60,9 +82,16 @@ def _whole(batch: Batch, keyed: tuple[Array, Callable[..., Any]]) -> Batch:
 
 
 def settled(dataset: Dataset, program: Program) -> Augmentations:
-    """A dataset's augmentations, with mixup and CutMix told what the program's targets are."""
+    """A dataset's augmentations, told what the model's outputs say of the targets."""
     functions = dataset.augmentations
-    if not any(isinstance(f, Mix) for f in functions) or not (trained := program.trained(dataset)):
+    if not functions or not (trained := program.trained()):
+        return functions
+    graph = trained.model.graph
+    ranks = {(output.kind, len(graph.outputs[output.name].shape)) for output in trained.outputs}
+    if ranks == {("classes", 2)} and len(graph.inputs) == 1:
+        # One-hot labels may happen to be as long as an input's axis.
+        functions = tuple(_leaving_target(f) for f in functions)
+    if not any(isinstance(f, Mix) for f in functions):
         return functions
     classes: dict[str | None, int] = {}
     for output in trained.outputs:
@@ -82,6 +111,11 @@ def settled(dataset: Dataset, program: Program) -> Augmentations:
         dataclasses.replace(f, classes=(*f.classes, *classes.items())) if isinstance(f, Mix) else f
         for f in functions
     )
+
+
+def _leaving_target(function: Callable[..., Any]) -> Callable[..., Any]:
+    is_open = isinstance(function, Spatial) and function.target is None
+    return dataclasses.replace(function, target=False) if is_open else function  # type: ignore[type-var]
 
 
 def describe_all(functions: Augmentations) -> Facts:

@@ -41,15 +41,15 @@ def by_layer(
             "{'head': optax.adam(1e-3), '*': optax.adam(1e-5)}."
         )
     patterns = tuple(groups)
-    own = {pattern: optimizers.transformation(given) for pattern, given in groups.items()}
+    by_pattern = {pattern: optimizers.transformation(groups[pattern]) for pattern in patterns}
 
     def partition(params: Tree) -> Any:
         def label(path: Any, _: object) -> str:
-            full = jax.tree_util.keystr(path, simple=True, separator="/")
-            layer, _, name = full.rpartition("/")
+            full_name = jax.tree_util.keystr(path, simple=True, separator="/")
+            layer, _, name = full_name.rpartition("/")
             if (pattern := _first(patterns, layer, name)) is None:
                 raise ConfigError(
-                    f"by_layer has no optimizer for {full!r}, only for {listing(patterns)}.\n"
+                    f"by_layer has no optimizer for {full_name!r}, only for {listing(patterns)}.\n"
                     "End its dict with '*' for the rest, or freeze that parameter."
                 )
             return pattern
@@ -57,7 +57,7 @@ def by_layer(
         labels = jax.tree.map_with_path(label, params)
         # A group that is all frozen has no state, so its counts start when it begins to train.
         used = set(jax.tree.leaves(labels))
-        return optax.partition({p: own[p] for p in patterns if p in used}, labels)
+        return optax.partition({p: by_pattern[p] for p in patterns if p in used}, labels)
 
     def init(params: Tree) -> _Groups:
         return _Groups(partition(params).init(params), patterns)
@@ -73,16 +73,17 @@ def by_layer(
 
 def check_patterns(opt_state: object, graph: Graph) -> None:
     """Refuse a pattern that takes no parameter. The optimizer cannot, as it sees no frozen ones."""
-    every = selection.parameters(graph.params)
+    all_params = selection.parameters(graph.params)
     for part in optimizers.parts(opt_state, _Groups):
-        used = {_first(part.patterns, *parameter) for parameter in every}
-        for pattern in (pattern for pattern in part.patterns if pattern not in used):
-            matched = selection.select(graph, pattern)[1]
+        used = {_first(part.patterns, *parameter) for parameter in all_params}
+        for pattern in part.patterns:
+            if pattern in used:
+                continue
+            if not selection.select(graph, pattern)[1]:
+                raise ConfigError(f"in by_layer, {pattern!r} matches no layer with parameters.")
             raise ConfigError(
                 f"in by_layer, earlier patterns take all that {pattern!r} matches.\n"
                 "The first match wins, so put the narrower pattern first."
-                if matched
-                else f"in by_layer, {pattern!r} matches no layer with parameters."
             )
         check_patterns(part.groups, graph)
 

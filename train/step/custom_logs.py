@@ -12,10 +12,10 @@ from axonal.data import Batch
 from axonal.nn.node import Input
 from axonal.nn.precision import DType
 from axonal.train import metrics
-from axonal.train.metrics import curves
-from axonal.train.objective.heads import Head, Reading
+from axonal.train.objective.heads import Head, HeadValues
+from axonal.train.objective.scored_batch import Supervision
 from axonal.train.step.step import SKIPPED
-from axonal.train.totals import Statistics
+from axonal.train.totals import KEPT, Statistics
 
 _PREDICTION, _TARGET = "prediction", "target"
 
@@ -23,14 +23,12 @@ _PREDICTION, _TARGET = "prediction", "target"
 class CustomLogs:
     """The means that a step or `measure` reports, and the metrics of its prediction."""
 
-    def __init__(self, given: object, full: DType) -> None:
-        self._full, listed = full, metrics.resolve_all(given)
-        self.metrics = {metric.label: metric for metric in listed}
-        if len(self.metrics) < len(listed):
-            raise ConfigError("two metrics have the same name. Pass name= to one.")
+    def __init__(self, option: object, full: DType) -> None:
+        self.metrics = metrics.by_label(option)
+        self._full = full
 
     def statistics(self, source: str, logs: object, batch: Batch) -> tuple[Statistics, Statistics]:
-        """Those of the means and those of the metrics, from what the function `source` gave."""
+        """The statistics of the logged means, and of the metrics. `source` names the function."""
         if not isinstance(logs, Mapping) or not all(
             isinstance(name, str) and isinstance(value, int | float | np.number | Array)
             for name, value in logs.items()
@@ -64,16 +62,15 @@ class CustomLogs:
         prediction = prediction.astype(self._full)
         node = Input(_PREDICTION, (None, *prediction.shape[1:]))
         head = Head(None, node, None, self.metrics, None, self._full)
-        reading = Reading(prediction, prediction, None, ())
-        return head.statistics(reading, target, batch.weight, None, exact=source == "measure")
+        supervision = Supervision(target, batch.weight, None)
+        keep_as = "samples" if source == "measure" else KEPT
+        return head.statistics(HeadValues(prediction, prediction), supervision, keep_as)
 
     def value(self, name: str, totals: Statistics) -> object:
         """One log, from summed statistics."""
-        own = totals[name]
+        sums = totals[name]
         if name in self.metrics:
-            return self.metrics[name].result(own)
-        return own["count"] if name == SKIPPED and "count" in own else own["total"] / own["rows"]
-
-    def doubts(self, totals: Statistics) -> dict[str, str]:
-        """As `Program.doubts`."""
-        return curves.doubts(self.metrics, totals)
+            return self.metrics[name].result(sums)
+        if name == SKIPPED and "count" in sums:
+            return sums["count"]
+        return sums["total"] / sums["rows"]

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from axonal.core.errors import ConfigError, DataError, PrecisionError, columns, listing
@@ -17,16 +18,18 @@ from axonal.nn import Precision, host_arrays
 from axonal.nn.graph.shape_inference import explain
 from axonal.nn.kernels.kernel import Mode
 from axonal.nn.precision import cast_floats, is_float
+from axonal.nn.weights import without_encodings
 from axonal.train import provenance
 from axonal.train.devices.placement import Placement
 from axonal.train.objective.batch_check import Where, by_row, narrowed
-from axonal.train.state import AnyWeights, TrainState
+from axonal.train.state import AnyWeights, TrainState, provenance_of, with_provenance
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import augment
 from axonal.train.step.custom_logs import CustomLogs
+from axonal.train.step.divergence import DivergenceCause
 from axonal.train.step.program import Program
-from axonal.train.step.step import SKIPPED
-from axonal.train.step.update import MIN_SCALE, all_finite, first_scale, next_scale, strong
+from axonal.train.step.step import SKIPPED, StepResult
+from axonal.train.step.update import MIN_SCALE, all_finite, first_scale, next_scale, strongly_typed
 from axonal.train.totals import Logs, Statistics
 
 CUSTOM_STEP = "custom step"
@@ -45,16 +48,13 @@ class Custom(Program):
         precision: Precision,
         placement: Placement,
     ) -> None:
-        self._step, self._measure, self.precision, self.placement = (
-            step,
-            measure,
-            precision,
-            placement,
-        )
+        self._step, self._measure = step, measure
+        self.precision, self.placement = precision, placement
         self._logs = CustomLogs(metrics, precision.full)
-        self.metrics = list(self._logs.metrics.values())
-        takes = _parameters(step, "step(state, batch, key)")
-        self.scales_updates, self._scales_loss = "lr_scale" in takes, "loss_scale" in takes
+        self.logged_metrics = self._logs.metrics
+        parameters = _parameters(step, "step(state, batch, key)")
+        self.scales_updates = "lr_scale" in parameters
+        self._scales_loss = "loss_scale" in parameters
         if measure is not None:
             _parameters(measure, "measure(state, batch)")
         self.log_names, self.measure_names = [], []
@@ -67,8 +67,7 @@ class Custom(Program):
         needed = first_scale(self.precision) if self._scales_loss else None
         if bool(needed) == bool(state.loss_scale):
             return state
-        noted, state = state.provenance, state.replace(loss_scale=needed)
-        return state.with_provenance(noted) if noted else state
+        return with_provenance(state.replace(loss_scale=needed), provenance_of(state))
 
     def as_arrays(self, state: AnyWeights) -> AnyWeights:
         """A user's state as arrays that follow the policy. Python numbers get its dtypes."""
@@ -76,7 +75,7 @@ class Custom(Program):
         def convert(path: tuple[object, ...], leaf: object) -> object:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if isinstance(leaf, jax.Array):
-                return strong(leaf) if getattr(leaf, "weak_type", False) else leaf
+                return strongly_typed(leaf) if getattr(leaf, "weak_type", False) else leaf
             if type(leaf) is float:
                 return np.array(leaf, self.precision.full)
             if not isinstance(leaf, int | np.ndarray | np.generic) or (
@@ -93,7 +92,7 @@ class Custom(Program):
                 return host_arrays.convert(array, dtype, f"the state's leaf {name!r}", str)
             return array
 
-        state = jax.tree.map_with_path(convert, state)
+        state = jax.tree.map_with_path(convert, without_encodings(state))
         self._check_policy(state)
         return state
 
@@ -129,7 +128,7 @@ class Custom(Program):
             )
 
     def learn_log_names(self, state: TrainState, dataset: Dataset) -> None:
-        """Trace the step on a dataset's first batch, which also proves its fixed point."""
+        """Trace the step on a dataset's first batch, which also checks that it keeps the dtypes."""
 
         def trace(state: TrainState, batch: Batch) -> None:
             if dataset.augmentations:
@@ -164,53 +163,44 @@ class Custom(Program):
         wide: Batch = cast_floats(batch, self.precision.full)
         return wide
 
-    def step(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[TrainState, Statistics, Array]:
+    def step(self, state: TrainState, batch: Batch, real: Array | None) -> StepResult:
         extra = {"lr_scale": state.lr_scale} if self.scales_updates else {}
         if self._scales_loss:
             one = jnp.ones((), self.precision.full)
             extra["loss_scale"] = state.loss_scale.scale if state.loss_scale else one
         key = state.step_key()
-        with self._products():
+        with self.precision.products(self.precision.full):
             result = _call("step", self._step, state.weights, self.widen(batch), key, **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"the step must return (state, logs), not {type(result).__name__}.")
-        new = _call("step", strong, result[0])
+        new = _call("step", strongly_typed, without_encodings(result[0]))
         dtype_proof.check_fixed_point(state.weights, new)
         with self.precision.products():
             means, scores = self._logs.statistics("step", result[1], batch)
         if state.loss_scale:
             state, means, healthy = _unless_overflowed(state, new, means)
         else:
-            state, healthy = state.replace(weights=new), all_finite(means)
+            state = state.replace(weights=new)
+            healthy = all_finite(means)
         return state.replace(step=state.step + 1), means | scores, healthy
 
     def measure(
         self, weights: AnyWeights, batch: Batch, real: Array | None
     ) -> tuple[Statistics, Array]:
-        with self._products():
+        with self.precision.products(self.precision.full):
             logs = _call("measure", self._measure, weights, self.widen(batch))
         with self.precision.products():
             means, scores = self._logs.statistics("measure", logs, batch)
         return means | scores, jnp.array(True)
 
-    def _products(self) -> AbstractContextManager[object]:
-        return self.precision.products(self.precision.full)
-
     def logs(self, totals: Statistics) -> Logs:
         names = self.log_names if set(self.log_names) == set(totals) else totals
         return {name: self._logs.value(name, totals) for name in names}
 
-    def doubts(self, totals: Statistics) -> dict[str, str]:
-        return self._logs.doubts(totals)
-
     def is_sound(self, state: TrainState) -> Array:
         return _sound(state.weights)
 
-    def diagnose(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[str | None, str]:
+    def diagnose(self, state: TrainState, batch: Batch, real: Array | None) -> DivergenceCause:
         new, statistics, _ = jax.jit(self.step)(state, batch, real)
         logs = [f"the log {name!r}" for name, sums in statistics.items() if not all_finite(sums)]
         leaves = dtype_proof.named_leaves(new.weights)
@@ -230,7 +220,7 @@ class Custom(Program):
             "measure": self._measure,
             "precision": self.precision,
             "logs": list(self.log_names),
-            **{f"metric {metric.label}": metric for metric in self.metrics},
+            **{f"metric {metric.label}": metric for metric in self.logged_metrics.values()},
         }
         return {name: describe(value) for name, value in parts.items()}
 
@@ -239,16 +229,14 @@ class Custom(Program):
         return self.step(state, batch, None), measured
 
 
-def _unless_overflowed(
-    state: TrainState, new: AnyWeights, means: Statistics
-) -> tuple[TrainState, Statistics, Array]:
+def _unless_overflowed(state: TrainState, new: AnyWeights, means: Statistics) -> StepResult:
     """Keep a step under a loss scale only if it made no value inf or NaN, and adjust the scale."""
     assert state.loss_scale
     if SKIPPED in means:
         raise ConfigError(f"the log {SKIPPED!r} belongs to loss scaling. Rename the step's own.")
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(state.weights), strict=True)
     finite = all_finite([jnp.where(x == old, 0, x) for x, old in pairs if is_float(x.dtype)])
-    weights = jax.tree.map(lambda x, old: jnp.where(finite, x, old), new, state.weights)
+    weights = optax.tree.where(finite, new, state.weights)
 
     def counted(name: str, sums: dict[str, Array]) -> dict[str, Array]:
         # The overflow may show in a log, such as the gradient's norm. It cannot explain the loss.

@@ -1,6 +1,7 @@
 """The proof that a state follows the policy, by abstract evaluation, before compiling."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -20,7 +21,7 @@ from axonal.core.errors import (
 )
 from axonal.nn import Weights
 from axonal.nn.precision import is_float
-from axonal.nn.weights import Tree
+from axonal.nn.weights import Tree, without_encodings
 from axonal.train.state import TrainState
 from axonal.train.step import jaxpr_ops, optimizers
 from axonal.train.step.step import Step, no_line_search
@@ -61,18 +62,14 @@ def abstract(tree: T) -> T:
         leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
-    specs: T = jax.tree.map(spec, tree)
+    specs: T = jax.tree.map(spec, without_encodings(tree))
     return specs
 
 
 def first_opt_state(update: Update, weights: Weights) -> object:
     """The abstract state that the optimizer starts with."""
-    try:
+    with _explaining("init"):
         return jax.eval_shape(update.init, weights)
-    except AxonalError:
-        raise
-    except Exception as error:
-        raise _refusal(error, "init") from error
 
 
 def check_optimizer(update: Update, state: TrainState) -> None:
@@ -95,16 +92,16 @@ def check_optimizer(update: Update, state: TrainState) -> None:
         for path, leaf in leaves.items()
         if is_float(leaf.dtype) and (half or leaf.dtype != policy.optimizer)
     }
-    held = _per_parameter(update, state.weights, suspects)
-    if held and half:
+    arrays = _per_parameter(update, state.weights, suspects)
+    if arrays and half:
         reason = "squared gradients and epsilon underflow to 0, which gives NaN"
         if policy.optimizer == jnp.bfloat16:
             reason = "a decay such as 0.999 rounds to 1, and small terms vanish from averages"
         raise PrecisionError(
-            f"the optimizer's state ({next(iter(held))}, ...) cannot be {policy.optimizer}: "
+            f"the optimizer's state ({next(iter(arrays))}, ...) cannot be {policy.optimizer}: "
             f"{reason}.\nUse optimizer='float32' in the Precision, or plain SGD, which keeps none."
         )
-    if wrong := [(path, policy.optimizer, leaf.dtype) for path, leaf in held.items()]:
+    if wrong := [(path, policy.optimizer, leaf.dtype) for path, leaf in arrays.items()]:
         hint = next((h for key, h in _HINTS.items() if key in wrong[0][0].split(".")), _GENERAL)
         raise PrecisionError(
             f"the optimizer state does not follow the {policy.name} policy "
@@ -144,12 +141,8 @@ def check_update(step: Step, state: TrainState) -> None:
         return update.propose(state, grads, loss(update.point(state, full)), value_fn)
 
     grads = jax.eval_shape(lambda weights: update.trained(weights, update.dtype), state.weights)
-    try:
+    with _explaining("update"):
         jaxpr, (updates, opt_state) = jax.make_jaxpr(propose, return_shape=True)(grads, state)
-    except AxonalError:
-        raise
-    except Exception as error:
-        raise _refusal(error, "update") from error
     check_fixed_point(state, state.replace(opt_state=opt_state))
     # A float64 update is allowed: it comes from a NumPy scalar such as a rate, and loses nothing.
     capped = jax.tree.map(
@@ -157,31 +150,33 @@ def check_update(step: Step, state: TrainState) -> None:
     )
     fix = "Each update needs the shape and dtype of its gradient: see where the optimizer casts."
     check_same(grads, capped, "the optimizer's updates are wrong", ("gradient", "update"), fix)
-    if optimizers.parts(state.opt_state, optax.MaskedState) and (raw := _raw(jaxpr.jaxpr, updates)):
+    is_masked = optimizers.parts(state.opt_state, optax.MaskedState)
+    if is_masked and (paths := _unnegated(jaxpr.jaxpr, updates)):
         raise ConfigError(
-            f"optax.masked leaves the gradients of {listing(raw)} as they are, and adding them "
+            f"optax.masked leaves the gradients of {listing(paths)} as they are, and adding them "
             "would raise the loss.\nTo keep layers fixed, use Trainer(frozen=...). To give them "
             "another optimizer, use train.by_layer or optax.partition."
         )
 
 
-def _raw(jaxpr: Jaxpr, updates: Tree) -> list[str]:
+def _unnegated(jaxpr: Jaxpr, updates: Tree) -> list[str]:
     """The updates that follow from gradients with no change of sign and no help from the state."""
     paths = list(named_leaves(updates))
-    grads, turned = set(jaxpr.invars[: len(paths)]), {*jaxpr.invars[len(paths) :], *jaxpr.constvars}
+    grads = set(jaxpr.invars[: len(paths)])
+    negated = {*jaxpr.invars[len(paths) :], *jaxpr.constvars}
 
-    def turns(equation: JaxprEqn) -> bool:
-        nested = (each for body in jaxpr_ops.inner(equation) for each in body.eqns)
+    def may_negate(equation: JaxprEqn) -> bool:
+        nested = (inner for body in jaxpr_ops.sub_jaxprs(equation) for inner in body.eqns)
         return (
             equation.primitive.name in ("neg", "sub")
             or any(np.any(v.val < 0) for v in equation.invars if isinstance(v, Literal))
-            or any(v in turned for v in equation.invars if not isinstance(v, Literal))
-            or any(map(turns, nested))
+            or any(v in negated for v in equation.invars if not isinstance(v, Literal))
+            or any(map(may_negate, nested))
         )
 
     for equation in jaxpr.eqns:
-        if turns(equation):
-            turned.update(equation.outvars)
+        if may_negate(equation):
+            negated.update(equation.outvars)
         elif any(not isinstance(v, Literal) and v in grads for v in equation.invars):
             grads.update(equation.outvars)
     results = zip(paths, jaxpr.outvars, strict=False)
@@ -201,10 +196,10 @@ def check_fixed_point(before: object, after: object) -> None:
 
 
 def check_same(
-    expected: object, found: object, problem: str, sides: tuple[str, str], fix: str
+    expected: object, actual: object, problem: str, sides: tuple[str, str], fix: str
 ) -> None:
     """Raise a `ShapeError` or `PrecisionError` with the leaves in which two trees differ."""
-    trees = named_leaves(expected), named_leaves(found)
+    trees = named_leaves(expected), named_leaves(actual)
     paths = trees[0] | trees[1]
     for error, attribute in ((ShapeError, "shape"), (PrecisionError, "dtype")):
         rows = [
@@ -215,13 +210,21 @@ def check_same(
                 f"{problem}: the {attribute} differs in {len(wrong)} of {len(paths)} leaves\n\n"
                 f"{columns([('leaf', *sides), *wrong])}\n\n{fix}"
             )
-    if len({jax.tree.structure(expected), jax.tree.structure(found)}) > 1:
+    if len({jax.tree.structure(expected), jax.tree.structure(actual)}) > 1:
         raise ShapeError(f"{problem}: the same leaves are in other containers.\n{fix}")
 
 
-def _refusal(error: Exception, method: str) -> ConfigError:
-    return ConfigError(
-        f"the optimizer's {method} failed on this model ({brief(error)}).\n"
-        "It gets parameters as {layer: {name: array}}, without frozen layers, so its masks and "
-        "labels need that form. Its update may take value, grad, value_fn, obj_fn and grad_fn."
-    )
+@contextlib.contextmanager
+def _explaining(method: str) -> Iterator[None]:
+    """Turn an error from within one of the optimizer's functions into a `ConfigError`."""
+    try:
+        yield
+    except AxonalError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"the optimizer's {method} failed on this model ({brief(error)}).\n"
+            "It gets parameters as {layer: {name: array}}, without frozen layers, so its masks and "
+            "labels need that form. Its update may take value, grad, value_fn, obj_fn and grad_fn; "
+            "within optax.chain, it needs **extra_args too."
+        ) from error

@@ -6,8 +6,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from axonal.data import Batch
 from axonal.train.state import TrainState
-from axonal.train.step.step import Step
-from axonal.train.totals import Statistics
+from axonal.train.step.step import Step, StepResult
 
 
 class EagerStep:
@@ -21,9 +20,7 @@ class EagerStep:
     def __init__(self, step: Step) -> None:
         self._step, self._traced = step, jax.jit(step.__call__)
 
-    def __call__(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[TrainState, Statistics, Array]:
+    def __call__(self, state: TrainState, batch: Batch, real: Array | None) -> StepResult:
         step = self._step
         with jax.disable_jit(False):
             traced = self._traced.trace(state, batch, real)

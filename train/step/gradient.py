@@ -14,13 +14,15 @@ from axonal.nn.execution import compiler
 from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.execution.lowering import Lowering
 from axonal.nn.microbatches import over_microbatches
+from axonal.nn.model import boundary_of
 from axonal.nn.weights import Tree
-from axonal.train.objective.heads import Reading, Term
-from axonal.train.objective.objective import Objective, Pass
+from axonal.train.objective.heads import HeadValues, LossTerm
+from axonal.train.objective.objective import Objective, ScoredPass
 from axonal.train.selection import merged
 from axonal.train.totals import Statistics
 
 Factors = Mapping[str, float | Array]
+_Sums = tuple[Tree, dict[str, LossTerm], Statistics]
 
 
 class _Tile(NamedTuple):
@@ -31,7 +33,7 @@ class _Tile(NamedTuple):
     rows: Array | None
 
 
-def combine(terms: Mapping[str, Term], factors: Factors) -> Array:
+def combine(terms: Mapping[str, LossTerm], factors: Factors) -> Array:
     """The loss that is minimised: each term's mean over its real positions, times its factor."""
     parts = (factors[k] * terms[k].total / jnp.maximum(terms[k].count, 1) for k in factors)
     return jnp.asarray(sum(parts))
@@ -50,7 +52,7 @@ class Gradient:
     real: Array | None
     key: Array
 
-    def run(self, params: Tree, tile: _Tile | None = None, taps: Taps | None = None) -> Pass:
+    def run(self, params: Tree, tile: _Tile | None = None, taps: Taps | None = None) -> ScoredPass:
         """A training pass over the batch, or over one tile of it."""
         batch, real, rows = tile or (self.batch, self.real, None)
         model = self.objective.model
@@ -58,7 +60,7 @@ class Gradient:
             self.objective.graph,
             model.precision,
             weights := Weights(merged(self.weights.params, params), self.weights.state),
-            model.boundary.on_device(batch.x),
+            boundary_of(model).on_device(batch.x),
             lowering=self.lowering,
             key=self.key,
             rows=rows,
@@ -69,7 +71,7 @@ class Gradient:
         )
         return self.objective.score(result, self.lowering, weights, batch, real, training=True)
 
-    def __call__(self, params: Tree, factors: Factors) -> tuple[Tree, Pass]:
+    def __call__(self, params: Tree, factors: Factors) -> tuple[Tree, ScoredPass]:
         """The gradient of `combine(terms, factors)`, and the pass that gave it."""
         rows = len(jax.tree.leaves(self.batch.x)[0])
         size = self.lowering.plan.tile or rows
@@ -80,26 +82,24 @@ class Gradient:
         # so the compiler drops the rest of this pass.
         whole = self.run(params).terms
 
-        def one(
-            tile: _Tile,
-        ) -> tuple[tuple[Tree, dict[str, Term], Statistics], list[Reading | None]]:
-            grads, done = self._differentiate(params, factors, tile, whole)
-            return (grads, done.terms, done.summed), done.readings
+        def tile_gradient(tile: _Tile) -> tuple[_Sums, list[HeadValues | None]]:
+            grads, scored = self._differentiate(params, factors, tile, whole)
+            return (grads, scored.terms, scored.block_statistics), scored.head_values
 
         numbered = _Tile(self.batch, self.real, jnp.arange(rows, dtype=jnp.int32))
-        sums, readings = over_microbatches(one, numbered, size)
-        return sums[0], Pass(sums[1], readings, sums[2], self.weights.state)
+        sums, head_values = over_microbatches(tile_gradient, numbered, size)
+        grads, terms, statistics = sums
+        return grads, ScoredPass(terms, head_values, statistics, self.weights.state)
 
     def _differentiate(
-        self, params: Tree, factors: Factors, tile: _Tile | None, whole: dict[str, Term] | None
-    ) -> tuple[Tree, Pass]:
-        def loss(params: Tree) -> tuple[Array, Pass]:
-            done = self.run(params, tile)
-            terms = {
-                k: t._replace(count=(whole or done.terms)[k].count) for k, t in done.terms.items()
-            }
-            return combine(terms, factors), done
+        self, params: Tree, factors: Factors, tile: _Tile | None, whole: dict[str, LossTerm] | None
+    ) -> tuple[Tree, ScoredPass]:
+        def loss(params: Tree) -> tuple[Array, ScoredPass]:
+            scored = self.run(params, tile)
+            counts = whole or scored.terms
+            terms = {k: term._replace(count=counts[k].count) for k, term in scored.terms.items()}
+            return combine(terms, factors), scored
 
         with self.objective.model.precision.products():
-            result: tuple[Tree, Pass] = jax.grad(loss, has_aux=True)(params)
+            result: tuple[Tree, ScoredPass] = jax.grad(loss, has_aux=True)(params)
         return result

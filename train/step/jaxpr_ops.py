@@ -28,8 +28,8 @@ MOVES = frozenset(
 )
 
 
-class Place(NamedTuple):
-    """Whose an operation is: a layer's, `LOSS` or `OPTIMIZER`; and in which pass.
+class OpSite(NamedTuple):
+    """Where an operation runs: in a layer, `LOSS` or `OPTIMIZER`, and forward or backward.
 
     Attributes:
         others: The further layers whose work it does, in a kernel that covers several.
@@ -39,24 +39,24 @@ class Place(NamedTuple):
     backward: bool = False
     others: tuple[str, ...] = ()
 
-    def of(self, equation: JaxprEqn, layers: Collection[str]) -> "Place":
-        """The place of an equation in a jaxpr that runs here."""
+    def of(self, equation: JaxprEqn, layers: Collection[str]) -> "OpSite":
+        """The site of an equation in a jaxpr that runs at this site."""
         outside = marks.outside_layers(equation)
-        place = self._replace(backward=self.backward or "transpose" in outside)
+        site = self._replace(backward=self.backward or "transpose" in outside)
         if self.owner in layers:
-            return place
+            return site
         if named := [name for name in marks.read(equation).layers if name in layers]:
-            return place._replace(owner=named[0], others=tuple(named[1:]))
+            return site._replace(owner=named[0], others=tuple(named[1:]))
         if "objective" in outside:
-            return place._replace(owner=LOSS)
-        return place._replace(owner=OPTIMIZER) if "optimizer" in outside else place
+            return site._replace(owner=LOSS)
+        return site._replace(owner=OPTIMIZER) if "optimizer" in outside else site
 
-    def each(self) -> list["Place"]:
-        """A place for each layer that has a share in this one."""
-        return [Place(owner, self.backward) for owner in (self.owner, *self.others)]
+    def by_layer(self) -> list["OpSite"]:
+        """A site for each layer that has a share in this one."""
+        return [OpSite(owner, self.backward) for owner in (self.owner, *self.others)]
 
 
-def inner(equation: JaxprEqn) -> list[Jaxpr]:
+def sub_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
     """The jaxprs that an equation calls: a loop's body, a branch, a jitted function."""
     return list(core.jaxprs_in_params(equation.params))
 
@@ -67,7 +67,7 @@ def spec(variable: Var | Literal) -> ShapedArray:
     return variable.aval
 
 
-def floats(variables: Iterable[Var | Literal]) -> list[DType]:
+def float_dtypes(variables: Iterable[Var | Literal]) -> list[DType]:
     """The dtypes of those variables that are floating."""
     dtypes = (getattr(variable.aval, "dtype", None) for variable in variables)
     return [dtype for dtype in dtypes if dtype is not None and is_float(dtype)]
@@ -76,22 +76,23 @@ def floats(variables: Iterable[Var | Literal]) -> list[DType]:
 def flops(
     jaxpr: Jaxpr,
     layers: Collection[str],
-    outer: Place = Place(),  # noqa: B008
-) -> Iterator[tuple[Place, int]]:
+    outer: OpSite = OpSite(),  # noqa: B008
+) -> Iterator[tuple[OpSite, int]]:
     """The floating-point operations of each equation.
 
-    A scan's body counts once for each turn, which the compiler's own estimate omits. Every branch
-    of a condition counts, and a `while` loop counts once.
+    A scan's body counts once for each iteration, which the compiler's own estimate omits. Every
+    branch of a condition counts, and a `while` loop counts once.
     """
     for equation in jaxpr.eqns:
-        place, name = outer.of(equation, layers), equation.primitive.name
-        if name.startswith(("scatter", "reduce", "select_and")) or not inner(equation):
-            if name not in MOVES and name != CAST and floats(equation.outvars):
-                yield place, _count(equation)
+        site, name = outer.of(equation, layers), equation.primitive.name
+        if name.startswith(("scatter", "reduce", "select_and")) or not sub_jaxprs(equation):
+            if name not in MOVES and name != CAST and float_dtypes(equation.outvars):
+                yield site, _count(equation)
             continue
-        turns = equation.params["length"] if name == "scan" else 1
-        for body in inner(equation):
-            yield from ((where, turns * count) for where, count in flops(body, layers, place))
+        iterations = equation.params["length"] if name == "scan" else 1
+        for body in sub_jaxprs(equation):
+            for inner_site, count in flops(body, layers, site):
+                yield inner_site, iterations * count
 
 
 def _count(equation: JaxprEqn) -> int:

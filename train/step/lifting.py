@@ -44,14 +44,14 @@ class Lifted:
 def lift(function: Callable[..., Any], *specs: object) -> tuple[Lifted, OptimizerConstants]:
     """A function of such arguments, and its numbers. Those within a branch or loop stay there."""
     traced, results = jax.make_jaxpr(function, return_shape=True)(*specs)
-    found: dict[Hashable, tuple[Var, Any]] = {}
+    literals: dict[Hashable, tuple[Var, Any]] = {}
 
     def variable(atom: Any, use: Hashable) -> Any:
         if not isinstance(atom, Literal):
             return atom
         value = np.asarray(atom.val, atom.aval.dtype)  # type: ignore[attr-defined]
         # One line's literal serves every parameter. Others that merely have its value stay apart.
-        return found.setdefault((use, atom.aval, value.tobytes()), (Var(atom.aval), value))[0]
+        return literals.setdefault((use, atom.aval, value.tobytes()), (Var(atom.aval), value))[0]
 
     def lifted(equation: JaxprEqn) -> Any:
         line = equation.primitive, equation.source_info.traceback
@@ -60,9 +60,9 @@ def lift(function: Callable[..., Any], *specs: object) -> tuple[Lifted, Optimize
     jaxpr = traced.jaxpr
     equations = list(map(lifted, jaxpr.eqns))
     outvars = [variable(atom, place) for place, atom in enumerate(jaxpr.outvars)]
-    constvars = [*jaxpr.constvars, *(var for var, _ in found.values())]
+    constvars = [*jaxpr.constvars, *(var for var, _ in literals.values())]
     jaxpr = jaxpr.replace(constvars=constvars, eqns=equations, outvars=outvars)
-    numbers = (*traced.consts, *(value for _, value in found.values()))
+    numbers = (*traced.consts, *(value for _, value in literals.values()))
     return Lifted(jaxpr, jax.tree.structure(results)), numbers
 
 

@@ -32,10 +32,10 @@ def describe_optimizer(
     A mask counts by what it selects among `params`, which may be abstract. The user's other
     functions count as the rate, since nothing says which of their numbers it is.
     """
-    search = _Search(params)
-    search.visit((optimizer.init, optimizer.update), search.settings)
-    rate = search.rate.facts() | ({_CODE: describe(search.code)} if search.code else {})
-    return search.settings.facts(), rate
+    walk = _ClosureWalk(params)
+    walk.visit((optimizer.init, optimizer.update), walk.settings)
+    rate = walk.rate.facts() | ({_CODE: describe(walk.code)} if walk.code else {})
+    return walk.settings.facts(), rate
 
 
 def is_constant(rate: Facts) -> bool:
@@ -53,7 +53,7 @@ def applies_rate(equation: JaxprEqn) -> bool:
     )
 
 
-class _Group:
+class _Transformations:
     """Some of an optimizer's transformations, and their settings."""
 
     def __init__(self, title: str) -> None:
@@ -74,16 +74,17 @@ class _Group:
         return {f"{self._title} kind": steps, **self._settings}
 
 
-class _Search:
+class _ClosureWalk:
     """Goes through the closures of Optax's functions."""
 
     def __init__(self, params: object) -> None:
         self._params = params
-        self.settings, self.rate = _Group("optimizer"), _Group("learning rate")
+        self.settings = _Transformations("optimizer")
+        self.rate = _Transformations("learning rate")
         self.code: list[object] = []
         self._seen: dict[int, object] = {}
 
-    def visit(self, value: Any, group: _Group, step: str = "", name: str = "") -> None:
+    def visit(self, value: Any, group: _Transformations, step: str = "", name: str = "") -> None:
         """`step` is the transformation that holds the value, and `name` its variable there."""
         if name in _RATE_VARIABLES and group is not self.rate:
             # Optax's `scale` holds the rate with the sign of a descent.
@@ -115,7 +116,7 @@ class _Search:
             return digest(list(map(literal_text, jax.tree.leaves(results))))
         return None
 
-    def _visit_function(self, function: Any, group: _Group) -> None:
+    def _visit_function(self, function: Any, group: _Transformations) -> None:
         if isinstance(function, types.MethodType) and not is_users(type(function.__self__)):
             step, variables = type(function.__self__).__name__, vars(function.__self__)
             variables = variables if self._is_new(function.__self__) else {}

@@ -1,7 +1,6 @@
 """Optimizers by name, and the few of Optax's that need more than gradients."""
 
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +17,13 @@ Part = TypeVar("Part")
 _RATES = dict.fromkeys(
     ("adam", "adamw", "adamax", "adabelief", "nadam", "radam", "lamb", "rmsprop", "yogi"), 1e-3
 ) | {"sgd": 1e-2, "adagrad": 1e-2, "adadelta": 1.0, "adafactor": 1e-2, "lion": 1e-4}
+# Those of Optax's transformations that refuse other extra arguments than these, by their state.
+# A wrapper such as `optax.chain` hands them all that it gets.
+_STRICT: dict[type, tuple[str, ...]] = {
+    optax.contrib.SAMState: ("grad_fn",),
+    optax.ScaleByZoomLinesearchState: ("value", "grad", "value_fn"),
+    optax.ScaleByBacktrackingLinesearchState: ("value", "grad", "value_fn"),
+}
 
 
 def default_rate(optimizer: object) -> float | None:
@@ -50,39 +56,16 @@ def resolve(given: str | optax.GradientTransformation) -> optax.GradientTransfor
 
 
 def _offering(update: Callable[..., Any]) -> Callable[..., Any]:
-    """`update`, given only those extra arguments that it takes.
-
-    Its signature says which. A wrapper such as `optax.chain` takes all and hands them to parts
-    that may not, so if a call fails, the largest set of them that works is found by tracing.
-    """
+    """`update`, given only those extra arguments that it takes."""
     parameters = inspect.signature(update).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    refused: set[str] = set()
 
     def offered(grads: Tree, state: object, params: Tree, **extra: object) -> object:
-        def call(given: dict[str, object]) -> object:
-            return update(grads, state, params, **given)
-
-        def works(given: dict[str, object]) -> bool:
-            try:
-                jax.eval_shape(lambda: call(given))
-            except TypeError:
-                return False
-            return True
-
-        extra = {k: v for k, v in extra.items() if (takes_all or k in parameters)}
-        extra = {k: v for k, v in extra.items() if k not in refused}
-        try:
-            return call(extra)
-        except TypeError:
-            sizes = reversed(range(len(extra)))
-            subsets = (dict(s) for n in sizes for s in itertools.combinations(extra.items(), n))
-            taken = next(filter(works, subsets), None)
-            # If the others pass as `None`, they were not refused: the error is the optimizer's own.
-            if taken is None or works(dict.fromkeys(extra) | taken):
-                raise
-        refused.update(extra.keys() - taken.keys())
-        return call(taken)
+        for kind, accepted in _STRICT.items():
+            if parts(state, kind):
+                extra = {name: value for name, value in extra.items() if name in accepted}
+        taken = {name: value for name, value in extra.items() if takes_all or name in parameters}
+        return update(grads, state, params, **taken)
 
     return offered
 
@@ -107,9 +90,9 @@ def _with_slow_weights(
         pair = optax.LookaheadParams(params, state.slow)
         updates, inner = lookahead.update(grads, state.inner, pair)
         # With both copies equal, what moves them is the inner optimizer's step alone.
-        own, _ = lookahead.update(grads, state.inner, optax.LookaheadParams(params, params))
+        inner_step, _ = lookahead.update(grads, state.inner, optax.LookaheadParams(params, params))
         updates = jax.tree.map(
-            lambda u, step: u + ((lr_scale - 1) * step).astype(u.dtype), updates, own
+            lambda u, step: u + ((lr_scale - 1) * step).astype(u.dtype), updates, inner_step
         )
         return updates.fast, _Lookahead(inner, optax.apply_updates(state.slow, updates.slow))
 
@@ -123,8 +106,8 @@ def own_arguments(opt_state: object, lr_scale: jax.Array) -> dict[str, jax.Array
 
 def parts(opt_state: object, kind: type[Part]) -> list[Part]:
     """The outermost parts of an optimizer's state that are of this class."""
-    found = jax.tree.leaves(opt_state, is_leaf=lambda part: isinstance(part, kind))
-    return [part for part in found if isinstance(part, kind)]
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda part: isinstance(part, kind))
+    return [part for part in nodes if isinstance(part, kind)]
 
 
 def has_inner_lookahead(opt_state: object) -> bool:

@@ -1,24 +1,27 @@
 """What the loop runs. `Trainer` makes one program, and a custom step another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jax import Array
 
-from axonal.codecs.encoding import Encoding
-from axonal.data import Batch, Dataset
+from axonal.data import Batch
 from axonal.identity.facts import Facts
 from axonal.nn import Precision
 from axonal.nn.execution.sharing import Key
 from axonal.nn.kernels.kernel import Mode
 from axonal.train.devices.placement import Placement
+from axonal.train.metrics import curves
 from axonal.train.objective.batch_check import Where
+from axonal.train.objective.objective import Objective
 from axonal.train.run import Trained
 from axonal.train.scores import Metric
 from axonal.train.selection import Frozen
 from axonal.train.state import AnyWeights, TrainState
+from axonal.train.step.divergence import DivergenceCause
 from axonal.train.step.lifting import OptimizerConstants
+from axonal.train.step.step import StepResult
 from axonal.train.step.update import is_sound
 from axonal.train.totals import Logs, Statistics
 
@@ -28,7 +31,8 @@ class Program(ABC):
 
     Attributes:
         is_custom: Whether the step is the user's own, with its optimizer inside.
-        metrics: Those that the logs hold.
+        objective: The model with its losses, unless the step is custom.
+        logged_metrics: The metrics, by their keys in the logs.
         scales_updates: Whether the step heeds `TrainState.lr_scale`.
         frozen: What the step leaves as it is, where the weights are a model's.
         log_names: The keys of `logs` in training.
@@ -38,7 +42,8 @@ class Program(ABC):
     precision: Precision
     placement: Placement
     is_custom = False
-    metrics: Sequence[Metric]
+    objective: Objective | None = None
+    logged_metrics: Mapping[str, Metric]
     scales_updates = True
     frozen = Frozen()
     log_names: Sequence[str]
@@ -61,10 +66,8 @@ class Program(ABC):
         """A traced batch as augmentations see it, with floating data in the full dtype."""
 
     @abstractmethod
-    def step(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[TrainState, Statistics, Array]:
-        """The next state, the batch's statistics, and whether training can go on."""
+    def step(self, state: TrainState, batch: Batch, real: Array | None) -> StepResult:
+        """One training step. `real` is `(batch,)`, false at the rows that are padding."""
 
     @abstractmethod
     def measure(
@@ -77,10 +80,8 @@ class Program(ABC):
         """The logs, from summed statistics."""
 
     @abstractmethod
-    def diagnose(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[str | None, str]:
-        """Why the step from this state on this batch fails: a layer, if any, and the cause."""
+    def diagnose(self, state: TrainState, batch: Batch, real: Array | None) -> DivergenceCause:
+        """Why the step from this state on this batch fails."""
 
     @abstractmethod
     def facts(self) -> Facts:
@@ -110,9 +111,7 @@ class Program(ABC):
         """Within a trace: this program with these numbers in place of its own."""
         return self
 
-    def with_scalers(
-        self, state: TrainState, batches: Callable[[], Iterable[Batch]], encoding: Encoding | None
-    ) -> TrainState:
+    def with_scalers(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
         """The state with its scalers fitted to this host's batches, unless they already are."""
         return state
 
@@ -120,17 +119,13 @@ class Program(ABC):
         """What the optimizer's `inject_hyperparams` was given, by the path in this state."""
         return {}
 
-    def check_meaning(self, dataset: Dataset, *, trains: bool) -> None:
-        """Tell of a table's columns that mean something else than the program takes them for."""
-        return
-
-    def trained(self, dataset: Dataset) -> Trained | None:
+    def trained(self) -> Trained | None:
         """What a predictor needs besides the weights, if the program knows it."""
         return None
 
     def doubts(self, totals: Statistics) -> dict[str, str]:
         """Why logs may be far from their exact values, by name."""
-        return {}
+        return curves.doubts(self.logged_metrics, totals)
 
     def is_sound(self, state: TrainState) -> Array:
         """Whether the values of a traced state let training go on."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from axonal.core.errors import ConfigError, listing, warn
+from axonal.core.errors import ConfigError, listing
 from axonal.train.selection import Frozen
 from axonal.train.state import TrainState
 from axonal.train.step.dtype_proof import first_opt_state, named_leaves
@@ -21,11 +21,14 @@ def carried_over(step: Step, before: Frozen, state: TrainState, fresh: TrainStat
         raise _refusal("it comes from another kind of optimizer")
     if joint := [path for path in new if path in old and old[path].shape != new[path].shape]:
         raise _refusal(f"it holds all parameters in one array ({listing(joint)})")
-    _warn_of_late_moments(old, new)
     if state.accumulator and state.accumulator.batches:
         state = dataclasses.replace(step, update=earlier).flush(state)
         old = named_leaves(state.opt_state)
-    leaves = (old.get(path, leaf) for path, leaf in new.items())
+    restarted = _with_late_moments(old, new)
+    leaves = (
+        leaf if f".{path}".startswith(restarted) else old.get(path, leaf)
+        for path, leaf in new.items()
+    )
     opt_state = jax.tree.unflatten(jax.tree.structure(fresh.opt_state), leaves)
     return state.replace(opt_state=opt_state, accumulator=fresh.accumulator)
 
@@ -41,16 +44,14 @@ def _refusal(reason: str) -> ConfigError:
     )
 
 
-def _warn_of_late_moments(old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Adam corrects for moments that start at 0 by one count, which is now far on."""
-    late = [
-        name
-        for owner, found, name in (f".{path}".partition(".nu.") for path in new if path not in old)
-        if found and f"{owner}.count"[1:] in old
-    ]
-    if late:
-        warn(
-            f"{listing(late)} begin to train under a step count that others have advanced. Their "
-            "moments get no correction for starting at 0, so Adam's first updates are up to six "
-            "times too large.\nGive them a group of their own with train.by_layer, in every stage."
-        )
+def _with_late_moments(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, ...]:
+    """The starts of the paths of each Adam's count and moments, if it gains parameters.
+
+    Its bias correction has one step count for all. New moments that found it advanced would make
+    updates six times too large, so that Adam starts afresh.
+    """
+    added = (f".{path}".partition(".nu.") for path in new if path not in old)
+    owners = {owner for owner, is_moment, _ in added if is_moment and f"{owner}.count"[1:] in old}
+    return tuple(
+        f"{owner}.{part}" for owner in owners for part in ("count", "mu.", "nu.", "nu_max.")
+    )

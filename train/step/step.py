@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from axonal.core.errors import ConfigError
@@ -14,15 +15,19 @@ from axonal.nn import Weights
 from axonal.nn.execution.compiler import plain
 from axonal.nn.execution.lowering import Lowering
 from axonal.nn.weights import Tree
-from axonal.train.objective.heads import Term
+from axonal.train.objective.heads import LossTerm
 from axonal.train.objective.objective import Objective
 from axonal.train.state import Accumulator, TrainState
 from axonal.train.step.gradient import Gradient, combine
 from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.update import MIN_SCALE, Update, all_finite, next_scale
-from axonal.train.totals import Statistics
+from axonal.train.totals import KEPT, Statistics
 
 SKIPPED = "skipped_steps"
+_ALL = ""  # The key of the gradient of all terms together.
+
+StepResult = tuple[TrainState, Statistics, Array]
+"""The next state, the batch's statistics, and whether training can go on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,47 +47,42 @@ class Step:
     inference: frozenset[str]
     logs: StepLogs
 
-    def __call__(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[TrainState, Statistics, Array]:
-        """The next state, the batch's statistics, and whether training can go on.
-
-        `real` marks the rows that are not padding; `None` means all.
-        """
-        factors, scaling = self.objective.factors, state.loss_scale
+    def __call__(self, state: TrainState, batch: Batch, real: Array | None) -> StepResult:
+        """`real` is `(batch,)`, false at the rows that are padding. `None` means that none is."""
+        factors = self.objective.factors
+        scaling = state.loss_scale
         gradient = self.gradient(state, batch, real)
         params = self.update.point(state, self.objective.model.precision.full)
-        grads, done = {}, None
+        scale = scaling.scale if scaling else 1.0
         # With accumulation each term needs its own gradient; see `Accumulator`.
-        for term in factors if state.accumulator else [""]:
-            mix = {term: 1.0} if term else factors
-            scale = scaling.scale if scaling else 1.0
-            grads[term], done = gradient(params, {key: scale * f for key, f in mix.items()})
-        assert done
+        mixes = {term: {term: 1.0} for term in factors} if state.accumulator else {_ALL: factors}
+        grads = {}
+        for term, mix in mixes.items():
+            grads[term], scored = gradient(params, {key: scale * f for key, f in mix.items()})
         if scaling:
             grads = jax.tree.map(lambda grad: grad / scaling.scale, grads)
-        loss = combine(done.terms, factors)
-        statistics = self.objective.statistics(done, batch, real)
+        loss = combine(scored.terms, factors)
+        statistics = self.objective.statistics(scored, batch, real, keep_as=KEPT)
         healthy = jnp.isfinite(loss)
 
-        new = state.replace(weights=Weights(state.weights.params, done.state))
+        new = state.replace(weights=Weights(state.weights.params, scored.state))
         with jax.named_scope("optimizer"):
             if state.accumulator:
-                sums = _added(state.accumulator, grads, done.terms)
+                sums = _added(state.accumulator, grads, scored.terms)
                 new = self.flush(new.replace(accumulator=sums), self.accumulate)
             else:
                 new = self.update(
-                    new, grads[""], loss, lambda p: combine(gradient.run(p).terms, factors)
+                    new, grads[_ALL], loss, lambda p: combine(gradient.run(p).terms, factors)
                 )
         if scaling:
             finite = all_finite(grads)
-            new = jax.tree.map(lambda ours, old: jnp.where(finite, ours, old), new, state)
+            new = optax.tree.where(finite, new, state)
             new = new.replace(loss_scale=next_scale(scaling, finite))
             statistics[SKIPPED] = {"count": ~finite}
             healthy &= finite | (scaling.scale > MIN_SCALE)
         if self.logs.kinds:
             with jax.named_scope("optimizer"):
-                mean = self._mean(sums)[0] if state.accumulator else grads[""]
+                mean = self._mean(sums)[0] if state.accumulator else grads[_ALL]
                 statistics |= self.logs.statistics(new, loss, mean)
         return new.replace(step=state.step + 1), statistics, healthy
 
@@ -91,16 +91,17 @@ class Step:
     ) -> Gradient:
         """This step's loss as a function of the trained parameters, lowered or as the reference."""
         lowering = plain(self.objective.graph) if reference else self.lowering(batch)
-        held, key = (self.update.frozen.layers, self.inference), state.step_key()
-        return Gradient(self.objective, lowering, *held, state.weights, batch, real, key)
+        layers = self.update.frozen.layers, self.inference
+        key = state.step_key()
+        return Gradient(self.objective, lowering, *layers, state.weights, batch, real, key)
 
     def empty_accumulator(self, weights: Weights) -> Accumulator | None:
         """The accumulator after an update."""
         if self.accumulate == 1:
             return None
         zeros = jax.tree.map(jnp.zeros_like, self.update.trained(weights, self.update.dtype))
-        terms, zero = self.objective.factors, jnp.zeros((), self.objective.model.precision.full)
-        sums = dict.fromkeys(terms, zero)
+        terms = self.objective.factors
+        sums = dict.fromkeys(terms, jnp.zeros((), self.objective.model.precision.full))
         return Accumulator(dict.fromkeys(terms, zeros), sums, sums, jnp.zeros((), jnp.int32))
 
     def flush(self, state: TrainState, least: int = 1) -> TrainState:
@@ -126,14 +127,12 @@ class Step:
         return grads, jnp.asarray(sum(sums.totals[key] * share for key, share in shares.items()))
 
 
-def _added(old: Accumulator, grads: dict[str, Tree], terms: dict[str, Term]) -> Accumulator:
-    def add(key: str) -> Tree:
-        total: Tree = jax.tree.map(
-            lambda total, grad: total + (grad * terms[key].count).astype(total.dtype),
-            old.grads[key],
-            grads[key],
-        )
-        return total
+def _added(old: Accumulator, grads: dict[str, Tree], terms: dict[str, LossTerm]) -> Accumulator:
+    def add(key: str) -> Any:
+        def added(total: Array, grad: Array) -> Array:
+            return total + (grad * terms[key].count).astype(total.dtype)
+
+        return jax.tree.map(added, old.grads[key], grads[key])
 
     return Accumulator(
         {key: add(key) for key in terms},

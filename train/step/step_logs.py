@@ -18,7 +18,7 @@ LOSS, NORM, RATE = KINDS = "step_loss", "gradient_norm", "learning_rate"
 
 @dataclasses.dataclass(frozen=True)
 class StepLogs:
-    """Which of them are wanted.
+    """The step logs that a trainer was asked for.
 
     Attributes:
         rate: The learning rate of an optimizer that was given by name.
@@ -28,9 +28,9 @@ class StepLogs:
     rate: float | None = None
 
     @classmethod
-    def of(cls, given: str | Sequence[str], rate: float | None) -> "StepLogs":
+    def of(cls, option: str | Sequence[str], rate: float | None) -> "StepLogs":
         """From the option `logs` of a trainer."""
-        listed = given if isinstance(given, list | tuple) else [given]
+        listed = option if isinstance(option, list | tuple) else [option]
         kinds = tuple(dict.fromkeys(lookup("log", k, {k: k for k in KINDS}) for k in listed))
         return cls(kinds, rate if RATE in kinds else None)
 
@@ -51,20 +51,20 @@ class StepLogs:
         """Each rate that the state holds, named after its group if the optimizer has groups."""
         if self.rate is not None:
             return {RATE: self.rate}
-        found = []
+        rates = []
         for path, leaf in jax.tree.leaves_with_path(opt_state):
             keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
             if keys[-2:] == ["hyperparams", RATE]:
                 groups = (b for a, b in itertools.pairwise(keys) if a == "inner_states")
-                found.append(("/".join([RATE, *groups]), leaf))
-        if not found:
+                rates.append(("/".join([RATE, *groups]), leaf))
+        if not rates:
             raise ConfigError(
                 "the learning rate cannot be logged, as a built optimizer hides it.\n"
                 "Build it with optax.inject_hyperparams(optax.adam)(rate_or_schedule)."
             )
-        if len(dict(found)) < len(found):
+        if len(dict(rates)) < len(rates):
             raise ConfigError(
                 "the learning rate cannot be logged, as the optimizer chains several.\n"
                 "Use optax.inject_hyperparams for only one of them."
             )
-        return dict(found)
+        return dict(rates)

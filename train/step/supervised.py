@@ -13,9 +13,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from axonal.codecs.encoding import Encoding
 from axonal.core.errors import ConfigError, warn
-from axonal.data import Batch, Dataset
+from axonal.data import Batch
 from axonal.identity import traces
 from axonal.identity.differences import TRACE
 from axonal.identity.facts import Fact, Facts, describe
@@ -25,23 +24,23 @@ from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import Lowering, check_plan, lower
 from axonal.nn.execution.xla import repeating
 from axonal.nn.kernels.kernel import Mode
+from axonal.nn.model import boundary_of
 from axonal.nn.plan import Plan
 from axonal.nn.precision import cast_floats, is_traced
 from axonal.nn.weights import initialize
 from axonal.train import provenance
 from axonal.train.devices.placement import Placement
-from axonal.train.metrics import curves
-from axonal.train.objective import answers, meaning
+from axonal.train.objective import answers
 from axonal.train.objective.batch_check import BatchCheck, Where
 from axonal.train.objective.objective import Objective
 from axonal.train.run import Trained
-from axonal.train.state import Accumulator, TrainState, start
+from axonal.train.state import Accumulator, TrainState, provenance_of, start, with_provenance
 from axonal.train.step import by_layer, divergence, dtype_proof, stages
 from axonal.train.step.eager import EagerStep
 from axonal.train.step.lifting import Lifted, OptimizerConstants, shared_jit
 from axonal.train.step.optimizer_settings import describe_optimizer
 from axonal.train.step.program import Program
-from axonal.train.step.step import SKIPPED, Step
+from axonal.train.step.step import SKIPPED, Step, StepResult
 from axonal.train.step.step_logs import StepLogs
 from axonal.train.step.update import Update, first_scale
 from axonal.train.totals import LATEST, Logs, Statistics
@@ -49,6 +48,8 @@ from axonal.train.totals import LATEST, Logs, Statistics
 
 class Supervised(Program):
     """Trains a model's weights to minimise an objective."""
+
+    objective: Objective
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class Supervised(Program):
         self.objective, self.model, self.placement = objective, objective.model, placement
         self.precision, self.frozen = self.model.precision, update.frozen
         self.measure_names = objective.log_names
-        self.metrics = list(objective.metrics.values())
+        self.logged_metrics = objective.metrics
         self.definition = Step(objective, update, accumulate, self.lowering, inference, logs)
         self._step_logs = logs.names(self.abstract_state.opt_state) if logs.kinds else []
         skipped = [SKIPPED] * bool(first_scale(self.precision))
@@ -91,12 +92,17 @@ class Supervised(Program):
                     "Leave tile= out of the plan, or declare your function with train.row_wise."
                 )
 
+    def is_sound(self, state: TrainState) -> Array:
+        """Frozen parameters do not change, and reading a large base would slow every call."""
+        trained = Weights(self.frozen.others(state.weights.params), state.weights.state)
+        return super().is_sound(state.replace(weights=trained))
+
     def pads(self, mode: Mode) -> bool:
         return not self.objective.mixes_rows(mode)
 
     def lowering(self, batch: Batch, mode: Mode = "training") -> Lowering:
         """The graph lowered by the given plan, or by the default one for this batch's shapes."""
-        inputs = self.model.boundary.by_name(batch.x)
+        inputs = boundary_of(self.model).by_name(batch.x)
         return self._lower(tuple((name, x.shape) for name, x in inputs.items()), mode)
 
     def _lower_shapes(
@@ -104,7 +110,7 @@ class Supervised(Program):
     ) -> Lowering:
         graph, platform, plan = self.objective.graph, self.placement.platform, self.plan
         if plan is None:
-            self.model.boundary.check_shapes(shapes)
+            boundary_of(self.model).check_shapes(shapes)
             precision, devices = self.model.precision, len(self.placement.devices)
             plan = default_plan(graph, precision, dict(shapes), platform, mode, devices)
             # In training a tile includes its part of the loss. In inference it is only the graph.
@@ -123,42 +129,42 @@ class Supervised(Program):
 
     @functools.cached_property
     def _training_key(self) -> sharing.Key | None:
-        if not (self._measuring_key and self._lifted):
+        if not (self._measuring_key and self._lifted_update):
             return None
         with self.precision.scope():
-            keys = self._measuring_key, self._lifted[0].key
+            keys = self._measuring_key, self._lifted_update[0].key
         step = self.definition
         return sharing.joined(keys, step.accumulate, self.frozen, step.inference, step.logs)
 
     @functools.cached_property
-    def _lifted(self) -> tuple[Lifted, OptimizerConstants] | None:
+    def _lifted_update(self) -> tuple[Lifted, OptimizerConstants] | None:
         with self.precision.scope():
             return self.definition.update.lifted(self.abstract_state)
 
     @functools.cached_property
     def numbers(self) -> OptimizerConstants:
         with self.precision.scope():
-            return self.placement.place(self._lifted[1]) if self._lifted else ()
+            return self.placement.place(self._lifted_update[1]) if self._lifted_update else ()
 
     def with_numbers(self, numbers: OptimizerConstants) -> "Supervised":
-        if not self._lifted:
+        if not self._lifted_update:
             return self
-        program, update = copy.copy(self), self.definition.update.through(self._lifted[0], numbers)
+        update = self.definition.update.through(self._lifted_update[0], numbers)
+        program = copy.copy(self)
         program.definition = dataclasses.replace(self.definition, update=update)
         return program
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
         """The shapes and dtypes of this program's state."""
-        weights, full = self.model.weight_specs, self.precision.full
+        weights = self.model.weight_specs
         with self.precision.scope():
             opt_state = dtype_proof.first_opt_state(self.definition.update, weights)
             by_layer.check_patterns(opt_state, self.model.graph)
-            sums = jax.eval_shape(self.definition.empty_accumulator, weights)
+            accumulator = jax.eval_shape(self.definition.empty_accumulator, weights)
         scale = first_scale(self.precision)
-        state = start(weights, opt_state, 0, full, loss_scale=scale, accumulator=sums)
-        specs: TrainState = dtype_proof.abstract(state)
-        return specs
+        state = start(weights, opt_state, 0, self.precision.full, scale, accumulator)
+        return dtype_proof.abstract(state)
 
     def init(self, weights: Weights | None, seed: int) -> TrainState:
         """A validated first state. Fresh weights go straight to the devices that will hold them."""
@@ -170,13 +176,13 @@ class Supervised(Program):
                 place = self.placement.place_leaf
                 weights = initialize(self.model.graph, self.precision, seed, None, place)
             weights = self.placement.place_state(weights)
-            opt_state, sums = self._first(weights)
-            scale, full = first_scale(self.precision), self.precision.full
-            state = start(weights, opt_state, seed, full, loss_scale=scale, accumulator=sums)
+            opt_state, accumulator = self._init_optimizer(weights.with_encoding(None))
+            scale = first_scale(self.precision)
+            state = start(weights, opt_state, seed, self.precision.full, scale, accumulator)
             return self.placement.place_state(state)
 
     @functools.cached_property
-    def _first(self) -> Callable[[Weights], tuple[object, Accumulator | None]]:
+    def _init_optimizer(self) -> Callable[[Weights], tuple[object, Accumulator | None]]:
         step, placement = self.definition, self.placement
         return shared_jit(
             lambda w: placement.keep((step.update.init(w), step.empty_accumulator(w))),
@@ -186,29 +192,30 @@ class Supervised(Program):
 
     def continued(self, state: TrainState) -> TrainState:
         """A run's state for this program, which may train other parameters than that run did."""
-        noted = state.provenance if isinstance(state, TrainState) else None
-        if not (noted and noted.frozen) or noted.frozen.params == self.frozen.params:
+        origin = provenance_of(state) if isinstance(state, TrainState) else None
+        if not (origin and origin.frozen) or origin.frozen.params == self.frozen.params:
             return state
         fresh = self.init(state.weights, 0)
         with self.precision.scope():
-            state = stages.carried_over(self.definition, noted.frozen, state, fresh)
-        return state.with_provenance(noted)
+            state = stages.carried_over(self.definition, origin.frozen, state, fresh)
+        return with_provenance(state, origin)
 
-    def with_scalers(
-        self, state: TrainState, batches: Callable[[], Iterable[Batch]], encoding: Encoding | None
-    ) -> TrainState:
+    def with_scalers(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
         graph, placement = self.model.graph, self.placement
-        if not (pending := fit_scalers.unfitted(graph, state.weights)):
+        if not (pending := fit_scalers.incomplete(graph, state.weights)):
             return state
-        own, gather = placement.release(state.weights), placement.hosts.gather
-        fitted = fit_scalers.adapt(graph, self.precision, own, batches, pending, gather, encoding)
+        weights = placement.release(state.weights)
+        gather = placement.hosts.gather
+        fitted = fit_scalers.adapt(
+            graph, self.precision, weights, batches, pending, gather, renews=False
+        )
         return state.replace(weights=fitted)
 
     def validate(self, state: TrainState) -> None:
         if not isinstance(state, TrainState):
             hint = " Pass weights as weights=." if isinstance(state, Weights) else ""
             raise ConfigError(f"expected a TrainState, but got {type(state).__name__}.{hint}")
-        if state.provenance and state.provenance.of_study:
+        if (origin := provenance_of(state)) and origin.of_study:
             raise ConfigError(
                 "a study keeps its members' weights, and not their optimizers' states.\n"
                 "Pass weights=member.run.weights to train on from them."
@@ -230,14 +237,21 @@ class Supervised(Program):
         return self.batch_check(batch, where)
 
     def widen(self, batch: Batch) -> Batch:
-        boundary = self.model.boundary
-        x = {n: v.astype(boundary.dtypes[n]) for n, v in boundary.by_name(batch.x).items()}
-        y = cast_floats(batch.y, self.precision.full)
-        return Batch(x if isinstance(batch.x, Mapping) else next(iter(x.values())), y, batch.weight)
+        boundary = boundary_of(self.model)
+        x, y = cast_floats((batch.x, batch.y), self.precision.full)
+        # The pixels that a regression predicts are no labels, and so may be blended.
+        if all(head.task == "values" for head in self.objective.heads if head.loss):
+            y = jax.tree.map(lambda part: part.astype(self.precision.full), y)
+        # An augmentation may make some of the inputs, from arrays that are none.
+        if isinstance(x, Mapping):
+            x = {
+                name: part.astype(boundary.dtypes.get(name, part.dtype)) for name, part in x.items()
+            }
+        elif boundary.only_input:
+            x = x.astype(boundary.dtypes[boundary.only_input])
+        return Batch(x, y, batch.weight)
 
-    def step(
-        self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[TrainState, Statistics, Array]:
+    def step(self, state: TrainState, batch: Batch, real: Array | None) -> StepResult:
         if not is_traced(state):
             return self._eager(state, batch, real)
         return self.definition(state, batch, real)
@@ -247,9 +261,9 @@ class Supervised(Program):
     ) -> tuple[Statistics, Array]:
         # Op by op, as in eager mode, the layers run their plain definitions.
         lowering = self.lowering(batch, "inference") if is_traced(weights) else None
-        done = self.objective.infer(weights, batch, real, lowering)
-        valid = jnp.array(True) if done.failed is None else ~done.failed
-        return self.objective.statistics(done, batch, real, exact=True), valid
+        scored = self.objective.infer(weights, batch, real, lowering)
+        valid = jnp.array(True) if scored.failed is None else ~scored.failed
+        return self.objective.statistics(scored, batch, real, keep_as="samples"), valid
 
     def logs(self, totals: Statistics) -> Logs:
         skipped = {SKIPPED: totals[SKIPPED]["count"] * 1} if SKIPPED in totals else {}
@@ -258,7 +272,7 @@ class Supervised(Program):
 
     def diagnose(
         self, state: TrainState, batch: Batch, real: Array | None
-    ) -> tuple[str | None, str]:
+    ) -> divergence.DivergenceCause:
         return divergence.diagnose(self.definition, state, batch, real)
 
     def flush(self, state: TrainState) -> TrainState:
@@ -278,8 +292,9 @@ class Supervised(Program):
         placement = self.placement
 
         def guarded(numbers: OptimizerConstants, state: TrainState) -> tuple[TrainState, Array]:
-            sound = self.is_sound(new := self.with_numbers(numbers).flush(state))
-            kept = jax.tree.map(lambda ours, old: jnp.where(sound, ours, old), new, state)
+            new = self.with_numbers(numbers).flush(state)
+            sound = self.is_sound(new)
+            kept = optax.tree.where(sound, new, state)
             return placement.keep(kept), placement.whole(sound)
 
         specs = dtype_proof.abstract(self.numbers), self.abstract_state
@@ -301,17 +316,8 @@ class Supervised(Program):
             where=self.placement.key,
         )
 
-    def check_meaning(self, dataset: Dataset, *, trains: bool) -> None:
-        if encoding := dataset.plain_encoding():
-            meaning.check_text(self.objective, encoding, trains=trains)
-            fit_scalers.check_groups(self.model.graph, encoding, dataset.unseen)
-
-    def trained(self, dataset: Dataset) -> Trained:
-        mapped = dataset.encoding is not None and dataset.plain_encoding() is None
-        return Trained(self.model, answers.meanings(self.objective), mapped)
-
-    def doubts(self, totals: Statistics) -> dict[str, str]:
-        return curves.doubts(self.objective.metrics, totals)
+    def trained(self) -> Trained:
+        return Trained(self.model, answers.meanings(self.objective))
 
     def facts(self) -> Facts:
         options = {
@@ -326,8 +332,9 @@ class Supervised(Program):
     def optimizer_facts(self) -> tuple[Facts, Facts]:
         trainable = self.frozen.others(self.model.weight_specs.params)
         settings, rate = describe_optimizer(self._optimizer, trainable)
-        if self._lifted:
-            update = ClosedJaxpr(self._lifted[0].jaxpr, list(self._lifted[1]))
+        if self._lifted_update:
+            lifted, numbers = self._lifted_update
+            update = ClosedJaxpr(lifted.jaxpr, list(numbers))
             rate[TRACE] = Fact(traces.trace_digest(update), valid_for=traces.libraries())
         return settings, rate
 
@@ -335,9 +342,9 @@ class Supervised(Program):
         objective = self.objective
         gradient = self.definition.gradient(state, batch, None, reference=True)
         params = self.definition.update.trained(state.weights, self.precision.full)
-        grads, done = gradient(params, objective.factors)
-        results = [grads, done.state, objective.statistics(done, batch, None)]
+        grads, scored = gradient(params, objective.factors)
+        results = [grads, scored.state, objective.statistics(scored, batch, None)]
         if held_out is not None:
-            done = objective.infer(state.weights, held_out, None, None)
-            results.append(objective.statistics(done, held_out, None, exact=True))
+            scored = objective.infer(state.weights, held_out, None, None)
+            results.append(objective.statistics(scored, held_out, None, keep_as="samples"))
         return results

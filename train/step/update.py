@@ -54,7 +54,7 @@ class Update:
 
     def init(self, weights: Weights) -> object:
         """The optimizer's first state."""
-        return strong(self.optimizer.init(self.trained(weights, self.dtype)))
+        return strongly_typed(self.optimizer.init(self.trained(weights, self.dtype)))
 
     def lifted(self, state: TrainState) -> tuple[Lifted, OptimizerConstants] | None:
         """The optimizer's update apart from its numbers, unless it evaluates the loss itself."""
@@ -73,7 +73,7 @@ class Update:
             return None
 
     def through(self, lifted: Lifted, numbers: OptimizerConstants) -> "Update":
-        """The same, with `lifted` in place of the optimizer's own code."""
+        """A copy that runs `lifted` in place of the optimizer's own code."""
         update = copy.copy(self)
         update._lifted = functools.partial(lifted, numbers)
         return update
@@ -111,7 +111,7 @@ class Update:
             grad_fn=lambda params, _: jax.grad(loss)(params),
             **optimizers.own_arguments(state.opt_state, state.lr_scale),
         )
-        return updates, strong(opt_state)
+        return updates, strongly_typed(opt_state)
 
     def __call__(
         self, state: TrainState, grads: Tree, value: Array, value_fn: Callable[[Tree], Array]
@@ -145,7 +145,7 @@ def _scale_gradient(x: Array, factor: Array) -> Array:
 _scale_gradient.defjvps(lambda dx, _, x, factor: dx * factor.astype(dx.dtype), None)
 
 
-def strong(tree: Any) -> Any:
+def strongly_typed(tree: Any) -> Any:
     """A tree without weak types, which would turn strong after a step and force a recompile."""
 
     def leaf(x: Any) -> Any:

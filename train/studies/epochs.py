@@ -17,7 +17,7 @@ from axonal.nn import Weights
 from axonal.nn.execution import marks
 from axonal.nn.execution.xla import slow_in_loops
 from axonal.train import totals as sums
-from axonal.train.loop.device_loop import Body, Runner
+from axonal.train.loop.device_loop import LoopBody, Runner
 from axonal.train.loop.feed import Chunk
 from axonal.train.state import TrainState
 from axonal.train.step.lifting import OptimizerConstants
@@ -30,9 +30,9 @@ _MOST_EPOCHS, _RECORD_BYTES = 64, 16 << 20
 class BatchIndices(NamedTuple):
     """Batches of one shape, as in a `Chunk`. Each epoch runs the next `steps` of them."""
 
-    ids: Any
-    rows: Any
-    steps: Any
+    ids: Any  # (batches, batch size)
+    rows: Any  # (batches,), or None if no batch is padded
+    steps: Any  # ()
 
 
 class EpochInputs(NamedTuple):
@@ -71,8 +71,8 @@ class EpochLoop:
     """
 
     runner: Runner[Program]
-    training: Sequence[Body]
-    validation: Sequence[Body]
+    training: Sequence[LoopBody]
+    validation: Sequence[LoopBody]
     empty: EpochRecord
 
     @classmethod
@@ -92,13 +92,10 @@ class EpochLoop:
             for body, chunk in zip(validation, chunks[1], strict=True)
         ]
         samples = [totals.pop("samples", {}) for totals in measured]
-        weights = (
-            jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.weights)
-            if keeps_weights
-            else None
-        )
-        empty = EpochRecord(sums.zeros(training[0].statistics, full), measured[0], samples, weights)
-        return cls(runner, training, validation, jax.eval_shape(lambda: empty))
+        weights = state.weights if keeps_weights else None
+        trained = sums.zeros(training[0].statistics, full, rows=chunks[0][0].ids.size)
+        empty = EpochRecord(trained, measured[0], samples, weights)
+        return cls(runner, training, validation, jax.eval_shape(lambda record: record, empty))
 
     @property
     def room(self) -> int:
@@ -132,7 +129,7 @@ class EpochLoop:
                 arrays, inputs._replace(state=outputs.state), number
             )
             records = jax.tree.map(
-                lambda all, new: all.at[number].set(new), outputs.records, record
+                lambda records, new: records.at[number].set(new), outputs.records, record
             )
             return number + 1, EpochOutputs(state, records, healthy)
 
@@ -150,10 +147,10 @@ class EpochLoop:
         trained, measured, samples = empty.training, empty.validation, []
         for body, (ids, rows, steps) in zip(self.training, inputs.training, strict=True):
             status = jnp.stack([number * steps, (number + 1) * steps, healthy])
-            new, trained, (_, _, healthy) = runner.training.loop(
-                body.once, None, inputs.numbers, state, trained, (arrays[0], ids, rows), status
+            new_state, trained, (_, _, healthy) = runner.training.loop(
+                body.step, None, inputs.numbers, state, trained, (arrays[0], ids, rows), status
             )
-            state = new or state
+            state = new_state or state
         if state.accumulator:
             state = runner.program.with_numbers(inputs.numbers).flush(state)
             healthy &= runner.program.is_sound(state).astype(jnp.int32)
@@ -163,7 +160,7 @@ class EpochLoop:
             totals = measured | ({"samples": room} if room else {})
             status = jnp.stack([jnp.int32(0), steps, healthy])
             _, measured, (_, _, healthy) = runner.evaluation.loop(
-                body.once, None, (), state.weights, totals, (arrays[1], ids, rows), status
+                body.step, None, (), state.weights, totals, (arrays[1], ids, rows), status
             )
             samples.append(measured.pop("samples", {}))
         weights = self.empty.weights and state.weights

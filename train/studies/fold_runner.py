@@ -2,28 +2,31 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 
 from axonal.data import Batch
+from axonal.data.dataset import pipeline
 from axonal.nn import Weights
 from axonal.nn.execution import sharing
 from axonal.nn.host_arrays import HostArray
 from axonal.train import totals as sums
-from axonal.train.fit import validation_feed
 from axonal.train.loop.device_loop import form_of
 from axonal.train.loop.evaluation import final_logs
 from axonal.train.loop.feed import Chunk, Feed
 from axonal.train.loop.resident_data import ResidentData
+from axonal.train.preflight.stage import checked_feed, validation_feed
+from axonal.train.state import for_program
 from axonal.train.studies.epochs import BatchIndices, EpochInputs, EpochLoop, EpochOutputs
 from axonal.train.studies.trial import Trial
 from axonal.train.totals import Logs, Statistics
+from axonal.train.trainer import program_of, runner_of
 
 T = TypeVar("T")
 
-# Beyond these, an epoch is too long for one call, and the host's part of it no longer counts.
+# A longer epoch does not fit one call, and gains nothing from it. The key is `runs_ahead`.
 _MOST_IDS = {False: 1 << 16, True: 1 << 20}
 _MOST_VALUES = {False: 1 << 30, True: 1 << 35}
 
@@ -32,14 +35,14 @@ class FoldRunner:
     """Serves the members whose trainers share a program, on one fold."""
 
     def __init__(self, trial: Trial, placed: ResidentData) -> None:
-        self._runner = trial.trainer.runner
+        self._runner = runner_of(trial.trainer)
         self.program = program = self._runner.program
-        self._keeps_weights = trial.rules.patience is not None
-        self._training = Feed(trial.training, program, trains=True, placed=placed)
-        self._validation = validation_feed(trial.validation, program, trial.training, placed)
-        # The settings take turns with one seed, and so with its first weights and its order.
-        self._drawn: tuple[int | None, Weights | None] = None, None
-        self._ordered: tuple[Hashable, list[BatchIndices]] = None, []
+        self._keeps_weights = trial.options.patience is not None
+        self._training = checked_feed(program, trial.training, placed, trains=True)
+        self._validation = validation_feed(program, trial.validation, trial.training, placed)
+        # Consecutive trials often share a seed, so its first weights and its order are kept.
+        self._last_weights: tuple[int | None, Weights | None] = None, None
+        self._last_order: tuple[Hashable, list[BatchIndices]] = None, []
 
     @cached_property
     def is_fused(self) -> bool:
@@ -60,16 +63,16 @@ class FoldRunner:
     @cached_property
     def form(self) -> Hashable:
         """Equal for runners of one program that the same compiled loop serves."""
-        chunks = [chunk for own in self._chunks for chunk in own]
+        chunks = [chunk for part in self._chunks for chunk in part]
         reading = tuple((chunk.gather, chunk.augmentations) for chunk in chunks)
-        data = [[(chunk.arrays, chunk.ids, chunk.rows) for chunk in own] for own in self._chunks]
+        data = [[chunk.data for chunk in part] for part in self._chunks]
         return form_of(data), reading, self._keeps_weights
 
     @cached_property
     def key(self) -> sharing.Key | None:
         """Equal for runners of any program and study that the same compiled loop serves."""
         loops = self._runner.training, self._runner.evaluation
-        keys = [each.key(own[0]) for each, own in zip(loops, self._chunks, strict=True)]
+        keys = [loop.key(chunks[0]) for loop, chunks in zip(loops, self._chunks, strict=True)]
         return sharing.joined(keys, EpochLoop, self.form)
 
     @cached_property
@@ -85,11 +88,10 @@ class FoldRunner:
         return self._shared(width, lambda: self.loop.compile(self.arrays, inputs, width))
 
     def _shared(self, what: Hashable, make: Callable[[], T]) -> T:
-        own = self._runner.kept
-        if (self.form, what) not in own:
-            own[self.form, what] = sharing.shared(sharing.joined([self.key], what), make)
-        found: T = own[self.form, what]
-        return found
+        loops = self._runner.study_loops
+        if (self.form, what) not in loops:
+            loops[self.form, what] = sharing.shared(sharing.joined([self.key], what), make)
+        return cast(T, loops[self.form, what])
 
     @property
     def room(self) -> int:
@@ -101,30 +103,32 @@ class FoldRunner:
         """Give a member its first state, as `fit` would."""
         if trial.state is not None:
             return
-        feed, (seed, weights) = self._training, self._drawn
-        state = trial.trainer.init(trial.seed, weights if seed == trial.seed else None)
-        state = self.program.with_scalers(state, feed.host_batches, feed.dataset.plain_encoding())
+        feed = self._training
+        seed, weights = self._last_weights
+        is_same = seed == trial.seed and trial.first_weights is None
+        state = trial.trainer.init(trial.seed, weights) if is_same else trial.first_state()
+        state = self.program.with_scalers(for_program(state), feed.host_batches)
         trial.state = self.program.placement.snapshot(state)
-        self._drawn = trial.seed, trial.state.weights
+        self._last_weights = trial.seed, trial.state.weights
 
     def inputs(self, trial: Trial, epochs: int) -> EpochInputs:
         """A member's next epochs."""
         assert trial.state
         span = trial.seed, trial.epoch, epochs
-        if self._ordered[0] != span:
-            self._ordered = span, self._orders(trial, max(epochs, 1))
+        if self._last_order[0] != span:
+            self._last_order = span, self._orders(trial, max(epochs, 1))
         validation = [BatchIndices(c.ids, c.rows, np.int32(c.stop)) for c in self._chunks[1]]
-        numbers = trial.trainer.runner.program.numbers
-        return EpochInputs(numbers, trial.state, self._ordered[1], validation, np.int32(epochs))
+        numbers = program_of(trial.trainer).numbers
+        return EpochInputs(numbers, trial.state, self._last_order[1], validation, np.int32(epochs))
 
-    def logs(self, outputs: EpochOutputs, epochs: int, told: set[str]) -> Iterator[Logs]:
+    def logs(self, outputs: EpochOutputs, epochs: int, warned: set[str]) -> Iterator[Logs]:
         """The logs of each epoch of a call."""
         records = outputs.records
         both = (sums.read_each(totals, epochs) for totals in (records.training, records.validation))
         for epoch, (trained, measured) in enumerate(zip(*both, strict=True)):
-            scores = final_logs(self.program, self._with_samples(measured, outputs, epoch), told)
+            scores = final_logs(self.program, self._with_samples(measured, outputs, epoch), warned)
             validation = {f"val_{name}": value for name, value in scores.items()}
-            yield final_logs(self.program, trained, told) | validation
+            yield final_logs(self.program, trained, warned) | validation
 
     def _with_samples(self, measured: Statistics, outputs: EpochOutputs, epoch: int) -> Statistics:
         collected = sums.Collected()
@@ -134,13 +138,13 @@ class FoldRunner:
         return collected.joined(measured)
 
     def _orders(self, trial: Trial, epochs: int) -> list[BatchIndices]:
-        resident = trial.training.resident()
+        resident = pipeline(trial.training).resident()
         assert resident
-        numbers = range(trial.epoch, trial.epoch + epochs)
-        batched = [self._training.batched(resident.order(epoch)) for epoch in numbers]
+        epoch_numbers = range(trial.epoch, trial.epoch + epochs)
+        batched = [self._training.batched(resident.order(epoch)) for epoch in epoch_numbers]
         parts = []
-        for chunk, own in zip(self._chunks[0], zip(*batched, strict=True), strict=True):
-            ids, rows = jax.tree.map(lambda *each: np.concatenate(each), *own)
+        for chunk, by_epoch in zip(self._chunks[0], zip(*batched, strict=True), strict=True):
+            ids, rows = jax.tree.map(lambda *arrays: np.concatenate(arrays), *by_epoch)
             whole = self._training.chunk(ids, rows, len(chunk.ids))
             parts.append(BatchIndices(whole.ids, whole.rows, np.int32(chunk.stop)))
         return parts

@@ -22,7 +22,7 @@ _MOST_MEMBERS, _MOST_CARRIED_BYTES, _MOST_OF_DEVICE = 256, 256 << 20, 1 / 2
 
 
 def width_for(entries: Sequence[Entry]) -> int:
-    """How many of these members, which one loop serves, are to be in a group."""
+    """How many members to train under one `vmap`. All of these share a loop."""
     trial, runner = entries[0]
     placement = runner.program.placement
     # With `deterministic`, a member's bits must not depend on which others are left to train.
@@ -30,22 +30,23 @@ def width_for(entries: Sequence[Entry]) -> int:
         return 1
     runner.begin(trial)
     inputs = runner.inputs(trial, 1)
-    carried = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(inputs))
-    most = min(_MOST_MEMBERS, _MOST_CARRIED_BYTES // carried)
+    input_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(inputs))
+    most = min(_MOST_MEMBERS, _MOST_CARRIED_BYTES // input_bytes)
     if room := memory.capacity(placement.devices[0]):
-        data = sum({id(x): x.nbytes for x in jax.tree.leaves(runner.arrays)}.values())
+        data_bytes = sum({id(x): x.nbytes for x in jax.tree.leaves(runner.arrays)}.values())
         # The arguments, the results and a copy; and at most every value that a step makes.
-        each = 3 * carried + runner.loop.step_values * runner.program.precision.full.itemsize
-        most = min(most, int((_MOST_OF_DEVICE * room - data) // each))
+        step_bytes = runner.loop.step_values * runner.program.precision.full.itemsize
+        member_bytes = 3 * input_bytes + step_bytes
+        most = min(most, int((_MOST_OF_DEVICE * room - data_bytes) // member_bytes))
     groups = -(-len(entries) // max(most, 1))
     return -(-len(entries) // groups)
 
 
-class Group:
+class TrialGroup:
     """Trains its members up to an epoch, a call at a time."""
 
     def __init__(self, entries: Sequence[Entry], width: int, until: int, pace: list[int]) -> None:
-        """`pace` holds the epochs that make a call long enough. A loop's groups share it."""
+        """`pace[0]` is the number of epochs in a call. The groups of a loop share and update it."""
         self._entries, self._width, self._until, self._pace = list(entries), width, until, pace
         self._epochs: list[int] = []
 
@@ -57,7 +58,8 @@ class Group:
     def call(self) -> Callable[[], EpochOutputs]:
         """The next call, for any thread to make."""
         entries = [entry for entry in self._entries if entry[0].epochs_ahead(self._until) > 0]
-        self._entries, all_inputs, self._epochs = entries, [], []
+        self._entries, self._epochs = entries, []
+        all_inputs = []
         for trial, runner in entries:
             runner.begin(trial)
             self._epochs.append(min(trial.epochs_ahead(self._until), runner.room, self._pace[0]))
@@ -71,26 +73,26 @@ class Group:
         def run() -> EpochOutputs:
             began = time.perf_counter()
             with runner.program.precision.scope():  # 64-bit mode is per thread.
-                done: EpochOutputs = jax.tree.map(_on_host, compiled(arrays, inputs))
+                outputs: EpochOutputs = jax.tree.map(_on_host, compiled(arrays, inputs))
             seconds = (time.perf_counter() - began) / max(self._epochs)
             self._pace[0] = max(1, int(CALL_SECONDS / seconds))
-            return done
+            return outputs
 
         return run
 
-    def receive(self, result: EpochOutputs, told: set[str]) -> tuple[list[Trial], list[Trial]]:
+    def receive(self, result: EpochOutputs, warned: set[str]) -> tuple[list[Trial], list[Trial]]:
         """Record a call. Gives the members that it advanced, and those that it failed."""
         advanced, failed = [], []
-        for place, ((trial, runner), epochs) in enumerate(
+        for index, ((trial, runner), epochs) in enumerate(
             zip(self._entries, self._epochs, strict=True)
         ):
-            done = _item(result, place) if self._width > 1 else result
-            if not done.healthy:
+            outputs = _item(result, index) if self._width > 1 else result
+            if not outputs.healthy:
                 failed.append(trial)
                 continue
-            for epoch, logs in enumerate(runner.logs(done, epochs, told)):
-                trial.record(logs, lambda: _item(done.records.weights, epoch))  # noqa: B023
-            trial.pause(done.state)
+            for epoch, logs in enumerate(runner.logs(outputs, epochs, warned)):
+                trial.record(logs, lambda: _item(outputs.records.weights, epoch))  # noqa: B023
+            trial.pause(outputs.state)
             advanced.append(trial)
         self._entries = [entry for entry in self._entries if entry[0] not in failed]
         return advanced, failed

@@ -9,6 +9,7 @@ from axonal.core.errors import CheckpointError, DivergenceError, brief, warn
 from axonal.core.hardware.mesh import is_key
 from axonal.nn.saving import container, files
 from axonal.train.experiment import Experiment
+from axonal.train.state import for_program
 from axonal.train.step.dtype_proof import named_leaves
 from axonal.train.studies.naming import params_text
 from axonal.train.studies.trial import Trial
@@ -18,7 +19,8 @@ VERSION = 2
 
 def write(path: Path, trial: Trial, experiment: Experiment) -> None:
     """Keep a trial that is over, or that waits for the others of its rung."""
-    member, tensors = trial.member, dict[str, Any]()
+    member = trial.member
+    tensors: dict[str, Any] = {}
     facts = {"version": VERSION, "experiment": experiment.to_json(), "history": trial.history}
     weights = member.run.weights if member and member.run else trial.best
     if member and member.error:
@@ -63,18 +65,20 @@ def load(path: Path, trial: Trial) -> bool:
     for row in zip(*history.values(), strict=True):
         trial.record(dict(zip(history, row, strict=True)), lambda: weights)
     if "error" in facts:
-        told, step, layer = facts["error"]
-        trial.fail(DivergenceError(told, step=step, layer=layer))
+        message, step, layer = facts["error"]
+        trial.fail(DivergenceError(message, step=step, layer=layer))
     elif "steps" in facts:
         trial.conclude(weights, facts["steps"])
     else:
-        like = trial.trainer.init()
-        leaves = (_as(tensors[f"options/{n}"], leaf) for n, leaf in named_leaves(like).items())
+        like = for_program(trial.trainer.init(0, trial.first_weights))
+        leaves = (
+            _restored(tensors[f"options/{n}"], leaf) for n, leaf in named_leaves(like).items()
+        )
         trial.pause(jax.tree.unflatten(jax.tree.structure(like), leaves))
     return True
 
 
-def _as(array: Any, like: Any) -> Any:
-    return (
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array
-    )
+def _restored(array: Any, like: Any) -> Any:
+    if is_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    return array

@@ -10,10 +10,12 @@ from axonal.identity.digests import digest
 from axonal.identity.facts import Fact, Facts, as_text, describe
 from axonal.identity.host_code import describe_host_code
 from axonal.train.experiment import Experiment, describe_data
+from axonal.train.state import for_program
 from axonal.train.studies.trial import Trial
+from axonal.train.trainer import program_of
 
 
-class Described(NamedTuple):
+class MemberIdentity(NamedTuple):
     """A member's experiment, and a stem that is the same under any versions of the libraries.
 
     Members of different experiments may share a stem, so a file is compared before it is used.
@@ -23,27 +25,28 @@ class Described(NamedTuple):
     stem: str
 
 
-def describe_trials(trials: Sequence[Trial], rungs: Sequence[int]) -> dict[Trial, Described]:
+def describe_trials(trials: Sequence[Trial], rungs: Sequence[int]) -> dict[Trial, MemberIdentity]:
     """All that decides each trial. Their stems all differ."""
     data = {fold: _data_facts(t) for fold, t in {t.fold: t for t in trials}.items()}
     # Under halving, how far a member trains depends on all the others.
     rivals = [rungs, [_place(trial, data[trial.fold]) for trial in trials]] if rungs[1:] else None
     rivals_digest = digest(rivals)
     programs: dict[Hashable, Experiment] = {}
-    described, repeats = {}, Counter[str]()
+    identities = {}
+    repeats = Counter[str]()
     for trial in trials:
         program = id(trial.trainer), trial.setting, *map(id, trial.training.augmentations)
         if program not in programs:
             programs[program] = _program_experiment(trial)
-        rules = trial.rules
-        monitor = (rules.patience or rivals) and rules.monitor.first_memory()["monitor"]
-        options = rules.batch_size, rules.epochs, rules.patience, monitor, rivals_digest
-        place = digest(_place(trial, data[trial.fold]), options)
+        options = trial.options
+        monitor = (options.patience or rivals) and options.monitor.first_memory()["monitor"]
+        limits = options.batch_size, options.epochs, options.patience, monitor, rivals_digest
+        place = digest(_place(trial, data[trial.fold]), limits)
         repeats[place] += 1  # A setting may be listed twice.
         facts = data[trial.fold] | {"data shuffle_seed": describe(trial.seed)}
         stem = digest(place, repeats[place])[1:25]
-        described[trial] = Described(programs[program].with_facts(facts), stem)
-    return described
+        identities[trial] = MemberIdentity(programs[program].with_facts(facts), stem)
+    return identities
 
 
 def params_text(trial: Trial) -> dict[str, str]:
@@ -63,10 +66,10 @@ def _place(trial: Trial, data: Facts) -> list[object]:
 def _program_experiment(trial: Trial) -> Experiment:
     """The same for each fold and seed: the first weights are those of the seed 0."""
     trial.remake()
-    program = trial.trainer.runner.program
+    program = program_of(trial.trainer)
     with program.precision.scope():
-        state, data = trial.trainer.init(), (trial.training, trial.validation)
-        return Experiment.of(program, state, *data, is_drawn=True)
+        state, data = trial.trainer.init(0, trial.first_weights), (trial.training, trial.validation)
+        return Experiment.of(program, for_program(state), *data, is_drawn=not trial.first_weights)
 
 
 def _data_facts(trial: Trial) -> Facts:

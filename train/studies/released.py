@@ -16,6 +16,7 @@ from axonal.core.errors import AxonalError, DivergenceError
 from axonal.train.step.optimizer_settings import is_constant
 from axonal.train.studies import member_file
 from axonal.train.studies.trial import Trial
+from axonal.train.trainer import program_of
 
 _NAME = re.compile(r"member-[0-9a-f]{24}\.safetensors")
 # Other processors and versions of XLA round otherwise. A metric may also count a row otherwise.
@@ -33,16 +34,16 @@ class ReleasedMembers:
 
     def find(self, group: Sequence[Trial]) -> dict[Trial, Path]:
         """The files of trials that depend on each other: one alone, or all under halving."""
-        found = {}
+        files = {}
         for trial in group:
             about = {"params": _params_text(trial), "fold": trial.fold, "seed": trial.seed}
             paths = [path for path, doc in self._documents.items() if doc["metadata"] == about]
             if path := next((path for path in paths if self._is_of(path, trial)), None):
-                found[trial] = path
+                files[trial] = path
         # Who went on after the first round depends on the rivals, so those must be the same.
-        same_rivals = len(found) == len(group) == len(self._documents)
-        depends_on_rivals = self._rungs[1:] and any(map(self._is_past_first_round, found.values()))
-        return {} if depends_on_rivals and not same_rivals else found
+        same_rivals = len(files) == len(group) == len(self._documents)
+        depends_on_rivals = self._rungs[1:] and any(map(self._is_past_first_round, files.values()))
+        return {} if depends_on_rivals and not same_rivals else files
 
     def _is_past_first_round(self, path: Path) -> bool:
         member = self._documents[path]["member"]
@@ -60,13 +61,13 @@ class ReleasedMembers:
             return False
 
     def _has_the_epochs(self, member: Mapping[str, Any], trial: Trial) -> bool:
-        """Whether the trial's rules would have stopped where this member did."""
+        """Whether the trial's options would have stopped where this member did."""
         history, replay = member["history"], dataclasses.replace(trial, history={})
         for row in zip(*history.values(), strict=True):
-            if replay.epochs_ahead(trial.rules.epochs) <= 0:
+            if replay.epochs_ahead(trial.options.epochs) <= 0:
                 return False
             replay.record(dict(zip(history, row, strict=True)))
-        is_over = replay.epochs_ahead(trial.rules.epochs) <= 0
+        is_over = replay.epochs_ahead(trial.options.epochs) <= 0
         return "error" in member or is_over or replay.epoch in self._rungs
 
 
@@ -88,11 +89,13 @@ def _scores_as_logged(loaded: Trial, trial: Trial) -> bool:
 
 def _begins_as_logged(member: Mapping[str, Any], trial: Trial) -> bool:
     losses = member["history"].get("loss", [])
-    _, rate = trial.trainer.runner.program.optimizer_facts()
+    _, rate = program_of(trial.trainer).optimizer_facts()
     # Two schedules may agree for any number of epochs.
     epochs = 1 if is_constant(rate) else max(1, len(losses))
     try:
-        run = trial.trainer.fit(trial.training, epochs, seed=trial.seed, progress=False)
+        run = trial.trainer.fit(
+            trial.training, epochs, seed=trial.seed, weights=trial.first_weights, progress=False
+        )
     except DivergenceError:
         return not losses
     return bool(losses) and _is_close("loss", run.history["loss"], losses[:epochs], trial)

@@ -14,37 +14,39 @@ from axonal.core.errors import DivergenceError
 from axonal.core.hardware import memory
 from axonal.train.events.event import Event
 from axonal.train.loop.resident_data import ResidentData
+from axonal.train.state import for_program
 from axonal.train.studies.epochs import EpochOutputs
 from axonal.train.studies.fold_runner import FoldRunner
-from axonal.train.studies.groups import Entry, Group, width_for
+from axonal.train.studies.groups import Entry, TrialGroup, width_for
 from axonal.train.studies.trial import Trial
+from axonal.train.trainer import program_of, runner_of
 
 
 class Schedule:
-    """Trains members. `advanced` hears of each after every call that it was part of."""
+    """Trains members. `advanced` is called with each member after every call that trained it."""
 
     def __init__(self, advanced: Callable[[Trial], None]) -> None:
         self._advanced = advanced
         self._placed: dict[Hashable, ResidentData] = {}
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def train(self, trials: Sequence[Trial], until: int) -> None:
         """Go on until each has completed so many epochs, has stopped early or has diverged."""
         programs: dict[Hashable, list[Trial]] = {}
         for trial in trials:
             if trial.epochs_ahead(until) > 0:
-                program = trial.trainer.runner.program
+                program = program_of(trial.trainer)
                 programs.setdefault(program.key(trains=True) or id(program), []).append(trial)
         for alike in programs.values():
-            program = alike[0].trainer.runner.program
+            program = program_of(alike[0].trainer)
             if not program.key(trains=True):
                 alike[0].remake()
-            alike[0].trainer.runner.refresh(alike[0].training.augmentations)
+            runner_of(alike[0].trainer).refresh(alike[0].training.augmentations)
             with program.precision.scope():
                 self._of_one_program(sorted(alike, key=lambda t: (t.fold, t.seed)), until)
 
     def _of_one_program(self, trials: Sequence[Trial], until: int) -> None:
-        placement = trials[0].trainer.runner.program.placement
+        placement = program_of(trials[0].trainer).placement
         placed = self._placed.setdefault(placement.key, ResidentData(placement))
         runners: dict[int, FoldRunner] = {}
         loops: dict[Hashable, list[Entry]] = {}
@@ -66,9 +68,10 @@ class Schedule:
         for trial in [*failed, *alone]:
             self._by_fit(trial, until)
 
-    def _in_parallel(self, groups: Iterator[Group], threads: int) -> list[Trial]:
-        running: dict[Future[EpochOutputs], Group] = {}
-        pool, failed = ThreadPoolExecutor(threads, "axonal-search"), list[Trial]()
+    def _in_parallel(self, groups: Iterator[TrialGroup], threads: int) -> list[Trial]:
+        running: dict[Future[EpochOutputs], TrialGroup] = {}
+        failed: list[Trial] = []
+        pool = ThreadPoolExecutor(threads, "axonal-search")
         try:
             while True:
                 while len(running) <= threads and (group := next(groups, None)):
@@ -77,7 +80,7 @@ class Schedule:
                     return failed
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     group = running.pop(future)
-                    advanced, unhealthy = group.receive(future.result(), self._told)
+                    advanced, unhealthy = group.receive(future.result(), self._warned)
                     failed += unhealthy
                     if group.goes_on:
                         running[pool.submit(group.call())] = group
@@ -89,11 +92,11 @@ class Schedule:
     def _by_fit(self, trial: Trial, until: int) -> None:
         def record(event: Event) -> None:
             trial.record(dict(event.logs), lambda: event.weights)
-            if trial.epochs_ahead(trial.rules.epochs) <= 0:
+            if trial.epochs_ahead(trial.options.epochs) <= 0:
                 event.stop_run()
             self._advanced(trial)
 
-        trainer, state = trial.trainer, trial.state
+        trainer, state = trial.trainer, trial.state or for_program(trial.first_state())
         trial.state = None  # Until the run is over, no state goes with the history.
         try:
             run = trainer.fit(
@@ -105,16 +108,16 @@ class Schedule:
                 state=state,
                 progress=False,
             )
-            trial.pause(trainer.runner.program.placement.snapshot(run.state))
+            trial.pause(program_of(trainer).placement.snapshot(run.state))
         except DivergenceError as error:
             trial.fail(error)
         self._advanced(trial)
 
 
-def _groups(entries: list[Entry], until: int) -> Iterator[Group]:
+def _groups(entries: list[Entry], until: int) -> Iterator[TrialGroup]:
     width, pace = width_for(entries), [1]
     for first in range(0, len(entries), width):
-        yield Group(entries[first : first + width], width, until, pace)
+        yield TrialGroup(entries[first : first + width], width, until, pace)
 
 
 def _cores() -> int:

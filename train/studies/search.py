@@ -7,24 +7,25 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from axonal.core import guidance
-from axonal.core.errors import CheckpointError, ConfigError, brief, listing, unknown, warn
+from axonal.core.errors import CheckpointError, ConfigError, brief, listing, lookup, unknown
 from axonal.core.options import whole
 from axonal.data import Dataset
 from axonal.identity.differences import differences
-from axonal.nn.weights import check_seed
+from axonal.nn.weights import Weights, check_seed
 from axonal.train.checkpoints import lock, store
 from axonal.train.display.bar import StudyBar
 from axonal.train.handlers.monitor import Mode, Monitor
-from axonal.train.studies.saved import Saved
+from axonal.train.studies.fold import Fold
+from axonal.train.studies.saved import StudyFiles
 from axonal.train.studies.schedule import Schedule
 from axonal.train.studies.study import Member, Params, Setting, Study
-from axonal.train.studies.trial import Rules, Trial
-from axonal.train.trainer import Trainer, for_data
+from axonal.train.studies.trial import StudyOptions, Trial
+from axonal.train.trainer import Trainer, check_start, for_data, program_of
 
 Pair = tuple[Dataset, Dataset]
 
@@ -43,14 +44,16 @@ def search(
     monitor: str | None = None,
     mode: Mode = None,
     patience: int | None = None,
+    stop_on: Literal["training", "validation"] = "training",
     halving: int | None = None,
+    weights: Weights | Callable[..., Weights] | None = None,
     resume: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Study:
     """Train every setting on every fold with every seed, and rank the settings.
 
-    Within rounding, a member's run is that of `make(**params).fit(training.shuffle(seed)
-    .batch(batch_size), epochs, validation=validation.batch(batch_size), seed=seed)`.
+    Without `patience`, a member's run is within rounding that of `make(**params).fit(
+    training.shuffle(seed).batch(batch_size), epochs, validation=..., seed=seed)`.
 
     Args:
         make: Gives a `Trainer` for a setting, which it gets as keywords. It may be called
@@ -65,8 +68,12 @@ def search(
         mode: Whether its best is the `"min"` or the `"max"`. By default, the name decides.
         patience: Stop a member after this many epochs without a new best, and keep its best
             weights, as `EarlyStopping` does.
+        stop_on: Which part of a fold has the rows that `patience` follows. By default a seventh of
+            the training part is set aside. With "validation", the scores and `predictions` are
+            too good, as the same rows chose the epoch.
         halving: Train in rounds, after each of which one setting in this many goes on, for this
             many times as long.
+        weights: What every member starts from, or a function that gives that for a setting.
         resume: A directory in which each finished member is kept, and from which it is taken.
         progress: Whether to show the bar.
 
@@ -83,22 +90,27 @@ def search(
     _interrupted = None
     patience = None if patience is None else whole("patience", patience)
     watched = Monitor("val_loss" if monitor is None else monitor, mode)
-    rules = Rules(whole("batch_size", batch_size), whole("epochs", epochs), watched, patience)
+    options = StudyOptions(
+        whole("batch_size", batch_size), whole("epochs", epochs), watched, patience
+    )
     pairs, listed = _pairs(folds), _settings(settings)
     factor = None if halving is None else whole("halving", halving, 2)
+    sets_aside = lookup("stop_on", stop_on, {"training": patience is not None, "validation": False})
+    parts = [Fold.of(*pair, sets_aside=sets_aside) for pair in pairs]
     by_setting = [
-        _trials(make, rules, *setting, pairs, _seeds(seeds)) for setting in enumerate(listed)
+        _trials(make, weights, options, *setting, parts, _seeds(seeds))
+        for setting in enumerate(listed)
     ]
     if monitor is None:
-        _warn_of_other_losses([trials[0].trainer for trials in by_setting])
-    rungs, dropped = _rungs(rules.epochs, len(listed), factor), dict[int, int]()
+        _refuse_other_losses([trials[0].trainer for trials in by_setting])
+    rungs, dropped = _rungs(options.epochs, len(listed), factor), dict[int, int]()
 
     def study() -> Study:
         results = [
             Setting(params, list(map(_member, trials)), dropped.get(number))
             for number, (params, trials) in enumerate(zip(listed, by_setting, strict=True))
         ]
-        return Study(results, [pair[1] for pair in pairs], rules.monitor)
+        return Study(results, [pair[1] for pair in pairs], options.monitor)
 
     try:
         _train(by_setting, rungs, factor or 1, dropped, resume, progress)
@@ -124,52 +136,52 @@ def _train(
     progress: bool,
 ) -> None:
     """Train rung by rung. `dropped` gets the last epoch of each setting that halving ends."""
-    trials = [trial for own in by_setting for trial in own]
-    placement = trials[0].trainer.runner.program.placement
+    trials = [trial for members in by_setting for trial in members]
+    placement = program_of(trials[0].trainer).placement
     with contextlib.ExitStack() as closing:
-        saved, resumed = None, 0
+        files, resumed = None, 0
         if resume is not None:
             if placement.hosts.count > 1:
                 raise ConfigError("a study across hosts cannot resume. Give each host its own.")
-            closing.enter_context(lock.locked(directory := _made(resume)))
-            saved = Saved(directory, trials, rungs)
-            resumed = saved.read_all()
-            closing.callback(saved.write_finished)
+            closing.enter_context(lock.locked(directory := _make_directory(resume)))
+            files = StudyFiles(directory, trials, rungs)
+            resumed = files.read_all()
+            closing.callback(files.write_finished)
         bar = StudyBar(progress and placement.hosts.is_main, placement.name, len(trials), resumed)
         closing.callback(bar.close)
-        going, until = list(by_setting), 0
+        survivors, until = list(by_setting), 0
 
         def advanced(trial: Trial) -> None:
-            if saved and (trial.member or (trial.state and trial.epoch == until)):
-                saved.write(trial)
+            if files and (trial.member or (trial.state and trial.epoch == until)):
+                files.write(trial)
             show(trial)
 
         def show(trial: Trial) -> None:
             failed = bool(trial.member and trial.member.error)
-            bar.advance(trial, 1 if trial.member else trial.epoch / trial.rules.epochs, failed)
+            bar.advance(trial, 1 if trial.member else trial.epoch / trial.options.epochs, failed)
 
         for trial in trials:
             show(trial)
         schedule = Schedule(advanced)
         for until in rungs:
-            schedule.train([trial for own in going for trial in own], until)
+            schedule.train([trial for members in survivors for trial in members], until)
             if until == rungs[-1]:
                 break
-            going.sort(key=lambda own: _standing(own, until))
-            kept = math.ceil(len(going) / factor)
-            for trial in itertools.chain(*going[kept:]):
+            survivors.sort(key=lambda members: _halving_score(members, until))
+            kept = math.ceil(len(survivors) / factor)
+            for trial in itertools.chain(*survivors[kept:]):
                 dropped[trial.setting] = until
                 if not trial.member:
                     trial.finish()
                     advanced(trial)
-            del going[kept:]
+            del survivors[kept:]
 
 
-def _standing(trials: Sequence[Trial], until: int) -> float:
+def _halving_score(trials: Sequence[Trial], until: int) -> float:
     """Lower for a setting that was better after so many epochs."""
     if any(trial.epoch < until and trial.member and trial.member.error for trial in trials):
         return math.inf
-    mean = trials[0].rules.monitor.sign() * float(np.mean([t.score(until) for t in trials]))
+    mean = trials[0].options.monitor.sign() * float(np.mean([t.score(until) for t in trials]))
     return math.inf if math.isnan(mean) else mean
 
 
@@ -184,10 +196,11 @@ def _rungs(epochs: int, settings: int, factor: int | None) -> list[int]:
 
 def _trials(
     make: Callable[..., Trainer],
-    rules: Rules,
+    weights: Weights | Callable[..., Weights] | None,
+    options: StudyOptions,
     setting: int,
     params: Params,
-    pairs: Sequence[Pair],
+    folds: Sequence[Fold],
     seeds: Sequence[int],
 ) -> list[Trial]:
     if not callable(make):
@@ -203,24 +216,32 @@ def _trials(
         raise
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"make must return a train.Trainer, but gave {trainer!r:.80}.")
-    program = trainer.runner.program
+    program = program_of(trainer)
     trainer.validate(program.abstract_state)
     names = [*program.log_names, *(f"val_{name}" for name in program.measure_names)]
-    if rules.monitor.name not in names:
-        raise ConfigError(f"monitor: {unknown('log', rules.monitor.name, names)}")
+    if options.monitor.name not in names:
+        raise ConfigError(f"monitor: {unknown('log', options.monitor.name, names)}")
+    first = weights(**params) if callable(weights) else weights
+    check_start(trainer, first)
+    if first is not None:
+        trainer.model.check(first)
     trials = []
-    for fold, pair in enumerate(pairs):
-        own = for_data(trainer, pair[0].batch(rules.batch_size))
-        own.runner.program.key(trains=True)  # Traces the optimizer, before the next `make`.
-        trials += [Trial(rules, setting, params, fold, seed, own, remake, pair) for seed in seeds]
+    for number, fold in enumerate(folds):
+        fold = fold if first is None else fold.for_weights(program, first)
+        fold_trainer = for_data(trainer, fold.training.batch(options.batch_size))
+        program_of(fold_trainer).key(trains=True)  # Traces the optimizer, before the next `make`.
+        trials += [
+            Trial(options, setting, params, number, seed, fold_trainer, remake, fold, first)
+            for seed in seeds
+        ]
     return trials
 
 
-def _warn_of_other_losses(trainers: Sequence[Trainer]) -> None:
-    first, *others = (trainer.runner.program.objective.loss_facts() for trainer in trainers)
+def _refuse_other_losses(trainers: Sequence[Trainer]) -> None:
+    first, *others = (program_of(trainer).objective.loss_facts() for trainer in trainers)
     if other := sorted({row.name for facts in others for row in differences(first, facts)}):
-        warn(
-            f"The settings differ in their {listing(other)}, so val_loss does not measure them "
+        raise ConfigError(
+            f"the settings differ in their {listing(other)}, so val_loss does not measure them "
             "alike.\nRank them by a metric, as in monitor='val_mae', or confirm monitor='val_loss'."
         )
 
@@ -229,17 +250,17 @@ def _member(trial: Trial) -> Member:
     return trial.member or Member(dict(trial.params), trial.fold, trial.seed)
 
 
-def _settings(given: object) -> list[Params]:
-    if isinstance(given, Mapping):
-        for name, values in given.items():
+def _settings(settings: object) -> list[Params]:
+    if isinstance(settings, Mapping):
+        for name, values in settings.items():
             if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
                 raise ConfigError(
                     f"a grid has a list of values for each name, but {name!r} has {values!r:.60}.\n"
                     f"Write {{{name!r}: [{values!r:.60}]}}."
                 )
-        lists = [v.tolist() if isinstance(v, np.ndarray) else list(v) for v in given.values()]
-        given = [dict(zip(given, values, strict=True)) for values in itertools.product(*lists)]
-    listed: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+        lists = [v.tolist() if isinstance(v, np.ndarray) else list(v) for v in settings.values()]
+        settings = [dict(zip(settings, row, strict=True)) for row in itertools.product(*lists)]
+    listed: list[Any] = list(settings) if isinstance(settings, Iterable) else [settings]
     if not listed:
         raise ConfigError("there are no settings. To cross-validate one model, pass {}.")
     if not all(isinstance(p, Mapping) and all(isinstance(k, str) for k in p) for p in listed):
@@ -278,7 +299,7 @@ def _seeds(seeds: int | Sequence[int]) -> list[int]:
     return listed
 
 
-def _made(resume: str | os.PathLike[str]) -> Path:
+def _make_directory(resume: str | os.PathLike[str]) -> Path:
     directory = store.as_directory("resume", resume)
     try:
         directory.mkdir(parents=True, exist_ok=True)

@@ -29,19 +29,25 @@ _ERRORS_SHOWN = 3
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """One setting, trained on one fold with one seed. Until it is over it has no run or error."""
+    """One setting, trained on one fold with one seed. Until it is over it has no run or error.
+
+    Attributes:
+        scores: The `val_` logs on the fold's validation part, if the run's own are of the rows that
+            stopped it.
+    """
 
     params: dict[str, Any]
     fold: int
     seed: int
     run: Run | None = None
     error: DivergenceError | None = None
+    scores: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def logs(self) -> dict[str, float]:
         """The numbers logged at the epoch whose weights the run ended with."""
         history = self.run.history if self.run else {}
-        place = (self.run and self.run.history.kept_epoch) or 0
-        last = {name: values[place - 1] for name, values in history.items()}
+        epoch = (self.run and self.run.history.kept_epoch) or 0
+        last = {name: values[epoch - 1] for name, values in history.items()} | dict(self.scores)
         return {name: value for name, value in last.items() if isinstance(value, float)}
 
 
@@ -130,10 +136,10 @@ class Study(Report):
             runs = [member.run for member in members if member.fold == fold and member.run]
             table = ensemble.join([run.predictor() for run in runs], spread).predict(validation)
             keys = validation.keys().column_names
-            own = {name: table[name] for name in table.column_names[: len(keys)]}
+            key_columns = {name: table[name] for name in table.column_names[: len(keys)]}
             answers = table.select(range(len(keys), table.num_columns))
-            own["fold" + "_" * ("fold" in table.column_names)] = [np.full(len(table), fold)]
-            parts.append(tables.beside(own, answers))
+            key_columns["fold" + "_" * ("fold" in table.column_names)] = [np.full(len(table), fold)]
+            parts.append(tables.beside(key_columns, answers))
         whole = require("pyarrow", "tables").concat_tables(parts)
         return whole.sort_by("row") if keys == ["row"] else whole
 
@@ -148,7 +154,7 @@ class Study(Report):
             epochs = Setting(member.params, [member]).epochs
             error = member.error and str(member.error)
             facts = {"fold": member.fold, "seed": member.seed, **member.logs(), "epochs": epochs}
-            rows.append(_beside(member.params, facts | {"error": error}))
+            rows.append(_row(member.params, facts | {"error": error}))
         for setting in () if members else self._ranked:
             facts = {
                 name + end: value
@@ -156,7 +162,7 @@ class Study(Report):
                 for end, value in zip(("", "_std"), setting.summary(name), strict=True)
             }
             facts |= {name: getattr(setting, name) for name in ("epochs", "finished", "diverged")}
-            rows.append(_beside(setting.params, facts | {"dropped_at": setting.dropped_at}))
+            rows.append(_row(setting.params, facts | {"dropped_at": setting.dropped_at}))
         return pandas.DataFrame(rows)
 
     def plot(self, *, path: str | os.PathLike[str] | None = None) -> "Figure":
@@ -191,7 +197,7 @@ class Study(Report):
                 *(_show(setting.params[key]) if key in setting.params else "" for key in keys),
                 *map(_number, (*setting.summary(name), *(setting.summary(n)[0] for n in others))),
                 _number(round(setting.epochs, 1)),
-                _state(setting),
+                _members_cell(setting),
             ]
             for setting in ranked
         ]
@@ -212,10 +218,10 @@ class Study(Report):
 
     def _setting(self, params: Params | None) -> Setting:
         """A setting all of whose members have finished."""
-        found = [s for s in self._ranked if params is None or _same(s.params, params)]
-        if not found:
+        matches = [s for s in self._ranked if params is None or _same(s.params, params)]
+        if not matches:
             raise ConfigError(f"the study has no setting {params!r:.200}. Pass a member's .params.")
-        setting = found[0]
+        setting = matches[0]
         if errors := [member.error for member in setting.members if member.error]:
             which = "every setting has" if params is None else "this setting has"
             raise ConfigError(f"{which} a member that diverged or is unfinished. One: {errors[0]}")
@@ -233,16 +239,15 @@ def _same(first: Params, second: Params) -> bool:
     )
 
 
-def _beside(params: Params, facts: Mapping[str, object]) -> dict[str, object]:
+def _row(params: Params, facts: Mapping[str, object]) -> dict[str, object]:
     return {key + "_given" * (key in facts): value for key, value in params.items()} | {**facts}
 
 
 def _show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return (
-        str(value)[:60] if isinstance(value, str | list | np.generic) else show_option(value)[:60]
-    )
+    text = str(value) if isinstance(value, str | list | np.generic) else show_option(value)
+    return text[:60]
 
 
 def _label(params: Params) -> str:
@@ -253,7 +258,7 @@ def _number(value: float) -> str:
     return "" if math.isnan(value) else f"{value:.4g}"
 
 
-def _state(setting: Setting) -> str:
+def _members_cell(setting: Setting) -> str:
     total, state = len(setting.members), str(setting.finished)
     state += f" of {total}" * (setting.finished < total)
     state += f", {setting.diverged} diverged" * bool(setting.diverged)

@@ -7,21 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.core.errors import DivergenceError
+from axonal.core.errors import DataError, DivergenceError
 from axonal.data import Dataset
 from axonal.nn import Weights
+from axonal.nn.execution import fit_scalers
+from axonal.nn.weights_encoding import text_only
 from axonal.train.handlers.monitor import Monitor
+from axonal.train.preflight.stage import checked_feed
 from axonal.train.progress import Columns
 from axonal.train.provenance import Provenance
 from axonal.train.run import History, Run
-from axonal.train.state import TrainState, start
+from axonal.train.state import TrainState, encoding_of, for_user, start
+from axonal.train.studies.fold import Fold
 from axonal.train.studies.study import Member
 from axonal.train.totals import Logs
-from axonal.train.trainer import Trainer
+from axonal.train.trainer import Trainer, program_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class StudyOptions:
     """The options of `search` that hold for every member."""
 
     batch_size: int
@@ -42,21 +46,22 @@ class Trial:
         member: What the study gets, once the trial is over.
     """
 
-    rules: Rules
+    options: StudyOptions
     setting: int
     params: Mapping[str, Any]
     fold: int
     seed: int
     trainer: Trainer
     remake: Callable[[], object]
-    data: tuple[Dataset, Dataset]
+    data: Fold
+    first_weights: Weights | None
     state: TrainState | None = None
     history: Columns = dataclasses.field(default_factory=dict)
     best: Weights | None = None
     member: Member | None = None
 
     def __post_init__(self) -> None:
-        self.memory = self.rules.monitor.first_memory()
+        self.memory = self.options.monitor.first_memory()
         self.kept_epoch: int | None = None
 
     @property
@@ -67,61 +72,86 @@ class Trial:
     @property
     def training(self) -> Dataset:
         """The batches to train on."""
-        return self.data[0].shuffle(self.seed).batch(self.rules.batch_size)
+        return self.data.training.shuffle(self.seed).batch(self.options.batch_size)
 
     @property
     def validation(self) -> Dataset:
-        """The batches to score on."""
-        return self.data[1].shuffle(None).batch(self.rules.batch_size)
+        """The batches to evaluate after each epoch."""
+        return self.data.watched.shuffle(None).batch(self.options.batch_size)
+
+    def first_state(self) -> TrainState:
+        """The state before the first step. A group that starts late still gets its statistics."""
+        state, program = self.trainer.init(self.seed, self.first_weights), program_of(self.trainer)
+        if not any(call.inputs[1:] for call in fit_scalers.scalers(program.model.graph)):
+            return state
+        with program.precision.scope():
+            rows = self.data.whole.shuffle(self.seed).batch(self.options.batch_size)
+            return program.with_scalers(
+                state, checked_feed(program, rows, trains=True).host_batches
+            )
 
     def epochs_ahead(self, until: int) -> int:
         """How many more epochs are certain to be trained, whatever their logs."""
         if self.member:
             return 0
-        ahead, patience = until - self.epoch, self.rules.patience
+        ahead, patience = until - self.epoch, self.options.patience
         return ahead if patience is None else min(ahead, patience - self.memory["waited"])
 
     def record(self, logs: Logs, weights: Callable[[], Weights] | None = None) -> None:
         """Add an epoch's logs. `weights` gives those that it ended with."""
         for name, value in logs.items():
             self.history.setdefault(name, []).append(value)
-        if self.rules.monitor.improved(logs, self.memory) and self.rules.patience is not None:
+        if self.options.monitor.improved(logs, self.memory) and self.options.patience is not None:
             self.best, self.kept_epoch = weights and weights(), self.epoch
 
     def pause(self, state: TrainState) -> None:
         """Take the state after the recorded epochs, and finish if there will be no more."""
         self.state = state.replace(epoch=np.array(self.epoch, np.int32))
-        if self.epochs_ahead(self.rules.epochs) <= 0:
+        if self.epochs_ahead(self.options.epochs) <= 0:
             self.finish()
 
     def score(self, until: int) -> float:
         """The monitored log, as it stood for this member after so many epochs."""
-        values = np.array(self.history[self.rules.monitor.name][:until])
-        if self.rules.patience is None or not np.isfinite(values).any():
+        values = np.array(self.history[self.options.monitor.name][:until])
+        if self.options.patience is None or not np.isfinite(values).any():
             return float(values[-1])
-        sign = self.rules.monitor.sign()
+        sign = self.options.monitor.sign()
         return float(sign * np.min(sign * values[np.isfinite(values)]))
 
     def finish(self) -> None:
         """End with the weights so far, or the best of them. The optimizer's state is let go."""
         assert self.state
+        name = self.options.monitor.name
+        if self.data.held_out and np.isnan(self.history[name]).all():
+            raise DataError(
+                f"{name} is NaN on the rows that patience= set aside in fold {self.fold}, as when "
+                "they lack a class.\nMonitor another log, or pass stop_on='validation'."
+            )
         self.conclude(self.best or self.state.weights, int(self.state.step))
 
     def conclude(self, weights: Weights, steps: int) -> None:
         """End with these weights."""
-        program, training = self.trainer.runner.program, self.data[0]
-        own: Any = jax.tree.map(np.array, weights)  # Not views of a whole group's arrays.
+        program, training = program_of(self.trainer), self.data.training
+        copied: Any = jax.tree.map(np.array, weights)  # Not views of a whole group's arrays.
         counts = {"step": np.array(steps, np.int32), "epoch": np.array(self.epoch, np.int32)}
-        state = start(own, None, self.seed, program.precision.full).replace(**counts)
+        state = start(copied, None, self.seed, program.precision.full).replace(**counts)
         history = History(self.history, epochs=self.epoch, kept_epoch=self.kept_epoch)
-        provenance = Provenance(training.encoding, of_study=True)
-        self._end(Run(state.with_provenance(provenance), history, program.trained(training)), None)
+        encoding = training.encoding or text_only(encoding_of(self.first_weights))
+        run = Run(for_user(state, Provenance(encoding, of_study=True)), history, program.trained())
+        scores = {}
+        if self.data.held_out:
+            if not program.key(trains=False):
+                self.remake()
+            batches = self.data.held_out.shuffle(None).batch(self.options.batch_size)
+            batches = dataclasses.replace(batches, augmentations=training.augmentations)
+            scores = self.trainer.evaluate(run.weights, batches)
+        self._end(run, None, {f"val_{name}": value for name, value in scores.items()})
 
     def fail(self, error: DivergenceError) -> None:
         """End in this error, less its state and its traceback, which would hold arrays."""
-        self._end(None, DivergenceError(error.problem, step=error.step, layer=error.layer))
+        self._end(None, DivergenceError(error.problem, step=error.step, layer=error.layer), {})
 
-    def _end(self, run: Run | None, error: DivergenceError | None) -> None:
-        self.member = Member(dict(self.params), self.fold, self.seed, run, error)
+    def _end(self, run: Run | None, error: DivergenceError | None, scores: Logs) -> None:
+        self.member = Member(dict(self.params), self.fold, self.seed, run, error, scores)
         self.state = self.best = None
         del self.trainer

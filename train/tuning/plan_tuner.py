@@ -12,6 +12,7 @@ import numpy as np
 
 from axonal import data
 from axonal.core.errors import AxonalError, ConfigError, brief
+from axonal.core.options import is_number
 from axonal.core.report import Report, Table
 from axonal.data import Batch
 from axonal.nn import Plan
@@ -26,7 +27,7 @@ from axonal.train.objective.batch_check import by_row
 from axonal.train.reports import sample_batches
 from axonal.train.state import TrainState
 from axonal.train.step.gradient import combine
-from axonal.train.trainer import Trainer
+from axonal.train.trainer import Trainer, program_of, runner_of
 
 # A candidate must win by more than timings vary, or tuning twice would give two answers.
 _MARGIN = 0.97
@@ -36,7 +37,7 @@ _GRADIENT_GAP = 2e-3
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trial:
+class _PlanTrial:
     label: str
     plan: Plan
     seconds: float = math.inf
@@ -45,8 +46,8 @@ class _Trial:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Trials(Report):
-    trials: Sequence[_Trial]
-    best: _Trial
+    trials: Sequence[_PlanTrial]
+    best: _PlanTrial
     title: str
 
     def table(self) -> Table:
@@ -92,7 +93,7 @@ def tune(
     """
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"tune takes a train.Trainer, not {type(trainer).__name__}.")
-    if not isinstance(seconds, int | float) or not seconds >= 0:
+    if not (is_number(seconds) or seconds == math.inf):
         raise ConfigError(f"seconds must be 0 or more, but is {seconds!r}.")
     deadline, trainer = time.monotonic() + seconds, dataclasses.replace(trainer, plan=None)
     batch = trainer.sample_batch(batch_size, sizes=sizes, ranges=ranges, target_range=target_range)
@@ -111,17 +112,17 @@ def tune(
             if any(plan == trial.plan for trial in bench.trials):
                 continue
             if len(bench.trials) > 1 and time.monotonic() > deadline:
-                bench.trials.append(_Trial(label, plan, problem="not tried: out of time"))
+                bench.trials.append(_PlanTrial(label, plan, problem="not tried: out of time"))
             else:
                 bench.attempt(label, plan)
-    title = f"Plans for batches of {batch_size} on {trainer.runner.program.placement.name}"
+    title = f"Plans for batches of {batch_size} on {program_of(trainer).placement.name}"
     print(_Trials(bench.trials, bench.best, title))
     return bench.best.plan
 
 
 def _search(bench: "_Bench") -> Iterator[tuple[str, Plan]]:
     """The default plan, then one change at a time to whichever plan is then the best."""
-    program, rows = bench.trainer.runner.program, len(jax.tree.leaves(bench.batch)[0])
+    program, rows = program_of(bench.trainer), len(jax.tree.leaves(bench.batch)[0])
     graph = program.model.graph
 
     def changed(**changes: Any) -> Plan:
@@ -151,13 +152,13 @@ class _Bench:
 
     def __init__(self, trainer: Trainer, state: TrainState, batch: Batch) -> None:
         self.trainer, self._state, self.batch = trainer, state, batch
-        self.trials: list[_Trial] = []
+        self.trials: list[_PlanTrial] = []
 
     def start(self) -> None:
         """Measure the reference. If that fails, the fault is not a plan's, so it raises."""
         reference = dataclasses.replace(self.trainer, plan=Plan())
         self._expected = self._results(reference)
-        self.best = _Trial("reference", Plan(), self._time(reference))
+        self.best = _PlanTrial("reference", Plan(), self._time(reference))
         self.trials.append(self.best)
 
     def attempt(self, label: str, plan: Plan) -> None:
@@ -165,17 +166,17 @@ class _Bench:
         try:
             trainer = dataclasses.replace(self.trainer, plan=plan)
             problem = self._disagreement(self._results(trainer))
-            trial = _Trial(label, plan, math.inf if problem else self._time(trainer), problem)
+            trial = _PlanTrial(label, plan, math.inf if problem else self._time(trainer), problem)
         except Exception as error:
             reason = str(error) if isinstance(error, AxonalError) else brief(error)
-            trial = _Trial(label, plan, problem=f"failed: {reason}")
+            trial = _PlanTrial(label, plan, problem=f"failed: {reason}")
         self.trials.append(trial)
         if trial.seconds < self.best.seconds * _MARGIN:
             self.best = trial
 
     def _results(self, trainer: Trainer) -> Sequence[object]:
         """The loss, the layers' new state and the gradients, on the host."""
-        program = trainer.runner.program
+        program = program_of(trainer)
         step, factors = program.definition, program.objective.factors
 
         def results(state: TrainState, batch: Batch) -> object:
@@ -184,26 +185,24 @@ class _Bench:
             return (combine(done.terms, factors), done.state), grads
 
         compiled = Compiled(results, program.placement.platform)
-        found: Sequence[object] = jax.device_get(
+        actual: Sequence[object] = jax.device_get(
             compiled(self._state, program.check(self.batch, by_row()))
         )
-        return found
+        return actual
 
-    def _disagreement(self, found: Sequence[object]) -> str:
-        dtype = rounding(
-            self.trainer.model.precision, self.trainer.runner.program.placement.platform
-        )
+    def _disagreement(self, actual: Sequence[object]) -> str:
+        dtype = rounding(self.trainer.model.precision, program_of(self.trainer).placement.platform)
         gradients = tolerance(dtype, gradients=True)
         limits = tolerance(dtype), max(gradients, _GRADIENT_GAP * (dtype.itemsize < 8))
-        parts = zip(("loss", "gradient"), found, self._expected, limits, strict=True)
-        for name, ours, theirs, limit in parts:
-            if (gap := difference(ours, theirs)) > limit:
+        parts = zip(("loss", "gradient"), actual, self._expected, limits, strict=True)
+        for name, tested, reference, limit in parts:
+            if (gap := difference(tested, reference)) > limit:
                 return f"rejected: its {name} differs by {gap:.1e}"
         return ""
 
     def _time(self, trainer: Trainer) -> float:
         """Seconds per step in the loop that `fit` runs."""
-        program = trainer.runner.program
+        program = program_of(trainer)
         dataset = data.from_arrays(*self.batch).batch(len(jax.tree.leaves(self.batch)[0]))
         with Feed(dataset, program, trains=True).epoch(0, 0) as chunks:
             chunk = next(chunks)
@@ -211,7 +210,7 @@ class _Bench:
             jax.tree.map(lambda x: np.repeat(np.asarray(x)[:1], _STEPS, 0), (chunk.ids, chunk.rows))
         )
         chunk = chunk.holding(chunk.arrays, ids, rows)
-        loop, steps, paces = trainer.runner.training.compiled(self._state, chunk), 1, []
+        loop, steps, paces = runner_of(trainer).training.compiled(self._state, chunk), 1, []
         for _ in range(_CALLS + 2):
             state, began = program.placement.copy_state(self._state), time.perf_counter()
             done = loop(state, None, chunk, 0, steps).stop

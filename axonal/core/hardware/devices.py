@@ -12,7 +12,7 @@ from axonal.core.errors import AxonalWarning, DeviceError, listing, unknown, war
 from axonal.core.hardware.findings import (
     GPU_PLATFORMS,
     PLATFORMS,
-    Finding,
+    Diagnosis,
     builds,
     diagnose,
     install_command,
@@ -135,7 +135,7 @@ def _explain(headline: str, platform: str | None) -> str:
     return "\n".join([f"{headline} {_found()}", *causes, "`axonal doctor` gives a full report."])
 
 
-def _absence(machine: Machine, platform: str | None) -> Finding:
+def _absence(machine: Machine, platform: str | None) -> Diagnosis:
     """The plain reason why a platform is missing from a setup in which nothing is broken."""
     setting = _platform_setting()
     vendor = GPU_PLATFORMS.get(platform or "")
@@ -153,7 +153,7 @@ def _absence(machine: Machine, platform: str | None) -> Finding:
         plugins = listing(builds(machine) or machine.plugins)
         problem = f"JAX's plugin ({plugins}) gave no device." if plugins else "Its backend failed."
         fix = "Run `axonal doctor` to see the error."
-    return Finding("absent", problem, fix)
+    return Diagnosis("absent", problem, fix)
 
 
 def _platform_setting() -> str:

@@ -20,7 +20,7 @@ _MASKS = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """One thing that is wrong, and its fix. `code` is stable, for scripts."""
 
     code: str
@@ -29,7 +29,7 @@ class Finding:
     severity: Literal["problem", "note"] = "problem"
 
 
-def diagnose(machine: Machine, platforms: Collection[str] | None) -> list[Finding]:
+def diagnose(machine: Machine, platforms: Collection[str] | None) -> list[Diagnosis]:
     """Find what keeps JAX from a device.
 
     Args:
@@ -59,14 +59,14 @@ def install_command(machine: Machine, platform: str) -> str:
 
 def builds(machine: Machine) -> dict[str, list[str]]:
     """The installed GPU builds, such as `cuda12`, each with its distributions."""
-    found: dict[str, list[str]] = {}
+    by_build: dict[str, list[str]] = {}
     for name in machine.plugins:
         if match := GPU_PLUGIN.fullmatch(name):
-            found.setdefault(match[1], []).append(name)
-    return found
+            by_build.setdefault(match[1], []).append(name)
+    return by_build
 
 
-def _platform_setting(machine: Machine, platforms: Collection[str] | None) -> Iterator[Finding]:
+def _platform_setting(machine: Machine, platforms: Collection[str] | None) -> Iterator[Diagnosis]:
     for variable in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"):
         value = machine.environment.get(variable, "")
         if not value:
@@ -74,7 +74,7 @@ def _platform_setting(machine: Machine, platforms: Collection[str] | None) -> It
         setting, fix = f"{variable}={value!r}", f"Run `unset {variable}`, so that JAX chooses."
         names = value.split(",")
         if set(names) == {"cpu"} and machine.vendors:
-            yield Finding("cpu-forced", f"{setting} keeps JAX off the GPU.", fix, "note")
+            yield Diagnosis("cpu-forced", f"{setting} keeps JAX off the GPU.", fix, "note")
         if platforms is None:
             continue
         for name in names:
@@ -85,7 +85,7 @@ def _platform_setting(machine: Machine, platforms: Collection[str] | None) -> It
                 problem = f"{setting} names {name!r}, which JAX cannot start here."
             else:
                 problem = f"{setting} has an {unknown('platform', name, PLATFORMS[:3])}"
-            yield Finding("platform-missing", problem, fix)
+            yield Diagnosis("platform-missing", problem, fix)
 
 
 def _plausible(machine: Machine, platform: str) -> bool:
@@ -98,7 +98,7 @@ def _has_build(machine: Machine, platform: str) -> bool:
     return any(build.startswith(platform) for build in builds(machine))
 
 
-def _hidden_gpus(machine: Machine) -> Iterator[Finding]:
+def _hidden_gpus(machine: Machine) -> Iterator[Diagnosis]:
     for variable, vendors in _MASKS.items():
         value = machine.environment.get(variable)
         if value is None:
@@ -109,7 +109,7 @@ def _hidden_gpus(machine: Machine) -> Iterator[Finding]:
         if in_range or first.startswith(("GPU-", "MIG-")):
             continue
         count = f" This machine has {len(machine.gpus)}, counted from 0." if machine.gpus else ""
-        yield Finding(
+        yield Diagnosis(
             "gpus-hidden",
             f"{variable}={value!r} hides every GPU.{count}",
             f"Run `unset {variable}`, or `export {variable}=0` for the first GPU.",
@@ -117,16 +117,16 @@ def _hidden_gpus(machine: Machine) -> Iterator[Finding]:
         )
 
 
-def _wsl(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
+def _wsl(machine: Machine, platforms: Collection[str]) -> Iterator[Diagnosis]:
     if machine.wsl == 1:
-        yield Finding(
+        yield Diagnosis(
             "wsl",
             "This is WSL 1, which cannot reach a GPU.",
             "In Windows, run `wsl --set-version DISTRIBUTION 2`.",
             "note",
         )
     elif machine.wsl and "gpu" not in platforms:
-        yield Finding(
+        yield Diagnosis(
             "wsl",
             "This is WSL 2, where the GPU's driver comes from Windows, and JAX's support for "
             "GPUs is experimental.",
@@ -135,18 +135,18 @@ def _wsl(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
             "note",
         )
     elif machine.system.startswith("Windows") and machine.vendors:
-        yield Finding(
+        yield Diagnosis(
             "wsl",
             "JAX has no GPU build for native Windows.",
             "Run `wsl --install`, and install Axonal inside WSL 2.",
         )
 
 
-def _drivers(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
+def _drivers(machine: Machine, platforms: Collection[str]) -> Iterator[Diagnosis]:
     if "gpu" in platforms or machine.wsl:
         return
     if machine.driver_error and "NVIDIA" in machine.vendors:
-        yield Finding(
+        yield Diagnosis(
             "driver-broken",
             f"The NVIDIA driver does not answer: {machine.driver_error}",
             "Reboot if it was just updated. Otherwise reinstall it, until `nvidia-smi` works.",
@@ -154,14 +154,14 @@ def _drivers(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
         return
     for vendor in sorted(set(machine.vendors) - set(machine.drivers)):
         flag = "--gpus all" if vendor == "NVIDIA" else "--device /dev/kfd --device /dev/dri"
-        yield Finding(
+        yield Diagnosis(
             "driver-missing",
             f"This machine has an {vendor} GPU, but its driver is not loaded here.",
             f"Install the {vendor} driver and reboot. In a container, use `docker run {flag}`.",
         )
 
 
-def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
+def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Diagnosis]:
     installed = builds(machine)
     for platform, vendor in GPU_PLATFORMS.items():
         if machine.system.startswith("Windows") or "gpu" in platforms:
@@ -169,7 +169,7 @@ def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
         if vendor in machine.vendors and not _has_build(machine, platform):
             build = f"built for {listing(installed)}" if installed else "the CPU-only build"
             first = "Install ROCm 7, then run" if platform == "rocm" else "Run"
-            yield Finding(
+            yield Diagnosis(
                 "cpu-only-install",
                 f"This machine has an {vendor} GPU, but the installed JAX is {build}.",
                 f"{first} `{install_command(machine, platform)}`.",
@@ -177,7 +177,7 @@ def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
     if len(installed) > 1:
         keep = max(installed, key=lambda build: (_suits(machine, build), build))
         names = " ".join(name for build in installed for name in installed[build])
-        yield Finding(
+        yield Diagnosis(
             "two-plugins",
             f"JAX has several GPU plugins, which compete: {listing(installed)}.",
             f"Run `pip uninstall {names}`, then `{install_command(machine, keep)}`.",
@@ -192,13 +192,13 @@ def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
             if _release(machine.plugins[name])[:digits] != _release(jaxlib)[:digits]
         ]
         if jaxlib and wrong:
-            yield Finding(
+            yield Diagnosis(
                 "plugin-mismatch",
                 f"The {build} plugin does not match jaxlib {jaxlib}: {listing(wrong)}.",
                 f"Run `{install_command(machine, build)}`.",
             )
         if _card_too_old(machine, build):
-            yield Finding(
+            yield Diagnosis(
                 "gpu-too-old",
                 f"JAX's {build} build needs compute capability {_LEAST_CAPABILITY[build]}, and a "
                 f"GPU here has {machine.capability}.",
@@ -210,7 +210,7 @@ def _plugins(machine: Machine, platforms: Collection[str]) -> Iterator[Finding]:
             if not _too_old(machine, "cuda12"):
                 remove = f"pip uninstall {' '.join(distributions)}"
                 fix += f", or run `{remove}`, then `{install_command(machine, 'cuda12')}`"
-            yield Finding(
+            yield Diagnosis(
                 "driver-too-old",
                 f"The NVIDIA driver is {machine.drivers['NVIDIA']}, and JAX's {build} build needs "
                 f"{_OLDEST_DRIVER[build]} or later.",

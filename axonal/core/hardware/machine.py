@@ -137,19 +137,21 @@ def _ask_nvidia_smi(root: Path, number: str) -> tuple[list[tuple[str, str]], str
 
 def _installed() -> tuple[dict[str, str], dict[str, str]]:
     """Return the versions of `PACKAGES` and of JAX's plugins. The first on the path counts."""
-    found: dict[str, str] = {}
+    installed: dict[str, str] = {}
     plugins: dict[str, str] = {}
     for distribution in metadata.distributions():
         name = re.sub(r"[_.]+", "-", distribution.name or "").lower()
         if name in PACKAGES:
-            found.setdefault(name, distribution.version)
+            installed.setdefault(name, distribution.version)
         elif (
             GPU_PLUGIN.fullmatch(name)
             or name == "libtpu"
             or distribution.entry_points.select(group="jax_plugins")
         ):
             plugins.setdefault(name, distribution.version)
-    return {name: found[name] for name in PACKAGES if name in found}, dict(sorted(plugins.items()))
+    return {name: installed[name] for name in PACKAGES if name in installed}, dict(
+        sorted(plugins.items())
+    )
 
 
 def _read(path: Path) -> str:

@@ -3,11 +3,15 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 
 from axonal.core.errors import AxonalError, DeviceError
 from axonal.core.hardware import devices
+
+_ROOT = Path("/")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # Of versions 2 and 1.
 
 
 class _NoRoom(MemoryError):
@@ -17,18 +21,31 @@ class _NoRoom(MemoryError):
 def capacity(device: devices.Device) -> int | None:
     """The bytes that JAX may use on a device, if that is known."""
     if device.platform == "cpu":
-        known = hasattr(os, "sysconf")
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else None
+        if not hasattr(os, "sysconf"):
+            return None
+        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits()])
     limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
     return limit
+
+
+def _container_limits() -> Iterator[int]:
+    """The memory limits of this process's control group and those above it, on Linux."""
+    groups = _ROOT / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.is_file() else ():
+        _, controllers, group = line.split(":", 2)
+        if name := _LIMIT_FILES.get(controllers):
+            for folder in (Path(group), *Path(group).parents):
+                file = _ROOT / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name
+                if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdecimal():
+                    yield int(limit)
 
 
 def needed(compiled: jax.stages.Compiled) -> int:
     """The bytes on one device of a program's arguments, results and temporary buffers."""
     if (sizes := compiled.memory_analysis()) is None:
         return 0
-    own = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return int(own + sizes.temp_size_in_bytes)
+    buffers = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return int(buffers + sizes.temp_size_in_bytes)
 
 
 def require_room(compiled: jax.stages.Compiled, device: devices.Device) -> None:

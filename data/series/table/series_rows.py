@@ -1,28 +1,37 @@
 """A table's rows as series: loaded with their times and groups, ordered, and on a regular step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from itertools import chain, compress
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from axonal.core.errors import ConfigError, DataError
+from axonal.codecs.window import WindowCodec
+from axonal.core.errors import ConfigError, DataError, listing
 from axonal.data.batch import Array, Batch
-from axonal.data.series import frequency
+from axonal.data.series import date_rules, frequency
 from axonal.data.series.frequency import Frequency
 from axonal.data.series.table import timeline
-from axonal.data.series.windowing import Keys
+from axonal.data.series.windowing import SeriesKeys
 from axonal.data.table.infer.survey import Survey
-from axonal.data.table.load.loader import Loader, refuse_missing
-from axonal.data.table.load.report import Report
+from axonal.data.table.load.loader import ColumnLoader, refuse_missing
+from axonal.data.table.load.report import ReadReport
 from axonal.data.table.read.fragments import Fragment
+
+_STRICT_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Series:
-    """How rows form series. A `time` of False says that the rows are in order as they stand."""
+class SeriesOptions:
+    """How rows form series.
+
+    Attributes:
+        time: The column, or False if the rows are in order as they stand.
+        trained: The windows that a model was trained on, if these rows are for one.
+    """
 
     time: str | Literal[False] | None
     group: str | None
@@ -30,6 +39,7 @@ class Series:
     duplicates: str = "raise"
     gaps: str = "warn"
     frequency: Frequency | None = None
+    trained: WindowCodec | None = None
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -38,27 +48,30 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A loaded table, with the place in its series of each row that has one.
+class SeriesRows:
+    """A loaded table, sorted by group and time. A *place* is a position in that order.
 
     Attributes:
-        order: The loaded row behind each place, by group and time.
+        lacking: For each column, the loaded rows at which its value is missing.
+        order: The loaded row behind each place.
         times: The time of each place; in UTC, if it has a zone. Without a column, its position.
-        clocks: What the clock showed there.
-        invented: The places that fill a gap, and repeat the row before them.
+        clocks: The same moments in local time.
+        is_filler: The places that fill a gap, and repeat the row before them.
+        is_zoned: Whether the times have a zone or offsets, be they those of UTC.
         start: The first fragment, which knows the columns that were not read.
     """
 
-    series: Series
-    loader: Loader
+    series: SeriesOptions
+    loader: ColumnLoader
     raw: Batch
     lacking: dict[str, Array]
     order: Array
     times: Array
     clocks: Array
-    keys: Keys
-    invented: Array
+    keys: SeriesKeys
+    is_filler: Array
     start: Fragment
+    is_zoned: bool = False
 
     @property
     def within(self) -> Array:
@@ -68,7 +81,7 @@ class Rows:
     @property
     def sizes(self) -> Array:
         """The number of places in each group."""
-        return np.bincount(self.keys.groups, minlength=len(self.keys.titles))
+        return np.bincount(self.keys.groups, minlength=len(self.keys.group_names))
 
     @property
     def positions(self) -> Array:
@@ -79,19 +92,20 @@ class Rows:
     @property
     def offsets(self) -> list[int]:
         """The minutes by which the clocks were ahead of UTC; none if the times have no zone."""
-        ahead = (self.clocks - self.times).astype("m8[m]") if self.keys.in_utc else np.empty(0)
+        ahead = (self.clocks - self.times).astype("m8[m]") if self.is_zoned else np.empty(0)
         minutes: list[int] = np.unique(ahead.astype(int)).tolist()
         return minutes
 
-    def short(self, least: int) -> list[str]:
-        """The groups with fewer places than this."""
-        return [t for t, size in zip(self.keys.titles, self.sizes, strict=True) if size < least]
+    def report_short_groups(self, least: int, report: ReadReport, verb: str = "Left out") -> None:
+        """Count the groups with fewer places than this."""
+        short = list(compress(self.keys.group_names, self.sizes < least))
+        report.add("short_groups", len(short), f"groups of fewer than {least} rows:", short, verb)
 
-    def at(self, places: Array) -> "Rows":
+    def at(self, places: Array) -> "SeriesRows":
         """These places alone."""
         parts = {name: getattr(self, name)[places] for name in ("order", "times", "clocks")}
         keys = replace(self.keys, groups=self.keys.groups[places])
-        return replace(self, **parts, keys=keys, invented=self.invented[places])
+        return replace(self, **parts, keys=keys, is_filler=self.is_filler[places])
 
     def shown(self, place: int) -> str:
         """A place's time, for messages."""
@@ -100,7 +114,7 @@ class Rows:
 
     def of_group(self, place: int) -> str:
         """Words that name a place's group, if there are groups."""
-        title = self.keys.titles[self.keys.groups[place]]
+        title = self.keys.group_names[self.keys.groups[place]]
         return f" for {title!r:.40}" if self.series.group else ""
 
     def step(self) -> Frequency | None:
@@ -109,10 +123,25 @@ class Rows:
             return self.series.frequency
         return frequency.usual(self.times, self.clocks, self.within)
 
-    def later(self, places: Array, steps: Array, step: Frequency) -> tuple[Array, Array]:
-        """The times so many steps after some places, and what the clock will show."""
+    def is_strict(self) -> bool:
+        """Whether the series, or the training's, takes its usual step nearly without exception."""
+        if self.series.trained:
+            return self.series.trained.is_strict
+        step = self.step()
+        if not step or step.unit == "weekdays" or frequency.open_hours(step, self.clocks):
+            return False  # Such a series rests, and then mostly on holidays too.
+        return frequency.share(step, self.times, self.clocks, self.within) >= _STRICT_SHARE
+
+    def later(self, places: Array, steps: Array, step: Frequency) -> tuple[Array, Array, Array]:
+        """The times so many steps after some places, their clocks, and which can be trusted."""
+        history = self.times, self.clocks, self.keys.groups
+        ahead, is_trusted = date_rules.continued(step, *history, places, steps)
+        return *self._from_clocks(places, steps, step, ahead), is_trusted
+
+    def _from_clocks(
+        self, places: Array, steps: Array, step: Frequency, ahead: Array
+    ) -> tuple[Array, Array]:
         times, clocks, zone = self.times[places], self.clocks[places], self.keys.zone
-        ahead = step.after(clocks, steps, frequency.day_of_month(self.clocks))
         moved = times + (ahead - clocks)
         if zone is None:
             return moved, ahead
@@ -125,58 +154,76 @@ class Rows:
 
 
 def load(
-    fragments: Iterable[Fragment],
-    loader: Loader,
-    series: Series,
+    fragments: Iterator[Fragment],
+    loader: ColumnLoader,
+    series: SeriesOptions,
     survey: Survey,
-    report: Report,
+    report: ReadReport,
     *,
     strict: bool,
-) -> Rows:
+) -> SeriesRows:
     """The rows by group and time, one for each time. If `strict`, none may lack either."""
     time, group = series.time, series.group
-    columns: dict[str, list[Any]] = {key: [] for key in series.kinds}
-    local, start = list[Any](), list[Fragment]()
+    columns: dict[str, list[pa.Array]] = {key: [] for key in series.kinds}
+    local: list[pa.Array] = []
+    start = next(fragments)
 
     def noting_keys() -> Iterator[Fragment]:
-        for fragment in fragments:
-            start[:] = start or [fragment]
+        for fragment in chain([start], fragments):
             local.extend(clock for name, clock in fragment.local.items() if name == time)
             for key, parts in columns.items():
                 parts.append(fragment.columns[key])
-                if strict and (gaps := np.flatnonzero(_null(parts[-1]))).size:
+                if strict and (gaps := np.flatnonzero(_is_null(parts[-1]))).size:
                     refuse_missing(fragment, key, gaps)
             yield fragment
 
     raw, lacking = loader.load(noting_keys(), on_disk=False)
     total = loader.starts[-1]
-    times, groups, titles = np.arange(total), np.zeros(total, int), [""]
+    times, groups, group_names = np.arange(total), np.zeros(total, int), [""]
     zone, numbered = None, False
     if group:
         column = pa.concat_arrays(columns[group])
         names = column.unique().drop_null().sort()
-        groups, titles = pc.index_in(column, names).fill_null(-1).to_numpy(), names.to_pylist()
-        numbered = _numbered(group, names, survey, start[0])
+        groups, group_names = pc.index_in(column, names).fill_null(-1).to_numpy(), names.to_pylist()
+        numbered = _numbered(group, names, survey, start)
     if time:
         column = pa.concat_arrays(columns[time])
         if column.type == pa.string() or pa.types.is_nested(column.type):
             raise ConfigError(f"the time column {time!r} must hold dates or numbers.")
-        groups, times = np.where(_null(column), -1, groups), _values(column)
+        groups, times = np.where(_is_null(column), -1, groups), _values(column)
         zone = getattr(column.type, "tz", None)
+        if time not in survey.options.types:
+            timeline.refuse_year_last(time, times[groups >= 0])
     clocks = _values(pa.concat_arrays(local)) if local else times
     in_utc = zone is not None or not np.array_equal(clocks, times)
-    keys = Keys(time or None, group, groups, titles, numbered, zone, in_utc)
+    keys = SeriesKeys(time or None, group, groups, group_names, numbered, zone, in_utc)
     everything, none = np.arange(len(times)), np.zeros(len(times), bool)
-    rows = Rows(series, loader, raw, lacking, everything, times, clocks, keys, none, *start)
+    rows = SeriesRows(series, loader, raw, lacking, everything, times, clocks, keys, none, start)
     report.add("dropped_rows", int((groups < 0).sum()), "rows that lack a value in", series.kinds)
     known = np.flatnonzero(groups >= 0)
-    rows = _once(rows.at(known[np.lexsort((times[known], groups[known]))]), report)
+    rows = _without_duplicates(rows.at(known[np.lexsort((times[known], groups[known]))]), report)
     if not time:
-        rows = replace(rows, times=rows.positions, clocks=rows.positions)
-    return rows
+        return replace(rows, times=rows.positions, clocks=rows.positions)
+    return _on_trained_clock(replace(rows, is_zoned=True in survey.columns[time].times.are_zoned))
 
 
-def _numbered(group: str, names: Any, survey: Survey, start: Fragment) -> bool:
+def _on_trained_clock(rows: SeriesRows) -> SeriesRows:
+    """The rows on the clock by which a model learnt its calendar, if that had a zone or offsets."""
+    codec = rows.series.trained
+    if not (codec and codec.offsets) or (codec.zone and rows.keys.zone == codec.zone):
+        return rows
+    if rows.is_zoned and len(codec.offsets) == 1:
+        return replace(rows, clocks=rows.times + np.timedelta64(codec.offsets[0], "m"))
+    if rows.is_zoned and set(rows.offsets) <= set(codec.offsets):
+        return rows
+    hours = codec.zone or listing(f"UTC{minutes / 60:+g}" for minutes in codec.offsets)
+    raise DataError(
+        f"the model learnt its calendar at {hours}, and the times in {rows.series.time!r} do not "
+        "tell what that clock showed.\nGive them the training's zone or offsets."
+    )
+
+
+def _numbered(group: str, names: pa.Array, survey: Survey, start: Fragment) -> bool:
     """Whether the groups' names are whole numbers in the source."""
     types = survey.columns[group].types
     written = start.delimiter is not None and group not in survey.options.types
@@ -184,7 +231,7 @@ def _numbered(group: str, names: Any, survey: Survey, start: Fragment) -> bool:
     return bool(plain and (all(map(pa.types.is_integer, types)) if types else written))
 
 
-def _once(rows: Rows, report: Report) -> Rows:
+def _without_duplicates(rows: SeriesRows, report: ReadReport) -> SeriesRows:
     """The rows with one for each time."""
     series, where = rows.series, rows.loader.where
     repeats = np.flatnonzero(rows.within & (rows.times[1:] == rows.times[:-1]))
@@ -201,16 +248,26 @@ def _once(rows: Rows, report: Report) -> Rows:
     return rows.at(np.delete(np.arange(len(rows.order)), repeats + (series.duplicates == "first")))
 
 
-def gaps(rows: Rows) -> Array:
+def gaps(rows: SeriesRows) -> Array:
     """Whether rows are missing between each place and the next."""
     if rows.series.frequency:
         return _steps(rows, rows.series.frequency) > 1
-    if rows.series.time:
+    if not rows.series.time:
+        return np.zeros(len(rows.within), bool)
+    if not rows.is_strict():
         return timeline.gaps(rows.times, rows.keys.groups)
-    return np.zeros(len(rows.within), bool)
+    trained = rows.series.trained
+    step = Frequency.of(trained.step) if trained else rows.step()
+    assert step
+    if not step.fits(rows.times):
+        return np.zeros(len(rows.within), bool)
+    is_long = rows.within & (step.steps(rows.times, rows.clocks) > 1.5)
+    if step == Frequency(1, "day"):
+        is_long &= ~timeline.skips_only_rest_days(rows.clocks, rows.keys.groups)
+    return np.asarray(is_long)
 
 
-def filled(rows: Rows, report: Report) -> Rows:
+def filled(rows: SeriesRows, report: ReadReport) -> SeriesRows:
     """The rows with the last one before each gap repeated across it, if that was asked for."""
     series = rows.series
     if series.gaps != "fill" or series.frequency is None or not len(rows.order):
@@ -228,11 +285,11 @@ def filled(rows: Rows, report: Report) -> Rows:
     )
     places = np.arange(len(steps)).repeat(steps)
     since = np.arange(len(places)) - (np.cumsum(steps) - steps)[places]
-    times, clocks = rows.later(places, since, series.frequency)
-    return replace(rows.at(places), times=times, clocks=clocks, invented=since > 0)
+    times, clocks, _ = rows.later(places, since, series.frequency)
+    return replace(rows.at(places), times=times, clocks=clocks, is_filler=since > 0)
 
 
-def _steps(rows: Rows, step: Frequency) -> Array:
+def _steps(rows: SeriesRows, step: Frequency) -> Array:
     """The steps from each place to the next, which must be whole; 1 between groups."""
     time, stated = rows.series.time, f"frequency={step.to_json()!r}"
     if not step.fits(rows.times):
@@ -242,18 +299,18 @@ def _steps(rows: Rows, step: Frequency) -> Array:
             "numbers a number. For dates such as 20240131, pass date_format='%Y%m%d'."
         )
     steps = np.where(rows.within, step.steps(rows.times, rows.clocks), 1)
-    if (odd := np.flatnonzero(~(steps >= 1) | (steps % 1 != 0))).size:
+    if (bad := np.flatnonzero(~(steps >= 1) | (steps % 1 != 0))).size:
         raise DataError(
-            f"{rows.loader.where(rows.order[odd[0] + 1], str(time))}: {rows.shown(odd[0] + 1)} "
-            f"follows {rows.shown(odd[0])}{rows.of_group(odd[0])}, which does not fit {stated}.\n"
+            f"{rows.loader.where(rows.order[bad[0] + 1], str(time))}: {rows.shown(bad[0] + 1)} "
+            f"follows {rows.shown(bad[0])}{rows.of_group(bad[0])}, which does not fit {stated}.\n"
             "Correct the time, or state the frequency that the rows have."
         )
     return steps
 
 
-def _null(array: Any) -> Any:
-    return array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+def _is_null(array: pa.Array) -> Array:
+    return np.asarray(array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
 
 
-def _values(array: Any) -> Array:
+def _values(array: pa.Array) -> Array:
     return np.asarray(array.fill_null(pa.scalar(0).cast(array.type)).to_numpy(zero_copy_only=False))

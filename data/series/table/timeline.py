@@ -1,7 +1,7 @@
 """Checks on the course of time in a series: its direction, and its gaps."""
 
 import re
-from typing import Any
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -11,17 +11,18 @@ from axonal.core.errors import DataError
 from axonal.data.batch import Array
 from axonal.data.table.infer import dates, numbers
 from axonal.data.table.infer.survey import is_dated
-from axonal.data.table.read.fragments import Fragment, fold
-from axonal.data.table.read.sources import Source
+from axonal.data.table.read.fragments import Fragment, fold_name
+from axonal.data.table.read.sources import TableSource
 
 GAP = 5  # A step is a gap if it is more than this many times the longest usual one.
+_FEWEST_DAYS = 12  # Fewer rows cannot show a day of rest.
 _TIME_NAMES = {"date", "time", "datetime", "timestamp", "year"}
 
 
-def unordered_column(source: Source, start: Fragment, groups: Array) -> str | None:
+def unordered_column(source: TableSource, start: Fragment, groups: Array) -> str | None:
     """A column of dates that the rows of each group do not follow, if they follow none."""
     date_format, candidates = source.options.date_format, {}
-    for fragment, _ in zip(start.all_columns(), range(2), strict=False):
+    for fragment in islice(start.all_columns(), 2):
         for name, array in fragment.columns.items():
             if _holds_times(name, array[:50], date_format):
                 candidates[name] = is_dated(array.type) or not _numeric(array[:50])
@@ -61,6 +62,36 @@ def gaps(times: Array, groups: Array) -> Array:
     return np.asarray(within & (steps > GAP * sizes[(counts >= 3) & common].max(initial=usual)))
 
 
+def skips_only_rest_days(clocks: Array, groups: Array) -> Array:
+    """For sorted days, whether all before the next are weekdays on which the group never has rows.
+
+    So a shop may close on Sundays among others that do not.
+    """
+    days, counts = clocks.astype("M8[D]").astype(np.int64), np.bincount(groups)
+    is_open = np.repeat(counts[:, None] < _FEWEST_DAYS, 7, 1)  # (groups, days of the week)
+    is_open[groups, days % 7] = True
+    missed = ((n < np.diff(days)) & is_open[groups[:-1], (days[:-1] + n) % 7] for n in range(1, 8))
+    return np.asarray(~np.any(list(missed), 0))
+
+
+def refuse_year_last(name: str, times: Array) -> None:
+    """Raise for numbers such as 11.2023 or 31122023, whose order is not that of their dates."""
+    if times.dtype.kind not in "iuf" or not len(times):
+        return
+    distinct = np.unique(times).astype(np.float64)
+    has_point = bool((distinct % 1).any())
+    digits = distinct * 10_000 if has_point else distinct
+    front, year = np.divmod(digits.round(), 10_000)
+    has_year = (np.abs(digits - digits.round()) < 0.01) & (year >= 1900) & (year < 2100)
+    if (has_year & (front >= 1) & (front <= 3112)).all() and len(np.unique(front)) > 1:
+        form = "%m.%Y" if has_point else "%m%Y" if front.max() <= 12 else "%d%m%Y"
+        raise DataError(
+            f"the times in {name!r}, such as {times[0]}, look like dates that end in the year, and "
+            f"would be sorted as numbers.\nGive their form, as in date_format={form!r}, or pass "
+            f"types={{{name!r}: 'number'}}."
+        )
+
+
 def spells_dates(times: Array) -> bool:
     """Whether times are integers such as 20240229, which one step more does not continue."""
     return _on_calendar(times) is not times
@@ -76,31 +107,33 @@ def _on_calendar(times: Array) -> Array:
     return times
 
 
-def _numeric(array: Any) -> bool:
+def _numeric(array: pa.Array) -> bool:
     if array.type == pa.string():
         return numbers.cast(array, pa.float64()) is not None
     return bool(pa.types.is_integer(array.type) or pa.types.is_floating(array.type))
 
 
-def _holds_times(name: str, array: Any, date_format: str | None) -> bool:
+def _holds_times(name: str, array: pa.Array, date_format: str | None) -> bool:
     if _numeric(array):
-        return bool(_TIME_NAMES & set(re.split("[ _.-]", fold(name))))
+        return bool(_TIME_NAMES & set(re.split("[ _.-]", fold_name(name))))
     if array.type == pa.string():
         return bool(2 * np.isfinite(_readings(array, date_format)).any(0).sum() > len(array))
     return is_dated(array.type)
 
 
-def _readings(array: Any, date_format: str | None) -> list[Array]:
+def _readings(array: pa.Array, date_format: str | None) -> list[Array]:
     """Times as numbers if the day comes first, and if the month does; NaN where there is none."""
     if array.type == pa.string() and not date_format and (times := dates.iso(array)) is not None:
         array = times
     if array.type == pa.string() and not _numeric(array):
-        spelt = dates.spelt(array, date_format)
-        first = dates.first_year(spelt.short_years())
-        both = [pc.subtract(spelt.local(order, first), spelt.offset) for order in ("day", "month")]
+        parsed = dates.parse(array, date_format)
+        first = dates.first_year(parsed.short_years())
+        both = [
+            pc.subtract(parsed.local(order, first), parsed.offset) for order in ("day", "month")
+        ]
     elif is_dated(array.type) or _numeric(array):
         both = [array.cast(dates.TYPE, safe=False) if is_dated(array.type) else array] * 2
     else:
         both = [pa.nulls(len(array), pa.float64())] * 2
-    ticks = (each.cast(pa.int64()) if is_dated(each.type) else each for each in both)
-    return [each.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) for each in ticks]
+    ticks = (part.cast(pa.int64()) if is_dated(part.type) else part for part in both)
+    return [part.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) for part in ticks]

@@ -12,11 +12,13 @@ import pyarrow.compute as pc
 
 from axonal.core.errors import DataError
 from axonal.data.table.infer import dates, numbers
-from axonal.data.table.infer.marks import Marks
-from axonal.data.table.infer.survey import TRUTHS, Column, Survey, is_dated, total
+from axonal.data.table.infer.marks import DecimalMarks
+from axonal.data.table.infer.survey import TRUTHS, ColumnSurvey, Survey, is_dated
+from axonal.data.table.infer.totals import refusing_totals
 from axonal.data.table.read import sources
 from axonal.data.table.read.fragments import Fragment
 
+STREAM_BYTES = 256 << 20
 _SHORTENED = r"^\d(\.\d+)?(E\+1[1-9]|e\+1[6-9]|[eE]\+[2-9]\d)$"  # A spreadsheet's long number.
 
 
@@ -24,35 +26,49 @@ class Converter:
     """Reads a source with each column in one type throughout.
 
     Attributes:
-        decisions: For each column, what was given or inferred, in the form of an encoding's entry.
+        decisions: For each column, what was given or inferred, as fields of its codec.
+        streams: Whether the source is read twice rather than held.
     """
 
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
+        self.streams = False
         self.decisions: dict[str, dict[str, Any]] = defaultdict(dict)
-        self._zoned: dict[str, set[bool]] = defaultdict(set)
 
     def read(
-        self, source: sources.Source, wanted: Sequence[str] | None, *, stream: bool = False
+        self,
+        source: sources.TableSource,
+        wanted: Sequence[str] | None,
+        *,
+        stream: bool | None = False,
     ) -> Iterator[Fragment]:
         """Survey a source now, and give its typed fragments.
 
-        With `stream`, the source is read twice rather than held.
+        A `stream` of None streams files that are large, on disk or once they are unpacked.
         """
         survey = self.survey
-        self._marks = Marks(survey, all_surveyed=wanted is None)
-        fragments: Iterable[Fragment] = source.fragments(wanted, preview=stream)
-        fragments = fragments if stream else list(fragments)
-        for fragment in fragments:
+        self._marks = DecimalMarks(survey, all_surveyed=wanted is None)
+        may_stream = stream is None and isinstance(source, sources.Files)
+        self.streams = bool(stream) or (may_stream and source.size > STREAM_BYTES)
+        held, size = list[Fragment](), 0
+        for fragment in source.fragments(wanted, preview=self.streams):
             survey.observe(fragment)
+            if may_stream and not self.streams:
+                size += sum(array.nbytes for array in fragment.columns.values())
+                self.streams = size > STREAM_BYTES
+            if self.streams:
+                held.clear()
+            else:
+                held.append(fragment)
         if not survey.columns:
             raise sources.no_rows(source)
         survey.check_types()
         survey.decide()
-        return self._converted(source, source.fragments(wanted) if stream else fragments)
+        typed = self._converted(source, source.fragments(wanted) if self.streams else held)
+        return typed if survey.options.skip_footer == 0 else refusing_totals(typed)
 
     def _converted(
-        self, source: sources.Source, fragments: Iterable[Fragment]
+        self, source: sources.TableSource, fragments: Iterable[Fragment]
     ) -> Iterator[Fragment]:
         rows = 0
         for fragment in fragments:
@@ -66,6 +82,8 @@ class Converter:
         columns, local = {}, {}
         for name in fragment.columns:
             column = self.survey.columns[name]
+            if name in self.survey.unused:
+                continue
             if column.kind == "text":
                 columns[name] = self._text(fragment, name)
             elif column.kind == "copy":
@@ -76,40 +94,40 @@ class Converter:
                 columns[name] = self._values(fragment, name)
                 if getattr(columns[name].type, "value_type", columns[name].type) == pa.float32():
                     self.decisions[name]["dtype"] = "float32"
-            self.decisions[name]["type"] = column.kind
         return replace(fragment, columns=columns, local=local)
 
     def _decide(self, name: str, key: str, value: object) -> None:
         """Note a decision. One that differs between files is None."""
-        own = self.decisions[name]
-        own[key] = value if own.get(key, value) == value else None
+        decisions = self.decisions[name]
+        decisions[key] = value if decisions.get(key, value) == value else None
 
-    def _strings(self, array: Any) -> Any:
+    def _strings(self, array: pa.Array) -> pa.Array:
         return numbers.without_missing(numbers.tidy(self.survey.present(array)))
 
-    def _text(self, fragment: Fragment, name: str) -> Any:
+    def _text(self, fragment: Fragment, name: str) -> pa.Array:
         strings = self.survey.present(_as_text(fragment, name, "text"))
-        written = fragment.columns[name].type == pa.string()
-        if written and total(pc.match_substring_regex(strings, _SHORTENED)):
-            self.survey.doubts.setdefault(
-                f"Column {name!r} has ids that a spreadsheet has rounded, as to 1.2E+17, so "
-                "different ones may have become one.\nKeep the column as text from its source on."
+        is_written = fragment.columns[name].type == pa.string() and name not in fragment.text
+        if is_written and (rounded := pc.match_substring_regex(strings, _SHORTENED)).true_count:
+            raise DataError(
+                f"{fragment.first(name, rounded)} is an id that a spreadsheet has rounded, so "
+                "different ones may have become one.\nKeep the column as text from its source on. "
+                "If the values are right, pass them as a categorical column."
             )
         return _composed(strings)
 
-    def _copy(self, fragment: Fragment, name: str) -> Any:
+    def _copy(self, fragment: Fragment, name: str) -> pa.Array:
         """A column as it stands, but for plain numbers in a text file."""
         array, exact = fragment.columns[name], self.survey.columns[name].exact
         if array.type != pa.string():
             return array
         return self.survey.present(array).cast(exact[0] if exact else pa.string())
 
-    def _values(self, fragment: Fragment, name: str) -> Any:
+    def _values(self, fragment: Fragment, name: str) -> pa.Array:
         """A column of numbers or bools."""
         column, array = self.survey.columns[name], fragment.columns[name]
         if pa.types.is_decimal(array.type):
             array = _from_decimals(fragment, name)
-        elif array.null_count == len(array) and any(map(pa.types.is_nested, column.types)):
+        elif array.null_count == len(array) and column.holds_lists:
             return pa.nulls(len(array), next(filter(pa.types.is_nested, column.types)))
         if array.type != pa.string():
             same = len(column.types) == 1 and column.whole
@@ -117,11 +135,11 @@ class Converter:
         if column.kind == "number":
             return _as_trained(_widened(self._numbers(fragment, name), column), column)
         strings = pc.ascii_lower(self._strings(array))
-        stray = pc.and_not(pc.is_valid(strings), pc.is_in(strings, TRUTHS))
-        _refuse(fragment, name, stray, "true or false")
+        invalid = pc.and_not(pc.is_valid(strings), pc.is_in(strings, TRUTHS))
+        _refuse(fragment, name, invalid, "true or false")
         return pc.equal(strings, "true")
 
-    def _numbers(self, fragment: Fragment, name: str) -> Any:
+    def _numbers(self, fragment: Fragment, name: str) -> pa.Array:
         survey, strings = self.survey, fragment.columns[name]
         kind = pa.int64() if survey.columns[name].whole else pa.float64()
         if (floats := survey.clean(strings)) is None:
@@ -133,13 +151,21 @@ class Converter:
             exact = floats if kind == pa.float64() else numbers.cast(strings, kind)
             if exact is not None:
                 return exact
-        stray = pc.invert(numbers.matches(strings, mark))
-        _refuse(fragment, name, stray, f"a number with the decimal mark {mark!r}", "decimal=")
+        invalid = pc.invert(numbers.matches(strings, mark))
+        if (
+            invalid.true_count
+            and (with_unit := pc.and_(invalid, numbers.has_unit(strings))).true_count
+        ):
+            raise DataError(
+                f"{fragment.first(name, with_unit)} is a number with a currency or a unit.\nSave "
+                f"the column as plain numbers, or pass types={{{name!r}: 'text'}} for categories."
+            )
+        _refuse(fragment, name, invalid, f"a number with the decimal mark {mark!r}", "decimal=")
         if (result := numbers.cast(numbers.plain(strings, mark), kind)) is None:
             _refuse(fragment, name, pc.match_substring_regex(strings, ".{19}"), "a 64-bit integer")
         return result
 
-    def _mark(self, fragment: Fragment, name: str, strings: Any) -> str:
+    def _mark(self, fragment: Fragment, name: str, strings: pa.Array) -> str:
         if (shown := self._marks.shown(fragment, name, strings)) is None:
             return "."
         if len(shown) != 1:
@@ -150,7 +176,7 @@ class Converter:
         self._decide(name, "delimiter", fragment.delimiter if len(fragment.names) > 1 else None)
         return mark
 
-    def _times(self, fragment: Fragment, name: str) -> tuple[Any, Any]:
+    def _times(self, fragment: Fragment, name: str) -> tuple[pa.Array, pa.Array]:
         """A column's times, in its zone or else in UTC, and the times that its clocks showed."""
         column, array = self.survey.columns[name], fragment.columns[name]
         unit = "ns" if column.times.fine and not column.times.far else "us"
@@ -165,7 +191,7 @@ class Converter:
             strings = self._strings(_as_text(fragment, name, "dates"))
             times, local, rest = self._dates(fragment, name, strings)
         # Times that have a zone are read on the clock of the training's.
-        if (trained := column.trained.get("zone")) and self._zoned[name] == {True}:
+        if (trained := column.trained_dates.zone) and column.times.are_zoned == {True}:
             zone = trained
             local = pc.local_timestamp(times.cast(pa.timestamp(unit, zone), safe=False))
         times = times.cast(pa.timestamp(unit, zone), safe=False)
@@ -173,18 +199,23 @@ class Converter:
             times = pc.add(times, rest.cast(pa.duration("ns")))
         return times, local.cast(pa.timestamp(unit), safe=False)
 
-    def _has_zone(self, name: str, times: Any) -> bool:
+    def _has_zone(self, name: str, times: pa.Array) -> bool:
         zoned = bool(getattr(times.type, "tz", None))
-        if times.null_count < len(times):
-            self._zoned[name].add(zoned)
-        if len(self._zoned[name]) > 1:
-            self.survey.doubts.setdefault(
-                f"Column {name!r} has times with a zone and times without one, which were taken "
-                "for UTC.\nGive all of them a zone, or none."
-            )
+        self._note_zones(name, [zoned] if times.null_count < len(times) else [])
         return zoned
 
-    def _dates(self, fragment: Fragment, name: str, strings: Any) -> tuple[Any, Any, Any]:
+    def _note_zones(self, name: str, are_zoned: Iterable[bool]) -> None:
+        seen = self.survey.columns[name].times.are_zoned
+        seen.update(are_zoned)
+        if len(seen) > 1:
+            raise DataError(
+                f"column {name!r} has times with a zone and times without one, which cannot be "
+                "put in order.\nGive all of them a zone, or none."
+            )
+
+    def _dates(
+        self, fragment: Fragment, name: str, strings: pa.Array
+    ) -> tuple[pa.Array, pa.Array, pa.Array | None]:
         """Strings as times in UTC, as times on their own clock, and any further nanoseconds."""
         column = self.survey.columns[name]
         if column.date_format:
@@ -192,26 +223,27 @@ class Converter:
         elif (times := dates.iso(strings)) is not None:
             local = dates.without_offsets(strings) if self._has_zone(name, times) else times
             return times, local, None
-        spelt = dates.spelt(strings, column.date_format)
-        usual = column.trained.get("first_year", dates.FIRST_YEAR)
+        parsed = dates.parse(strings, column.date_format)
+        usual = column.trained_dates.first_year or dates.FIRST_YEAR
         first_year = dates.first_year(column.times.years, usual)
         if column.times.years:
             self.decisions[name]["first_year"] = first_year
         if not (column.date_format or column.trained):
-            self.survey.doubts.update(dict.fromkeys(column.times.doubts(name, first_year)))
-        local = spelt.local(self._order(fragment, name, spelt), first_year)
-        stray = pc.and_(pc.is_valid(strings), pc.is_null(local))
-        _refuse(fragment, name, stray, "a date like the others", "date_format=")
-        return pc.subtract(local, spelt.offset), local, spelt.nanoseconds
+            column.times.refuse_unclear_years(name, first_year)
+        local = parsed.local(self._order(fragment, name, parsed), first_year)
+        invalid = pc.and_(pc.is_valid(strings), pc.is_null(local))
+        _refuse(fragment, name, invalid, "a date like the others", "date_format=")
+        self._note_zones(name, parsed.is_zoned.drop_null().unique().to_pylist())
+        return pc.subtract(local, parsed.offset), local, parsed.nanoseconds
 
-    def _order(self, fragment: Fragment, name: str, spelt: dates.Spelt) -> dates.Order:
+    def _order(self, fragment: Fragment, name: str, parsed: dates.DateParts) -> dates.Order:
         """Whether the day or the month comes first, by the file, the others or the encoding."""
         column = self.survey.columns[name]
-        times, trained = column.times, column.trained.get("date_order")
+        times, trained = column.times, column.trained_dates.date_order
         seen = times.orders.get(fragment.span.file) or set().union(*times.orders.values())
         seen = seen or ({trained} if trained else set())
         if len(seen) != 1:
-            if total(unclear := pc.not_equal(spelt.local("day"), spelt.local("month"))):
+            if (unclear := pc.not_equal(parsed.local("day"), parsed.local("month"))).true_count:
                 raise DataError(
                     f"{fragment.first(name, unclear)} is ambiguous: the day or the month could "
                     "come first.\nGive the form, as in date_format='%d/%m/%Y' or "
@@ -222,14 +254,14 @@ class Converter:
         return min(seen, default="day")
 
 
-def _as_text(fragment: Fragment, name: str, kind: str) -> Any:
+def _as_text(fragment: Fragment, name: str, kind: str) -> pa.Array:
     array = fragment.columns[name]
     if pa.types.is_nested(array.type):
         raise DataError(f"{fragment.span.file}, column {name!r}: lists cannot be {kind}.")
     if pa.types.is_floating(array.type):
         exact = 2.0 ** (np.finfo(f"float{array.type.bit_width}").nmant + 1)
         wide = array.cast(pa.float64())
-        if total(rounded := pc.and_(pc.is_finite(wide), pc.greater(pc.abs(wide), exact))):
+        if (rounded := pc.and_(pc.is_finite(wide), pc.greater(pc.abs(wide), exact))).true_count:
             raise DataError(
                 f"{fragment.first(name, rounded)} is a float too large to be exact, so different "
                 "ids may have become one.\nKeep the column as text or integers from its source on."
@@ -244,10 +276,10 @@ def _as_text(fragment: Fragment, name: str, kind: str) -> Any:
         ) from None
 
 
-def _from_decimals(fragment: Fragment, name: str) -> Any:
+def _from_decimals(fragment: Fragment, name: str) -> pa.Array:
     array = fragment.columns[name]
     floats = array.cast(pa.string()).cast(pa.float64())  # The direct cast rounds twice.
-    if not array.type.scale and total(huge := pc.greater_equal(pc.abs(floats), 2.0**53)):
+    if not array.type.scale and (huge := pc.greater_equal(pc.abs(floats), 2.0**53)).true_count:
         raise DataError(
             f"{fragment.first(name, huge)} is too large for a float to hold exactly.\n"
             f"If it is an id, pass types={{{name!r}: 'text'}}; if a time, cast it to int64."
@@ -255,35 +287,37 @@ def _from_decimals(fragment: Fragment, name: str) -> Any:
     return floats
 
 
-def _widened(array: Any, column: Column) -> Any:
+def _widened(array: pa.Array, column: ColumnSurvey) -> pa.Array:
     """Numbers in the type that holds the column's values from every file."""
-    if any(map(pa.types.is_nested, column.types)) or (column.counts["number"] and not column.types):
+    if column.holds_lists or (column.counts["number"] and not column.types):
         return array
     written = [np.int64 if column.whole else np.float64] * bool(column.counts["number"])
     dtypes = [pa.array([], t).to_numpy(zero_copy_only=False).dtype for t in column.types]
     return array.cast(pa.from_numpy_dtype(np.result_type(*dtypes + written or [float])), False)
 
 
-def _as_trained(array: Any, column: Column) -> Any:
+def _as_trained(array: pa.Array, column: ColumnSurvey) -> pa.Array:
     """Floats rounded as the training's were, so that a CSV of a float32 column gives it back."""
     narrower = {pa.float64(): pa.float32(), pa.list_(pa.float64()): pa.list_(pa.float32())}
-    if column.trained.get("dtype") != "float32" or array.type not in narrower:
+    if column.trained_numbers.dtype != "float32" or array.type not in narrower:
         return array
     rounded = array.cast(narrower[array.type], safe=False)
-    if array.type == pa.float64() and total(large := pc.greater(pc.abs(array), 2.0**24)):
+    if array.type == pa.float64() and (large := pc.greater(pc.abs(array), 2.0**24)).true_count:
         # A whole number that is neither a float32 nor the spelling of one keeps its value.
         spelt = rounded.cast(pa.string()).cast(pa.float64())
         kept = pc.and_(large, pc.and_(pc.not_equal(array, rounded), pc.not_equal(array, spelt)))
-        if total(kept):
+        if kept.true_count:
             return pc.if_else(kept, array, rounded.cast(pa.float64()))
     return rounded
 
 
-def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: str = "") -> None:
-    if total(stray):
-        value = fragment.columns[name].filter(stray)[0].as_py()
+def _refuse(
+    fragment: Fragment, name: str, invalid: pa.Array, expected: str, option: str = ""
+) -> None:
+    if invalid.true_count:
+        value = fragment.columns[name].filter(invalid)[0].as_py()
         raise DataError(
-            f"{fragment.first(name, stray)} is not {expected}.\nCorrect the value, or pass\n"
+            f"{fragment.first(name, invalid)} is not {expected}.\nCorrect the value, or pass\n"
             f"  missing_values=[{str(value)!r:.60}] if it stands for no value,\n"
             + (f"  {option} if the column is written in another form,\n" if option else "")
             + "  skip= with names=, or skip_footer=, if the row is a heading or a total,\n"
@@ -291,7 +325,7 @@ def _refuse(fragment: Fragment, name: str, stray: Any, expected: str, option: st
         )
 
 
-def _composed(strings: Any) -> Any:
+def _composed(strings: pa.Array) -> pa.Array:
     """Strings with each accent in one spelling."""
     if pc.all(pc.string_is_ascii(strings), min_count=0).as_py():
         return strings

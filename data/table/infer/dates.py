@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +49,7 @@ _UNCLEAR = ("D-M-Y", "D/M/Y", r"D\.M\.Y", "D/M/Z", r"(?P<day>\d\d)\.(?P<month>\d
 _POSSIBLE = r"(?i)^(?:\d{1,4}(?:[-/.,\s]|st|nd|rd|th|q)|[a-z]{3,9}[-/.,\s]|q[1-4]).{1,56}$"
 
 
-def iso(strings: Any) -> Any:
+def iso(strings: pa.Array) -> pa.Array | None:
     """ISO 8601 strings as timestamps, those with an offset in UTC; None if some are not ISO."""
     for kind in (TYPE, pa.timestamp("us", "UTC")):
         if (times := numbers.cast(strings, kind)) is not None:
@@ -57,31 +57,34 @@ def iso(strings: Any) -> Any:
     return None
 
 
-def without_offsets(strings: Any) -> Any:
+def without_offsets(strings: pa.Array) -> pa.Array:
     """ISO 8601 strings with offsets as the times that the clock showed."""
     return pc.replace_substring_regex(strings, r"(Z|[-+]\d\d:?(\d\d)?)$", "").cast(TYPE)
 
 
 @dataclass(frozen=True)
-class Spelt:
-    """A column taken apart into its distinct days, and each row's time of day.
+class DateParts:
+    """A column of dates, parsed into its distinct days and each row's time of day.
 
     Attributes:
-        rows: The position among the days of each row.
-        date: `year`, `month` and `day`, as text, or null. Where `unclear`, the day came first.
-        period: Which days name a month or a quarter in a form that could be a category's.
-        clock: Microseconds since midnight. `nanoseconds` has the rest, and `offset` the zone's.
+        rows: `(rows,)`, each row's index among the days.
+        date: `year`, `month` and `day`, each `(days,)` of text or null.
+        unclear: `(days,)`, where the order of the parts is ambiguous. `date` has the day first.
+        period: `(days,)`, the months and quarters whose form could also be a category's.
+        clock: `(rows,)`, microseconds since midnight. `nanoseconds` has the rest.
+        offset: `(rows,)`, the offset from UTC, and `is_zoned` whether one was written.
     """
 
-    rows: Any
-    date: dict[str, Any]
-    unclear: Any
-    period: Any
-    clock: Any
-    nanoseconds: Any
-    offset: Any
+    rows: pa.Array
+    date: dict[str, pa.Array]
+    unclear: pa.Array
+    period: pa.Array
+    clock: pa.Array
+    nanoseconds: pa.Array
+    offset: pa.Array
+    is_zoned: pa.Array
 
-    def local(self, order: Order, first_year: int = FIRST_YEAR) -> Any:
+    def local(self, order: Order, first_year: int = FIRST_YEAR) -> pa.Array:
         """Each row's time on its own clock, if `order` comes first where that is unclear."""
         year, month, day = (self.date[name] for name in ("year", "month", "day"))
         if order == "month":
@@ -106,7 +109,7 @@ class Spelt:
         return set(map(int, self.date[field].filter(short).unique().to_pylist()))
 
 
-def spelt(strings: Any, date_format: str | None) -> Spelt:
+def parse(strings: pa.Array, date_format: str | None) -> DateParts:
     """Take strings apart. With a format, the only other forms allowed are the clear ones."""
     if date_format is None:
         strings = pc.if_else(pc.match_substring_regex(strings, _POSSIBLE), strings, None)
@@ -117,19 +120,20 @@ def spelt(strings: Any, date_format: str | None) -> Spelt:
     parts = _extract(pc.ascii_lower(words), _CLOCK)
     days = parts["date"].dictionary_encode()
     words = days.dictionary
-    date, marks = dict.fromkeys(("year", "month", "day"), pa.nulls(len(words), pa.string())), []
+    date = dict.fromkeys(("year", "month", "day"), pa.nulls(len(words), pa.string()))
+    matched_by = []
     for forms in (_CLEAR, _PERIODS, () if date_format else _UNCLEAR):
         before = pc.is_valid(date["year"])
         for form in forms:
             if not date["year"].null_count:
                 break
             pattern = re.sub(r"\?P<|[DTMNQYZ_]", lambda m: _FIELDS.get(m[0], m[0]), form)
-            found = _extract(pc.if_else(pc.is_null(date["year"]), words, None), pattern)
-            found.setdefault("day", pc.if_else(pc.is_valid(found["year"]), "1", None))
-            date = {name: pc.coalesce(date[name], found[name]) for name in date}
-        marks.append(pc.and_not(pc.is_valid(date["year"]), before))
-    rows, *clock = (each.take(coded.indices) for each in (days.indices, *_clock(parts)))
-    return Spelt(rows, date, marks[2], marks[1], *clock)
+            fields = _extract(pc.if_else(pc.is_null(date["year"]), words, None), pattern)
+            fields.setdefault("day", pc.if_else(pc.is_valid(fields["year"]), "1", None))
+            date = {name: pc.coalesce(date[name], fields[name]) for name in date}
+        matched_by.append(pc.and_not(pc.is_valid(date["year"]), before))
+    rows, *clock = (array.take(coded.indices) for array in (days.indices, *_clock(parts)))
+    return DateParts(rows, date, matched_by[2], matched_by[1], *clock)
 
 
 def first_year(years: Iterable[int], usual: int = FIRST_YEAR) -> int:
@@ -167,17 +171,17 @@ def _respelt(text: str, date_format: str) -> str:
     return f"{moment.day} {_NAMES[moment.month - 1]} {year} {moment:%H:%M:%S.%f%z}"
 
 
-def _extract(strings: Any, pattern: str) -> dict[str, Any]:
-    found = pc.extract_regex(strings, f"^(?:{pattern})$")
-    return dict(zip(found.type.names, found.flatten(), strict=True))
+def _extract(strings: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    groups = pc.extract_regex(strings, f"^(?:{pattern})$")
+    return dict(zip(groups.type.names, groups.flatten(), strict=True))
 
 
-def _integers(digits: Any, default: int) -> Any:
+def _integers(digits: pa.Array, default: int) -> pa.Array:
     return pc.if_else(pc.equal(digits, ""), None, digits).cast(pa.int64()).fill_null(default)
 
 
-def _clock(parts: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """Microseconds since midnight, the nanoseconds beyond them, and the zone's microseconds."""
+def _clock(parts: dict[str, pa.Array]) -> tuple[pa.Array, ...]:
+    """The fields of `DateParts` from `clock` on."""
     hour, minute, second, hours, minutes = (
         _integers(parts[name], 0).to_numpy()
         for name in ("hour", "minute", "second", "hours", "minutes")
@@ -186,8 +190,11 @@ def _clock(parts: dict[str, Any]) -> tuple[Any, Any, Any]:
     micro, nano = np.divmod(_integers(digits, 0).to_numpy(), 1000)
     half, sign = (parts[name].to_numpy(zero_copy_only=False) for name in ("half", "sign"))
     twelve = (half == "am") | (half == "pm")
-    wrong = (hour > 23) | (minute > 59) | (second > 59) | (twelve & ((hour < 1) | (hour > 12)))
+    wrong = (minute > 59) | (second > 59) | (twelve & ((hour < 1) | (hour > 12)))
     hour = np.where(twelve, hour % 12 + 12 * (half == "pm"), hour)
     clock = ((hour * 60 + minute) * 60 + second) * 10**6 + micro
+    wrong |= clock > 86_400 * 10**6  # 24:00 is the midnight that ends a day.
     offset = np.where(sign == "-", -1, 1) * (hours * 60 + minutes) * 60 * 10**6
-    return pa.array(clock, mask=wrong), pa.array(nano), pa.array(offset, pa.duration("us"))
+    is_zoned = pc.not_equal(pc.binary_join_element_wise(parts["sign"], parts["utc"], ""), "")
+    offsets = pa.array(offset, pa.duration("us"))
+    return pa.array(clock, mask=wrong), pa.array(nano), offsets, is_zoned

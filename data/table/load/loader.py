@@ -35,17 +35,18 @@ def selection(value: Any, option: str) -> Any:
     )
 
 
-def listed(names: Names) -> list[str]:
+def as_list(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else names
 
 
-def named(spec: Batch) -> list[str]:
-    """Every column that a batch of selections names, once."""
-    return list({name: None for _, names in leaves(spec) for name in listed(names)})
+def columns_of(*selections: Any) -> list[str]:
+    """Every column that some selections name, once."""
+    arrays = (names for selection in selections for _, names in leaves(Batch(selection)))
+    return list({name: None for names in arrays for name in as_list(names)})
 
 
 @dataclass(eq=False)
-class Loader:
+class ColumnLoader:
     """Turns typed fragments into raw arrays, and remembers where each row came from.
 
     Raw arrays hold NaN for a missing number, and for text -1 or an index into `words`.
@@ -53,14 +54,14 @@ class Loader:
     Attributes:
         spec: The columns of each array, in the structure of a batch.
         tolerated: The columns in which a missing value is no error.
-        gaps: The number of missing values in each column.
+        missing_counts: The number of missing values in each column.
         widths: The length of the lists in each column that holds lists.
     """
 
     spec: Batch
     tolerated: frozenset[str]
     words: dict[str, dict[str, int]] = field(default_factory=dict)
-    gaps: Counter[str] = field(default_factory=Counter)
+    missing_counts: Counter[str] = field(default_factory=Counter)
     widths: dict[str, int] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
     starts: list[int] = field(default_factory=lambda: [0])
@@ -69,7 +70,7 @@ class Loader:
         """The raw arrays, and the rows at which each column lacks a value."""
         spools = each(lambda _: Spool(on_disk), self.spec)
         lacking: dict[str, list[Array]] = {}
-        columns = named(self.spec)
+        columns = columns_of(*self.spec)
         for fragment in fragments:
             values = {}
             for name in columns:
@@ -87,9 +88,9 @@ class Loader:
         index = bisect_right(self.starts, row) - 1
         return self.spans[index].where(row - self.starts[index], column)
 
-    def spread(self, names: Names) -> list[str]:
+    def position_names(self, names: Names) -> list[str]:
         """The column behind each position on an array's last axis."""
-        return [name for name in listed(names) for _ in range(self.widths.get(name, 1))]
+        return [name for name in as_list(names) for _ in range(self.widths.get(name, 1))]
 
     def _column(self, fragment: Fragment, name: str) -> tuple[Array, Array]:
         array = fragment.columns[name]
@@ -106,17 +107,18 @@ class Loader:
         rows = np.flatnonzero(bad.reshape(len(bad), -1).any(1))
         if name not in self.tolerated:
             refuse_missing(fragment, name, rows, np.asarray(values[bad]).flat[0])
-        self.gaps[name] += int(bad.sum())
+        self.missing_counts[name] += int(bad.sum())
         return np.where(bad, np.nan, values) if values.dtype.kind == "f" else values, rows
 
     def _lists(self, fragment: Fragment, name: str) -> tuple[Array, Array]:
         array = fragment.columns[name]
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         width = self.widths.setdefault(name, int(lengths[0]))
-        if (odd := np.flatnonzero((lengths != width) | (lengths == 0))).size:
+        if (ragged := np.flatnonzero((lengths != width) | (lengths == 0))).size:
             raise DataError(
-                f"{fragment.span.where(odd[0], name)}: expected a list of {width or 'some'} "
-                f"numbers, found {lengths[odd[0]]}.\nUse data.from_sequences for unequal lengths."
+                f"{fragment.span.where(ragged[0], name)}: expected a list of {width or 'some'} "
+                f"numbers, found {lengths[ragged[0]]}.\n"
+                "Use data.from_sequences for unequal lengths."
             )
         values, bad = _numbers(array.flatten(), fragment, name)
         return values.reshape(-1, width), bad.reshape(-1, width)
@@ -124,7 +126,7 @@ class Loader:
     def _stack(
         self, label: str, names: Names, values: dict[str, Array], fragment: Fragment
     ) -> Array:
-        columns = listed(names)
+        columns = as_list(names)
         text = [name for name in columns if name in self.words]
         if text and (rest := [name for name in columns if name not in self.words]):
             option = "features" if label[0] == "x" else "target"
@@ -139,10 +141,10 @@ class Loader:
         parts = [values[name] for name in columns]
         dtype = np.result_type(*{part.dtype for part in parts})
         # Whole-number targets may be labels, and a list of bytes is an image.
-        kept = text or label[0] == "y" or (len(parts) == 1 and parts[0].ndim == 2)
-        dtype = np.result_type(dtype, np.float32) if not kept else dtype
+        keeps_dtype = text or label[0] == "y" or (len(parts) == 1 and parts[0].ndim == 2)
+        dtype = np.result_type(dtype, np.float32) if not keeps_dtype else dtype
         dtype = np.dtype(np.int32) if dtype.kind == "b" else dtype
-        if label[0] == "x" and kept and not text and columns[0] in self.tolerated:
+        if label[0] == "x" and keeps_dtype and not text and columns[0] in self.tolerated:
             dtype = np.result_type(dtype, np.float32)
         if dtype.kind == "f":
             parts = [_as_float(values[name], fragment, name, dtype) for name in columns]
@@ -157,7 +159,7 @@ class Loader:
         return result
 
 
-def marked(total: int, lacking: Mapping[str, Array], names: Iterable[str]) -> Array:
+def missing_mask(total: int, lacking: Mapping[str, Array], names: Iterable[str]) -> Array:
     """A mask of the rows that lack a value in any of the named columns."""
     mask = np.zeros(total, bool)
     for name in names:
@@ -167,17 +169,17 @@ def marked(total: int, lacking: Mapping[str, Array], names: Iterable[str]) -> Ar
 
 def refuse_missing(fragment: Fragment, name: str, rows: Array, value: Any = None) -> NoReturn:
     """Raise for the first missing value of a column."""
-    given = fragment.columns[name][rows[0]].is_valid and isinstance(value, np.floating)
-    found = "NaN" if given and np.isnan(value) else value if given else "missing or NaN"
+    is_written = fragment.columns[name][rows[0]].is_valid and isinstance(value, np.floating)
+    shown = "NaN" if is_written and np.isnan(value) else value if is_written else "missing or NaN"
     more = f" (the first of at least {len(rows):,} such rows)" if len(rows) > 1 else ""
     raise DataError(
-        f"{fragment.span.where(rows[0], name)}: the value is {found}{more}.\n"
+        f"{fragment.span.where(rows[0], name)}: the value is {shown}{more}.\n"
         'Correct it, or pass missing="drop" to leave out the examples that need it,\n'
-        'or missing="fill" to fill features with their mean.'
+        'or missing="fill" to fill features with their mean or, in a series, their last value.'
     )
 
 
-def _numbers(array: Any, fragment: Fragment, name: str) -> tuple[Array, Array]:
+def _numbers(array: pa.Array, fragment: Fragment, name: str) -> tuple[Array, Array]:
     """An Arrow array's numbers, and a mask of those that are missing or not finite."""
     kind = array.type
     if pa.types.is_floating(kind):

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 
 from axonal.core.errors import listing, warn
 from axonal.data.table.infer.survey import Survey
-from axonal.data.table.load.encoder import Encoder
-from axonal.data.table.read.fragments import fold
+from axonal.data.table.load.encoder import TableEncoder
+from axonal.data.table.read.fragments import fold_name
 
 _TRAILING = re.compile(r"\.+$|(?<=\d)\.0$")
 
 
-class Report:
+class ReadReport:
     """Collects the counts of `dataset.report`, and the lines of the warning."""
 
     def __init__(self, survey: Survey, quiet: bool = False) -> None:
@@ -28,33 +28,33 @@ class Report:
         if n and not self._quiet:
             self.lines.append(f"{verb} {n:,} {what} {listing(f'{v!r:.30}' for v in names)}.")
 
-    def add_values(self, encoder: Encoder, filled: frozenset[str]) -> None:
+    def advise(self, advice: str) -> None:
+        """Add a line about what was just counted."""
+        self.lines += [] if self._quiet else [advice]
+
+    def add_filled(self, missing: Mapping[str, int], filled: frozenset[str]) -> None:
+        """Add the missing values, counted by column, of the columns that are filled."""
+        counts = {name: n for name, n in missing.items() if name in filled and n}
+        self.add("filled_values", sum(counts.values()), "missing values in", counts, "Filled")
+
+    def add_values(self, encoder: TableEncoder, filled: frozenset[str]) -> None:
         """Add the values that were filled, look alike or are not in the encoding."""
-        gaps = {name: n for name, n in encoder.loader.gaps.items() if name in filled and n}
-        self.add("filled_values", sum(gaps.values()), "missing values in", gaps, "Filled")
+        self.add_filled(encoder.loader.missing_counts, filled)
         for name, words in encoder.loader.words.items():
-            loose = {word: _TRAILING.sub("", fold(word)) for word in words}
+            loose = {word: _TRAILING.sub("", fold_name(word)) for word in words}
             forms = Counter(loose.values())
             alike = sorted(
                 (word for word in words if forms[loose[word]] > 1), key=loose.__getitem__
             )
-            if alike and not encoder.given:
+            if alike and not encoder.is_fixed:
                 shown = listing(f"{word!r:.30}" for word in alike)
                 self.lines.append(f"Column {name!r} has separate ids for similar values: {shown}.")
-        self.lines += encoder.doubts(encoder.used)
+        self.lines += encoder.warnings(encoder.used)
 
-    def add_unseen(self, unseen: Mapping[str, Counter[str]]) -> None:
-        """Add every value outside the vocabulary, as a deployed model should tell of each."""
-        for name, counts in unseen.items():
-            shown = ", ".join(f"{word!r:.30}" for word in list(counts)[:8])
-            self.lines.append(
-                f"In column {name!r}, {counts.total():,} row(s) have a value that the model was "
-                f'not trained on, such as {shown}.\nIf that is expected, pass unseen="keep".'
-            )
-
-    def told(self) -> tuple[tuple[str, int], ...]:
+    def finish(self) -> tuple[tuple[str, int], ...]:
+        """Issue the warning, if there is anything to say, and return the counts."""
         if not self._quiet and self.counts.keys() - {"gaps"}:
             self.lines.append("With quiet=True, this gives no warning.")
-        if lines := [*list(self._survey.doubts)[:3], *self.lines]:
+        if lines := [*list(self._survey.warnings)[:3], *self.lines]:
             warn("\n".join(lines))
         return tuple(self.counts.items())

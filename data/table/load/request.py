@@ -6,151 +6,176 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from axonal.codecs.encoding import Encoding
+from axonal.codecs.category import CategoryCodec
+from axonal.codecs.column import ColumnCodec
+from axonal.codecs.date import DateCodec
+from axonal.codecs.number import NumberCodec
+from axonal.codecs.schema import Schema
+from axonal.codecs.window import WindowCodec
 from axonal.core.errors import ConfigError, DataError, lookup, unknown
 from axonal.core.options import is_number
-from axonal.data.batch import Array, Batch
+from axonal.data.batch import Array, Batch, leaves
 from axonal.data.splits import Ids
 from axonal.data.table.infer.convert import Converter
 from axonal.data.table.infer.survey import Survey
-from axonal.data.table.load.encoder import Encoder, fit
-from axonal.data.table.load.loader import Loader, named, selection
-from axonal.data.table.read.fragments import Options
+from axonal.data.table.load.encoder import TableEncoder, fit
+from axonal.data.table.load.loader import ColumnLoader, columns_of, selection
+from axonal.data.table.read.fragments import ReadOptions
 
 
-def with_encoding(options: Options, encoding: Encoding | None) -> Options:
-    """The options, with what an encoding knows of its files."""
-    if encoding is None:
+def as_trained(options: ReadOptions, trained: Schema | None) -> ReadOptions:
+    """The options, with what a schema knows of its files."""
+    if trained is None:
         return options
-    if encoding["images"]:
+    if trained.images:
         raise ConfigError("this encoding is one of images. Pass it to data.from_images.")
-    return as_read(options, encoding)
-
-
-def as_read(options: Options, encoding: Encoding) -> Options:
-    """The same for any encoding, such as that of a table of images."""
-    words = dict.fromkeys([*encoding["missing_values"], *options.missing_values])
-    return replace(options, missing_values=list(words), trained=encoding["files"])
+    words = dict.fromkeys([*trained.missing_values, *options.missing_values])
+    return replace(options, missing_values=list(words), trained=trained.file_options)
 
 
 @dataclass(frozen=True)
-class Request:
-    """The columns that a user asked for, and what to do with missing and unseen values."""
+class TableRequest:
+    """The columns that a user asked for, and what to do with missing and unseen values.
+
+    Attributes:
+        trained: The schema to read them with; None to fit one.
+        refuses_missing: Whether a missing value is an error even where that schema has a fill.
+    """
 
     spec: Batch
-    encoding: Encoding | None
+    trained: Schema | None
     missing: str
     fills: dict[str, float] | None
-    tell_unseen: bool
+    warns_unseen: bool
     quiet: bool
+    refuses_missing: bool = False
 
     @classmethod
     def checked(
         cls,
         spec: Batch,
-        encoding: Encoding | None,
+        trained: Schema | None,
         missing: str,
         fill: Any,
         unseen: str,
         quiet: bool,
-    ) -> "Request":
+    ) -> "TableRequest":
         lookup("choice for missing", missing, dict.fromkeys(("raise", "drop", "fill")))
-        tell_unseen = lookup("choice for unseen", unseen, {"warn": True, "keep": False})
-        features = encoding["features"] if encoding and spec.x is None else spec.x
+        warns_unseen = lookup("choice for unseen", unseen, {"warn": True, "keep": False})
+        features = trained.features if trained and spec.x is None else spec.x
         spec = Batch(
             selection(features, "features"),
             None if spec.y is None else selection(spec.y, "target"),
             None if spec.weight is None else selection(spec.weight, "weight"),
         )
         for option, asked in (("features", spec.x), ("target", spec.y)):
-            if encoding and asked is not None and asked != encoding[option]:
+            if trained and asked is not None and asked != getattr(trained, option):
                 raise ConfigError(
                     f"{option}={asked!r:.200} differs from the encoding's "
-                    f"{encoding[option]!r:.200}.\nPass the same columns in the same order."
+                    f"{getattr(trained, option)!r:.200}.\nPass the same columns in the same order."
                 )
         if fill is not None:
-            if missing != "fill" or encoding or not isinstance(fill, Mapping):
+            if missing != "fill" or trained or not isinstance(fill, Mapping):
                 raise ConfigError('fill takes a dict by column, missing="fill" and no encoding.')
-            known = dict.fromkeys(named(Batch(spec.x)))
+            known = columns_of(spec.x)
             for name, value in fill.items():
                 if name not in known:
                     raise ConfigError(f"fill: {unknown('feature', name, known)}")
                 if not (is_number(value, -math.inf) or isinstance(value, bool)):
                     raise ConfigError(f"the fill of {name!r} must be a number, got {value!r}.")
-        if encoding and missing == "fill" and not encoding["fills"]:
+        if trained and missing == "fill" and not trained.filled_columns:
             raise ConfigError('this encoding has no fill values: fit it with missing="fill".')
         fills = dict(fill or {}) if missing == "fill" else None
-        return cls(spec, encoding, missing, fills, tell_unseen, quiet)
+        return cls(spec, trained, missing, fills, warns_unseen, quiet)
 
     @cached_property
     def filled(self) -> frozenset[str]:
         """The features whose missing values are filled."""
-        if self.encoding and self.missing != "drop":
-            return frozenset(self.encoding["fills"])
-        return frozenset(named(Batch(self.spec.x)) if self.missing == "fill" else ())
+        if self.trained and self.missing != "drop" and not self.refuses_missing:
+            return self.trained.filled_columns
+        return frozenset(columns_of(self.spec.x) if self.missing == "fill" else ())
 
-    def converter(self, options: Options, kinds: Mapping[str, str] = {}) -> Converter:
+    def converter(self, options: ReadOptions, kinds: Mapping[str, str] = {}) -> Converter:
         """Reads columns as the encoding has settled. `kinds` has those of the time and group."""
-        trained = self.encoding["columns"] if self.encoding else {}
+        trained = self.trained.codecs if self.trained else {}
         return Converter(Survey(options, {**self._kinds(), **kinds}, trained, strict=True))
 
-    def loader(self) -> Loader:
-        targets = named(self.spec._replace(x=None))
+    def loader(self) -> ColumnLoader:
+        targets = columns_of(self.spec.y, self.spec.weight)
         if self.missing == "raise":
-            return Loader(self.spec, self.filled - set(targets))
-        return Loader(self.spec, frozenset(named(self.spec)))
+            return ColumnLoader(self.spec, self.filled - set(targets))
+        return ColumnLoader(self.spec, frozenset(columns_of(*self.spec)))
 
     def encoder(
         self,
         converter: Converter,
-        loader: Loader,
+        loader: ColumnLoader,
         raw: Batch,
         used: Ids,
         order: Array | None = None,
-        windows: Mapping[str, Any] | None = None,
-    ) -> Encoder:
+        windows: WindowCodec | None = None,
+    ) -> TableEncoder:
         """The loaded table with the given encoding, or with one fitted on the `used` rows."""
         for name, kind in self._kinds().items():
             if (kind == "text") != (name in loader.words):
                 kind = "text" if kind == "text" else "number"
                 raise ConfigError(f"types contradicts the encoding, where {name!r} is {kind}.")
-        options = converter.survey.options
-        reading = {
-            "columns": {
-                name: {key: value for key, value in decisions.items() if value is not None}
-                | ({"width": loader.widths[name]} if name in loader.widths else {})
-                | ({"filled": True} if loader.gaps[name] and name in self.filled else {})
-                for name, decisions in converter.decisions.items()
-            },
-            "missing_values": list(options.missing_values),
-            "files": options.layout(),
-            "windows": windows,
-        }
-        if self.encoding:
-            encoding = _as_used(self.encoding, loader, windows)
+        if self.trained:
+            schema = _as_used(self.trained, loader, windows)
         else:
-            encoding = fit(loader, raw, used, self.fills, reading)
-        given = bool(self.encoding)
-        return Encoder(loader, raw, encoding, self.fills, given, used, order, self.tell_unseen)
+            options = converter.survey.options
+            unfitted = Schema(
+                self.spec.x,
+                self.spec.y,
+                self._codecs(converter, loader),
+                {label: array.dtype.name for label, array in leaves(raw)},
+                options.missing_values,
+                options.layout(),
+                windows,
+            )
+            schema = fit(unfitted, loader, raw, used, self.fills)
+        is_fixed = self.trained is not None
+        return TableEncoder(
+            loader, raw, schema, self.fills, is_fixed, used, order, self.warns_unseen
+        )
+
+    def _codecs(self, converter: Converter, loader: ColumnLoader) -> dict[str, ColumnCodec]:
+        """A codec for each column, with what the reader has decided. None is fitted yet."""
+        targets = columns_of(self.spec.y)
+        codecs: dict[str, ColumnCodec] = {}
+        for name, column in converter.survey.columns.items():
+            kind, decisions = column.kind, converter.decisions[name]
+            filled = bool(loader.missing_counts[name]) and name in self.filled
+            if name in loader.words:
+                codecs[name] = CategoryCodec(is_label=name in targets, filled=filled)
+            elif kind == "date":
+                codecs[name] = DateCodec(**decisions)
+            elif kind in ("number", "bool"):
+                width = loader.widths.get(name)
+                codecs[name] = NumberCodec(kind, width=width, filled=filled, **decisions)
+            else:
+                codecs[name] = ColumnCodec()
+        return codecs
 
     def _kinds(self) -> dict[str, str]:
-        if not self.encoding:
+        if not self.trained:
             return {}
-        text = self.encoding["vocabularies"]
-        return {name: "text" if name in text else "value" for name in named(self.spec)}
+        text = self.trained.categories
+        return {name: "text" if name in text else "value" for name in columns_of(*self.spec)}
 
 
-def _as_used(encoding: Encoding, loader: Loader, windows: Mapping[str, Any] | None) -> Encoding:
-    """A given encoding, with the form that these rows' windows really have."""
-    for name in named(loader.spec):
-        width, found = encoding.column(name).get("width"), loader.widths.get(name, 1)
-        if width not in (None, found):
+def _as_used(trained: Schema, loader: ColumnLoader, windows: WindowCodec | None) -> Schema:
+    """A given schema, with the form that these rows' windows really have."""
+    for name in columns_of(*loader.spec):
+        width, codec = loader.widths.get(name, 1), trained.codec(name)
+        if isinstance(codec, NumberCodec) and codec.width not in (None, width):
             raise DataError(
-                f"column {name!r} has {found} numbers in a row, but had {width} in training.\n"
-                "Give it lists of that length."
+                f"column {name!r} has {width} numbers in a row, but had {codec.width} in "
+                "training.\nGive it lists of that length."
             )
-    if not (windows and (trained := encoding["windows"])):
-        return encoding
-    keys = ("length",) if windows["horizon"] is None else ("length", "horizon", "per_step")
-    form = {**trained, **{key: windows[key] for key in keys}}
-    return encoding if form == trained else Encoding({**encoding, "windows": form})
+    if not (windows and trained.windows):
+        return trained
+    form = replace(trained.windows, length=windows.length)
+    if windows.horizon is not None:
+        form = replace(form, horizon=windows.horizon, per_step=windows.per_step)
+    return replace(trained, windows=form)

@@ -1,7 +1,5 @@
 """One file as fragments, in whichever format it has."""
 
-import csv
-import io
 import lzma
 import re
 import zipfile
@@ -14,17 +12,15 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet
 
-from axonal.core.errors import ConfigError, DataError, brief, listing, unknown
-from axonal.core.extras import require
-from axonal.data.table.read import delimited, json_lines, text
+from axonal.core.errors import ConfigError, DataError, brief
+from axonal.data.table.read import delimited, json_lines, text, workbook
 from axonal.data.table.read.fragments import (
     SPACE,
     Fragment,
-    Options,
+    ReadOptions,
     Span,
     find,
     from_arrow,
-    require_columns,
 )
 from axonal.data.table.read.paths import File, unreadable
 
@@ -35,7 +31,7 @@ _CORRUPT = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, p
 _DOCUMENT = re.compile(r'\[\s*\{|\{\s*\n\s*"|\{"[^"]*":\{"0":|\{"columns":\[')
 
 
-def read(file: File, wanted: Wanted, options: Options, preview: bool) -> Iterator[Fragment]:
+def read(file: File, wanted: Wanted, options: ReadOptions, preview: bool) -> Iterator[Fragment]:
     """Those of the wanted columns that a file has.
 
     A `preview` is for deciding types: it gives no rows of a Parquet file's numeric columns.
@@ -49,20 +45,22 @@ def read(file: File, wanted: Wanted, options: Options, preview: bool) -> Iterato
             elif magic == b"ARRO" and stream.read(8) == b"ARROW1\0\0":
                 yield from _feather(stream, str(file), wanted)
             elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-                yield from _workbook(stream, str(file), wanted, options)
+                yield from workbook.read(stream, str(file), wanted, options)
             else:
                 with text.lines(file, options) as lines:
                     yield from _text(lines, str(file), wanted, options)
     except UnicodeError as error:
         raise DataError(
             f"{file} is corrupt, or is not in the expected character set ({brief(error)}).\n"
-            "Name its character set, as in charset='shift_jis'."
+            "Name its character set, as in charset='cp1252' or 'shift_jis'."
         ) from None
     except _CORRUPT as error:
         raise unreadable(str(file), error) from None
 
 
-def _text(lines: IO[str], file: str, wanted: Wanted, options: Options) -> Iterator[Fragment]:
+def _text(
+    lines: Iterator[str], file: str, wanted: Wanted, options: ReadOptions
+) -> Iterator[Fragment]:
     head = [line.removeprefix("\ufeff") for line in islice(lines, 10)]
     start = "".join(head).lstrip(SPACE)[:1000]
     if _DOCUMENT.match(start) and (len(head) == 1 or not re.match(r'\{ ?"', start)):
@@ -81,7 +79,11 @@ def _text(lines: IO[str], file: str, wanted: Wanted, options: Options) -> Iterat
 def _parquet(stream: IO[bytes], file: str, wanted: Wanted, preview: bool) -> Iterator[Fragment]:
     # A buffer keeps Arrow from loading each row group whole.
     reader = pyarrow.parquet.ParquetFile(
-        stream, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        stream,
+        buffer_size=1 << 16,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",  # In nanoseconds, Spark's year 9999 would wrap round.
     )
     names = reader.schema_arrow.names
     chosen = find(wanted, names, file)
@@ -107,48 +109,3 @@ def _feather(stream: IO[bytes], file: str, wanted: Wanted) -> Iterator[Fragment]
         batch.validate(full=True)  # Arrow trusts the file's offsets, and would crash on bad ones.
         yield from_arrow(batch, wanted, Span(file, first, len(batch)))
         first += len(batch)
-
-
-def _workbook(stream: IO[bytes], file: str, wanted: Wanted, options: Options) -> Iterator[Fragment]:
-    """A sheet has titles, totals and numbers stored as text as a CSV has, so it is read as one."""
-    calamine = require("python_calamine", "tables")
-    try:
-        book = calamine.CalamineWorkbook.from_filelike(stream)
-        visible = calamine.SheetVisibleEnum.Visible
-        sheets = [sheet.name for sheet in book.sheets_metadata if sheet.visible == visible]
-        chosen = options.sheet or options.trained.get("sheet")
-        if chosen in book.sheet_names:
-            sheets = [chosen]
-        elif options.sheet is not None:
-            raise DataError(f"{file}: {unknown('sheet', options.sheet, book.sheet_names)}")
-        sheets = [name for name in sheets if book.get_sheet_by_name(name).end] or sheets[:1]
-        rows = book.get_sheet_by_name(sheets[0]).to_python(skip_empty_area=False)
-    except calamine.CalamineError as error:
-        raise unreadable(file, error) from None
-    lines = io.StringIO()
-    csv.writer(lines, lineterminator="\n").writerows(
-        [_cell(value, options.decimal or ".") for value in row] for row in rows
-    )
-    lines.seek(0)
-    # With three decimals, the mark could be taken to set apart thousands.
-    written = {repr(value) for row in rows for value in row if isinstance(value, float)}
-    floats = [number for number in written if number[-4:-3] == "."]
-    others = f"{file} has the sheets {listing(map(repr, sheets))}, and only the first was read.\n"
-    doubts = [f"{others}Choose one, as in sheet={sheets[0]!r}."] * (len(sheets) > 1)
-    try:
-        for each in delimited.read(
-            lines, file, wanted, replace(options, delimiter=",", quotes=True)
-        ):
-            if doubts:  # So that a missing column is told with the other sheets.
-                require_columns(each, wanted if not each.columns else None)
-            yield replace(each, doubts=(*doubts, *each.doubts), floats=floats)
-    except DataError as error:
-        raise DataError("\n".join([str(error), *doubts])) from None
-
-
-def _cell(value: object, mark: str) -> object:
-    if not isinstance(value, float):
-        return value
-    if value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    return repr(value).replace(".", mark)

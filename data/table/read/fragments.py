@@ -1,5 +1,6 @@
 """Runs of a table's rows that know where they came from, and the options for reading them."""
 
+import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from axonal.core.errors import ConfigError, DataError, lookup, unknown
+from axonal.core.extras import require
 from axonal.core.options import whole
 from axonal.data.batch import Array
 
@@ -19,7 +21,7 @@ TEXT = {b"axonal": b"text"}  # Marks the fields that `read_table` has found to b
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """How to read a table; `read_table` describes each option."""
 
     names: Sequence[str] | None = None
@@ -38,12 +40,12 @@ class Options:
     trained: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any], others: Iterable[str] = ()) -> "Options":
+    def checked(cls, keywords: Mapping[str, Any], others: Iterable[str] = ()) -> "ReadOptions":
         """Options from a user's keywords. `others` are the caller's own, for suggestions."""
         known = [option.name for option in fields(cls) if option.name != "trained"]
-        for name in set(given) - set(known):
+        for name in set(keywords) - set(known):
             raise ConfigError(unknown("option", name, [*known, *others]))
-        self = cls(**{name: value for name, value in given.items() if value is not None})
+        self = cls(**{name: value for name, value in keywords.items() if value is not None})
         for name in ("names", "missing_values"):
             value = getattr(self, name) or ()
             if not isinstance(value, list | tuple) or not all(isinstance(v, str) for v in value):
@@ -99,53 +101,63 @@ class Fragment:
         delimiter: The delimiter of a text file; None where columns have types of their own.
         text: Columns that the source itself declares to be categories.
         from_path: Columns that come from the file's name or folders.
-        doubts: Warnings about how the file was read.
+        positions: Where each column stands in a text file's rows.
+        warnings: Warnings about how the file was read.
+        ambiguity: Why the header is in doubt, which is an error unless the user names a column.
         floats: Strings such as 1.125 that the source holds as numbers, so that their mark is known.
         reread: Gives the fragments of other columns of the same file.
         local: For times that have a zone or offsets, what the clock showed there.
     """
 
-    columns: dict[str, Any]
+    columns: dict[str, pa.Array]
     span: Span
     names: Sequence[str] = ()
     delimiter: str | None = None
     text: frozenset[str] = frozenset()
     from_path: frozenset[str] = frozenset()
-    doubts: Sequence[str] = ()
+    positions: Mapping[str, int] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    ambiguity: str | None = None
     floats: Sequence[str] = ()
     reread: Callable[[Sequence[str]], Iterator["Fragment"]] = lambda names: iter(())
-    local: Mapping[str, Any] = field(default_factory=dict)
+    local: Mapping[str, pa.Array] = field(default_factory=dict)
 
     def all_columns(self) -> Iterator["Fragment"]:
         """The same file again, with every column that no other shares a name with."""
-        spellings = Counter(map(fold, self.names))
-        return self.reread([name for name in self.names if spellings[fold(name)] == 1])
+        spellings = Counter(map(fold_name, self.names))
+        return self.reread([name for name in self.names if spellings[fold_name(name)] == 1])
 
-    def first(self, column: str, mask: Any) -> str:
+    def first(self, column: str, mask: pa.Array) -> str:
         """The place and the value of the first row that `mask` marks."""
         row = pc.index(mask, True).as_py()
         return f"{self.span.where(row, column)}: {self.columns[column][row].as_py()!r:.60}"
 
 
-def fold(name: str) -> str:
+def fold_name(name: str) -> str:
     """A column name, less its case and stray spaces."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def are_alike(names: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether two headers share most of their names, and so belong to parts of one table."""
+    ours, theirs = ({fold_name(name) for name in part} - {""} for part in (names, others))
+    return 2 * len(ours & theirs) > max(len(ours), len(theirs))
 
 
 def find(wanted: Sequence[str] | None, names: Sequence[str], file: str) -> dict[str, int]:
     """The position of each wanted column, by default of all, that is among a file's names."""
     folded: dict[str, list[int]] = {}
     for position, name in enumerate(names):
-        folded.setdefault(fold(name), []).append(position)
-    found = {}
+        folded.setdefault(fold_name(name), []).append(position)
+    positions = {}
     for name in [name.strip() for name in names] if wanted is None else wanted:
-        matches = folded.get(fold(name), [])
+        matches = folded.get(fold_name(name), [])
         matches = [i for i in matches if names[i].strip() == name] or matches
         if len(matches) > 1:
             raise DataError(f"{file} has {len(matches)} columns named {name!r}. Rename one.")
         if matches:
-            found[name] = matches[0]
-    return found
+            positions[name] = matches[0]
+    return positions
 
 
 def require_columns(fragment: Fragment, wanted: Sequence[str] | None) -> Fragment:
@@ -158,7 +170,7 @@ def require_columns(fragment: Fragment, wanted: Sequence[str] | None) -> Fragmen
     return replace(fragment, columns={name: columns[name] for name in wanted or columns})
 
 
-def plain(array: Any) -> Any:
+def plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     """An array in the one Arrow type that stands for its family."""
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     array = getattr(array, "storage", array)
@@ -170,11 +182,28 @@ def plain(array: Any) -> Any:
     return array
 
 
-def from_arrow(table: Any, wanted: Sequence[str] | None, span: Span) -> Fragment:
+def from_arrow(
+    table: pa.Table | pa.RecordBatch, wanted: Sequence[str] | None, span: Span
+) -> Fragment:
     """The wanted columns of an Arrow table or batch."""
     schema = table.schema
-    found = find(wanted, schema.names, span.file)
-    own = {name: schema.field(i) for name, i in found.items()}
-    text = (n for n, f in own.items() if pa.types.is_dictionary(f.type) or f.metadata == TEXT)
-    columns = {name: plain(table.column(i)) for name, i in found.items()}
+    positions = find(wanted, schema.names, span.file)
+    chosen = {name: schema.field(i) for name, i in positions.items()}
+    text = (n for n, f in chosen.items() if pa.types.is_dictionary(f.type) or f.metadata == TEXT)
+    columns = {name: _dated(plain(table.column(i)), chosen[name]) for name, i in positions.items()}
     return Fragment(columns, span, schema.names, text=frozenset(text))
+
+
+def _dated(array: pa.Array, field: pa.Field) -> pa.Array:
+    """An array as it is, but pandas' periods as their first moments. Arrow holds their numbers."""
+    # Arrow knows the type only after pandas has registered it, and keeps it as metadata until then.
+    metadata = field.metadata or {}
+    if getattr(field.type, "extension_name", None) == "pandas.period":
+        frequency = field.type.freq
+    elif metadata.get(b"ARROW:extension:name") == b"pandas.period":
+        frequency = json.loads(metadata[b"ARROW:extension:metadata"])["freq"]
+    else:
+        return array
+    ordinals = array.fill_null(-(2**63)).to_numpy()  # That stands for a missing period.
+    periods = require("pandas", "pandas").PeriodIndex.from_ordinals(ordinals, freq=frequency)
+    return pa.array(periods.to_timestamp())

@@ -1,10 +1,11 @@
 """JSON Lines, as fragments."""
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,44 +13,86 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from axonal.core.errors import DataError, brief
+from axonal.data.batch import Array
 from axonal.data.table.read import delimited
-from axonal.data.table.read.fragments import SPACE, Fragment, Span, from_arrow
+from axonal.data.table.read.fragments import SPACE, Fragment, Span, fold_name, from_arrow
+
+MOST_RARE_KEYS = 1000
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_KEY = re.compile(rf"({_STRING})\s*:|{_STRING}")
+_NOT_A_NUMBER = re.compile(rf"({_STRING})|\bNaN\b")
 
 
 def read(lines: Iterator[str], file: str, wanted: Sequence[str] | None) -> Iterator[Fragment]:
     """Blocks of objects. A key that a block lacks is null there, if another block has it."""
-    held: list[Fragment] = []
+    pending: list[Fragment] = []
     names: dict[str, None] = {}
-    found: dict[str, None] = {}
+    seen_wanted: dict[str, None] = {}
     first, line = 0, 1
 
     def completed() -> Iterator[Fragment]:
-        for fragment in held:
+        for fragment in pending:
             absent = pa.nulls(fragment.span.rows, pa.string())
-            columns = {name: fragment.columns.get(name, absent) for name in found}
+            columns = {name: fragment.columns.get(name, absent) for name in seen_wanted}
             yield replace(fragment, columns=columns, names=list(names))
-        held.clear()
+        pending.clear()
 
     count = 256
     while block := list(islice(lines, count)):
         at = np.flatnonzero([bool(row.strip(SPACE)) for row in block])
         if len(at):
-            table = _objects([block[i] for i in at], file, line + at)
-            held.append(from_arrow(table, wanted, Span(file, first, len(table), line + at)))
-            _refuse_long_integers(held[-1], block)
-            names.update(dict.fromkeys(held[-1].names))
-            found.update(dict.fromkeys(held[-1].columns))
-        if wanted is not None and len(found) == len(set(wanted)):
+            rows = _without_rare_keys([block[i] for i in at], wanted, file)
+            table = _objects(rows, file, line + at)
+            pending.append(from_arrow(table, wanted, Span(file, first, len(table), line + at)))
+            _refuse_long_integers(pending[-1], block)
+            names.update(dict.fromkeys(pending[-1].names))
+            seen_wanted.update(dict.fromkeys(pending[-1].columns))
+        if wanted is not None and len(seen_wanted) == len(set(wanted)):
             yield from completed()
         first, line = first + len(at), line + len(block)
         count = max(1, delimited.FRAGMENT_CHARACTERS * len(block) // sum(map(len, block)))
     yield from completed()
 
 
-def _objects(rows: list[str], file: str, lines: Any) -> Any:
-    data = "".join(rows).encode()
+def _without_rare_keys(rows: list[str], wanted: Sequence[str] | None, file: str) -> list[str]:
+    """The rows with only the wanted keys, if each has keys of its own.
 
-    def parse(schema: Any) -> Any:
+    Arrow would make a column of every key, which takes the square of the rows' size.
+    """
+    sample = [set(_KEY.findall(row)) for row in rows[:: 1 + len(rows) // 256]]
+    usual = max(map(len, sample))
+    if (len(set[str]().union(*sample)) - usual) * len(rows) <= MOST_RARE_KEYS * len(sample):
+        return rows
+    if wanted is not None:
+        names = set(map(fold_name, wanted))
+        with contextlib.suppress(ValueError, AttributeError):  # Arrow names a malformed line.
+            rows = [json.dumps(_pruned(json.loads(row), names)) + "\n" for row in rows]
+    if len(set(_KEY.findall("".join(rows)))) - usual > MOST_RARE_KEYS:
+        raise DataError(
+            f"{file} has over {MOST_RARE_KEYS:,} more keys than any one line holds, which is the "
+            "limit.\nName the columns to read: columns= in read_table, features= elsewhere."
+        )
+    return rows
+
+
+def _pruned(value: dict[str, object], names: set[str], prefix: str = "") -> dict[str, object]:
+    """An object with only the keys that lead to these columns."""
+    kept: dict[str, object] = {}
+    for key, item in value.items():
+        if isinstance(item, dict) and (inner := _pruned(item, names, f"{prefix}{key}.")):
+            kept[key] = inner
+        elif fold_name(prefix + key) in names:
+            kept[key] = item
+    return kept
+
+
+def _objects(rows: list[str], file: str, lines: Array) -> pa.Table:
+    text = "".join(rows)
+    if "NaN" in text:  # Python writes it for a missing value, also among text.
+        text = _NOT_A_NUMBER.sub(lambda match: match[1] or "null", text)
+    data = text.encode()
+
+    def parse(schema: pa.Schema | None) -> pa.Table:
         return pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),

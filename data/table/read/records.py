@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +25,7 @@ class Records:
             the end of the block if the last row leaves a quote open.
     """
 
-    parts: list[tuple[Array, Any]]
+    parts: list[tuple[Array, pa.Table]]
     starts: Array
 
     def cells(self) -> list[list[str]]:
@@ -37,11 +36,14 @@ class Records:
             rows.update(zip(at, ([v.strip(SPACE) for v in row] for row in values), strict=True))
         return [rows[i] for i in range(len(rows))]
 
-    def table(self, width: int) -> Any:
-        """The first `width` columns, and `fields`: their number, less empty ones beyond those."""
+    def table(self, indent: int, width: int) -> pa.Table:
+        """`width` columns after the first `indent`, and `fields`: how many of them each row has.
+
+        A value beyond those columns counts as a field too.
+        """
         tables = []
         for _, table in self.parts:
-            columns = [pc.utf8_trim(column, SPACE) for column in table.columns]
+            columns = [pc.utf8_trim(column, SPACE) for column in table.columns[indent:]]
             fields = np.full(len(table), min(width, len(columns)))
             for count, column in enumerate(columns[width:], width + 1):
                 fields[pc.binary_length(column).to_numpy() > 0] = count
@@ -56,6 +58,8 @@ class Records:
 def parse(lines: Sequence[str], delimiter: str, quotes: bool, width: int) -> Records:
     """The rows of some lines, most of which have `width` fields."""
     text = "".join(lines).removesuffix("\n") + "\n"
+    if quotes and '\\"' in text:
+        text = _with_doubled_quotes(text, delimiter)
     parts = _parts(text, delimiter, quotes, width)
     # Spaces after a delimiter hide an opening quote from Arrow, or are extra delimiters.
     if (quotes and ' "' in text) or (delimiter == " " and len(parts) > 1):
@@ -70,14 +74,28 @@ def parse(lines: Sequence[str], delimiter: str, quotes: bool, width: int) -> Rec
     return Records(parts, np.r_[0, np.cumsum(heights)])
 
 
-def _parts(text: str, delimiter: str, quotes: bool, width: int) -> list[tuple[Array, Any]]:
+def _with_doubled_quotes(text: str, delimiter: str) -> str:
+    """Rewrite each field whose quotes are escaped by backslashes, and which is else malformed."""
+    end = re.escape(delimiter) + r"\n"
+
+    def doubled(field: re.Match[str]) -> str:
+        if re.fullmatch(r'"(?:[^"]|"")*+"', field[0]):
+            return field[0]
+        return re.sub(r'\\(["\\])', lambda pair: '""' if pair[1] == '"' else "\\", field[0])
+
+    # The first form takes a well-formed field whole, so that none is searched from its middle.
+    quoted = rf'"(?:[^"]|"")*+"(?=[{end}])|"(?:[^"\\]|\\.)*+"(?=[{end}])'
+    return re.sub(rf"(?<![^{end}])(?:{quoted})", doubled, text)
+
+
+def _parts(text: str, delimiter: str, quotes: bool, width: int) -> list[tuple[Array, pa.Table]]:
     others: dict[int, dict[int, str]] = defaultdict(dict)
 
-    def set_aside(row: Any) -> str:
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
         others[row.actual_columns][row.number - 1] = row.text + "\n"
         return "skip"
 
-    def read(text: str, width: int) -> Any:
+    def read(text: str, width: int) -> pa.Table:
         data, names = text.encode(), [str(i) for i in range(width)]
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),

@@ -4,24 +4,27 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
 from axonal.core import frames
-from axonal.core.errors import ConfigError, DataError, brief, listing
+from axonal.core.errors import AxonalError, ConfigError, DataError, brief, listing, warn
 from axonal.data.table.read import formats, paths
 from axonal.data.table.read.formats import Wanted
 from axonal.data.table.read.fragments import (
     Fragment,
-    Options,
+    ReadOptions,
     Span,
+    are_alike,
     find,
-    fold,
+    fold_name,
     from_arrow,
     require_columns,
 )
 
+_SKIPPED_TO_OPEN = 20
 _FOR_DATASETS = "Pass the table that this dataset was made from."
 
 
@@ -30,14 +33,14 @@ class Files:
     """Tables in files, read one after the other."""
 
     name: str
-    options: Options
+    options: ReadOptions
     files: list[paths.File]
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def for_later(self) -> Callable[[], "Source"]:
+    def for_later(self) -> Callable[[], "TableSource"]:
         """A function that gives this source again, or raises if it has changed."""
         return partial(self._unless_changed, [file.version for file in self.files])
 
@@ -53,7 +56,7 @@ class Files:
         for file, stem in zip(self.files, paths.stems(self.files), strict=True):
             for fragment in self._read(file, stem, wanted, preview=preview):
                 if wanted is None:
-                    names = names or {fold(name): name for name in fragment.columns}
+                    names = names or {fold_name(name): name for name in fragment.columns}
                     fragment = self._aligned(fragment, names)
                 yield fragment
 
@@ -61,27 +64,27 @@ class Files:
         self, file: paths.File, stem: str, wanted: Wanted, *, preview: bool = False
     ) -> Iterator[Fragment]:
         """A file's fragments, with the columns that its path gives."""
-        given = self.options.file_column
+        file_column = self.options.file_column
         values = file.partitions(outer=wanted is not None)
-        if column := given or (self.options.trained.get("file_column") if wanted else None):
+        if column := file_column or (self.options.trained.get("file_column") if wanted else None):
             values[column] = stem
         keys = list(values)
         constants = {name: values[keys[i]] for name, i in find(wanted, keys, str(file)).items()}
-        own = wanted and [name for name in wanted if name != given]
+        stored = wanted and [name for name in wanted if name != file_column]
         present: set[str] = set()
-        for number, fragment in enumerate(formats.read(file, own, self.options, preview)):
-            present = present or set(map(fold, fragment.names))
-            if wanted is None and given in fragment.columns:
-                raise ConfigError(f"{file} already has a column {given!r}.")
+        for number, fragment in enumerate(formats.read(file, stored, self.options, preview)):
+            present = present or set(map(fold_name, fragment.names))
+            if wanted is None and file_column in fragment.columns:
+                raise ConfigError(f"{file} already has a column {file_column!r}.")
             added = {
                 name: pa.repeat(pa.scalar(value, pa.string()), fragment.span.rows or 1)
                 for name, value in constants.items()
-                if name == given or fold(name) not in present
+                if name == file_column or fold_name(name) not in present
             }
             fragment = replace(
                 fragment,
                 columns=fragment.columns | added,
-                names=[*fragment.names, *(key for key in keys if fold(key) not in present)],
+                names=[*fragment.names, *(key for key in keys if fold_name(key) not in present)],
                 from_path=frozenset(added),
                 reread=partial(self._read, file, stem, preview=True),
             )
@@ -90,15 +93,17 @@ class Files:
 
     def _aligned(self, fragment: Fragment, names: dict[str, str]) -> Fragment:
         """A fragment with its column names spelt as in the first file."""
-        if odd := set(names) ^ set(map(fold, fragment.columns)):
+        if differing := set(names) ^ set(map(fold_name, fragment.columns)):
             raise DataError(
                 f"{fragment.span.file} and {self.files[0]} differ in the columns "
-                f"{listing(sorted(odd))}.\nName the columns to read: columns= in read_table, "
+                f"{listing(sorted(differing))}.\nName the columns to read: columns= in read_table, "
                 "features= elsewhere."
             )
         if len(names) < len(fragment.columns):
             return fragment
-        return replace(fragment, columns={names[fold(n)]: a for n, a in fragment.columns.items()})
+        return replace(
+            fragment, columns={names[fold_name(n)]: a for n, a in fragment.columns.items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -106,11 +111,11 @@ class Frame:
     """A table in memory: Arrow's, or pandas', whose columns are converted when they are read."""
 
     table: Any
-    options: Options
+    options: ReadOptions
     name: str = "the table"
     size: int = 0
 
-    def for_later(self) -> Callable[[], "Source"]:
+    def for_later(self) -> Callable[[], "TableSource"]:
         """A function that gives this source again, even if the user has sorted their frame."""
         table = self.table if isinstance(self.table, pa.Table) else self.table.copy(deep=False)
         return partial(Frame, table, self.options)
@@ -126,18 +131,20 @@ class Frame:
             if frames.has_time_index(table) and table.index.name is None and "index" not in names:
                 names.append("index")
                 series |= {"index": table.index.to_series()} if "index" in (wanted or ()) else {}
-            columns = pa.table({name: _from_pandas(each) for name, each in series.items()})
+            columns = pa.table({name: _from_pandas(column) for name, column in series.items()})
             fragment = replace(from_arrow(columns, list(series), span), names=names)
         yield replace(require_columns(fragment, wanted), reread=self.fragments)
 
 
-Source = Files | Frame
+TableSource = Files | Frame
 
 
-def opened(source: Any, options: Options) -> Source:
+def opened(source: Any, options: ReadOptions) -> TableSource:
     """A user's source, in a form that can be read several times."""
-    if (files := paths.files(source)) is not None:
-        return Files(f"{source!s:.200}", options, files)
+    if found := paths.find(source):
+        files = Files(f"{source!s:.200}", options, found.tables)
+        _check_skipped(files, found)
+        return files
     if options.file_column or options.names:
         raise ConfigError("names= and file_column= apply to files, not to a table in memory.")
     if frames.is_lazy(source):
@@ -168,14 +175,31 @@ def opened(source: Any, options: Options) -> Source:
         ) from None
 
 
-def first_fragment(source: Source, wanted: Sequence[str] | None) -> Fragment:
+def _check_skipped(files: Files, found: paths.Found) -> None:
+    """Refuse to leave a part of the table unread, and name whatever else is."""
+    if not found.skipped:
+        return
+    fix = "Name the files to read, or a glob such as 'days/*.csv' or 'days/**/*'."
+    names = first_fragment(files, None).names
+    for file in islice(found.skipped_tables(), _SKIPPED_TO_OPEN):
+        try:
+            others = first_fragment(replace(files, files=[file]), None).names
+        except AxonalError:
+            continue
+        if are_alike(names, others):
+            raise DataError(f"{file} has the columns of {files.files[0]}, but is not read.\n{fix}")
+    skipped = listing(f"{entry.name!r:.40}" for entry in found.skipped)
+    warn(f"{files.name} also holds what was not read: {skipped}.\n{fix}")
+
+
+def first_fragment(source: TableSource, wanted: Sequence[str] | None) -> Fragment:
     """The start of a source, which tells its column names."""
     for fragment in source.fragments(wanted, preview=True):
         return fragment
     raise no_rows(source)
 
 
-def no_rows(source: Source) -> DataError:
+def no_rows(source: TableSource) -> DataError:
     return DataError(f"{source.name} has no rows. Check the export or the filter that made it.")
 
 
@@ -188,23 +212,22 @@ def _from_column(name: object, column: Any) -> Any:
     return _from_values(column) if isinstance(column, list) else column
 
 
-def _from_pandas(series: Any) -> Any:
+def _from_pandas(series: Any) -> pa.Array:
     if str(series.dtype).startswith("period"):
         series = series.dt.to_timestamp()
     elif str(getattr(series.dtype, "categories", series).dtype).startswith("interval"):
         series = series.astype("category").cat.rename_categories(str)
-    return _from_values(series, lambda: series.isna().to_numpy())
+    return _from_values(series)
 
 
-def _from_values(values: Any, missing: Callable[[], Any] | None = None) -> Any:
+def _from_values(values: Any) -> pa.Array:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Numbers mixed with words: the survey names them.
-        mask = (
-            missing()
-            if missing
-            else [v is None or (isinstance(v, float) and v != v) for v in values]
-        )
+        if frames.is_pandas(values):
+            mask = values.isna().to_numpy()
+        else:
+            mask = [v is None or (isinstance(v, float) and v != v) for v in values]
         return pa.array(list(map(str, values)), mask=mask)
 
 

@@ -1,30 +1,30 @@
-// What each way to convolve provides. All of it runs on the calling thread, for a few images.
+// What each convolution algorithm provides. All of it runs on the calling thread, for a few images.
 #pragma once
 
-#include "../gemm/product.h"
-#include "windows.h"
+#include "../gemm/gemm.h"
+#include "im2col.h"
 
 namespace axonal::INSTRUCTION_SET {
 
-// The convolution, or its transpose, with the kernel made ready for it.
+// The convolution, or its transpose, with the kernel packed for it.
 class ConvAlgorithm {
  public:
   virtual ~ConvAlgorithm() = default;
 
-  // Writes these channels of the destination, which start at a strip.
-  virtual void apply(const float* from, Index images, Range columns, float* to) const = 0;
+  // `src` and `dst` are NHWC. It writes the channels `columns` of `dst`, which are whole panels.
+  virtual void apply(const float* src, Index images, Range columns, float* dst) const = 0;
 };
 
 class KernelGradient {
  public:
   virtual ~KernelGradient() = default;
 
-  // Writes these filters of `sums`, which has the kernel's shape.
-  virtual void apply(const float* x, const float* by_z, Index images, Range filters, float* sums,
+  // `x` and `dz` are NHWC. It writes these filters of `d_kernel` (taps, depth, filters).
+  virtual void apply(const float* x, const float* dz, Index images, Range filters, float* d_kernel,
                      Write write) const = 0;
 };
 
-// So many columns, in a block for each of several tasks.
-inline Split column_blocks(Index columns, Index wanted) { return {columns, wanted, kStrip}; }
+// The columns in blocks of whole panels, one for each task.
+inline Split column_blocks(Index columns, Index wanted) { return {columns, wanted, kNR}; }
 
 }  // namespace axonal::INSTRUCTION_SET

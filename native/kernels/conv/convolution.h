@@ -1,83 +1,85 @@
-// A convolution as the product of its windows with the kernel. A dense layer is its simplest case.
+// A convolution as a GEMM of its im2col with the kernel. A dense layer is its simplest case.
 #pragma once
 
 #include "algorithm.h"
 
 namespace axonal::INSTRUCTION_SET {
 
-class Convolution final : public ConvAlgorithm {
+class GemmConv final : public ConvAlgorithm {
  public:
-  Convolution(const Geometry& g, Direction direction, Index most_images, const float* kernel,
-              const Threads& threads)
+  GemmConv(const Geometry& g, Direction direction, Index max_images, const float* kernel,
+           const Threads& threads)
       : depth_(direction == Direction::kForward ? g.channels : g.filters),
-        windows_(windows_of(g, direction, most_images)) {
-    const Index columns = g.channels + g.filters - depth_, work = 16 * g.weights();
-    for (const Stencil& stencil : windows_.stencils()) {
-      offsets_.push_back(nested(stencil.taps, steps(depth_, 1)));
-      kernels_.emplace_back(offsets_.back().size(), columns);
+        im2col_(make_im2col(g, direction, max_images)) {
+    const Index columns = g.channels + g.filters - depth_;
+    const Index work = 16 * g.weights();
+    for (const Phase& phase : im2col_.phases()) {
+      patch_offsets_.push_back(outer_sum(phase.taps, multiples(depth_, 1)));
+      kernels_.emplace_back(patch_offsets_.back().size(), columns);
     }
-    const Split blocks = column_blocks(columns, threads.size(work));
+    const Split blocks = column_blocks(columns, threads.count_for(work));
     threads.run(blocks.count(), work, [&](Index block) {
       for (std::size_t i = 0; i < kernels_.size(); ++i) {
         Range rows{0, depth_};
-        for (const Index tap : windows_.stencils()[i].weights) {
+        for (const Index tap : im2col_.phases()[i].weights) {
           const float* matrix = kernel + tap * g.channels * g.filters;
           direction == Direction::kForward
-              ? kernels_[i].fill(rows, blocks[block], matrix, g.filters)
-              : kernels_[i].fill_transposed(rows, blocks[block], matrix, g.filters);
+              ? kernels_[i].pack(rows, blocks[block], matrix, g.filters)
+              : kernels_[i].pack_transposed(rows, blocks[block], matrix, g.filters);
           rows.start += depth_;
         }
       }
     });
   }
 
-  void apply(const float* from, Index images, Range columns, float* to) const override {
-    windows_.each_piece(from, images, {0, depth_}, [&](const Piece& piece) {
+  void apply(const float* src, Index images, Range columns, float* dst) const override {
+    im2col_.each_band(src, images, {0, depth_}, [&](const Band& band) {
       for (std::size_t i = 0; i < kernels_.size(); ++i) {
-        const Stencil& stencil = windows_.stencils()[i];
-        multiply({piece.source, stencil.starts.data(), offsets_[i].data()}, piece.pixels(stencil),
-                 kernels_[i].panel().columns(columns),
-                 {to + piece.destination + columns.start, stencil.places.data()});
+        const Phase& phase = im2col_.phases()[i];
+        gemm({band.src, phase.starts.data(), patch_offsets_[i].data()}, band.pixels(phase),
+             kernels_[i].view().columns(columns),
+             {dst + band.dst_offset + columns.start, phase.outputs.data()});
       }
     });
   }
 
  private:
-  Index depth_;
-  Windows windows_;
-  std::vector<Indices> offsets_;
-  std::vector<Packed> kernels_;
+  Index depth_;  // The channels of the source.
+  Im2col im2col_;
+  std::vector<Indices> patch_offsets_;  // For each phase, (taps, depth).
+  std::vector<PackedMatrix> kernels_;   // For each phase, (taps * depth, columns).
 };
 
-// The transposed windows times the output's gradient.
-class ConvolutionGradient final : public KernelGradient {
+// The transposed im2col (taps * channels, pixels) times `dz` (pixels, filters).
+class GemmConvGradient final : public KernelGradient {
  public:
-  ConvolutionGradient(const Geometry& g, Index most_images)
+  GemmConvGradient(const Geometry& g, Index max_images)
       : g_(g),
-        windows_(windows_of(g, Direction::kForward, most_images)),
-        offsets_(nested(windows_.stencils()[0].taps, steps(g.channels, 1))),
-        rows_(steps(g.plane.taps() * g.channels, g.filters)) {}
+        im2col_(make_im2col(g, Direction::kForward, max_images)),
+        patch_offsets_(outer_sum(im2col_.phases()[0].taps, multiples(g.channels, 1))),
+        kernel_rows_(multiples(g.plane.taps() * g.channels, g.filters)) {}
 
-  void apply(const float* x, const float* by_z, Index images, Range filters, float* sums,
+  void apply(const float* x, const float* dz, Index images, Range filters, float* d_kernel,
              Write write) const override {
-    const Stencil& stencil = windows_.stencils()[0];
-    windows_.each_piece(x, images, {0, g_.channels}, [&](const Piece& piece) {
-      const Split runs = Split::at_most(kBlockDepth, piece.pixels(stencil));
-      for (Index i = 0; i < runs.count(); ++i, write = Write::kAdd) {
-        const Range pixels = runs[i];
-        const float* first = by_z + piece.destination + pixels.start * g_.filters + filters.start;
-        const Packed right(pixels.count, filters.count);
-        right.fill({0, pixels.count}, {0, filters.count}, first, g_.filters);
-        multiply({piece.source, offsets_.data(), stencil.starts.data() + pixels.start},
-                 size_of(rows_), right.panel(), {sums + filters.start, rows_.data()}, write);
+    const Phase& phase = im2col_.phases()[0];
+    im2col_.each_band(x, images, {0, g_.channels}, [&](const Band& band) {
+      const Split depth_blocks = Split::at_most(kKC, band.pixels(phase));
+      for (Index i = 0; i < depth_blocks.count(); ++i, write = Write::kAdd) {
+        const Range pixels = depth_blocks[i];
+        const float* first = dz + band.dst_offset + pixels.start * g_.filters + filters.start;
+        const PackedMatrix packed_dz(pixels.count, filters.count);
+        packed_dz.pack({0, pixels.count}, {0, filters.count}, first, g_.filters);
+        gemm({band.src, patch_offsets_.data(), phase.starts.data() + pixels.start},
+             size_of(kernel_rows_), packed_dz.view(),
+             {d_kernel + filters.start, kernel_rows_.data()}, write);
       }
     });
   }
 
  private:
   Geometry g_;
-  Windows windows_;
-  Indices offsets_, rows_;
+  Im2col im2col_;
+  Indices patch_offsets_, kernel_rows_;  // (taps, channels), as offsets in `x` and in `d_kernel`.
 };
 
 }  // namespace axonal::INSTRUCTION_SET

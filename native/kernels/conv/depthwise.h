@@ -5,34 +5,26 @@
 
 namespace axonal::INSTRUCTION_SET {
 
-// Calls `body(first, count)` for tiles of pixels, with `count` as a constant.
-template <typename Body>
-void each_tile(Index pixels, Body body) {
-  Index first = 0;
-  for (; first + 8 <= pixels; first += 8) body(first, std::integral_constant<int, 8>{});
-  for (; first < pixels; ++first) body(first, std::integral_constant<int, 1>{});
-}
-
 class Depthwise final : public ConvAlgorithm {
  public:
-  Depthwise(const Geometry& g, Direction direction, Index most_images, const float* kernel)
-      : channels_(g.channels), kernel_(kernel), windows_(windows_of(g, direction, most_images)) {}
+  Depthwise(const Geometry& g, Direction direction, Index max_images, const float* kernel)
+      : channels_(g.channels), kernel_(kernel), im2col_(make_im2col(g, direction, max_images)) {}
 
-  void apply(const float* from, Index images, Range columns, float* to) const override {
-    windows_.each_piece(from, images, columns, [&](const Piece& piece) {
-      for (const Stencil& stencil : windows_.stencils()) {
-        each_tile(piece.pixels(stencil), [&](Index first, auto count) {
+  void apply(const float* src, Index images, Range columns, float* dst) const override {
+    im2col_.each_band(src, images, columns, [&](const Band& band) {
+      for (const Phase& phase : im2col_.phases()) {
+        each_tile<8>({0, band.pixels(phase)}, [&](Index first, auto count) {
           each_vector(columns.start, columns.end(), [&](Index j, auto lanes) {
-            Vector sums[count()] = {};
-            for (std::size_t t = 0; t < stencil.taps.size(); ++t) {
-              const Vector weight = load(kernel_ + stencil.weights[t] * channels_ + j, lanes);
-              const Index tap = stencil.taps[t] + j;
+            Vector acc[count()] = {};
+            for (std::size_t t = 0; t < phase.taps.size(); ++t) {
+              const Vector weight = load(kernel_ + phase.weights[t] * channels_ + j, lanes);
+              const Index tap = phase.taps[t] + j;
               for (int i = 0; i < count; ++i) {
-                sums[i] += weight * load(piece.source + (stencil.starts[first + i] + tap), lanes);
+                acc[i] += weight * load(band.src + (phase.starts[first + i] + tap), lanes);
               }
             }
             for (int i = 0; i < count; ++i) {
-              store(to + piece.destination + stencil.places[first + i] + j, sums[i], lanes);
+              store(dst + band.dst_offset + phase.outputs[first + i] + j, acc[i], lanes);
             }
           });
         });
@@ -42,36 +34,36 @@ class Depthwise final : public ConvAlgorithm {
 
  private:
   Index channels_;
-  const float* kernel_;
-  Windows windows_;
+  const float* kernel_;  // (taps, channels)
+  Im2col im2col_;
 };
 
 class DepthwiseGradient final : public KernelGradient {
  public:
-  DepthwiseGradient(const Geometry& g, Index most_images)
-      : g_(g), windows_(windows_of(g, Direction::kForward, most_images)) {}
+  DepthwiseGradient(const Geometry& g, Index max_images)
+      : g_(g), im2col_(make_im2col(g, Direction::kForward, max_images)) {}
 
-  void apply(const float* x, const float* by_z, Index images, Range filters, float* sums,
+  void apply(const float* x, const float* dz, Index images, Range filters, float* d_kernel,
              Write write) const override {
-    const Stencil& stencil = windows_.stencils()[0];
+    const Phase& phase = im2col_.phases()[0];
     const Index taps = g_.plane.taps(), channels = g_.channels;
     for (Index t = 0; write == Write::kReplace && t < taps; ++t) {
-      clear(sums + t * channels + filters.start, filters.count);
+      clear(d_kernel + t * channels + filters.start, filters.count);
     }
-    windows_.each_piece(x, images, filters, [&](const Piece& piece) {
-      each_tile(piece.pixels(stencil), [&](Index first, auto count) {
+    im2col_.each_band(x, images, filters, [&](const Band& band) {
+      each_tile<8>({0, band.pixels(phase)}, [&](Index first, auto count) {
         each_vector(filters.start, filters.end(), [&](Index j, auto lanes) {
           Vector grads[count()];
           for (int i = 0; i < count; ++i) {
-            grads[i] = load(by_z + piece.destination + (first + i) * channels + j, lanes);
+            grads[i] = load(dz + band.dst_offset + (first + i) * channels + j, lanes);
           }
           for (Index t = 0; t < taps; ++t) {
-            const Index tap = stencil.taps[t] + j;
+            const Index tap = phase.taps[t] + j;
             Vector sum{};
             for (int i = 0; i < count; ++i) {
-              sum += grads[i] * load(piece.source + (stencil.starts[first + i] + tap), lanes);
+              sum += grads[i] * load(band.src + (phase.starts[first + i] + tap), lanes);
             }
-            add_to(sums + t * channels + j, sum, lanes);
+            add_to(d_kernel + t * channels + j, sum, lanes);
           }
         });
       });
@@ -80,7 +72,7 @@ class DepthwiseGradient final : public KernelGradient {
 
  private:
   Geometry g_;
-  Windows windows_;
+  Im2col im2col_;
 };
 
 }  // namespace axonal::INSTRUCTION_SET

@@ -11,9 +11,9 @@
 
 namespace axonal::INSTRUCTION_SET {
 
-// Some channels of one run of images.
+// Some channels of one chunk of images. Channels are the columns of the GEMM's result.
 struct Block {
-  Index number;
+  Index chunk;
   Range images, columns;
 };
 
@@ -31,13 +31,13 @@ class Epilogue {
         pool(read_pool(call, g)),
         filters(g.filters),
         pixels(g.plane.outputs()),
-        last(pool ? pool->plane : g.plane),
+        y_plane(pool ? pool->plane : g.plane),
         scale(call.optional_input("scale", {filters})),
         residual(call.optional_input("residual",
                                      {g.images, g.plane.y.outputs, g.plane.x.outputs, filters})),
         shift_(call.optional_input("shift", {filters})),
         gain_(scale),
-        epsilon_(normalises ? call.real("epsilon") : 0) {}
+        epsilon_(normalises ? call.float_option("epsilon") : 0) {}
 
   // The mean's remainder is too small to change `centre`, so it goes into the shift.
   void normalise_by(const float* mean, const float* mean_remainder, const float* variance) {
@@ -66,21 +66,21 @@ class Epilogue {
   }
   template <typename T>
   T* after_pool(T* array, const Block& block) const {
-    return array != nullptr ? array + block.images.start * last.outputs() * filters : nullptr;
+    return array != nullptr ? array + block.images.start * y_plane.outputs() * filters : nullptr;
   }
 
-  // All but the pool. `to` may be `z`.
-  void activate(const Block& block, const float* z, float* to) const {
-    const float* added = before_pool(residual, block);
-    if (z == to && !added && !shift_ && !gain_ && activation == Activation::kNone) return;
+  // All but the pool. `z` and `dst` are the block's (pixels, filters), and may be the same.
+  void activate(const Block& block, const float* z, float* dst) const {
+    const float* block_residual = before_pool(residual, block);
+    if (z == dst && !block_residual && !shift_ && !gain_ && activation == Activation::kNone) return;
     const Range all{0, block.images.count * pixels};
-    with_activation(activation, [&, stride = filters](auto function) {
-      each_patch(all, block.columns, [&](Range some, Index j, auto lanes) {
+    with_activation(activation, [&, stride = filters](auto act) {
+      each_pixel_tile(all, block.columns, [&](Range tile, Index j, auto lanes) {
         const auto [centre, gain, shift] = affine(j, lanes);
-        for (Index at = some.start * stride + j; at < some.end() * stride; at += stride) {
+        for (Index at = tile.start * stride + j; at < tile.end() * stride; at += stride) {
           Vector value = (load(z + at, lanes) - centre) * gain + shift;
-          if (added != nullptr) value += load(added + at, lanes);
-          store(to + at, function.forward(value), lanes);
+          if (block_residual != nullptr) value += load(block_residual + at, lanes);
+          store(dst + at, act.forward(value), lanes);
         }
       });
     });
@@ -88,26 +88,26 @@ class Epilogue {
 
   const Activation activation;
   const bool normalises;
-  const std::optional<Pool> pool;
+  const std::optional<MaxPool> pool;
   const Index filters, pixels;
-  const Plane last;  // Its outputs are those of `y`.
-  const float* const scale;
-  const float* const residual;
-  std::vector<float> inverse_deviations;
+  const Plane y_plane;                    // Its outputs are those of `y`.
+  const float* const scale;               // (filters), or null.
+  const float* const residual;            // (images, pixels, filters), or null.
+  std::vector<float> inverse_deviations;  // (filters), with batch norm.
 
  private:
-  static std::optional<Pool> read_pool(const Call& call, const Geometry& g) {
+  static std::optional<MaxPool> read_pool(const Call& call, const Geometry& g) {
     if (!call.has("pool")) return std::nullopt;
     const Plane plane = Plane::read(call, "pool");
     require(plane.inputs() == g.plane.outputs(), "the pool does not fit the convolution");
-    return Pool(plane, g.filters);
+    return MaxPool(plane, g.filters);
   }
 
-  const float* shift_;
+  const float* shift_;  // This and the next two are (filters), or null.
   const float* centre_ = nullptr;
   const float* gain_;
   float epsilon_;
-  std::vector<float> gains_, shifts_;
+  std::vector<float> gains_, shifts_;  // What `gain_` and `shift_` point to, with batch norm.
 };
 
 }  // namespace axonal::INSTRUCTION_SET

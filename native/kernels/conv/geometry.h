@@ -5,13 +5,13 @@
 
 namespace axonal::INSTRUCTION_SET {
 
-// Output `o` reads input `o * stride + t * dilation - before` through tap `t`.
+// Output `o` reads input `o * stride + t * dilation - pad` through tap `t`.
 struct Axis {
-  Index size, window, stride, dilation, before, outputs;
+  Index size, window, stride, dilation, pad, outputs;  // `pad` is the padding before the input.
 };
 
 struct Plane {
-  Axis y, x;
+  Axis y, x;  // Height and width.
 
   static Plane read(const Call& call, std::string_view option) {
     const Indices n = call.options(option, 12);
@@ -31,14 +31,14 @@ struct Plane {
 // A dense layer is a convolution over images of one pixel.
 struct Geometry {
   Plane plane;
-  Index images, channels, filters;
+  Index images, channels, filters;  // `channels` of the input, and `filters` of the output.
   bool depthwise;
 
   explicit Geometry(const Call& call)
       : plane(Plane::read(call, "windows")),
-        images(divide_up(call.rows("x"), plane.inputs())),
-        channels(call.size("x", -1)),
-        filters(call.size("kernel", -1)),
+        images(ceil_div(call.rows("x"), plane.inputs())),
+        channels(call.dim("x", -1)),
+        filters(call.dim("kernel", -1)),
         depthwise(call.flag("depthwise")) {
     require(!depthwise || channels == filters, "a depthwise kernel needs a filter per channel");
   }

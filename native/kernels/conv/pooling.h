@@ -1,4 +1,4 @@
-// Max pooling of a few images. Among ties, the first is chosen.
+// Max pooling of a few NHWC images. Among ties, the first is chosen.
 #pragma once
 
 #include "../vectors.h"
@@ -6,44 +6,44 @@
 
 namespace axonal::INSTRUCTION_SET {
 
-class Pool {
+class MaxPool {
  public:
-  Pool(Plane plane, Index channels) : plane(plane), channels_(channels) {
+  MaxPool(Plane plane, Index channels) : plane(plane), channels_(channels) {
     require(plane.taps() <= 256, "a pool's window is too large for a byte");
   }
 
-  // `choices`, unless it is null, gets the tap that held each maximum.
-  void forward(const float* from, Index images, Range columns, float* to,
-               std::uint8_t* choices) const {
+  // `argmax`, unless it is null, has the shape of `dst` and gets the tap that held each maximum.
+  void forward(const float* src, Index images, Range columns, float* dst,
+               std::uint8_t* argmax) const {
     each_window(images, [&](Index out, const Tap* taps, const Tap* end) {
       each_vector(columns.start, columns.end(), [&](Index j, auto lanes) {
         Vector best = splat(-kInfinity);
-        Integers choice = Integers{} + (taps < end ? taps->number : 0);
+        IntVector best_tap = IntVector{} + (taps < end ? taps->index : 0);
         for (const Tap* tap = taps; tap < end; ++tap) {
-          const Vector value = load(from + tap->at + j, lanes);
-          choice = value > best ? Integers{} + tap->number : choice;
-          best = value == value ? larger(value, best) : value;  // NOLINT: a test for NaN.
+          const Vector value = load(src + tap->at + j, lanes);
+          best_tap = value > best ? IntVector{} + tap->index : best_tap;
+          best = value == value ? max(value, best) : value;  // NOLINT: a test for NaN.
         }
-        store(to + out + j, best, lanes);
-        if (choices != nullptr) store_bytes(choices + out + j, choice, lanes);
+        store(dst + out + j, best, lanes);
+        if (argmax != nullptr) store_bytes(argmax + out + j, best_tap, lanes);
       });
     });
   }
 
-  void backward(const float* by_output, const std::uint8_t* choices, Index images, Range columns,
-                float* to) const {
-    const bool tiled = tiles(plane.y) && tiles(plane.x);  // Then each input is written once.
-    for (Index at = 0; !tiled && at < images * plane.inputs() * channels_; at += channels_) {
+  void backward(const float* dy, const std::uint8_t* argmax, Index images, Range columns,
+                float* dst) const {
+    const bool once = covers_once(plane.y) && covers_once(plane.x);  // Then no input needs zeroing.
+    for (Index at = 0; !once && at < images * plane.inputs() * channels_; at += channels_) {
       each_vector(columns.start, columns.end(),
-                  [&](Index j, auto lanes) { store(to + at + j, Vector{}, lanes); });
+                  [&](Index j, auto lanes) { store(dst + at + j, Vector{}, lanes); });
     }
     each_window(images, [&](Index out, const Tap* taps, const Tap* end) {
       each_vector(columns.start, columns.end(), [&](Index j, auto lanes) {
-        const Vector grad = load(by_output + out + j, lanes);
-        const Integers choice = load_bytes(choices + out + j, lanes);
+        const Vector grad = load(dy + out + j, lanes);
+        const IntVector best_tap = load_bytes(argmax + out + j, lanes);
         for (const Tap* tap = taps; tap < end; ++tap) {
-          const Vector share = choice == tap->number ? grad : Vector{};
-          tiled ? store(to + tap->at + j, share, lanes) : add_to(to + tap->at + j, share, lanes);
+          const Vector share = best_tap == tap->index ? grad : Vector{};
+          once ? store(dst + tap->at + j, share, lanes) : add_to(dst + tap->at + j, share, lanes);
         }
       });
     });
@@ -53,28 +53,28 @@ class Pool {
 
  private:
   struct Tap {
-    Index at;
-    std::int32_t number;
+    Index at;            // Its offset in the input.
+    std::int32_t index;  // Its place in the window, row-major.
   };
 
-  static bool tiles(const Axis& axis) {
-    return axis.window == axis.stride && axis.before == 0 &&
-           axis.outputs * axis.window == axis.size;
+  static bool covers_once(const Axis& axis) {
+    return axis.window == axis.stride && axis.pad == 0 && axis.outputs * axis.window == axis.size;
   }
 
   // Calls `body(offset of the output, taps, end of taps)` with the taps that lie inside the image.
   template <typename Body>
   void each_window(Index images, Body body) const {
     const Axis y = plane.y, x = plane.x;
+    assert(y.dilation == 1 && x.dilation == 1);
     std::array<Tap, 256> taps;
     for (Index image = 0, out = 0; image < images; ++image) {
-      for (Index top = -y.before; top < y.outputs * y.stride - y.before; top += y.stride) {
-        for (Index left = -x.before; left < x.outputs * x.stride - x.before; left += x.stride) {
+      for (Index top = -y.pad; top < y.outputs * y.stride - y.pad; top += y.stride) {
+        for (Index left = -x.pad; left < x.outputs * x.stride - x.pad; left += x.stride) {
           Tap* end = taps.data();
           for (Index i = std::max<Index>(0, -top); i < std::min(y.window, y.size - top); ++i) {
-            const Index line = (image * y.size + top + i) * x.size + left;
+            const Index row = (image * y.size + top + i) * x.size + left;
             for (Index j = std::max<Index>(0, -left); j < std::min(x.window, x.size - left); ++j) {
-              *end++ = {(line + j) * channels_, static_cast<std::int32_t>(i * x.window + j)};
+              *end++ = {(row + j) * channels_, static_cast<std::int32_t>(i * x.window + j)};
             }
           }
           body(out, taps.data(), end);

@@ -1,5 +1,6 @@
 // Winograd's F(2 x 2, 3 x 3): a tile of 2 by 2 outputs from 16 products in place of 36.
-//
+// In the letters of Lavin and Gray (2015), M = V U for each of the 16, where V (tiles, channels) is
+// the transformed input and U (channels, filters) is the transformed kernel.
 // Larger tiles would save more, but they round worse, and spread a NaN beyond its windows.
 #pragma once
 
@@ -7,112 +8,107 @@
 
 namespace axonal::INSTRUCTION_SET {
 
-inline bool winograd_covers(const Geometry& g) {
-  const auto fits = [](const Axis& axis) {
-    return axis.window == 3 && axis.stride == 1 && axis.dilation == 1 && axis.outputs > 1;
-  };
-  return fits(g.plane.y) && fits(g.plane.x) && !g.depthwise;
-}
-
 class Winograd final : public ConvAlgorithm {
  public:
-  Winograd(const Geometry& g, Direction direction, Index most_images, const float* kernel,
+  Winograd(const Geometry& g, Direction direction, Index max_images, const float* kernel,
            const Threads& threads)
-      : tiles_(g, direction, most_images),
-        rows_(steps(tiles_.run_length(), tiles_.channels)),
-        depth_(steps(tiles_.channels, 1)) {
-    const Index depth = tiles_.channels, work = 64 * g.weights();
-    for (int p = 0; p < 16; ++p) kernels_.emplace_back(depth, tiles_.filters);
-    const Split blocks = column_blocks(tiles_.filters, threads.size(work));
+      : tiles_(g, direction, max_images),
+        v_rows_(multiples(tiles_.block_tiles(), tiles_.channels)),
+        depth_(multiples(tiles_.channels, 1)) {
+    const Index depth = tiles_.channels;
+    const Index work = 64 * g.weights();
+    for (int p = 0; p < 16; ++p) u_.emplace_back(depth, tiles_.filters);
+    const Split blocks = column_blocks(tiles_.filters, threads.count_for(work));
     threads.run(blocks.count(), work, [&](Index block) {
-      // The taps are packed into the first nine matrices, and transformed in place, strip by strip.
+      // The taps are packed into the first nine matrices, and transformed in place, panel by panel.
       const Range columns = blocks[block];
-      for (Index j = columns.start; j < columns.end(); j += kStrip) {
-        const Range strip{j, std::min(kStrip, columns.end() - j)};
-        float* places[16];
-        for (int p = 0; p < 16; ++p) places[p] = kernels_[p].at(0, j);
+      for (Index j = columns.start; j < columns.end(); j += kNR) {
+        const Range panel{j, std::min(kNR, columns.end() - j)};
+        float* matrices[16];
+        for (int p = 0; p < 16; ++p) matrices[p] = u_[p].at(0, j);
         for (int tap = 0; tap < 9; ++tap) {
           const float* matrix = kernel + tap * g.channels * g.filters;
           direction == Direction::kForward
-              ? kernels_[tap].fill({0, depth}, strip, matrix, g.filters)
-              : kernels_[8 - tap].fill_transposed({0, depth}, strip, matrix, g.filters);
+              ? u_[tap].pack({0, depth}, panel, matrix, g.filters)
+              : u_[8 - tap].pack_transposed({0, depth}, panel, matrix, g.filters);
         }
-        for (Index at = 0; at < depth * round_up(strip.count, kLanes); at += kLanes) {
-          transform_kernel(places, at);
+        for (Index at = 0; at < depth * round_up(panel.count, kLanes); at += kLanes) {
+          transform_kernel(matrices, at);
         }
       }
     });
   }
 
-  void apply(const float* from, Index images, Range columns, float* to) const override {
-    const Index most = tiles_.run_length(), apart = Tiles::spacing(most, columns.count);
-    const Scratch products(16 * apart);
-    const Indices places = steps(most, columns.count);
-    tiles_.each_run(from, images, most, [&](const float* left, const auto* corners, Index count) {
+  void apply(const float* src, Index images, Range columns, float* dst) const override {
+    const Index tiles = tiles_.block_tiles();
+    const Index stride = matrix_stride(tiles, columns.count);
+    const Scratch m(16 * stride);  // (16, tiles, columns)
+    const Indices m_rows = multiples(tiles, columns.count);
+    tiles_.each_block(src, images, tiles, [&](const float* v, const auto* corners, Index count) {
       for (int p = 0; p < 16; ++p) {
-        multiply({left + p * Tiles::spacing(most, tiles_.channels), rows_.data(), depth_.data()},
-                 count, kernels_[p].panel().columns(columns),
-                 {products.data() + p * apart, places.data()});
+        gemm({v + p * matrix_stride(tiles, tiles_.channels), v_rows_.data(), depth_.data()}, count,
+             u_[p].view().columns(columns), {m.data() + p * stride, m_rows.data()});
       }
       for (Index i = 0; i < count; ++i) {
         each_vector(0, columns.count, [&](Index j, auto lanes) {
-          transform_output(products.data() + places[i] + j, apart, to + columns.start + j,
-                           corners[i], lanes);
+          transform_output(m.data() + m_rows[i] + j, stride, dst + columns.start + j, corners[i],
+                           lanes);
         });
       }
     });
   }
 
  private:
-  Tiles tiles_;
-  Indices rows_, depth_;
-  std::vector<Packed> kernels_;
+  WinogradTiles tiles_;
+  Indices v_rows_, depth_;       // The offsets of the tiles and of the channels in V.
+  std::vector<PackedMatrix> u_;  // 16 of (channels, filters)
 };
 
-// The same steps in reverse: 16 products summed over the tiles, then the kernel's transform.
+// The same steps in reverse: 16 GEMMs dU = V.T dM, and then the kernel's transform.
 class WinogradGradient final : public KernelGradient {
  public:
-  WinogradGradient(const Geometry& g, Index most_images)
-      : tiles_(g, Direction::kForward, most_images),
-        channels_(steps(g.channels, 1)),
-        depth_(steps(kRun, g.channels)) {}
+  WinogradGradient(const Geometry& g, Index max_images)
+      : tiles_(g, Direction::kForward, max_images),
+        v_columns_(multiples(g.channels, 1)),
+        depth_(multiples(kTileBlock, g.channels)) {}
 
-  void apply(const float* x, const float* by_z, Index images, Range filters, float* sums,
+  void apply(const float* x, const float* dz, Index images, Range filters, float* d_kernel,
              Write write) const override {
-    const Index channels = tiles_.channels, apart = Tiles::spacing(channels, filters.count);
-    const Index width = round_up(filters.count, kLanes), grads_apart = Tiles::spacing(kRun, width);
-    const Scratch products(16 * apart), grads(16 * grads_apart);
-    const Indices places = steps(channels, filters.count);
-    Write adding = Write::kReplace;
-    tiles_.each_run(x, images, kRun, [&](const float* left, const auto* corners, Index count) {
-      const Panel layout(grads.data(), count, filters.count);
+    const Index channels = tiles_.channels;
+    const Index stride = matrix_stride(channels, filters.count);
+    const Index dm_stride = matrix_stride(kTileBlock, round_up(filters.count, kLanes));
+    const Scratch du(16 * stride), dm(16 * dm_stride);  // Each `dm` is packed.
+    const Indices du_rows = multiples(channels, filters.count);
+    Write du_write = Write::kReplace;
+    tiles_.each_block(x, images, kTileBlock, [&](const float* v, const auto* corners, Index count) {
+      const PackedView layout(dm.data(), count, filters.count);
       for (Index i = 0; i < count; ++i) {
         each_vector(0, filters.count, [&](Index j, auto lanes) {
-          transform_output_gradient(by_z + filters.start + j, corners[i], lanes,
-                                    grads.data() + layout.offset(i, j), grads_apart);
+          transform_output_gradient(dz + filters.start + j, corners[i], lanes,
+                                    dm.data() + layout.offset(i, j), dm_stride);
         });
       }
       for (int p = 0; p < 16; ++p) {
-        multiply({left + p * Tiles::spacing(kRun, channels), channels_.data(), depth_.data()},
-                 channels, Panel(grads.data() + p * grads_apart, count, filters.count),
-                 {products.data() + p * apart, places.data()}, adding);
+        gemm({v + p * matrix_stride(kTileBlock, channels), v_columns_.data(), depth_.data()},
+             channels, PackedView(dm.data() + p * dm_stride, count, filters.count),
+             {du.data() + p * stride, du_rows.data()}, du_write);
       }
-      adding = Write::kAdd;
+      du_write = Write::kAdd;
     });
     for (Index c = 0; c < channels; ++c) {
       each_vector(0, filters.count, [&](Index j, auto lanes) {
-        transform_kernel_gradient(products.data() + places[c] + j, apart,
-                                  sums + c * tiles_.filters + filters.start + j,
+        transform_kernel_gradient(du.data() + du_rows[c] + j, stride,
+                                  d_kernel + c * tiles_.filters + filters.start + j,
                                   channels * tiles_.filters, lanes, write);
       });
     }
   }
 
  private:
-  static constexpr Index kRun = 12 * kTileRows;
+  static constexpr Index kTileBlock = 12 * kMR;
 
-  Tiles tiles_;
-  Indices channels_, depth_;
+  WinogradTiles tiles_;
+  Indices v_columns_, depth_;  // The offsets of the channels and of the tiles in V.
 };
 
 }  // namespace axonal::INSTRUCTION_SET

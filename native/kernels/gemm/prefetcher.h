@@ -1,4 +1,4 @@
-// Fetching what a task will need next into the cache, while its products keep the core busy.
+// Fetching what a task will need next into the cache, while its GEMMs keep the core busy.
 #pragma once
 
 #include "../vectors.h"
@@ -7,13 +7,12 @@ namespace axonal::INSTRUCTION_SET {
 
 class Prefetcher {
  public:
-  // So many floats. With no start, it stands for nothing.
+  // `count` floats, or nothing if `start` is null.
   struct Span {
     const float* start;
     Index count;
   };
 
-  // The calling thread's.
   static Prefetcher& for_this_thread() {
     static thread_local Prefetcher prefetcher;
     return prefetcher;
@@ -22,7 +21,7 @@ class Prefetcher {
   // Queues ranges to prefetch during the next GEMM, in place of any earlier ones. A range is
   // skipped if it would not fit in the cache beside the present work.
   void schedule(std::initializer_list<Span> spans) {
-    Index room = kMostValues;
+    Index room = kMaxFloats;
     next_ = end_ = 0;
     for (const Span& span : spans) {
       if (span.start == nullptr || span.count > room || end_ == spans_.size()) continue;
@@ -31,9 +30,9 @@ class Prefetcher {
     }
   }
 
-  // The next floats to fetch, or `idle` if all are fetched. They are never read.
-  const float* take(Index count, const float* idle) {
-    if (next_ == end_) return idle;
+  // The next floats to fetch, or `fallback` if all are fetched. They are never read.
+  const float* take(Index count, const float* fallback) {
+    if (next_ == end_) return fallback;
     Span& span = spans_[next_];
     const float* start = span.start;
     span.count > count ? void(span = {start + count, span.count - count}) : void(++next_);
@@ -41,7 +40,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr Index kMostValues = 80 << 10;
+  static constexpr Index kMaxFloats = 80 << 10;
 
   std::array<Span, 6> spans_{};
   std::size_t next_ = 0, end_ = 0;

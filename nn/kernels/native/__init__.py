@@ -1,11 +1,11 @@
-"""The kernels that are written in C++, for float32 on a CPU. Their source is in `native/`."""
+"""The kernels that are written in C++, for a CPU. Their source is in `native/`."""
 
-from axonal.nn.kernels.native import attention, few_rows, fused_layers, layer_norm, recurrence
+from axonal.nn.kernels.native import attention, fused_layers, layer_norm, recurrence, stored_product
 
 KERNELS = [
     fused_layers.CONVOLUTION,
     fused_layers.DENSE,
-    few_rows.KERNEL,
+    stored_product.KERNEL,
     attention.KERNEL,
     layer_norm.KERNEL,
     recurrence.KERNEL,

@@ -12,19 +12,19 @@ from axonal.nn.kernels.native.operation import Named, Operation
 
 
 @dataclasses.dataclass(frozen=True)
-class _CrossEntropy(Operation):
+class _CrossEntropyOperation(Operation):
     """Takes `logits` and their `labels`, and gives each label's `loss`."""
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         outputs = dict.fromkeys(("loss", "peak", "sum"), given["labels"].shape)
-        found = library.call("cross_entropy", given, outputs, 4 * given["logits"].size)
-        return {"loss": found.pop("loss")}, found
+        results = library.call("cross_entropy", given, outputs, 4 * given["logits"].size)
+        return {"loss": results.pop("loss")}, results
 
     def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
         inputs, logits = given | saved | {"by_loss": grads["loss"]}, given["logits"]
         outputs = {"by_logits": logits.shape}
-        found = library.call("cross_entropy_backward", inputs, outputs, 3 * logits.size)
-        return {"logits": found["by_logits"]}
+        results = library.call("cross_entropy_backward", inputs, outputs, 3 * logits.size)
+        return {"logits": results["by_logits"]}
 
     def plain(self, given: Named) -> Named:
         logs = jax.nn.log_softmax(given["logits"])
@@ -33,4 +33,4 @@ class _CrossEntropy(Operation):
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """`-log_softmax(logits)[label]`, for float32 logits `(..., classes)` and labels `(...)`."""
-    return _CrossEntropy()(logits=logits, labels=labels.astype(jnp.int32))["loss"]
+    return _CrossEntropyOperation()(logits=logits, labels=labels.astype(jnp.int32))["loss"]

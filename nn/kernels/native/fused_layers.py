@@ -9,9 +9,10 @@ from jax import Array
 
 from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
 from axonal.nn.kernels.native import library
-from axonal.nn.kernels.native.linear import POINT, Linear, Windows
-from axonal.nn.kernels.native.operation import in_float32
-from axonal.nn.kernels.patterns import Kinds, Run
+from axonal.nn.kernels.native.linear import POINT, Linear, SlidingWindows
+from axonal.nn.kernels.native.operation import has_native_dtype
+from axonal.nn.kernels.native.stored_product import beats_fusing
+from axonal.nn.kernels.patterns import Kinds, OptionalChain
 from axonal.nn.kernels.xla import dense
 from axonal.nn.layers.activations import GELU, ReLU, ReLU6, SiLU
 from axonal.nn.layers.arithmetic import Add
@@ -73,12 +74,14 @@ def _is_pointwise(geometry: Geometry) -> bool:
     return max(steps) == 1 and not any(map(sum, geometry.padding))
 
 
-def _beats_xla(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
-    """Each call has a fixed cost and packs the weights. XLA also wins at large products."""
-    training = first.scope.training
+def _pays_off(first: _First, kernel: Array, pixels: int, normalises: bool) -> bool:
+    """Each call has a fixed cost and packs the weights. Other kernels win at large products."""
+    training, layer = first.scope.training, first.layer
+    if isinstance(layer, Dense) and beats_fusing(Site(layer, first.scope, first.inputs)):
+        return False
     if not training and kernel.size == math.prod(kernel.shape[-2:]) < _FEWEST_WEIGHTS:
         return False  # Its vectors would be nearly empty.
-    if pixels > 1 and (not isinstance(first.layer, Dense) or (normalises and training)):
+    if pixels > 1 and (not isinstance(layer, Dense) or (normalises and training)):
         return True
     if not training:
         return kernel.size <= min(pixels * _WEIGHTS_PER_ROW, _MOST_WEIGHTS)
@@ -88,12 +91,12 @@ def _beats_xla(first: _First, kernel: Array, pixels: int, normalises: bool) -> b
 
 def _accepts(first: _First, *others: Site[Any]) -> bool:
     """One or two axes of positions, and no groups but one for each channel and filter."""
-    if not in_float32(first, *others) or first.inputs[0].ndim < 2:
+    if not has_native_dtype(first, *others) or first.inputs[0].ndim < 2:
         return False
     (x,), geometry, (norm, add, _, pool) = first.inputs, _geometry(first), _Followers.of(others)
     kernel, _ = _weights(first)
     shape = _after(geometry, x.shape, kernel.shape[-1])
-    if not _beats_xla(first, kernel, math.prod(shape[:-1]), bool(norm)):
+    if not _pays_off(first, kernel, math.prod(shape[:-1]), bool(norm)):
         return False
     if add and [other.shape for other in add.inputs] != [shape]:
         return False
@@ -108,7 +111,9 @@ def _accepts(first: _First, *others: Site[Any]) -> bool:
     return geometry.groups == 1 or geometry.groups == x.shape[-1] == shape[-1]
 
 
-def _read_by(pool: Windows, windows: Windows) -> tuple[Windows, Windows]:
+def _read_by(
+    pool: SlidingWindows, windows: SlidingWindows
+) -> tuple[SlidingWindows, SlidingWindows]:
     """Both, without the last lines of the convolution if the pool never reads them."""
     axes = zip(pool.outputs, *pool.geometry[:2], pool.geometry.padding, pool.sizes, strict=True)
     ends = tuple(min(size, (n - 1) * step + span - pads[0]) for n, span, step, pads, size in axes)
@@ -134,26 +139,28 @@ def _run(first: _First, *others: Site[Any]) -> Array:
         else:
             scale, shift = norm.layer.folded(norm.scope, scale, shift, bias)
     windows = (
-        POINT if _is_pointwise(geometry) and not pool else Windows.all(geometry, x.shape[1:-1])
+        POINT
+        if _is_pointwise(geometry) and not pool
+        else SlidingWindows.all(geometry, x.shape[1:-1])
     )
     if pool:
-        pooled = Windows.all(pool.layer.geometry(shape), shape[1:-1])
+        pooled = SlidingWindows.all(pool.layer.geometry(shape), shape[1:-1])
         if not (add or epsilon):
             pooled, windows = _read_by(pooled, windows)
     operation = Linear(windows, followers.activation_name, epsilon, pooled)
     residual = add.inputs[0] if add else None
-    found = operation(
+    results = operation(
         first.scope.training, x=x, kernel=kernel, scale=scale, shift=shift, residual=residual
     )
     if norm and epsilon:
-        count = jnp.asarray(math.prod(shape[:-1]), x.dtype)
-        mean = found["mean"] if bias is None else found["mean"] + bias
-        norm.layer.track(norm.scope, count, *jax.lax.stop_gradient((mean, found["variance"])))
-    return found["y"]
+        count = jnp.asarray(math.prod(shape[:-1]), jnp.float32)
+        mean = results["mean"] if bias is None else results["mean"] + bias
+        norm.layer.track(norm.scope, count, *jax.lax.stop_gradient((mean, results["variance"])))
+    return results["y"].astype((first, *others)[-1].scope.dtype)
 
 
 def _kernel(name: str, first: Kinds) -> Kernel:
-    pattern = Run(first, *_FOLLOWERS)
+    pattern = OptionalChain(first, *_FOLLOWERS)
     return Kernel(name, pattern, _run, _accepts, by_device=True, present=library.available)
 
 

@@ -20,10 +20,10 @@ _Option = int | float | tuple[int, ...]
 
 @functools.cache
 def _load() -> ctypes.CDLL:
-    found = util.find_spec(f"{__package__}._routines")
-    if found is None or found.origin is None:
+    spec = util.find_spec(f"{__package__}._routines")
+    if spec is None or spec.origin is None:
         raise OSError("they were not built when Axonal was installed")
-    library = ctypes.CDLL(found.origin)
+    library = ctypes.CDLL(spec.origin)
     library.axonal_choose.restype = ctypes.c_bool
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.axonal_handler), platform="cpu")
     return library

@@ -34,7 +34,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _OUTPUT_SUFFICES = ("none", "relu", "relu6")
 
 
-class Windows(NamedTuple):
+class SlidingWindows(NamedTuple):
     """A geometry on an input of some spatial sizes, and how many of its windows are computed."""
 
     geometry: Geometry
@@ -42,7 +42,7 @@ class Windows(NamedTuple):
     outputs: Shape
 
     @classmethod
-    def all(cls, geometry: Geometry, sizes: Shape) -> "Windows":
+    def all(cls, geometry: Geometry, sizes: Shape) -> "SlidingWindows":
         return cls(geometry, sizes, geometry.outputs(sizes))
 
     @property
@@ -54,7 +54,7 @@ class Windows(NamedTuple):
         return sum(axes, ()) + (1, 1, 1, 1, 0, 1) * (2 - len(window))
 
 
-POINT = Windows.all(Geometry((), (), (), (), 1), ())
+POINT = SlidingWindows.all(Geometry((), (), (), (), 1), ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +67,10 @@ class Linear(Operation):
         epsilon: Asks for batch norm, which also gives `mean` and `variance`, without gradients.
     """
 
-    windows: Windows = POINT
+    windows: SlidingWindows = POINT
     activation: str = "none"
     epsilon: float | None = None
-    pool: Windows | None = None
+    pool: SlidingWindows | None = None
 
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
         z, y = self._shape(given, self.windows), self._shape(given, self.pool or self.windows)
@@ -83,10 +83,10 @@ class Linear(Operation):
             extras["mean_remainder"] = y[-1:]
         if saves and self.pool:
             extras["choices"] = jax.ShapeDtypeStruct(y, np.uint8)
-        found = self._call("linear", given, outputs | extras, 1)
+        results = self._call("linear", given, outputs | extras, 1)
         unused = ["y"] * ("z" in extras or self.activation == "none")
-        saved = {name: x for name, x in found.items() if saves and name not in unused}
-        return {name: found[name] for name in outputs}, saved
+        saved = {name: x for name, x in results.items() if saves and name not in unused}
+        return {name: results[name] for name in outputs}, saved
 
     def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
         passed = {"residual": grads["y"]} if self.activation == "none" and not self.pool else {}
@@ -95,8 +95,8 @@ class Linear(Operation):
             return passed
         inputs = given | saved | {"by_y": grads["y"]}
         products = ("x" in wanted) + ("kernel" in wanted)
-        found = self._call("linear_backward", inputs, outputs, products)
-        return passed | {name.removeprefix("by_"): grad for name, grad in found.items()}
+        results = self._call("linear_backward", inputs, outputs, products)
+        return passed | {name.removeprefix("by_"): grad for name, grad in results.items()}
 
     def plain(self, given: Named) -> Named:
         x, kernel, geometry = given["x"], given["kernel"], self.windows.geometry
@@ -117,7 +117,7 @@ class Linear(Operation):
         return {"y": y, **jax.lax.stop_gradient(statistics)}
 
     @staticmethod
-    def _shape(given: Named, windows: Windows) -> Shape:
+    def _shape(given: Named, windows: SlidingWindows) -> Shape:
         images = given["x"].shape[: -1 - len(windows.sizes)]
         return *images, *windows.outputs, given["kernel"].shape[-1]
 

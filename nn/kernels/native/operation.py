@@ -7,7 +7,7 @@ from the operation's plain definition.
 import abc
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,17 @@ from axonal.nn.kernels.kernel import Site
 from axonal.nn.layer import Layer
 
 Named = dict[str, Array]
+_DTYPES = jnp.float32, jnp.bfloat16
 
 
 class Operation(abc.ABC):
-    """A function of named arrays. Subclasses are frozen dataclasses of its options."""
+    """A function of named arrays. Subclasses are frozen dataclasses of its options.
+
+    It computes in float32, and gives that. So bfloat16 is widened on the way in, but for the
+    arrays that its routine can `read_as_stored`.
+    """
+
+    read_as_stored: ClassVar[Collection[str]] = ()
 
     @abc.abstractmethod
     def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
@@ -41,15 +48,18 @@ class Operation(abc.ABC):
         In `training` it saves even with no gradient, so that the default plan sees that memory.
         """
         given = {name: x for name, x in arrays.items() if x is not None}
+        for name, x in given.items():
+            if x.dtype == jnp.bfloat16 and name not in self.read_as_stored:
+                given[name] = x.astype(jnp.float32)
         outputs: Named = _run(self, training, given)
         return outputs
 
 
-def in_float32(*sites: Site[Layer]) -> bool:
-    """Whether these layers compute in the routines' one dtype, on arrays that hold something."""
+def has_native_dtype(*sites: Site[Layer]) -> bool:
+    """Whether these layers compute in float32 or bfloat16, on arrays that hold something."""
     inputs = [x for site in sites for x in site.inputs]
     dtypes = [*(x.dtype for x in inputs), *(site.scope.dtype for site in sites)]
-    return all(dtype == jnp.float32 for dtype in dtypes) and all(x.size for x in inputs)
+    return all(dtype in _DTYPES for dtype in dtypes) and all(x.size for x in inputs)
 
 
 def _derived_from(plain: Callable[..., Named], fast: Callable[..., tuple[Named, Named]]) -> Any:
@@ -93,12 +103,12 @@ def _backward(operation: Operation, _: bool, residuals: Any, grads: dict[str, An
 
     def plain(given: Named, saved: Named, grads: Named) -> Named:
         varied = {name: given[name] for name in wanted}
-        found: Named = jax.vjp(lambda some: operation.plain(given | some), varied)[1](grads)[0]
-        return found
+        gradients: Named = jax.vjp(lambda some: operation.plain(given | some), varied)[1](grads)[0]
+        return gradients
 
     def fast(given: Named, saved: Named, grads: Named) -> tuple[Named, Named]:
-        found = operation.backward(given, saved, grads, wanted)
-        return {name: found[name] for name in wanted}, {}
+        gradients = operation.backward(given, saved, grads, wanted)
+        return {name: gradients[name].astype(given[name].dtype) for name in wanted}, {}
 
     return (dict.fromkeys(given) | _derived_from(plain, fast)(given, saved, grads)[0],)
 

@@ -11,7 +11,7 @@ from jax import Array
 from axonal.nn.kernels.kernel import Arrays, Kernel, Site
 from axonal.nn.kernels.native import library
 from axonal.nn.kernels.native.linear import Linear
-from axonal.nn.kernels.native.operation import Named, Operation, in_float32
+from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.recurrent import GRU, LSTM, Carry
 from axonal.nn.scope import Scope
@@ -37,8 +37,8 @@ class _Recur(Operation):
         outputs |= {"y": (*steps, units)} if self.layer.return_sequences else {}
         extras = {"old_h": (*steps, units), "kept": (*steps, kept, units)} if saves else {}
         flops = self._flops(given, given["kernel"].size)
-        found = library.call(routine, given, outputs | extras, flops, reverse=self.layer.reverse)
-        return {name: found[name] for name in outputs}, {name: found[name] for name in extras}
+        results = library.call(routine, given, outputs | extras, flops, reverse=self.layer.reverse)
+        return {name: results[name] for name in outputs}, {name: results[name] for name in extras}
 
     def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
         routine, gates = _CELLS[type(self.layer)][0], given["kernel"].shape[1]
@@ -46,14 +46,14 @@ class _Recur(Operation):
         outputs = dict.fromkeys(shares, (*given["x"].shape[:2], gates))
         outputs |= dict.fromkeys(("by_h", "by_c"), given["h"].shape)
         inputs = given | saved | {f"by_{name}": grad for name, grad in grads.items()}
-        found = library.call(
+        results = library.call(
             f"{routine}_backward", inputs, outputs, self._flops(given), reverse=self.layer.reverse
         )
         arrays, names = given | saved, ("old_h", "recurrent_kernel", "recurrent_bias")
         return (
-            {"h": found["by_h"], "c": found["by_c"]}
-            | _through_product(arrays, ("x", "kernel", "bias"), found["by_input"], wanted)
-            | _through_product(arrays, names, found[shares[-1]], wanted)
+            {"h": results["by_h"], "c": results["by_c"]}
+            | _through_product(arrays, ("x", "kernel", "bias"), results["by_input"], wanted)
+            | _through_product(arrays, names, results[shares[-1]], wanted)
         )
 
     def plain(self, given: Named) -> Named:
@@ -84,8 +84,8 @@ def _through_product(
     }
     given = {role: arrays[name] for role, name in roles.items()}
     asked = [role for role, name in roles.items() if name in wanted]
-    found = Linear().backward(given, {}, {"y": grad}, asked)
-    return {roles[role]: found[role] for role in asked}
+    results = Linear().backward(given, {}, {"y": grad}, asked)
+    return {roles[role]: results[role] for role in asked}
 
 
 def _run(site: Site[LSTM | GRU]) -> Arrays:
@@ -97,7 +97,7 @@ def _run(site: Site[LSTM | GRU]) -> Arrays:
             layer.cell_weights(scope, 3),
         )
         real = None if mask is None else jnp.broadcast_to(mask[..., 0], x.shape[:2])
-        found = _Recur(layer)(
+        results = _Recur(layer)(
             x=x.swapaxes(0, 1),
             real=None if real is None else real.T.astype(x.dtype),
             kernel=kernel,
@@ -107,8 +107,9 @@ def _run(site: Site[LSTM | GRU]) -> Arrays:
             h=carry[0],
             c=carry[1] if len(carry) > 1 else jax.lax.full_like(carry[0], 0),
         )
-        last = (found["last_h"], found["last_c"])[: len(carry)]
-        return last, found["y"].swapaxes(0, 1) if layer.return_sequences else last[0]
+        results = {name: y.astype(x.dtype) for name, y in results.items()}
+        last = (results["last_h"], results["last_c"])[: len(carry)]
+        return last, results["y"].swapaxes(0, 1) if layer.return_sequences else last[0]
 
     return layer.run(site.scope, site.inputs[0], site.inputs[1:], recur)
 
@@ -117,7 +118,7 @@ KERNEL = Kernel(
     "native_recurrence",
     Chain(tuple(_CELLS)),
     _run,
-    in_float32,
+    has_native_dtype,
     by_device=True,
     present=library.available,
 )

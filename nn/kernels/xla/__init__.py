@@ -1,10 +1,9 @@
 """A CPU's kernels in JAX, for what the native ones do not cover or where those were not built."""
 
 from axonal.nn.kernels import blockwise
-from axonal.nn.kernels.xla import batch_norm, convolution, dense, folded_norm, gelu, lstm, pooling
+from axonal.nn.kernels.xla import batch_norm, convolution, dense, gelu, lstm, pooling
 
 KERNELS = [
-    folded_norm.KERNEL,
     blockwise.KERNEL,
     convolution.TRAINING,
     convolution.INFERENCE,

@@ -6,33 +6,23 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
-from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.kernels.xla import direct_convolution, im2col_convolution
 from axonal.nn.kernels.xla.short_channels import along, as_lines
-from axonal.nn.layer import Layer
-from axonal.nn.layers import convolution
 from axonal.nn.layers.convolution import Conv, DepthwiseConv, zero_masked
 from axonal.nn.layers.geometry import Geometry
-from axonal.nn.node import Shape
 
 # Before JAX 0.11, XLA runs most 2-D convolutions on one core.
 _THREADS_2D = jax.__version_info__ >= (0, 11)
 
 
-def convolve(x: Array, kernel: Array, bias: Array | None, geometry: Geometry) -> Array:
-    """A convolution with its bias, by the fastest method that covers it."""
-    y = _method(x, kernel, geometry)(x, kernel, geometry)
-    lines = as_lines(y)
-    return y if bias is None else (lines + along(lines, bias)).reshape(y.shape)
-
-
 def _method(x: Array, kernel: Array, geometry: Geometry) -> Callable[..., Array]:
+    """The faster of the methods that cover a convolution, of which there is at least one."""
     direct, im2col = direct_convolution.covers(geometry, x), im2col_convolution.covers(geometry, x)
     if direct and (not im2col or _direct_is_faster(geometry, *kernel.shape[-2:])):
         return direct_convolution.convolve
-    return im2col_convolution.convolve if im2col else convolution.convolve
+    return im2col_convolution.convolve
 
 
 def _direct_is_faster(geometry: Geometry, channels: int, filters: int) -> bool:
@@ -48,21 +38,6 @@ def _direct_is_faster(geometry: Geometry, channels: int, filters: int) -> bool:
         # im2col's matrix product is also slow if both the patch and the filters are very few.
         return (taps > 9 and taps * channels >= 1024) or max(taps * channels, filters) < 8
     return rank < 3 and taps > 1 and taps * channels >= 100
-
-
-def xla_pipelines(graph: Graph) -> bool:
-    """Whether XLA runs all of a graph's convolutions as one pipeline, which beats im2col in tiles.
-
-    In inference it does so for small images, unless a layer has groups or 16 filters or fewer.
-    """
-
-    def joins(layer: Layer, shape: Shape) -> bool:
-        sizes = [size for size in shape[1:-1] if isinstance(size, int)]
-        small = len(sizes) == len(shape) - 2 == 2 and math.prod(sizes) <= 32 * 32
-        return small and isinstance(layer, Conv) and layer.groups == 1 and layer.filters > 16
-
-    calls = [call for call in graph.calls if isinstance(call.layer, Conv | DepthwiseConv)]
-    return bool(calls) and all(joins(call.layer, call.inputs[0].shape) for call in calls)
 
 
 def _accepts(site: Site[Conv]) -> bool:
@@ -87,7 +62,10 @@ def _accepts_in_inference(site: Site[Conv | DepthwiseConv]) -> bool:
 def _run(site: Site[Conv | DepthwiseConv]) -> Array:
     layer, scope, (x,) = site.layer, site.scope, site.inputs
     kernel, bias = layer.variables(scope, x)
-    return convolve(zero_masked(scope, x), kernel, bias, layer.geometry(x.shape))
+    geometry = layer.geometry(x.shape)
+    y = _method(x, kernel, geometry)(zero_masked(scope, x), kernel, geometry)
+    lines = as_lines(y)
+    return y if bias is None else (lines + along(lines, bias)).reshape(y.shape)
 
 
 TRAINING = Kernel("convolution", Chain(Conv), _run, _accepts, ("training",), by_device=True)

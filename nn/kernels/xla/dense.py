@@ -11,14 +11,8 @@ from axonal.nn.layers.linear import Dense
 _SMALL = 1 << 13
 
 
-def affine(x: Array, kernel: Array, bias: Array | None) -> Array:
-    """`x @ kernel + bias`, with the leading axes joined so that no gradient needs a transpose."""
-    y: Array = _product(x.reshape(-1, x.shape[-1]), kernel)
-    return (y if bias is None else y + bias).reshape(*x.shape[:-1], kernel.shape[-1])
-
-
 def stays_on_one_core(x: Array, kernel: Array) -> bool:
-    """Whether `affine` and its gradients are too small for XLA to wake a thread."""
+    """Whether the product and its gradients are too small for XLA to wake a thread."""
     return x.size <= _SMALL and x.size * kernel.shape[-1] < 64 * _SMALL
 
 
@@ -29,8 +23,10 @@ def _accepts(site: Site[Dense]) -> bool:
 
 
 def _run(site: Site[Dense]) -> Array:
-    (x,) = site.inputs
-    return affine(x, site.layer.kernel(site.scope, x), site.layer.read_bias(site.scope))
+    """The leading axes are joined, so that no gradient needs a transpose."""
+    layer, scope, (x,) = site.layer, site.scope, site.inputs
+    y = _product(x.reshape(-1, x.shape[-1]), layer.kernel(scope, x))
+    return layer.add_bias(scope, y).reshape(*x.shape[:-1], layer.units)
 
 
 KERNEL = Kernel("dense", Chain(Dense), _run, _accepts, by_device=True)

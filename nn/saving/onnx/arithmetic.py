@@ -44,7 +44,7 @@ def _logic(op: str) -> Rule:
     return lambda t, equation, *xs: t.op(op if xs[0].dtype == bool else f"Bitwise{op}", *xs)
 
 
-def through(function: Callable[..., Any]) -> Rule:
+def _decomposed(function: Callable[..., Any]) -> Rule:
     """A rule that rewrites a primitive in simpler ones. `function` also gets its parameters."""
     return lambda t, equation, *xs: t.call(functools.partial(function, **equation.params), *xs)
 
@@ -62,12 +62,11 @@ def _max(t: Translator, equation: JaxprEqn, a: Value, b: Value) -> Any:
     return _plain("Max")(t, equation, a, b)
 
 
-def _select(t: Translator, equation: JaxprEqn, which: Value, *cases: Value) -> str:
+def _select(t: Translator, equation: JaxprEqn, selector: Value, *cases: Value) -> str:
     result = t.wide(cases[0]).name
     for i, case in enumerate(cases[1:], 1):
-        chosen = (
-            which if which.dtype == bool else t.op("Equal", t.wide(which), np.array(i, np.int32))
-        )
+        number = np.array(i, np.int32)
+        chosen = selector if selector.dtype == bool else t.op("Equal", t.wide(selector), number)
         result = t.op("Where", chosen, t.wide(case), result)
     return t.narrow(result, cases[0])
 
@@ -89,15 +88,15 @@ def _integer_pow(x: Array, y: int) -> Array:
 
 
 def _log1p(x: Array, **_: Any) -> Array:
-    return jnp.where(jnp.abs(x) < _small(x), x - x * x * (1 / 2 - x / 3), jnp.log(1 + x))
+    return jnp.where(jnp.abs(x) < _series_bound(x), x - x * x * (1 / 2 - x / 3), jnp.log(1 + x))
 
 
 def _expm1(x: Array, **_: Any) -> Array:
-    return jnp.where(jnp.abs(x) < _small(x), x + x * x * (1 / 2 + x / 6), jnp.exp(x) - 1)
+    return jnp.where(jnp.abs(x) < _series_bound(x), x + x * x * (1 / 2 + x / 6), jnp.exp(x) - 1)
 
 
-def _small(x: Array) -> float:
-    """Below this, three terms of a series are closer than a sum with 1."""
+def _series_bound(x: Array) -> float:
+    """Below this, three terms of the Taylor series are more exact than the direct formula."""
     return float(jnp.finfo(x.dtype).eps ** 0.25)
 
 
@@ -118,10 +117,10 @@ def _reduce(op: str) -> Rule:
     return rule
 
 
-def _position(op: str) -> Rule:
+def _arg_reduce(op: str) -> Rule:
     def rule(t: Translator, equation: JaxprEqn, x: Value) -> str:
-        found = t.op(op, t.wide(x), axis=int(equation.params["axes"][0]), keepdims=0)
-        return t.cast(found, equation.params["index_dtype"])
+        index = t.op(op, t.wide(x), axis=int(equation.params["axes"][0]), keepdims=0)
+        return t.cast(index, equation.params["index_dtype"])
 
     return rule
 
@@ -141,7 +140,7 @@ def _cumulative(combine: Callable[[Array, Array], Array]) -> Rule:
         start = jnp.array(False), jnp.zeros(rows.shape[1:], x.dtype)
         return jnp.moveaxis(lax.scan(step, start, rows, reverse=reverse)[1], 0, axis)
 
-    return through(running)
+    return _decomposed(running)
 
 
 RULES: dict[str, Rule] = {
@@ -151,8 +150,8 @@ RULES: dict[str, Rule] = {
     **{f"reduce_{n}": _reduce(f"Reduce{n.capitalize()}") for n in ("sum", "max", "min", "prod")},
     "reduce_and": _reduce("ReduceMin"),
     "reduce_or": _reduce("ReduceMax"),
-    "argmax": _position("ArgMax"),
-    "argmin": _position("ArgMin"),
+    "argmax": _arg_reduce("ArgMax"),
+    "argmin": _arg_reduce("ArgMin"),
     "cumsum": _cumsum,
     "cumprod": _cumulative(jnp.multiply),
     "cummax": _cumulative(jnp.maximum),
@@ -167,19 +166,19 @@ RULES: dict[str, Rule] = {
     "select_n": _select,
     "convert_element_type": _convert,
     "round": _round,
-    "ne": through(lambda a, b: ~lax.eq(a, b)),
+    "ne": _decomposed(lambda a, b: ~lax.eq(a, b)),
     # These put NaN last, as in sorting.
-    "lt_to": through(lambda a, b: (a < b) | ((a == a) & (b != b))),
-    "le_to": through(lambda a, b: (a <= b) | (b != b)),
-    "is_finite": through(lambda x: jnp.abs(x) < np.inf),
-    "clamp": through(lambda low, x, high: jnp.minimum(jnp.maximum(low, x), high)),
-    "square": through(lambda x: x * x),
-    "integer_pow": through(_integer_pow),
-    "rsqrt": through(lambda x, **_: 1 / jnp.sqrt(x)),
-    "cbrt": through(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
-    "exp2": through(lambda x, **_: jnp.exp(x * float(np.log(2)))),
-    "erfc": through(lambda x, **_: 1 - lax.erf(x)),
-    "log1p": through(_log1p),
-    "expm1": through(_expm1),
-    "atan2": through(_atan2),
+    "lt_to": _decomposed(lambda a, b: (a < b) | ((a == a) & (b != b))),
+    "le_to": _decomposed(lambda a, b: (a <= b) | (b != b)),
+    "is_finite": _decomposed(lambda x: jnp.abs(x) < np.inf),
+    "clamp": _decomposed(lambda low, x, high: jnp.minimum(jnp.maximum(low, x), high)),
+    "square": _decomposed(lambda x: x * x),
+    "integer_pow": _decomposed(_integer_pow),
+    "rsqrt": _decomposed(lambda x, **_: 1 / jnp.sqrt(x)),
+    "cbrt": _decomposed(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
+    "exp2": _decomposed(lambda x, **_: jnp.exp(x * float(np.log(2)))),
+    "erfc": _decomposed(lambda x, **_: 1 - lax.erf(x)),
+    "log1p": _decomposed(_log1p),
+    "expm1": _decomposed(_expm1),
+    "atan2": _decomposed(_atan2),
 }

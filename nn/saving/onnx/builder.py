@@ -37,7 +37,7 @@ Operand = Value | str | np.ndarray[Any, Any] | None
 
 
 @dataclasses.dataclass
-class Node:
+class OnnxNode:
     """An operator, and the layer that it is part of. A `refusal` says why it cannot be written."""
 
     op: str
@@ -49,16 +49,17 @@ class Node:
 
 
 @dataclasses.dataclass
-class Body:
+class Subgraph:
     """The whole graph, or that of a loop or a branch, which may read the tensors around it."""
 
     inputs: list[Value] = dataclasses.field(default_factory=list)
     outputs: list[Value] = dataclasses.field(default_factory=list)
-    nodes: list[Node] = dataclasses.field(default_factory=list)
+    nodes: list[OnnxNode] = dataclasses.field(default_factory=list)
 
     def prune(self) -> set[str]:
         """Drop the nodes that no output needs, and give the names that are read."""
-        needed, kept = {value.name for value in self.outputs}, []
+        needed = {value.name for value in self.outputs}
+        kept = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 kept.append(node)
@@ -66,27 +67,27 @@ class Body:
         self.nodes = kept[::-1]
         return needed
 
-    def all_nodes(self) -> Iterator[Node]:
+    def all_nodes(self) -> Iterator[OnnxNode]:
         for node in self.nodes:
             yield node
             for body in _bodies(node):
                 yield from body.all_nodes()
 
 
-def _bodies(node: Node) -> list[Body]:
-    return [value for value in node.attributes.values() if isinstance(value, Body)]
+def _bodies(node: OnnxNode) -> list[Subgraph]:
+    return [value for value in node.attributes.values() if isinstance(value, Subgraph)]
 
 
 class Builder:
     """An ONNX graph in the making. Its own names start with a slash, unlike those of users."""
 
     def __init__(self) -> None:
-        self.main = self._body = Body()
+        self.main = self._body = Subgraph()
         self.layer: str | None = None
         self._constants: dict[str, Any] = {}
-        self._known: dict[object, str] = {}
+        self._constant_names: dict[object, str] = {}
         self._sizes: dict[str, str] = {}
-        self._axes: dict[str, str] = {}
+        self._axis_names: dict[str, str] = {}
         self._numbers = itertools.count()
 
     def fresh(self, hint: str) -> str:
@@ -98,11 +99,11 @@ class Builder:
         for i, size in enumerate(shape):
             if not isinstance(size, int) and str(size) not in self._sizes:
                 self._sizes[str(size)] = self.op("Shape", value, start=i, end=i + 1)
-                self._axes[str(size)] = str(axes[i])
+                self._axis_names[str(size)] = str(axes[i])
         return value
 
     def output(self, name: str, value: Value) -> None:
-        self._body.nodes.append(Node("Identity", [value.name], [name], {}, None))
+        self._body.nodes.append(OnnxNode("Identity", [value.name], [name], {}, None))
         self._body.outputs.append(value._replace(name=name))
 
     def op(self, op: str, *inputs: Operand, **attributes: Any) -> str:
@@ -111,8 +112,8 @@ class Builder:
 
     def ops(self, op: str, outputs: int, *inputs: Operand, **attributes: Any) -> list[str]:
         names = [self.fresh(op) for _ in range(outputs)]
-        given = [self.name(operand) for operand in inputs]
-        self._body.nodes.append(Node(op, given, names, attributes, self.layer))
+        input_names = [self.name(operand) for operand in inputs]
+        self._body.nodes.append(OnnxNode(op, input_names, names, attributes, self.layer))
         return names
 
     def refuse(self, reason: str, outputs: int, *inputs: Operand) -> list[str]:
@@ -130,10 +131,10 @@ class Builder:
         """Store an array once, however often it is used."""
         host = np.asarray(array)
         key = (host.dtype, host.shape, host.tobytes()) if host.size <= 64 else id(array)
-        if key not in self._known:
-            self._known[key] = self.fresh("constant")
-            self._constants[self._known[key]] = array
-        return self._known[key]
+        if key not in self._constant_names:
+            self._constant_names[key] = self.fresh("constant")
+            self._constants[self._constant_names[key]] = array
+        return self._constant_names[key]
 
     def cast(self, x: Operand, dtype: Any) -> str:
         if isinstance(x, Value) and x.dtype == dtype:
@@ -142,12 +143,19 @@ class Builder:
 
     def transpose(self, x: Operand, order: Iterable[int]) -> str:
         order = list(map(int, order))
-        return self.name(x) if order == sorted(order) else self.op("Transpose", x, perm=order)
+        if order == sorted(order):
+            return self.name(x)
+        if isinstance(x, Value) and 1 in x.shape:  # Axes of 1 keep a runtime from its fast paths.
+            kept = [axis for axis, size in enumerate(x.shape) if size != 1]
+            squeezed = self.reshape(x, [x.shape[axis] for axis in kept])
+            moved = self.transpose(squeezed, [kept.index(axis) for axis in order if axis in kept])
+            return self.reshape(moved, [x.shape[axis] for axis in order])
+        return self.op("Transpose", x, perm=order)
 
     def reshape(self, x: Operand, shape: Sequence[Size]) -> str:
         varying = [not isinstance(size, int | np.integer) for size in shape]
-        if empty := any(size == 0 for size in shape):
-            return self.op("Reshape", x, self.sizes(shape), allowzero=int(empty))
+        if any(size == 0 for size in shape):
+            return self.op("Reshape", x, self.sizes(shape), allowzero=1)
         if sum(varying) == 1:  # A constant shape lets a runtime optimise more.
             shape = [-1 if varies else size for size, varies in zip(shape, varying, strict=True)]
         return self.op("Reshape", x, self.sizes(shape))
@@ -162,7 +170,7 @@ class Builder:
             return self.op("Concat", *(self._size(tree.body) for tree in trees), axis=0)
 
     @contextlib.contextmanager
-    def inside(self, body: Body) -> Iterator[Body]:
+    def inside(self, body: Subgraph) -> Iterator[Subgraph]:
         """Add the nodes that are made meanwhile to another body."""
         outer, self._body = self._body, body
         try:
@@ -194,29 +202,29 @@ class Builder:
         """The stored arrays among these names."""
         return {name: array for name, array in self._constants.items() if name in names}
 
-    def proto(self, body: Body, constants: dict[str, Any]) -> onnx.GraphProto:
+    def proto(self, body: Subgraph, constants: dict[str, Any]) -> onnx.GraphProto:
         """A body in ONNX's own form."""
 
-        def node(own: Node) -> onnx.NodeProto:
+        def node_proto(node: OnnxNode) -> onnx.NodeProto:
             attributes: dict[str, Any] = {
-                key: self.proto(value, {}) if isinstance(value, Body) else value
-                for key, value in own.attributes.items()
+                key: self.proto(value, {}) if isinstance(value, Subgraph) else value
+                for key, value in node.attributes.items()
             }
-            attributes.setdefault("name", own.outputs[0])
-            return helper.make_node(own.op, own.inputs, own.outputs, **attributes)
+            attributes.setdefault("name", node.outputs[0])
+            return helper.make_node(node.op, node.inputs, node.outputs, **attributes)
 
-        def declared(value: Value) -> onnx.ValueInfoProto:
+        def value_info(value: Value) -> onnx.ValueInfoProto:
             shape = [
-                int(size) if isinstance(size, int | np.integer) else self._axes.get(str(size))
+                int(size) if isinstance(size, int | np.integer) else self._axis_names.get(str(size))
                 for size in value.shape
             ]
             kind = helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
             return helper.make_tensor_value_info(value.name, kind, shape)
 
         return helper.make_graph(
-            list(map(node, body.nodes)),
+            list(map(node_proto, body.nodes)),
             "axonal" if body is self.main else self.fresh("body"),
-            list(map(declared, body.inputs)),
-            list(map(declared, body.outputs)),
+            list(map(value_info, body.inputs)),
+            list(map(value_info, body.outputs)),
             [numpy_helper.from_array(np.asarray(a), name) for name, a in constants.items()],
         )

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
+from jax import Array
 from onnx import helper
 
 from axonal.core.errors import ConfigError
-from axonal.nn.model import Model
+from axonal.nn.execution import compiler
+from axonal.nn.execution.result import spoil
+from axonal.nn.model import Model, boundary_of
 from axonal.nn.saving import container, symbolic
 from axonal.nn.saving.onnx import arithmetic, control, indexing, movement, products
 from axonal.nn.saving.onnx.builder import Value
@@ -16,7 +21,8 @@ from axonal.nn.saving.onnx.translator import Translator
 from axonal.nn.weights import Weights
 
 OPSETS, IR_VERSION = {"": 19, "ai.onnx.ml": 3}, 9
-_MOST_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.
+_OPSET_OF_PATTERNS = 20
+_MAX_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.
 _RULES = arithmetic.RULES | movement.RULES | indexing.RULES | products.RULES | control.RULES
 
 
@@ -32,7 +38,8 @@ class Export(Translator):
         super().__init__(_RULES)
         self.model = model.with_precision(model.precision.full.name)
         self.specs = symbolic.inputs(self.model, sizes)
-        self._weights, self._bounds = self.model.cast(weights).with_encoding(None), sizes
+        self._weights = self.model.cast(weights).with_encoding(None)
+        self._bounds = sizes
 
     def model_input(self, name: str) -> Value:
         """Add an input that the model takes as it is."""
@@ -46,7 +53,27 @@ class Export(Translator):
     def apply(self, inputs: Mapping[str, Value]) -> Any:
         """Add the model, and give its output or a dict of them."""
         with self.model.precision.scope(), symbolic.explaining():
-            return self.call(lambda given: self.model.apply(self._weights, given), dict(inputs))
+            return self.call(self._outputs, dict(inputs))
+
+    def _outputs(self, inputs: dict[str, Array]) -> Any:
+        """The model's outputs, with NaN in each row that `predict` would refuse."""
+        graph, precision = self.model.graph, self.model.precision
+        named = boundary_of(self.model).on_device(inputs)
+        result = compiler.run(graph, precision, self._weights, named)
+        result.raise_faults()
+        rows = next(iter(inputs.values())).shape[:1]
+        # Some of a runtime's operations, such as a max pool, would pass over a NaN.
+        floats = (result.values[node] for node in graph.inputs.values() if node.dtype is None)
+        conditions = [*(fault.valid for fault in result.faults), *map(jnp.isfinite, floats)]
+        failed = jnp.zeros(rows, bool)
+        for valid in conditions:
+            is_by_row = valid.shape[:1] == rows and not graph.mixes_rows_in_inference
+            failed |= ~valid.all(tuple(range(is_by_row, valid.ndim)))
+        result.failed = None
+        return jax.tree.map(
+            lambda y: spoil(y, failed.reshape(*rows, *[1] * (y.ndim - 1))) if conditions else y,
+            result.outputs(graph, precision),
+        )
 
     def write(self, path: container.FilePath) -> None:
         """Check the graph and write it, atomically."""
@@ -60,15 +87,17 @@ class Export(Translator):
                 raise ConfigError(
                     f"{who} cannot be exported to ONNX: it uses {node.refusal}.\n{fix}"
                 )
-        if (size := sum(array.nbytes for array in constants.values())) > _MOST_BYTES:
+        if (size := sum(array.nbytes for array in constants.values())) > _MAX_BYTES:
             raise ConfigError(
                 f"an ONNX file holds 2 GiB, and these weights take {size / 2**30:.1f} GiB.\n"
                 "Make them smaller with nn.quantize, or export StableHLO."
             )
         domains = {node.attributes.get("domain", "") for node in self.main.nodes} | {""}
+        has_patterns = any(node.op == "RegexFullMatch" for node in self.main.nodes)
+        versions = OPSETS | ({"": _OPSET_OF_PATTERNS} if has_patterns else {})
         proto = helper.make_model(
             self.proto(self.main, constants),
-            opset_imports=[helper.make_opsetid(name, OPSETS[name]) for name in sorted(domains)],
+            opset_imports=[helper.make_opsetid(name, versions[name]) for name in sorted(domains)],
             ir_version=IR_VERSION,
             producer_name="axonal",
         )
@@ -85,8 +114,8 @@ class Export(Translator):
     def _bounded(self, x: Value, size: Any, axis: str, least: int, most: int | None) -> Value:
         """An input that fails to run outside an axis's bounds, as the program would be wrong."""
         actual = self.sizes([size])
-        within = self.op("Clip", actual, *(np.array(n, np.int64) for n in (least, most or 2**62)))
-        excess = self.op("Abs", self.op("Sub", actual, within))
+        clipped = self.op("Clip", actual, *(np.array(n, np.int64) for n in (least, most or 2**62)))
+        excess = self.op("Abs", self.op("Sub", actual, clipped))
         shape = self.op("Add", self.op("Shape", x), excess)
         rule = f"{x.name}: axis {axis} takes sizes from {least}" + f" to {most}" * bool(most)
         return x._replace(name=self.op("Reshape", x, shape, name=rule))

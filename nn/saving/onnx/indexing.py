@@ -17,17 +17,17 @@ _Shape = Sequence[Size]
 _DROPS = lax.GatherScatterMode.FILL_OR_DROP
 
 
-def _starts(indices: Array, limits: Sequence[Size]) -> tuple[list[Array], Array]:
+def _clamped_starts(indices: Array, limits: Sequence[Size]) -> tuple[list[Array], Array]:
     """Each index vector's parts, clamped to their limits, and whether none had to be."""
-    given = [indices[..., i].astype(jnp.int32) for i in range(len(limits))]
-    starts = [jnp.clip(start, 0, limit) for start, limit in zip(given, limits, strict=True)]
+    unclamped = [indices[..., i].astype(jnp.int32) for i in range(len(limits))]
+    starts = [jnp.clip(start, 0, limit) for start, limit in zip(unclamped, limits, strict=True)]
     valid = jnp.ones(indices.shape[:-1], bool)
-    for start, clamped in zip(given, starts, strict=True):
+    for start, clamped in zip(unclamped, starts, strict=True):
         valid &= start == clamped
     return starts, valid
 
 
-def _places(
+def _flat_indices(
     indices: Array, operand: _Shape, result: _Shape, window: _Shape, numbers: Any
 ) -> tuple[Array, Array]:
     """Where each element of a gather's result lies in the flat operand, and whether it is valid.
@@ -38,7 +38,7 @@ def _places(
     """
     offsets, collapsed, mapped, batching, index_batching = numbers
     outer = [axis for axis in range(len(result)) if axis not in offsets]
-    starts, valid = _starts(indices, [operand[axis] - window[axis] for axis in mapped])
+    starts, valid = _clamped_starts(indices, [operand[axis] - window[axis] for axis in mapped])
     sliced = [axis for axis in range(len(operand)) if axis not in (*collapsed, *batching)]
     counted = zip(
         (*sliced, *batching), (*offsets, *(outer[i] for i in index_batching)), strict=True
@@ -56,27 +56,28 @@ def _gather(t: Translator, equation: JaxprEqn, x: Value, indices: Value) -> Any:
     shape, fill = result_shape(equation), equation.params["fill_value"]
     axis, rank = int(next(iter(numbers.start_index_map), 0)), len(indices.shape) - 1
     outer = range(axis, axis + rank)
-    rows = (
+    reads_rows = (
         tuple(numbers.collapsed_slice_dims) == tuple(numbers.start_index_map) == (axis,)
         and tuple(window) == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         and tuple(numbers.offset_dims) == tuple(i for i in range(len(shape)) if i not in outer)
         and not numbers.operand_batching_dims
     )
-    if rows:  # Whole rows of one axis, as an embedding reads.
+    if reads_rows:  # Whole rows of one axis, as an embedding reads.
 
         def of_rows(indices: Array) -> tuple[Array, Array]:
-            (start,), valid = _starts(indices, [x.shape[axis] - 1])
+            (start,), valid = _clamped_starts(indices, [x.shape[axis] - 1])
             return start, lax.broadcast_in_dim(valid, shape, outer)
 
         places, valid = t.call(of_rows, indices)
-        taken = t.op("Gather", x, places, axis=axis)
+        gathered = t.op("Gather", x, places, axis=axis)
     else:
-        places, valid = t.call(lambda i: _places(i, x.shape, shape, window, numbers), indices)
-        taken = t.op("Gather", t.reshape(x, [math.prod(x.shape)]), places)
+        places, valid = t.call(lambda i: _flat_indices(i, x.shape, shape, window, numbers), indices)
+        gathered = t.op("Gather", t.reshape(x, [math.prod(x.shape)]), places)
     if equation.params["mode"] != _DROPS:
-        return taken
+        return gathered
     filler = np.array(fill, x.dtype)
-    return t.call(lambda valid, y: jnp.where(valid, y, filler), valid, Value(taken, shape, x.dtype))
+    unfilled = Value(gathered, shape, x.dtype)
+    return t.call(lambda valid, y: jnp.where(valid, y, filler), valid, unfilled)
 
 
 def _scatter(reduction: str) -> Rule:
@@ -89,7 +90,7 @@ def _scatter(reduction: str) -> Rule:
         window = [1 if axis in dropped else next(sizes) for axis in range(len(x.shape))]
 
         def flat(x: Array, indices: Array, updates: Array) -> tuple[Array, Array, Array]:
-            places, valid = _places(indices, x.shape, updates.shape, window, numbers)
+            places, valid = _flat_indices(indices, x.shape, updates.shape, window, numbers)
             if equation.params["mode"] != lax.GatherScatterMode.CLIP:
                 places = jnp.where(valid, places, size)  # A spare place takes what is dropped.
             return jnp.pad(x.ravel(), (0, 1)), places.ravel(), updates.ravel()
@@ -101,11 +102,14 @@ def _scatter(reduction: str) -> Rule:
     return rule
 
 
-def _dynamic_slice(t: Translator, equation: JaxprEqn, x: Value, *given: Value) -> str:
+def _dynamic_slice(t: Translator, equation: JaxprEqn, x: Value, *indices: Value) -> str:
     window = result_shape(equation)
-    limits = [size - taken for size, taken in zip(x.shape, window, strict=True)]
-    starts = t.call(lambda *s: jnp.stack(_starts(jnp.stack(s), limits)[0]), *given[: len(window)])
-    first = t.cast(starts, np.int64)
+    limits = [size - length for size, length in zip(x.shape, window, strict=True)]
+
+    def clamp(*starts: Array) -> Array:
+        return jnp.stack(_clamped_starts(jnp.stack(starts), limits)[0])
+
+    first = t.cast(t.call(clamp, *indices[: len(window)]), np.int64)
     return t.op("Slice", x, first, t.op("Add", first, t.sizes(window)))
 
 

@@ -12,6 +12,8 @@ from jax.extend.core import JaxprEqn
 from axonal.nn.saving.onnx.builder import Operand, Size, Value
 from axonal.nn.saving.onnx.translator import Rule, Translator
 
+_IDENTITIES = "copy device_put stop_gradient optimization_barrier sharding_constraint name"
+
 
 def result_shape(equation: JaxprEqn) -> tuple[Size, ...]:
     shape: tuple[Size, ...] = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
@@ -35,15 +37,16 @@ def _reshape(t: Translator, equation: JaxprEqn, x: Value, *_: Value) -> str:
 
 
 def _broadcast(t: Translator, equation: JaxprEqn, x: Value, *_: Value) -> str:
-    shape, own = result_shape(equation), list(equation.params["broadcast_dimensions"])
-    new = [axis for axis in range(len(shape)) if axis not in own]
-    lifted = t.op("Unsqueeze", x, t.sizes(new)) if new else x.name
-    grown = [1 if i in own and x.shape[own.index(i)] == n else n for i, n in enumerate(shape)]
+    shape = result_shape(equation)
+    kept = list(equation.params["broadcast_dimensions"])
+    new = [axis for axis in range(len(shape)) if axis not in kept]
+    unsqueezed = t.op("Unsqueeze", x, t.sizes(new)) if new else x.name
+    grown = [1 if i in kept and x.shape[kept.index(i)] == n else n for i, n in enumerate(shape)]
     if all(size == 1 for size in grown):
-        return lifted
+        return unsqueezed
     if x.dtype.name == "bfloat16":
-        return t.narrow(t.op("Expand", t.cast(lifted, np.float32), t.sizes(grown)), x)
-    return t.op("Expand", lifted, t.sizes(grown))
+        return t.narrow(t.op("Expand", t.cast(unsqueezed, np.float32), t.sizes(grown)), x)
+    return t.op("Expand", unsqueezed, t.sizes(grown))
 
 
 def _slice(t: Translator, equation: JaxprEqn, x: Value) -> str:
@@ -73,26 +76,27 @@ def _tile(t: Translator, equation: JaxprEqn, x: Value) -> str:
 
 def _pad(t: Translator, equation: JaxprEqn, x: Value, value: Value) -> Any:
     config = equation.params["padding_config"]
-    if not any(between for *_, between in config):
+    if not any(interior for *_, interior in config):
         return t.narrow(pad(t, t.wide(x), config, t.wide(value)), x)
 
-    def spread(x: Array, value: Array) -> Array:
-        for axis, (*_, between) in enumerate(config):
-            widths = [(0, between * (i == axis + 1), 0) for i in range(x.ndim + 1)]
-            shape = (*x.shape[:axis], x.shape[axis] * (between + 1), *x.shape[axis + 1 :])
+    def dilate(x: Array, value: Array) -> Array:
+        for axis, (*_, interior) in enumerate(config):
+            widths = [(0, interior * (i == axis + 1), 0) for i in range(x.ndim + 1)]
+            shape = (*x.shape[:axis], x.shape[axis] * (interior + 1), *x.shape[axis + 1 :])
             x = lax.pad(jnp.expand_dims(x, axis + 1), value, widths).reshape(shape)
-        return lax.pad(x, value, [(low, high - between, 0) for low, high, between in config])
+        return lax.pad(x, value, [(low, high - interior, 0) for low, high, interior in config])
 
-    return t.call(spread, x, value)
+    return t.call(dilate, x, value)
 
 
 def _iota(t: Translator, equation: JaxprEqn, *_: Value) -> str:
     shape, axis = result_shape(equation), equation.params["dimension"]
     count = t.op("Squeeze", t.sizes([shape[axis]]))
     steps = t.op("Range", np.array(0, np.int64), count, np.array(1, np.int64))
-    lined = t.reshape(steps, [size if i == axis else 1 for i, size in enumerate(shape)])
-    whole = lined if math.prod(shape) == shape[axis] else t.op("Expand", lined, t.sizes(shape))
-    return t.cast(whole, equation.params["dtype"])
+    steps = t.reshape(steps, [size if i == axis else 1 for i, size in enumerate(shape)])
+    if math.prod(shape) != shape[axis]:
+        steps = t.op("Expand", steps, t.sizes(shape))
+    return t.cast(steps, equation.params["dtype"])
 
 
 def _size(t: Translator, equation: JaxprEqn) -> str:
@@ -102,7 +106,8 @@ def _size(t: Translator, equation: JaxprEqn) -> str:
 
 def _sort(t: Translator, equation: JaxprEqn, *xs: Value) -> Sequence[Value]:
     axis = int(equation.params["dimension"])
-    size, parts = t.sizes([xs[0].shape[axis]]), list(xs)
+    size = t.sizes([xs[0].shape[axis]])
+    parts = list(xs)
     # TopK keeps the order of equal values, so the last key goes first.
     for key in reversed(range(equation.params["num_keys"])):
         _, order = t.ops("TopK", 2, t.wide(parts[key]), size, axis=axis, largest=0)
@@ -117,11 +122,7 @@ def _top_k(t: Translator, equation: JaxprEqn, x: Value) -> list[str]:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(
-        ("copy", "stop_gradient", "optimization_barrier", "sharding_constraint", "name"),
-        lambda t, equation, *xs: xs,
-    ),
-    "device_put": lambda t, equation, *xs: xs,
+    **dict.fromkeys(_IDENTITIES.split(), lambda t, equation, *xs: xs),
     "reshape": _reshape,
     "squeeze": lambda t, e, x: t.op("Squeeze", x, t.sizes(e.params["dimensions"])),
     "transpose": lambda t, e, x: t.transpose(x, e.params["permutation"]),

@@ -11,7 +11,7 @@ from axonal.nn.execution import marks
 from axonal.nn.saving.onnx.builder import Builder, Value
 
 Rule = Callable[..., str | Value | Sequence[str | Value]]
-"""From the translator, an equation and its inputs to its outputs."""
+"""Called as `rule(t, equation, *inputs)`, where `t` is the `Translator`. It gives the outputs."""
 
 # Runtimes have few kernels for these types, so they compute in the wider one and round back.
 _WIDER = {
@@ -41,7 +41,8 @@ class Translator(Builder):
 
     def inline(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
         """Add a jaxpr, with or without its constants."""
-        jaxpr, outer = getattr(program, "jaxpr", program), self.layer
+        jaxpr = getattr(program, "jaxpr", program)
+        outer_layer = self.layer
         constants = list(map(self._fixed, getattr(program, "consts", ())))
         variables = *jaxpr.constvars, *jaxpr.invars
         values: dict[object, Value] = dict(zip(variables, (*constants, *inputs), strict=True))
@@ -52,14 +53,14 @@ class Translator(Builder):
             return values[atom]
 
         for equation in jaxpr.eqns:
-            self.layer = outer or next(iter(marks.read(equation).layers), None)
-            given = list(map(read, equation.invars))
-            fixed = all(value.fixed for value in given)
-            for var, made in zip(equation.outvars, self._apply(equation, given), strict=True):
-                if not isinstance(made, Value):
-                    made = Value(made, var.aval.shape, var.aval.dtype, fixed)
-                values[var] = made
-        self.layer = outer
+            self.layer = outer_layer or next(iter(marks.read(equation).layers), None)
+            operands = list(map(read, equation.invars))
+            fixed = all(value.fixed for value in operands)
+            for var, result in zip(equation.outvars, self._apply(equation, operands), strict=True):
+                if not isinstance(result, Value):
+                    result = Value(result, var.aval.shape, var.aval.dtype, fixed)
+                values[var] = result
+        self.layer = outer_layer
         return list(map(read, jaxpr.outvars))
 
     def wide(self, value: Value) -> Value:
@@ -73,17 +74,18 @@ class Translator(Builder):
         return self.cast(name, dtype) if dtype.name in _WIDER else name
 
     def _apply(self, equation: JaxprEqn, inputs: list[Value]) -> Sequence[str | Value]:
-        name, results = equation.primitive.name.replace("-", "_"), equation.outvars
+        name = equation.primitive.name.replace("-", "_")
+        results = equation.outvars
         try:
             if name not in self._rules:
                 raise Unsupported(f"JAX's {equation.primitive.name!r}")
             for dtype in (getattr(v.aval, "dtype", None) for v in (*equation.invars, *results)):
                 if not isinstance(dtype, np.dtype) or dtype.kind == "c":
                     raise Unsupported(f"values of the type {dtype}")
-            made = self._rules[name](self, equation, *inputs)
+            outputs = self._rules[name](self, equation, *inputs)
         except Unsupported as error:
             return self.refuse(str(error), len(results), *inputs)
-        return [made] if isinstance(made, str | Value) else made
+        return [outputs] if isinstance(outputs, str | Value) else outputs
 
     def _fixed(self, array: Any) -> Value:
         if not isinstance(array.dtype, np.dtype):

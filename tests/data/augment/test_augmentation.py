@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from axonal import ConfigError, ShapeError, data
+from axonal.train.step.augmentation import augment
 
 IMAGE = np.arange(1, 13, dtype=np.uint8).reshape(3, 4, 1)
 
@@ -46,10 +47,33 @@ def test_augmentations_are_equal_by_value_and_leave_host_batches_alone():
     [
         (data.random_crop(5), IMAGE, ShapeError, "more padding"),
         (data.random_flip(), np.ones(3), ShapeError, "at least 2 axes"),
-        (data.random_flip(target=True), IMAGE, ShapeError, "target=False"),
+        (data.random_flip(target=True), IMAGE, ShapeError, "leave out target="),
         (data.random_flip(), {"a": IMAGE, "b": IMAGE}, ConfigError, "input="),
     ],
 )
 def test_a_mistake_names_its_cause(augmentation, x, error, message):
     with pytest.raises(error, match=message):
         draws(augmentation, x, np.int32(0))
+
+
+@pytest.mark.parametrize(
+    "change", [data.random_flip(input="image"), data.random_crop(padding=1, input="image")]
+)
+def test_all_that_has_the_images_axes_moves_with_it_by_default(change):
+    plane = IMAGE[..., 0]
+    x = {"image": IMAGE, "depth": plane / 2, "age": np.arange(3.0)}
+    batch = data.Batch(x, {"mask": plane, "class": np.eye(3)[0]}, {"mask": plane / 4})
+    many = jax.tree.map(lambda array: np.stack([array] * 20), batch)
+    x, y, weight = jax.device_get(augment(jax.random.key(0), many, [change]))
+    assert (x["image"] != IMAGE).any()
+    for moved in (x["depth"] * 2, y["mask"], weight["mask"] * 4):
+        np.testing.assert_array_equal(moved, x["image"][..., 0])
+    assert (x["age"] == [0, 1, 2]).all()
+    assert (y["class"] == [1, 0, 0]).all()
+
+
+def test_a_target_on_another_grid_is_refused_unless_it_is_to_stay():
+    image, coarse = np.ones((16, 16, 3)), np.arange(64).reshape(8, 8)
+    with pytest.raises(ShapeError, match="cannot move with"):
+        draws(data.random_flip(), image, coarse)
+    assert (draws(data.random_flip(target=False), image, coarse)[1] == coarse).all()

@@ -112,7 +112,7 @@ def test_features_default_to_the_other_columns():
     ]
     with pytest.raises(axonal.ConfigError, match="'note'"):
         data.from_table(rows, target="y", exclude="notes")
-    with pytest.warns(axonal.AxonalWarning, match="dates in 'on'"):
+    with pytest.warns(axonal.AxonalWarning, match=r"leave out 'on' \(with dates"):
         data.from_table(rows | {"on": [date(2024, 1, 1)] * 2}, target="y")
 
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from axonal import ConfigError, DataError, data
+from axonal.data.dataset import pipeline
 
 
 def everything(dataset):
@@ -33,12 +34,12 @@ def test_each_row_can_have_a_target_and_no_target_is_on_both_sides_of_a_split(ta
 def test_stride_columns_and_several_steps_agree_on_host_and_device():
     series = np.arange(60, dtype=np.float32).reshape(20, 3)
     dataset = data.windows(series, 4, [1, 3], features=[0, 2], target=1, stride=5)
-    resident = dataset.resident()
+    resident = pipeline(dataset).resident()
     assert resident.arrays.x.shape == (20, 2)
     for x, y, _ in (everything(dataset), jax.jit(resident.gather)(resident.arrays, resident.ids)):
         np.testing.assert_array_equal(x, [series[i : i + 4, ::2] for i in (0, 5, 10)])
         np.testing.assert_array_equal(y, [series[[i + 4, i + 6], 1] for i in (0, 5, 10)])
-    assert {resident.gather} == {data.windows(series[:9], 4, (1, 3)).resident().gather}
+    assert {resident.gather} == {pipeline(data.windows(series[:9], 4, (1, 3))).resident().gather}
     assert resident.locate(5, "x", None, (2, 1)) == "row 7, column 1 of the series"
     assert resident.locate(5, "y", None, (1,)) == "row 11 of the target"
 
@@ -54,7 +55,11 @@ def test_a_split_at_time_80_leaks_nothing(horizon, table):
     source = pa.table({"v": np.arange(100)}) if table else np.arange(100)
     first, rest = map(everything, data.windows(source, 5, horizon).shuffle(0).split(at=80))
     assert first.x.max() < 79
-    assert (first.y.max(), rest.y.min(), rest.y.max()) == (79, 80, 99)
+    assert (first.y.max(), rest.y.min(), rest.y.max()) == (80 - np.min(horizon), 80, 99)
+    assert first.y.max() == rest.x[:, -1].min()
+    for gap in (0, 9):
+        first, _ = data.windows(source, 5, horizon).split(at=80, gap=gap)
+        assert everything(first).y.max() == 79 - gap
 
 
 def test_a_fraction_counts_windows():
@@ -126,12 +131,12 @@ def test_a_gap_is_named_or_its_windows_left_out_or_filled_from_the_past():
         first, _ = data.windows(table, 2, features="v", missing="fill").split(at=8)
     x, y, _ = everything(first)
     assert y.tolist() == [2, 4, 5, 6, 7]
-    assert x[1].tolist() == [2, 25 / 7]
+    assert x[1].tolist() == [2, 2]
 
 
 def test_a_window_locates_a_value_in_the_unsorted_table():
     rows = prices()
-    resident = by_ticker(rows).resident()
+    resident = pipeline(by_ticker(rows)).resident()
     row = [row["price"] for row in rows].index(106)
     assert resident.locate(0, "x", None, (2, 0)) == f"the table, row {row}, column 'price'"
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from axonal import AxonalWarning, DataError, data
+from axonal import DataError, data
 
 
 @pytest.fixture
@@ -23,9 +23,9 @@ REVIEWS = 'n\ttext\n1\t"great\n2\tfine\n3\tdull\n4\tclassic"\n5\tbad\n'
 
 
 @pytest.mark.parametrize("delimiter", "\t,;")
-def test_stray_quotes_that_join_rows_are_told(save, delimiter):
+def test_stray_quotes_that_join_rows_are_refused(save, delimiter):
     path = save(REVIEWS.replace("\t", delimiter))
-    with pytest.warns(AxonalWarning, match=r"(?s)lines 2 to 5.*quotes=False"):
+    with pytest.raises(DataError, match=r"(?s)lines 2 to 5.*quotes=False"):
         data.read_table(path)
     words = ['"great', "fine", "dull", 'classic"', "bad"]
     assert data.read_table(path, quotes=False)["text"].to_pylist() == words
@@ -54,19 +54,19 @@ def test_a_number_reads_the_same_whichever_columns_are_asked_for(save, frame):
         assert batch.x.tolist() == expected
 
 
-def test_a_header_with_a_blank_name_is_the_header_or_is_told(save):
+def test_a_header_with_a_blank_name_is_the_header_or_is_refused(save):
     table = data.read_table(save("name,,city\nAda,3,Oslo\nBo,4,Bern\n"))
     assert (table.column_names, len(table)) == (["name", "column_1", "city"], 2)
     path = save("name,,city\nAda,x,Oslo\nBo,y,Bern\n")
-    with pytest.warns(
-        AxonalWarning, match=r"not line 1, which leaves a column unnamed(?s:.*)skip=0"
+    with pytest.raises(
+        DataError, match=r"so may line 1, which leaves a column unnamed(?s:.*)skip=0"
     ):
         data.read_table(path)
     assert len(data.read_table(path, skip=0)) == len(data.read_table(path, columns="city")) == 2
 
 
-def test_text_without_a_header_is_told_and_text_with_one_is_not(save):
-    with pytest.warns(AxonalWarning, match=r"looks like the rows below it(?s:.*)names="):
+def test_text_without_a_header_is_refused_and_text_with_one_is_not(save):
+    with pytest.raises(DataError, match=r"looks like the rows below it(?s:.*)names="):
         data.read_table(save("Ada,Oslo\nBo,Bern\nCy,Rome\n"))
     data.read_table(save("c0,c1\n1.5,2\n"))
     for header in ("Name,City", "who,where", "FIRST,SECOND"):
@@ -104,9 +104,9 @@ def test_two_digit_years_run_on_through_1969(save, options):
     assert years == [1999, 2000, 2045]
 
 
-def test_dates_that_could_begin_with_the_year_are_told(save):
+def test_dates_that_could_begin_with_the_year_are_refused(save):
     path = save("t\n24/01/30\n24/01/31\n24/02/01\n24/02/02\n")
-    with pytest.warns(AxonalWarning, match="could begin with the year"):
+    with pytest.raises(DataError, match="could begin with the year"):
         data.read_table(path)
     assert data.read_table(path, date_format="%y/%m/%d")["t"][3].as_py() == datetime(2024, 2, 2)
 
@@ -138,15 +138,16 @@ def test_long_ids_stay_apart_or_are_refused():
 
 
 @pytest.mark.parametrize("rounded", ["1.23457E+17", "1e+17"])
-def test_ids_that_a_spreadsheet_has_rounded_are_told(save, rounded):
-    with pytest.warns(AxonalWarning, match="a spreadsheet has rounded"):
+def test_ids_that_a_spreadsheet_has_rounded_are_refused(save, rounded):
+    with pytest.raises(DataError, match="a spreadsheet has rounded"):
         data.from_table(save(f"id\n12\n{rounded}\n"), "id", types={"id": "text"})
+    assert len(data.from_table(pd.DataFrame({"id": pd.Categorical(["12", rounded])}), "id")) == 2
 
 
 def test_months_with_days_are_told_from_months_with_years(save):
     days = pd.date_range("2023-01-01", "2023-12-31")
     path = save("\n".join(["t", *days.strftime("%b-%d")]))
-    with pytest.warns(AxonalWarning, match="could be days"):
+    with pytest.raises(DataError, match="could be years or days"):
         data.read_table(path)
     assert data.read_table(path, date_format="%b-%d").to_pandas()["t"].is_monotonic_increasing
     months = pd.date_range("2001-01-01", "2024-12-01", freq="MS")
@@ -161,16 +162,17 @@ def test_quarters_are_still_categories_after_read_table(save):
     assert next(iter(data.windows(table, 1, features="v", time="q").batch(2))).y.tolist() == [1]
 
 
-def test_two_digit_years_that_lie_far_apart_keep_the_usual_century_and_are_told(save):
+def test_two_digit_years_that_lie_far_apart_are_refused(save):
     path = save("t\n1/31/85\n1/31/24\n1/31/58\n")
-    with pytest.warns(AxonalWarning, match="read as 1969 to 2068"):
-        assert [t.year for t in data.read_table(path)["t"].to_pylist()] == [1985, 2024, 2058]
-    data.read_table(path, date_format="%m/%d/%y")
+    with pytest.raises(DataError, match="from 1969 to 2068"):
+        data.read_table(path)
+    times = data.read_table(path, date_format="%m/%d/%y")["t"].to_pylist()
+    assert [time.year for time in times] == [1985, 2024, 2058]
 
 
 @pytest.mark.parametrize("values", ["23/12/31 24/01/01", "20/11/01 20/12/01 21/01/01 21/02/01"])
-def test_dates_that_rise_only_with_the_year_first_are_told(save, values):
-    with pytest.warns(AxonalWarning, match="could begin with the year"):
+def test_dates_that_rise_only_with_the_year_first_are_refused(save, values):
+    with pytest.raises(DataError, match="could begin with the year"):
         data.read_table(save("\n".join(["t", *values.split()])))
 
 
@@ -185,14 +187,14 @@ def test_a_header_above_recurring_words_or_prose_is_not_doubted(save, text):
     assert data.read_table(save(text)).column_names == text.split("\n")[0].split(",")
 
 
-def test_a_total_above_the_footer_is_told(save):
+def test_a_total_above_the_footer_is_refused(save):
     path = save("shop,n\na,1\nb,2\nTotal,3\nSource: a survey\n")
-    with pytest.warns(AxonalWarning, match="skip_footer=2"):
+    with pytest.raises(DataError, match="skip_footer=2"):
         data.read_table(path, skip_footer=1)
     assert len(data.read_table(path, skip_footer=2)) == 2
 
 
-def test_stray_quotes_in_a_tsv_of_one_column_are_told(tmp_path):
+def test_stray_quotes_in_a_tsv_of_one_column_are_refused(tmp_path):
     (path := tmp_path / "t.tsv").write_text('text\n"great\nfine\nclassic"\nbad\n')
-    with pytest.warns(AxonalWarning, match="quotes=False"):
+    with pytest.raises(DataError, match="quotes=False"):
         data.read_table(path)

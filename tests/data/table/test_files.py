@@ -57,7 +57,8 @@ SAVED = {
     "month first": dated("1/2/24", "1/15/24", "2/3/24"),
     "dots": dated("02.01.2024", "15.01.2024", "03.02.2024"),
     "month names": dated("2 Jan 2024", '"January 15th, 2024"', "03-Feb-24"),
-    "clocks": dated("2024/01/02 12:00 AM", "2024-01-15T01:00:00+01:00", "2024-02-03 0:00"),
+    "clocks": dated("2024/01/02 12:00 AM", "2024-01-14T24:00", "2024-02-03 0:00"),
+    "zones": dated("2024/01/02 12:00 AM UTC", "2024-01-15T01:00:00+01:00", "2024-02-03 0:00Z"),
 }
 
 
@@ -110,7 +111,7 @@ def test_files_without_a_header_take_names_and_give_their_own_as_a_column(save, 
          {"skip_footer": 1}, [1, 2]),
         ("a,b\n1,1\nnone yet,2\n3,3\n", r"row 1 \(line 3\), column 'a': 'none yet'",
          {"missing_values": ["none yet"]}, [1, None, 3]),
-        ("a,b\n$1,1\n$2,2\n", r"'\$1' is not a number", {"types": {"a": "text"}}, ["$1", "$2"]),
+        ("a,b\n$1,1\n$2,2\n", r"'\$1' is a number with", {"types": {"a": "text"}}, ["$1", "$2"]),
         ("a,b\n2024-02-03,1\n2024-02-31,1\n", "'2024-02-31' is not a date",
          {"skip_footer": 1}, [datetime(2024, 2, 3)]),
         ("a,b\n1,2\nSource: us\n", "line 3: expected 2 fields", {"skip_footer": 1}, [1]),

@@ -121,8 +121,13 @@ def test_json_lines_may_leave_out_keys_and_nest_them(tmp_path, monkeypatch):
 
 def test_a_workbook_with_several_sheets_says_which_was_read(tmp_path):
     path = workbook(tmp_path / "t.xlsx", first=[["a"], [1.234]], second=[["a"], ["2,5"], [1.234]])
-    with pytest.warns(AxonalWarning, match="'first', 'second', and only the first"):
-        assert data.read_table(path)["a"].to_pylist() == [1.234]
+    with pytest.raises(
+        DataError, match="'first', 'second', and several have much the same columns"
+    ):
+        data.read_table(path)
+    with_notes = workbook(tmp_path / "u.xlsx", first=[["a"], [1.234]], notes=[["Source"], ["us"]])
+    with pytest.warns(AxonalWarning, match="'first', 'notes', and only the first"):
+        assert data.read_table(with_notes)["a"].to_pylist() == [1.234]
     assert data.read_table(path, sheet="second", decimal=",")["a"].to_pylist() == [2.5, 1.234]
     with pytest.raises(DataError, match="Did you mean 'second'"):
         data.read_table(path, sheet="secnod")
@@ -139,8 +144,15 @@ def test_an_accent_far_into_a_file_decides_its_character_set(tmp_path):
     for charset in ("utf-8", "cp1252", "utf-16-le"):
         (tmp_path / "t.csv").write_bytes(text.encode(charset))
         assert data.read_table(tmp_path / "t.csv")["b"][-1].as_py() == "café"
-    (tmp_path / "t.csv").write_bytes("a\ncafé\n".encode() + "thé\n".encode("cp1252"))
-    with pytest.raises(DataError, match="mixes character sets"):
+
+
+def test_an_accent_past_the_examined_bytes_is_read_as_utf8_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("axonal.data.table.read.text._EXAMINED_BYTES", 100)
+    text = "a,b\n" + "1,plain text\n" * 100 + "2,café\n"
+    (tmp_path / "t.csv").write_text(text, "utf-8")
+    assert data.read_table(tmp_path / "t.csv")["b"][-1].as_py() == "café"
+    (tmp_path / "t.csv").write_text(text, "cp1252")
+    with pytest.raises(DataError, match="charset='cp1252'"):
         data.read_table(tmp_path / "t.csv")
 
 
@@ -157,12 +169,18 @@ def test_what_a_folder_also_holds_is_told(tmp_path):
     for harmless in ("README.md", ".DS_Store", "_SUCCESS"):
         (tmp_path / harmless).touch()
     assert len(data.read_table(tmp_path)) == 1
-    (tmp_path / "b.txt").write_text("v\n2\n")
+    (tmp_path / "b.txt").write_text("column,meaning\nv,volume\n")
     (tmp_path / "2023").mkdir()
-    with pytest.warns(AxonalWarning, match=r"also holds '2023', 'b.txt'") as caught:
+    with pytest.warns(AxonalWarning, match=r"was not read: '2023', 'b.txt'") as caught:
         assert len(data.from_table(tmp_path, ["v"])) == 1
     assert [warning.filename for warning in caught] == [__file__]
-    assert len(data.read_table(tmp_path / "[ab].*")) == 2
+    workbook(tmp_path / "2023/c.xlsx", first=[["V"], [2]])
+    with pytest.raises(DataError, match=r"c\.xlsx has the columns of .*a\.csv, but is not read"):
+        data.read_table(tmp_path)
+    assert len(data.read_table(tmp_path / "**/[ac].*")) == 2
+    pd.DataFrame({"v": [1]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="differ only in their format"):
+        data.read_table(tmp_path)
 
 
 def test_a_url_is_refused():

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from axonal import AxonalWarning, ConfigError, DataError, data
+from axonal.data.dataset import pipeline
 
 ROWS = {
     "age": [30, 40, 50, 90],
@@ -49,7 +50,7 @@ def test_every_source_gives_the_same_batch(tmp_path, kind, stream):
     assert x["numbers"].tolist() == [[30, 0.5], [40, 1.5], [50, 2.5], [90, 3.5]]
     assert (x["city"].tolist(), x["city"].dtype) == ([2, 1, 2, 3], np.int32)
     assert y.tolist() == [1, 0, 0, 1]
-    assert (dataset.resident() is None) == stream
+    assert (pipeline(dataset).resident() is None) == stream
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -59,7 +60,7 @@ def test_the_encoding_is_fitted_on_the_first_part_and_reads_new_rows(stream):
         dataset = data.from_table(rows, FEATURES, "label", missing="fill", stream=stream)
     first, rest = dataset.split(at=3)
     encoding = first.encoding
-    assert encoding == rest.encoding == first.split(at=2)[0].encoding
+    assert encoding == rest.encoding
     assert (encoding.size("city"), encoding.size("label")) == (3, 2)
     assert everything(first).x["numbers"][:, 0].tolist() == [30, 40, 50]
     assert everything(rest).x["city"].tolist() == [0]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from axonal import AxonalWarning, data
+from axonal import AxonalWarning, DataError, data
 
 
 def everything(dataset):
@@ -30,30 +30,31 @@ DAYS = pd.date_range("2024-03-01", periods=8)
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("times", [DAYS, DAYS.strftime("%m/%d/%Y")], ids=["iso", "unclear"])
-def test_rows_against_the_order_of_their_dates_are_told(tmp_path, form, times):
+def test_rows_against_the_order_of_their_dates_are_refused(tmp_path, form, times):
     frame = pd.DataFrame({"t": times, "v": range(8)})
     data.windows(saved(frame, tmp_path, form), 2, features="v")
     source = saved(frame[::-1], tmp_path, form)
-    with pytest.warns(AxonalWarning, match=r"not in the order of 't'(?s:.*)time='t'"):
+    with pytest.raises(DataError, match=r"not in the order of 't'(?s:.*)time='t'"):
         data.windows(source, 2, features="v")
     assert everything(data.windows(source, 2, features="v", time=False)).y[0] == 5
 
 
-def test_dates_in_an_index_or_as_numbers_are_told_too():
+def test_dates_in_an_index_or_as_numbers_are_refused_too():
     frame = pd.DataFrame({"v": range(8)}, DAYS)[::-1]
-    with pytest.warns(AxonalWarning, match="time='index'"):
+    with pytest.raises(DataError, match="time='index'"):
         data.windows(frame, 2)
     assert everything(data.windows(frame, 2, time="index")).y[0] == 2
-    with pytest.warns(AxonalWarning, match="sort_index"):
-        data.windows(frame["v"], 2)
-    with pytest.warns(AxonalWarning, match="time='Date'"):
+    assert everything(data.windows(frame["v"], 2)).y.tolist() == [2, 3, 4, 5, 6, 7]
+    assert everything(data.windows(frame["v"], 2, target=frame["v"].to_numpy() * 2)).y[0] == 4
+    assert everything(data.windows(frame["v"], 2, time=False)).y[0] == 5
+    with pytest.raises(DataError, match="time='Date'"):
         data.windows(pd.DataFrame({"Date": [20240303, 20240302, 20240301], "v": 1}), 1, target="v")
 
 
 def test_groups_that_are_each_in_order_need_no_time():
     frame = pd.DataFrame({"t": [*DAYS, *DAYS], "shop": [*"a" * 8, *"b" * 8], "v": 1.0})
     assert len(data.windows(frame, 2, features="v", group="shop")) == 12
-    with pytest.warns(AxonalWarning, match="group="):
+    with pytest.raises(DataError, match="group="):
         data.windows(frame, 2, features="v")
 
 
@@ -86,10 +87,10 @@ def test_a_gap_within_a_window_is_counted_and_told(numbers):
     times = DAYS[:4].append(DAYS[4:] + pd.DateOffset(months=17))
     frame = pd.DataFrame({"t": (times - times[0]).days if numbers else times, "v": range(8)})
     with pytest.warns(AxonalWarning, match=r"2 windows span a gap in 't', such as from (3|2024)"):
-        assert data.windows(frame, 2, time="t").report == {"gaps": 1}
+        assert data.windows(frame, 2, time="t", gaps="warn").report == {"gaps": 1}
     assert len(data.windows(frame, 2, time="t", gaps="keep")) == 6
     with pytest.warns(AxonalWarning, match="Left out 2 windows over a gap"):
-        dropped = data.windows(frame, 2, features="v", time="t", gaps="drop")
+        dropped = data.windows(frame, 2, features="v", time="t")
     assert everything(dropped).y.tolist() == [2, 3, 6, 7]
     assert dropped.report == {"gaps": 1, "dropped_windows": 2}
 
@@ -124,12 +125,12 @@ def test_times_of_day_order_the_rows():
     ],
     ids=lambda columns: next(iter(columns)),
 )
-def test_falling_time_is_told_whatever_its_name_and_neighbours(columns):
-    with pytest.warns(AxonalWarning, match=f"time='{next(iter(columns))}'"):
+def test_falling_time_is_refused_whatever_its_name_and_neighbours(columns):
+    with pytest.raises(DataError, match=f"time='{next(iter(columns))}'"):
         data.windows(pd.DataFrame({**columns, "v": 1.0}), 1, features="v")
 
 
-def test_files_with_and_without_a_zone_are_told(tmp_path):
+def test_files_with_and_without_a_zone_are_refused(tmp_path):
     first = saved(pd.DataFrame({"t": DAYS[:4].tz_localize("Asia/Tokyo")}), tmp_path, "parquet")
-    with pytest.warns(AxonalWarning, match="times with a zone and times without"):
+    with pytest.raises(DataError, match="times with a zone and times without"):
         data.read_table([first, saved(pd.DataFrame({"t": DAYS[4:]}), tmp_path, "csv")])

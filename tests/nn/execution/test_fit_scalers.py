@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from axonal import ConfigError, data, nn
+from axonal import ConfigError, DataError, data, nn, train
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((30, 5, 2)) * [1, 100] + [1e6, -3]
@@ -25,13 +25,18 @@ def test_groups_get_their_own_statistics_of_inputs_and_targets():
     np.testing.assert_allclose(model.predict(weights, inputs)[:, 0], expected, rtol=1e-12)
 
 
-def test_an_unseen_group_takes_the_pooled_statistics_with_a_warning():
+def test_a_group_has_its_own_statistics_or_none():
     x, group = nn.Input("x", (None, 5, 2)), nn.Input("group", (None,), "int32")
-    model = nn.Model(nn.Standardize(groups=3)(x, group), "float64")
-    with pytest.warns(UserWarning, match="no rows of group 2"):
-        weights = model.adapt(model.init(), data.from_arrays({"x": X, "group": np.arange(30) % 2}))
-    mean, std = statistics(weights)
-    np.testing.assert_allclose([mean[2], std[2]], [X.mean((0, 1)), X.std((0, 1))], rtol=1e-9)
+    model = nn.Model(nn.Standardize(groups=3)(x, group) >> nn.Flatten() >> nn.Dense(1), "float64")
+    ones, twos = {"x": X, "group": np.full(30, 1)}, {"x": X + 50, "group": np.full(30, 2)}
+    weights = model.adapt(model.init(), data.from_arrays(ones))
+    with pytest.raises(DataError, match="a group has no statistics"):
+        model.predict(weights, twos)
+    both = {"x": np.r_[X - 9, X + 50], "group": np.repeat([1, 2], 30)}
+    batches = data.from_arrays(both, np.zeros(60)).batch(60)
+    fitted = train.Trainer(model, "mse").fit(batches, weights=weights, progress=False).weights
+    for later in (fitted, model.adapt(weights, data.from_arrays(twos))):
+        np.testing.assert_allclose(statistics(later)[0][1:], X.mean((0, 1)) + np.c_[[0, 50]], 1e-9)
 
 
 @pytest.mark.filterwarnings("error")

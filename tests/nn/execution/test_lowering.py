@@ -35,7 +35,7 @@ def test_a_kernel_needs_its_platform_its_mode_and_all_its_layers_in_the_plan(req
     assert groups(y, nn.Plan(fast=["conv", "relu"])) == ["conv*", "norm", "relu"]
     assert groups(y, nn.Plan()) == groups(y, platform="tpu") == ["conv", "norm", "relu"]
     request.getfixturevalue("without_native_kernels")
-    assert groups(y) == ["conv+norm*", "relu"]
+    assert groups(y) == ["conv*", "norm", "relu"]
     assert groups(y, mode="training") == ["conv*", "norm*", "relu"]
 
 
@@ -95,15 +95,9 @@ def test_a_trace_lists_the_kernels_that_really_run(form):
     assert covered(model.trace(form)) == covered(model.trace(form, training=True)) == fused
     assert covered(train.Trainer(model, "mse").trace(form)) == fused
     assert covered(model.trace(form, plan=nn.Plan())) == {}
-    # In half precision the joint kernels decline, and each layer falls back on its own.
-    assert covered(model.with_precision("mixed_bfloat16").trace(form)) == {("dense_0",): "dense"}
-
-
-@pytest.mark.usefixtures("without_native_kernels")
-def test_large_weights_are_not_copied_for_a_few_rows():
-    model = nn.Model(nn.Input("x", (None, 256)) >> nn.Dense(256) >> nn.BatchNorm())
-    assert set(covered(model.trace(batch_size=8)).values()) == {"dense"}
-    assert set(covered(model.trace(batch_size=256)).values()) == {"folded_batch_norm"}
+    assert covered(model.with_precision("mixed_bfloat16").trace(form)) == fused
+    # In float16 the joint kernels decline, and each layer falls back on its own.
+    assert covered(model.with_precision("mixed_float16").trace(form)) == {("dense_0",): "dense"}
 
 
 def test_native_kernels_are_left_out_where_a_call_would_cost_more_than_it_saves():
@@ -112,8 +106,9 @@ def test_native_kernels_are_left_out_where_a_call_would_cost_more_than_it_saves(
         return set(covered(model.trace(batch_size=rows, training=training)).values())
 
     assert kernels(16, 64, training=True) == kernels(256, 8, training=True) == {"dense"}
-    assert kernels(512, 64, training=True) == kernels(1024, 16, training=False) == {"dense"}
-    assert kernels(1024, 8, training=False) == {"native_few_rows"}
+    assert kernels(512, 64, training=True) == kernels(2048, 64, training=False) == {"dense"}
+    assert kernels(1024, 16, training=False) == {"native_stored_product"}
+    assert kernels(1024, 64, training=False) == {"native_dense"}
     assert kernels(256, 64, training=True) == kernels(16, 1, training=False) == {"native_dense"}
     assert kernels(256, 1, training=True) == kernels(256, 1, training=False) == set()
 
@@ -176,8 +171,7 @@ def test_the_default_plan_tiles_for_native_kernels_only_to_bound_the_largest_act
 @pytest.mark.parametrize(
     ("shape", "layers", "precision"),
     [
-        ((256, 16), nn.TransformerBlock(8, 32, dropout=0.1), "float32"),
-        ((256, 16), nn.TransformerBlock(8, 32), "mixed_bfloat16"),
+        ((256, 16), nn.TransformerBlock(8, 32), "mixed_float16"),
         ((256, 16), nn.TransformerBlock(8, 32), "float64"),
         ((64, 64, 3), nn.Conv(32, 3) >> nn.GELU() >> nn.MaxPool(4), "float32"),
     ],
@@ -196,17 +190,16 @@ def test_the_default_plan_tiles_large_batches_of_independent_rows_on_one_cpu_onl
     assert 1 < default_plan(graph, FLOAT32, large, "cpu", "training").tile < 256
     assert default_plan(graph, FLOAT32, {"x": (4, 40, 40, 3)}, "cpu", "training") == FAST
     assert default_plan(normed, FLOAT32, large, "cpu", "training") == FAST
-    assert 1 < default_plan(normed, FLOAT32, large, "cpu", "inference").tile < 256
+    grouped = nn.Input("x", (None, 40, 40, 3)) >> nn.Conv(33, 3, groups=3) >> nn.BatchNorm()
+    assert 1 < default_plan(nn.Model(grouped).graph, FLOAT32, large, "cpu", "inference").tile < 256
     assert (
         default_plan(graph, FLOAT32, large, "cpu", "inference") == FAST
     )  # XLA pipelines this one.
-    small = nn.Model(nn.Input("x", (None, 28, 28, 3)) >> nn.Conv(32, 3) >> nn.BatchNorm()).graph
-    assert default_plan(small, FLOAT32, {"x": (256, 28, 28, 3)}, "cpu", "inference") == nn.Plan()
     assert default_plan(graph, FLOAT32, large, "gpu", "training") == FAST
     assert default_plan(graph, FLOAT32, large, "cpu", "inference", devices=2) == FAST
 
 
 @pytest.mark.parametrize("option", [{"tile": 0}, {"tile": 2.5}, {"unroll": None}])
 def test_invalid_plans_are_refused(option):
-    with pytest.raises(ConfigError, match="whole number above 0"):
+    with pytest.raises(ConfigError, match="an integer of at least 1"):
         nn.Plan(**option)

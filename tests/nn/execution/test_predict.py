@@ -89,3 +89,37 @@ def test_a_bad_plan_is_refused():
         model.predict(weights, X, plan=["fast"])
     with pytest.raises(ConfigError, match="Did you mean 'dense_0'"):
         model.trace(plan=nn.Plan(fast="dence_0"))
+
+
+def masked_ids():
+    mask = nn.Input("mask", (None, "time"), bool, default=True)
+    return nn.Input("ids", (None, "time"), "int32", mask=mask) >> nn.Embedding(9, 4, "normal")
+
+
+def test_a_hundred_lengths_of_a_masked_axis_compile_eight_times(compilations):
+    states = masked_ids() >> nn.LearnedPositions(100) >> nn.MultiHeadAttention(1)
+    model = nn.Model({"states": states, "mean": states >> nn.GlobalAveragePool()})
+    weights, ids = model.init(), RNG.integers(0, 9, (2, 100))
+    with compilations() as names:
+        found = {length: model.predict(weights, ids[:, :length]) for length in range(1, 101)}
+    assert len(names) == 8
+    for length in (5, 99):
+        expected = jax.jit(model.apply)(weights, ids[:, :length])
+        for name, y in found[length].items():
+            np.testing.assert_allclose(y, expected[name], atol=1e-5)
+
+
+class PerPosition(nn.Layer):
+    """It honours the mask, and yet counts every position."""
+
+    mixes_rows = False
+
+    def forward(self, scope, x):
+        return jax.numpy.where(scope.mask(), x, 0).mean(1)
+
+
+def test_a_layer_that_may_depend_on_the_length_gets_no_padding():
+    model = nn.Model(masked_ids() >> PerPosition())
+    weights, ids = model.init(), RNG.integers(0, 9, (2, 5))
+    expected = np.asarray(weights.params["embedding_0"]["embedding"])[ids].mean(1)
+    np.testing.assert_allclose(model.predict(weights, ids), expected, atol=1e-6)

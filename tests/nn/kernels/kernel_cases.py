@@ -2,10 +2,17 @@
 
 import jax
 import numpy as np
+import pytest
 
 from axonal import nn
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import lower
+from axonal.nn.model import boundary_of
+
+
+def seeds(quick, all_told):
+    slow = (pytest.param(n, marks=pytest.mark.slow) for n in range(quick, all_told))
+    return pytest.mark.parametrize("seed", [*range(quick), *slow])
 
 
 def pick(rng, *options):
@@ -54,7 +61,7 @@ def outputs_and_gradients(model, plan, mode, weights, inputs, frozen=()):
 
 def gappy_inputs(model, rows, rng, lengths=None):
     """Inputs whose masks have gaps anywhere, and a first row with nothing real."""
-    inputs = model.boundary.by_name(
+    inputs = boundary_of(model).by_name(
         model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths or {})
     )
     for name in inputs:

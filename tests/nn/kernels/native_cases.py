@@ -74,7 +74,7 @@ def attention(rng):
     keys = sequence(rng, "keys", pick(rng, 1, 7, 33, 70, 401), groups * size, "keys")
     query = keys >> nn.Dense(4 * size) if causal else nn.Input("x", (None, width(rng), 4 * size))
     value = keys >> nn.Dense(groups * pick(rng, size, 3))
-    return nn.Attention(4, causal)(query, keys, value), 3
+    return nn.Attention(4, causal, pick(rng, 0.0, 0.3))(query, keys, value), 3
 
 
 def recurrence(rng):

@@ -109,7 +109,6 @@ QUICK = {
     "lstm": recurrence("native_recurrence", nn.LSTM),
     "gru": recurrence("native_recurrence", nn.GRU),
     "jax_dense_norm": Case("batch_norm", dense_norm(), 256),
-    "jax_dense_folded_norm": Case("folded_batch_norm", dense_norm(), 64, mode="inference"),
     "jax_gelu": Case("gelu", x(40) >> nn.GELU(), 32, ACTIVATION_TAILS),
     "jax_lstm": recurrence("lstm", nn.LSTM),
 }
@@ -142,9 +141,12 @@ SLOW = {
     "layer_norm": Case("native_layer_norm", x(4, 70) >> nn.LayerNorm(), 16),
     "very_wide_layer_norm": Case("native_layer_norm", x(16_385) >> nn.LayerNorm(), 4),
     "layer_norm_on_many_rows": large("native_layer_norm", x(8000, 32) >> nn.LayerNorm(), 16),
-    "few_rows": Case("native_few_rows", x(4096) >> nn.Dense(40), 2, mode="inference"),
+    "few_rows": Case("native_stored_product", x(4096) >> nn.Dense(40), 2, mode="inference"),
     "few_rows_transposed": Case(
-        "native_few_rows", x(4096) >> nn.TiedProjection(nn.Embedding(40, 4096)), 2, mode="inference"
+        "native_stored_product",
+        x(4096) >> nn.TiedProjection(nn.Embedding(40, 4096)),
+        2,
+        mode="inference",
     ),
     "attention": Case("native_attention", attention(70), 2, HARD_LOGITS),
     "long_attention": Case("native_attention", attention(3000), 1, [attention_sink], draws=1),
@@ -155,9 +157,6 @@ SLOW = {
     "jax_convolution_norm": Case("convolution", convolution_norm(), 4),
     "jax_direct_convolution": Case("convolution", x(100, 32) >> nn.Conv(20, 5), 4),
     "jax_im2col": Case("im2col", x(10, 10, 20) >> nn.DepthwiseConv(3), 4, mode="inference"),
-    "jax_convolution_folded_norm": Case(
-        "folded_batch_norm", convolution_norm(), 4, mode="inference"
-    ),
     "jax_pool": Case("max_pool", x(8, 8, 4) >> nn.MaxPool(2), 4),
     "jax_attention": Case(
         "blockwise_attention", attention(600, True, True), 1, MASKED_LOGITS, draws=2
@@ -186,7 +185,9 @@ def test_a_kernel_is_about_as_accurate_as_the_plain_definition(name, instruction
     case = (QUICK | SLOW)[name]
     is_native = case.kernel.startswith("native_")
     monkeypatch.setitem(KERNELS, "cpu", native.KERNELS if is_native else xla.KERNELS)
-    monkeypatch.setattr(fused_layers, "_beats_xla", lambda *_: case.kernel != "native_few_rows")
+    monkeypatch.setattr(
+        fused_layers, "_pays_off", lambda *_: case.kernel != "native_stored_product"
+    )
     comparison = Comparison(case.output, case.rows, case.mode, case.frozen)
     assert case.kernel in comparison.kernels
     variants = list(instruction_sets) if is_native else [library.start()]

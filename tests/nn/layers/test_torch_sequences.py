@@ -198,6 +198,7 @@ def test_transformer_block(torch, rng, decoder):
         future = torch.ones(length, length, dtype=bool).triu(1) & causal
         side = "tgt" if decoder else "src"
         masks = {f"{side}_mask": future, f"{side}_key_padding_mask": ~time}
+        x = x * time[..., None]  # Axonal reads padding as 0.
         return [torch.func.functional_call(module, given, (x, *context.values()), masks)]
 
     y = block(masked("x", (None, "time", width)), *inputs_like(context))

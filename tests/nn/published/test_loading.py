@@ -5,10 +5,11 @@ import subprocess
 import sys
 
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import save_file
 
-from axonal import AxonalWarning, data, nn, train
+from axonal import Predictor, data, nn, train
 from axonal.core.errors import CheckpointError, ConfigError, DataError
 
 LLAMA = {"model_type": "llama", "hidden_size": 4, "num_attention_heads": 2, "vocab_size": 5}
@@ -102,11 +103,15 @@ def test_weights_that_do_not_fit_their_configuration_are_refused(write, tensors,
         nn.pretrained(write(tensors=tensors))
 
 
-def test_training_without_the_published_weights_warns(write):
+def test_training_without_the_published_weights_is_refused(write):
     model, _ = nn.pretrained(write(), classes=2)
-    trainer = train.Trainer(nn.add_lora(model, model.init(), "head")[0], "cross_entropy")
-    with pytest.raises(AxonalWarning, match="starts from random ones"):
-        trainer.fit(data.from_arrays(np.ones((2, 3), int), np.arange(2)).batch(2))
+    trainer = train.Trainer(model, "cross_entropy")
+    rows = data.from_arrays(np.ones((4, 3), int), np.arange(4) % 2)
+    with pytest.raises(ConfigError, match="from random ones"):
+        trainer.fit(rows.batch(2))
+    with pytest.raises(ConfigError, match="from random ones"):
+        train.search(lambda: trainer, {}, rows.folds(2), epochs=1)
+    assert trainer.init(weights=model.init()).step == 0
 
 
 def test_an_optional_input_follows_the_axes_of_an_outer_model():
@@ -144,3 +149,123 @@ def test_an_image_model_normalises_pixels_itself_and_refuses_scaled_ones(write):
         model.predict(weights, image / 255)
     with pytest.raises(ConfigError, match="do_center_crop=True"):
         nn.pretrained(write(VIT, VIT_TENSORS, processor | {"do_center_crop": True}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"unsloth_fixed": True, "is_encoder_decoder": False},
+        {"partial_rotary_factor": 1.0, "rope_parameters": {"partial_rotary_factor": 1}},
+    ],
+)
+def test_settings_that_change_nothing_are_accepted(write, change):
+    _, weights = nn.pretrained(write(LLAMA | change))
+    np.testing.assert_array_equal(weights.params["embedding"]["embedding"], TABLE)
+
+
+@pytest.mark.parametrize("classes", [None, 2])
+def test_a_tied_table_may_be_stored_as_the_head_alone(write, classes):
+    tensors = {"lm_head.weight": TABLE, "model.norm.weight": np.ones(4)}
+    _, weights = nn.pretrained(write(tensors=tensors), classes=classes)
+    np.testing.assert_array_equal(weights.params["embedding"]["embedding"], TABLE)
+    with pytest.raises(CheckpointError, match="no tensor: embedding"):
+        nn.pretrained(write(LLAMA | {"tie_word_embeddings": False}, tensors), classes=classes)
+
+
+def test_the_base_is_not_loaded_in_place_of_its_adapter(write):
+    (write() / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(CheckpointError, match="holds a PEFT adapter"):
+        nn.pretrained(write())
+
+
+def write_index(folder, shard):
+    index = {"weight_map": dict.fromkeys(TENSORS, shard)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def test_shards_beside_a_single_file_are_ambiguous_but_an_index_alone_is_not(write):
+    folder = write()
+    for shard in "model.safetensors", "shard.safetensors":
+        write_index(folder, shard)
+        _, weights = nn.pretrained(folder)
+        np.testing.assert_array_equal(weights.params["embedding"]["embedding"], TABLE)
+    save_file(TENSORS, folder / "shard.safetensors")
+    with pytest.raises(CheckpointError, match="two sets of weights"):
+        nn.pretrained(folder)
+
+
+def test_shards_in_the_hubs_cache_load_offline(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--name", "a" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    (snapshot / "config.json").write_text(json.dumps(LLAMA))
+    save_file(TENSORS, snapshot / "shard.safetensors")
+    write_index(snapshot, "shard.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    _, weights = nn.pretrained("owner/name")
+    np.testing.assert_array_equal(weights.params["embedding"]["embedding"], TABLE)
+
+
+def vit_classifier(write, biases, **settings):
+    """Its logits are the biases, whatever the image."""
+    config = VIT | {"architectures": ["ViTForImageClassification"], "num_labels": len(biases)}
+    head = {"classifier.weight": np.zeros((len(biases), 3)), "classifier.bias": np.log(biases)}
+    return Predictor.pretrained(write(config | settings, VIT_TENSORS | head, {"size": 2}))
+
+
+PETS = {"id2label": {"0": "cat", "1": "dog"}}
+
+
+@pytest.mark.parametrize(
+    ("odds", "settings", "expected"),
+    [
+        ([3, 1], PETS, {"label": "cat", "label_cat": 0.75, "label_dog": 0.25}),
+        (
+            [3, 1 / 4],
+            PETS | {"problem_type": "multi_label_classification"},
+            {"cat": True, "cat_true": 0.75, "dog": False, "dog_true": 0.2},
+        ),
+        ([3, 1], PETS | {"problem_type": "regression"}, {"cat": np.log(3), "dog": 0}),
+        ([1 / 4], {}, {"LABEL_0": False, "LABEL_0_true": 0.2}),
+        ([3], {"problem_type": "regression", "id2label": {"0": "age"}}, {"age": np.log(3)}),
+        ([3, 1], {"label_names": {"1": "dog", "0": "cat"}}, {"label": "cat", "label_dog": 0.25}),
+    ],
+)
+def test_a_published_head_answers_its_kind_of_problem(write, tmp_path, odds, settings, expected):
+    vit_classifier(write, odds, **settings).save(tmp_path / "predictor")
+    predictor = Predictor.load(tmp_path / "predictor")
+    (answer,) = predictor.predict(np.zeros((1, 2, 2, 3), np.uint8)).to_pylist()
+    assert {name: answer[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("mean", [0.2, [0.2]])
+def test_a_model_of_one_channel_reads_grey_images(write, mean):
+    tensors = VIT_TENSORS | {"embeddings.patch_embeddings.projection.weight": np.ones((3, 1, 1, 1))}
+    folder = write(VIT | {"num_channels": 1}, tensors, {"size": 2, "image_mean": mean})
+    model, weights = nn.pretrained(folder)
+    found = model.activations(weights, np.full((1, 2, 2, 1), 102, np.uint8), "patches")["patches"]
+    np.testing.assert_allclose(found, 0.4, atol=1e-6)
+    assert weights.encoding["images"]["channels"] == 1
+
+
+def test_generating_stops_at_the_published_end_also_after_tuning(write, tmp_path):
+    model, weights = nn.pretrained(write(LLAMA | {"eos_token_id": 4}))
+    (free,) = nn.generate(model, weights, [[3]], 5, stop=())
+    assert len(free) == 5
+    ends = {"eos_token_id": [int(free[0]), 4]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(ends))
+    model, weights = nn.pretrained(tmp_path)
+    rows = data.from_arrays(np.ones((2, 3), int), np.ones((2, 3), int)).batch(2)
+    trainer = train.Trainer(model, "cross_entropy", optax.sgd(0.0))
+    nn.save(tmp_path / "tuned", model, trainer.fit(rows, weights=weights, progress=False).weights)
+    assert nn.generate(*nn.load(tmp_path / "tuned"), [[3]], 5)[0].tolist() == [free[0]]
+
+
+@pytest.mark.parametrize("setting", ["pad_token_id", "eos_token_id"])
+def test_a_classifier_reads_past_no_padding_id_even_without_a_mask(write, setting):
+    model, weights = nn.pretrained(write(LLAMA | {setting: 4}), classes=2)
+    padded, plain, other = model.predict(weights, [[1, 2, 4], [3, 1, 2], [1, 2, 3]])
+    np.testing.assert_array_equal(padded, plain)
+    assert (padded != other).all()

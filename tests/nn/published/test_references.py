@@ -174,6 +174,22 @@ def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
 
 
+def test_llama3_scaling_without_its_first_context_matches_transformers(tmp_path):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    settings = TEXT | {"rope_parameters": LLAMA3, "max_position_embeddings": 32}
+    peer = randomised(transformers.LlamaModel(transformers.LlamaConfig(**settings)))
+    peer.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]["original_max_position_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model, weights = nn.pretrained(tmp_path)
+    inputs, output, real = text(transformers.LlamaModel.from_pretrained(tmp_path), model)
+    assert np.abs((model.predict(weights, inputs) - output.detach().numpy()) * real).max() < 1e-4
+
+
 def test_a_grouped_bottleneck_matches_pytorch(tmp_path):
     import torch
 
@@ -217,3 +233,15 @@ def test_a_published_language_model_matches_transformers(name, tmp_path):
     assert_generates_alike(peer, model, weights, prompts)
     batch = text(peer, model)
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
+
+
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "BertModel"])
+def test_bert_masks_its_padding_id_where_no_mask_is_given(name, tmp_path):
+    import transformers
+
+    peer = randomised(getattr(transformers, name)(transformers.BertConfig(**TEXT)))
+    model, weights = through_transformers(peer, tmp_path)
+    inputs, expected, real = text(peer, model)
+    del inputs["mask"]
+    gap = np.abs(model.predict(weights, inputs) - expected.detach().numpy()) * real
+    assert gap.max() < 1e-4

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 from axonal import CheckpointError, nn
-from axonal.nn.saving import decode
+from axonal.nn.saving import container, decode
 
 GOOD = Path(__file__).with_name("version_1.safetensors")
 BYTES = GOOD.read_bytes()
@@ -66,8 +66,8 @@ def test_altered_foreign_and_newer_files_say_which(path):
     assert "foreign file" in refusal(path)
     safetensors.numpy.save_file({"weight": np.zeros(2)}, path)
     assert "nn.import_weights" in refusal(path)
-    forge(path, DOCUMENT, version="3")
-    assert "version 3, newer" in refusal(path)
+    forge(path, DOCUMENT, version=str(container.VERSION + 1))
+    assert f"version {container.VERSION + 1}, newer" in refusal(path)
 
 
 def places(value):

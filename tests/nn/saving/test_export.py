@@ -55,3 +55,30 @@ def test_an_export_runs_without_axonal(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert output.strip() == "[[3.0], [3.0], [3.0]]"
+
+
+def test_an_export_holds_no_path_of_the_machine(tmp_path):
+    inner = jax.jit(lambda x: jax.nn.gelu(x) + 1)
+    model = nn.Model(nn.Input("x", (None, 3)) >> nn.Dense(2) >> nn.Lambda(inner))
+    model.predict(model.init(), np.ones((1, 3)))  # Fills JAX's caches with traces that have paths.
+    function = exported(tmp_path, model, model.init())
+    assert ".py" not in function.mlir_module()
+    assert b".py" not in (tmp_path / "model.jax").read_bytes()
+    assert __file__ in inner.lower(1.0).as_text(debug_info=True)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model", "model.onnx"])
+def test_an_export_never_replaces_a_model_file(tmp_path, name):
+    model = nn.Model(nn.Input("x", (None, 3)) >> nn.Dense(2))
+    nn.save(tmp_path / name, model, model.init())
+    saved = (tmp_path / name).read_bytes()
+    for path in tmp_path / name, tmp_path / "new.safetensors":
+        with pytest.raises(ConfigError, match="names a model file"):
+            nn.export(path, model, model.init())
+    assert (tmp_path / name).read_bytes() == saved
+
+
+def test_an_export_replaces_an_earlier_export(tmp_path):
+    for units in 2, 4:
+        model = nn.Model(nn.Input("x", (None, 3)) >> nn.Dense(units))
+        assert exported(tmp_path, model, model.init()).out_avals[0].shape[1] == units

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from axonal import nn
+from axonal import nn, train
 from axonal.core.errors import ConfigError
 
 X = np.random.default_rng(0).standard_normal((3, 5, 8))
@@ -88,5 +88,43 @@ def test_what_cannot_be_merged_or_added_twice_is_refused():
     model, weights = nn.add_lora(*transformer(), "*/query")
     with pytest.raises(ConfigError, match="adapters on h0/attention/query already"):
         nn.add_lora(model, weights, "h0")
+    changed = model.rewrite(lambda name, _: (lambda x: x) if name.endswith("scale") else None)
     with pytest.raises(ConfigError, match="changed after add_lora"):
-        nn.merge_lora(*nn.quantize(model, weights))
+        nn.merge_lora(changed, changed.init())
+
+
+@pytest.mark.parametrize("layers", [["a", "b"], None])
+def test_an_adapter_merges_into_an_int8_layer_as_floats(layers):
+    rng = np.random.default_rng(0)
+    base = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(3, name="a") >> nn.Dense(2, name="b"))
+    model, weights = nn.add_lora(base, base.init(), "a", rank=2)
+    weights = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32), weights)
+    small, packed = nn.quantize(model, weights, layers)
+    merged, sums = nn.merge_lora(small, packed)
+    x = rng.standard_normal((5, 4))
+    np.testing.assert_allclose(merged.predict(sums, x), small.predict(packed, x), atol=1e-4)
+    assert (sums.params["a"]["kernel"].dtype, sums.state["b"]["kernel"].dtype) == (
+        "float32",
+        "int8",
+    )
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1e-3, "float32"), (1.0, "bfloat16")])
+def test_a_merge_keeps_a_change_that_bfloat16_would_round_away(size, dtype):
+    base = nn.Model(nn.Input("x", (None, 8)) >> nn.Dense(8, name="d"), "bfloat16")
+    start = base.init()
+    model, weights = nn.add_lora(base, start, "d", rank=2, alpha=2 * size)
+    weights = tuned(weights)
+    down, up = (np.float64(weights.params[f"d/lora/{end}"]["kernel"]) for end in ("down", "up"))
+    kernel = nn.merge_lora(model, weights)[1].params["d"]["kernel"]
+    change = np.float64(kernel) - np.float64(start.params["d"]["kernel"])
+    assert kernel.dtype == dtype
+    assert np.linalg.norm(change - size * down @ up) < 0.05 * np.linalg.norm(size * down @ up)
+
+
+def test_a_trainer_must_say_whether_the_base_trains():
+    model, weights = nn.add_lora(*transformer(), "*/query")
+    with pytest.raises(ConfigError, match="the whole base would train"):
+        train.Trainer(model, "mse").init(weights=weights)
+    for meant in ({"trainable": "*"}, {"trainable": "*/lora"}, {"frozen": "*/bias"}):
+        assert train.Trainer(model, "mse", **meant).init(weights=weights).step == 0

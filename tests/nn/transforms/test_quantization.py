@@ -1,6 +1,7 @@
 """Weights in int8 predict as their rounded values do, in a quarter of the bytes."""
 
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -103,3 +104,39 @@ def test_a_predictor_keeps_its_columns_and_labels():
     assert small.predict(row).to_pylist()[0] == pytest.approx(
         whole.predict(row).to_pylist()[0], abs=0.01
     )
+
+
+def test_a_quantized_layer_keeps_its_kernel(images):
+    model, weights, _ = images
+    small, _ = nn.quantize(model, weights)
+    kernels = [set(re.findall(r"native_\w+", m.trace(batch_size=8))) for m in (model, small)]
+    assert kernels[0] == kernels[1] >= {"native_convolution"}
+    assert "storage='int8'" in repr(next(iter(small.graph.names)))
+
+
+def test_adapters_train_on_an_int8_base_as_on_its_rounded_values():
+    graph = nn.Input("x", (None, 128)) >> nn.Dense(64, name="a") >> nn.ReLU()
+    model = nn.Model(graph >> nn.Dense(64, name="b"))
+    weights = model.init()
+    near = {
+        name: arrays | {"kernel": rounded(arrays["kernel"], 0).astype(np.float32)}
+        for name, arrays in weights.params.items()
+    }
+    x = model.sample_inputs(128)
+    batches, adapters = axonal.data.from_arrays(x, x[:, :64]).batch(128), []
+    for base, plan in (nn.quantize(model, weights), None), ((model, nn.Weights(near)), nn.Plan()):
+        adapted, start = nn.add_lora(*base, "a")
+        trainer = axonal.train.Trainer(adapted, "mse", "sgd", trainable="*/lora", plan=plan)
+        run = trainer.fit(batches, 3, weights=start, progress=False)
+        adapters.append(run.weights.params["a/lora/up"]["kernel"])
+    assert np.abs(adapters[1]).max() > 1e-5
+    np.testing.assert_allclose(*adapters, atol=1e-8, rtol=1e-3)
+
+
+def test_a_small_weight_of_an_unscaled_input_is_kept_or_reported():
+    first = nn.Dense(1, kernel_init=np.array([[1], [0.001]]), name="first")
+    model = nn.Model(nn.Input("x", (None, 2)) >> first >> nn.Dense(1, kernel_init="ones"))
+    result = nn.quantize(model, model.init())
+    assert list(result.layers) == ["dense_0"]
+    assert result[0].predict(result[1], [[3, 90_000]]) == pytest.approx(93)
+    assert nn.quantize(model, model.init(), "first").layers["first"].worst_input == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from axonal import AxonalWarning, CheckpointError, ConfigError, nn, train
+from axonal import CheckpointError, ConfigError, nn, train
 from axonal.train.checkpoints import lock
 
 
@@ -25,13 +25,20 @@ def test_a_mount_that_cannot_rename_a_folder_is_refused_at_the_start(fit, tmp_pa
     fit(1, resume=tmp_path)
 
 
-def test_a_mount_without_locks_is_told(fit, tmp_path, monkeypatch):
+def test_on_a_mount_without_locks_a_second_run_stops_the_first(fit, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
+    def second_run_begins(event):
+        with lock.locked(tmp_path):
+            pass
+
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.warns(AxonalWarning, match="without locks"):
-        fit(1, resume=tmp_path)
+    fit(1, resume=tmp_path)
+    before = sorted(tmp_path.glob("[!.]*"))
+    with pytest.raises(CheckpointError, match="another run has begun"):
+        fit(2, train.on("step", second_run_begins, every_steps=1), resume=tmp_path)
+    assert sorted(tmp_path.glob("[!.]*")) == before != []
 
 
 def test_windows_locks_with_a_temporary_file(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from problem import (
 )
 
 from axonal import DataError, DivergenceError, data, nn, train
+from axonal.train.trainer import runner_of
 
 
 def fit(trainer, dataset, epochs=2, **options):
@@ -137,7 +138,7 @@ def test_sharding_divides_the_bytes_per_device_before_and_after_training():
 def test_each_device_computes_only_its_rows(rows, each):
     four = train.Trainer(model(), "mse", "sgd", device="all")
     fit(four, dataset(rows), 1)
-    (loop,) = four.runner.training._compiled.values()
+    (loop,) = runner_of(four).training._compiled.values()
     program = loop.function.as_text()
     assert f"f32[{each},64]" in program
     assert f"f32[{rows},64]" not in program
@@ -193,7 +194,7 @@ def test_several_devices_keep_their_kernels_and_their_own_rows(rows):
     assert kernels == {mark.kernel for mark in trainer(net).summary(rows).kernels}
     assert len(kernels) == 7
     assert_same_run(fit(four, batches), fit(trainer(net, plan=nn.Plan()), batches))
-    (loop,) = four.runner.training._compiled.values()
+    (loop,) = runner_of(four).training._compiled.values()
     assert rows % 4 or "all-gather" not in loop.function.as_text()
 
 

@@ -4,14 +4,13 @@ import os
 import pickle
 import signal
 import sys
-import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
 from problem import X, Y, bytes_per_device, dataset, model, steering, trainer
 
-from axonal import AxonalWarning, data, nn, train
+from axonal import DataError, data, nn, train
 from axonal.data.sources import memory_maps
 
 HEARTBEAT_SECONDS = 20
@@ -128,10 +127,11 @@ def apart(host, folder):
     both = trainer(model(), device="all")
     sources = {"same": loader(0), "loaders": loader(host)}
     for name, source in (sources | {"arrays": data.from_arrays(X + host, Y).batch(8)}).items():
-        with warnings.catch_warnings(record=True) as told:
-            warnings.simplefilter("always", AxonalWarning)
+        try:
             both.fit(source, 3, **QUIET)
-        seen[name] = [str(warning.message) for warning in told]
+            seen[name] = ""
+        except DataError as error:
+            seen[name] = str(error)
     return seen
 
 

@@ -1,7 +1,5 @@
 """A small problem that the tests of several devices and hosts share."""
 
-import warnings
-
 import jax
 import numpy as np
 import optax
@@ -32,8 +30,8 @@ def dataset(size):
 
 def steering():
     """Handlers that keep weights in their memory, and replace the state."""
-    warnings.filterwarnings("ignore", ".* each choose the run's final weights")
-    return [train.AverageWeights(), train.EarlyStopping(patience=5)]
+    best = train.EarlyStopping("average_val_loss", patience=5)
+    return [train.AverageWeights(validate=True), best]
 
 
 def stop_at(step):

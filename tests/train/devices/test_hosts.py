@@ -147,8 +147,8 @@ def test_processes_checkpoint_models_of_their_own_and_hear_of_unlike_loaders(tmp
         run = alone.fit(dataset(8), 2 + host, seed=host, progress=False)
         assert_close(seen["resumed"], plain(run))
         assert_close(train.checkpoint_weights(tmp_path / f"own-{host}"), run.weights)
-        told = [[text[:34] for text in seen[name]] for name in ("same", "loaders", "arrays")]
-        assert told == [[], *[["The hosts have read different rows"]] * 2]
+        assert seen["same"] == ""
+        assert all("have read different rows" in seen[name] for name in ("loaders", "arrays"))
 
 
 def test_when_a_host_dies_the_other_fails_in_time_and_the_job_resumes(tmp_path, run):

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 from axonal import ConfigError, PrecisionError, ShapeError, data, nn, train
+from axonal.train.trainer import runner_of
 
 
 def test_events_come_in_order_with_their_position(fit):
@@ -132,13 +133,13 @@ def test_the_direction_and_margin_of_a_monitor(fit, scripted):
 
 
 def test_a_plateau_reduces_the_updates_without_a_recompile(fit, trainer, scripted):
-    plain, loops = fit(7), dict(trainer.runner.training._compiled)
+    plain, loops = fit(7), dict(runner_of(trainer).training._compiled)
     plateau = train.ReduceOnPlateau("score_loss", 0.5, 1, min_scale=0.2, cooldown=1)
     run = fit(7, plateau, scripted(*[1] * 7))
     assert run.history["lr_scale"] == pytest.approx([1, 1, 0.5, 0.5, 0.25, 0.25, 0.2])
     assert run.history["loss"][:2] == plain.history["loss"][:2]
     assert run.history["loss"][2] != plain.history["loss"][2]
-    assert trainer.runner.training._compiled == loops
+    assert runner_of(trainer).training._compiled == loops
 
 
 def test_a_time_limit_ends_the_call_but_not_the_run(fit, tmp_path):

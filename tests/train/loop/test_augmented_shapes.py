@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from axonal import DataError, ShapeError, data, nn, train
@@ -55,3 +56,26 @@ def test_a_custom_step_gets_the_cropped_batch_and_the_layers_losses():
     run = train.CustomTrainer(step).fit(cropped(), state=model.init(), progress=False)
     assert run.history["kl"] == [64 / 2]  # That of N(1, 1) from N(0, 1), for each of 64 values.
     assert len(model.forward(model.init(), IMAGES[:, :8, :8], jax.random.key(0))) == 2
+
+
+def first_logs(graph, loss, metrics, dataset):
+    trainer = train.Trainer(nn.Model(graph), loss, optax.sgd(0.0), metrics)
+    return {k: v[0] for k, v in trainer.fit(dataset.batch(20), progress=False).history.items()}
+
+
+def test_the_loss_says_whether_a_target_is_pixels_or_a_class():
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 4, 4, 1), np.uint8)
+    copies = data.from_arrays(pixels, pixels).augment(data.random_resized_crop())
+    assert first_logs(nn.Input("x", (None, 4, 4, 1)) >> nn.Bias(), "mse", [], copies)["loss"] == 0
+    one_hot = data.from_arrays(pixels[..., 0], np.eye(4)[[0] * 20]).augment(data.random_flip(0))
+    graph = nn.Input("x", (None, 4, 4)) >> nn.Flatten() >> nn.Dense(4)
+    logs = first_logs(graph, "cross_entropy", ["confusion_matrix"], one_hot)
+    assert np.sum(logs["confusion_matrix"], 1).tolist() == [20, 0, 0, 0]
+
+
+def test_a_crops_padding_is_no_class():
+    masks = data.from_arrays(np.ones((20, 4, 4, 1)), np.ones((20, 4, 4), int))
+    graph, padded = nn.Input("x", (None, 4, 4, 1)) >> nn.Dense(3), data.random_crop(padding=2)
+    logs = first_logs(graph, "cross_entropy", ["confusion_matrix"], masks.augment(padded))
+    absent, present, _ = np.sum(logs["confusion_matrix"], 1)
+    assert absent == 0 < present < 320

@@ -134,3 +134,13 @@ def test_eager_training_shows_a_layer_its_values_once_a_step_and_agrees_with_com
     assert len(seen) == 3
     for a, b in zip(*map(jax.tree.leaves, (eager.state, compiled.state)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-5)
+
+
+def test_the_advice_fits_a_formula_without_a_value_or_a_derivative():
+    for fn, advice in [
+        (lambda x: x / (x - x), "division by 0"),
+        (lambda x: x + jnp.linalg.norm(0 * x, axis=1, keepdims=True), "no derivative"),
+    ]:
+        message = str(diverge(trainer_with(fn), batches(-X)))
+        assert advice in message
+        assert "learning rate" not in message

@@ -1,4 +1,4 @@
-"""Areas are exact in evaluation, and say so when training's histograms are too coarse."""
+"""Areas are exact, or NaN where the scores are too many to keep and histograms too coarse."""
 
 import numpy as np
 import optax
@@ -17,13 +17,23 @@ def identity(classes, loss, metrics):
 LOGITS = data.from_arrays(np.array([[97.0], [98], [99], [100]]), np.array([0, 0, 1, 1]))
 
 
-def test_confident_logits_are_ranked_exactly_and_training_tells_of_its_bound():
-    trainer, weights = identity(1, "binary_cross_entropy", ["roc_auc", "pr_auc"])
-    logs = trainer.evaluate(weights, LOGITS.batch(3))
-    assert (logs["roc_auc"], logs["pr_auc"]) == (1, 1)
-    with pytest.warns(AxonalWarning, match=r"_auc' may be off by 0.5") as caught:
-        run = trainer.fit(LOGITS.batch(3), 3, validation=LOGITS.batch(3), progress=False)
-    assert (run.history["val_roc_auc"], len(caught)) == ([1, 1, 1], 2)
+def test_confident_logits_are_ranked_exactly():
+    trainer, _ = identity(1, "binary_cross_entropy", ["roc_auc", "pr_auc"])
+    rows = LOGITS.shuffle(0).batch(3)
+    history = trainer.fit(rows, 2, validation=LOGITS.batch(3), progress=False).history
+    for name in ("roc_auc", "pr_auc", "val_roc_auc", "val_pr_auc"):
+        assert history[name] == [1, 1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_training_log_is_right_for_scores_that_are_close_together(stream):
+    random = np.random.default_rng(0)
+    y = random.integers(0, 2, 500)
+    x = np.float32(3 + 1e-3 * (y + random.normal(size=500)))
+    trainer, _ = identity(1, "binary_cross_entropy", ["roc_auc"])
+    rows = data.from_arrays(x[:, None], y).batch(64)
+    history = trainer.fit(list(rows) if stream else rows, progress=False).history
+    assert history["roc_auc"] == [pytest.approx(roc_auc_score(y, x), abs=1e-6)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -40,13 +50,17 @@ def test_areas_equal_scikit_learns_with_ties_and_weights(stream, average):
         assert logs[name] == pytest.approx(score(y, x, average=average, sample_weight=weight))
 
 
-def test_too_many_scores_fall_back_on_histograms_and_say_so(monkeypatch):
+def test_too_many_scores_give_nan_if_histograms_could_be_far_off(monkeypatch):
     monkeypatch.setattr(totals, "MOST_SAMPLES", 3)
     trainer, weights = identity(1, "binary_cross_entropy", ["roc_auc"])
-    with pytest.warns(AxonalWarning, match=r"may be off by 0.5"):
-        assert trainer.evaluate(weights, LOGITS.batch(2))["roc_auc"] == 0.5
+    with pytest.warns(AxonalWarning, match=r"could be off by 0.5"):
+        assert np.isnan(trainer.evaluate(weights, LOGITS.batch(2))["roc_auc"])
+    apart = data.from_arrays(np.array([[0.0], [2], [1], [3]]), np.array([0, 0, 1, 1]))
+    assert trainer.evaluate(weights, apart.batch(2))["roc_auc"] == 0.75
 
 
-def test_a_logged_bound_takes_the_place_of_the_warning():
+def test_a_logged_bound_lets_the_estimate_through(monkeypatch):
+    monkeypatch.setattr(totals, "MOST_SAMPLES", 3)
     trainer, _ = identity(1, "binary_cross_entropy", ["roc_auc", train.RocAuc(error_bound=True)])
-    assert trainer.fit(LOGITS.batch(4), progress=False).history["roc_auc_error_bound"] == [0.5]
+    history = trainer.fit(LOGITS.batch(4), progress=False).history
+    assert (history["roc_auc"], history["roc_auc_error_bound"]) == ([0.5], [0.5])

@@ -45,8 +45,8 @@ def test_labels_are_weighed_by_name():
         first_loss({"spam": 5.0}, data.from_arrays(np.ones((5, 1)), np.zeros(5, int)))
 
 
-def test_a_number_that_spells_another_classs_label_is_told():
+def test_a_number_that_spells_another_classs_label_is_refused():
     stars = data.from_table({"a": [1.0] * 5, "y": [1, 2, 3, 1, 1]}, ["a"], "y", types={"y": "text"})
-    with pytest.warns(axonal.AxonalWarning, match="key 1 .* means the label '2'"):
-        by_number = first_loss({1: 5.0}, stars)
-    assert first_loss({"2": 5.0}, stars) == by_number != first_loss("balanced", stars)
+    with pytest.raises(axonal.ConfigError, match=r"key 1 could mean the label '1', or .* '2'"):
+        first_loss({1: 5.0}, stars)
+    assert first_loss({0: 5.0}, stars) == first_loss({"1": 5.0}, stars) != first_loss(None, stars)

@@ -162,15 +162,15 @@ def scaled_by_loss(required):
     return optax.GradientTransformationExtraArgs(lambda _: (), needs if required else faulty)
 
 
-@pytest.mark.parametrize("wrap", [lambda same: same, optax.chain], ids=["bare", "chained"])
-def test_an_optimizer_gets_just_the_extra_arguments_that_it_takes(wrap):
+def test_an_optimizer_gets_just_the_extra_arguments_that_it_takes():
     model = nn.Model(nn.Input("x", (None, 1)) >> nn.Bias())
-    trainer = train.Trainer(model, "mse", wrap(scaled_by_loss(required=True)))
+    trainer = train.Trainer(model, "mse", scaled_by_loss(required=True))
     state, _ = trainer.step(trainer.init(), (np.zeros((1, 1)), np.full((1, 1), 2.0)))
     assert state.weights.params["bias_0"]["bias"] == pytest.approx(0.1 * 4 / 4)
-    # An error of its own is not mistaken for a refusal, though it would go away without the loss.
     with pytest.raises(ConfigError, match="update failed"):
-        train.Trainer(model, "mse", wrap(scaled_by_loss(required=False))).init()
+        train.Trainer(model, "mse", scaled_by_loss(required=False)).init()
+    with pytest.raises(ConfigError, match=r"within optax.chain, it needs \*\*extra_args"):
+        train.Trainer(model, "mse", optax.chain(scaled_by_loss(required=True))).init()
 
 
 def test_lookahead_matches_optax_on_its_pair_of_parameters():

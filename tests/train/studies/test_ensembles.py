@@ -103,10 +103,10 @@ def test_windows_give_a_backtest_and_an_ensemble_that_forecasts():
         both = backtest[backtest["fold"] == member.fold].merge(own, on=["shop", "origin", "day"])
         assert len(both) == (backtest["fold"] == member.fold).sum() > 0
         np.testing.assert_allclose(both["n_q90_x"], both["n_q90_y"], atol=1e-5)
-    with pytest.warns(AxonalWarning, match="without the 'shop' 'b'"):
+    with pytest.warns(AxonalWarning, match="1 of 2 members were trained without the groups 'b'"):
         forecast = study.predictor().forecast(frame)
-    each = [m.run.predictor().forecast(frame, unseen="keep").iloc[:, 3:] for m in study.members]
-    np.testing.assert_allclose(forecast.iloc[:, 3:], np.mean(each, 0), atol=1e-5)
+    expected = study.members[1].run.predictor().forecast(frame)
+    np.testing.assert_allclose(forecast.iloc[:, 3:], expected.iloc[:, 3:], atol=1e-5)
 
 
 def test_several_outputs_with_pinned_layers_and_a_logarithm():

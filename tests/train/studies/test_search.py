@@ -12,12 +12,14 @@ from axonal.core.hardware import memory
 from axonal.nn.saving import container
 from axonal.train.devices.placement import Placement
 from axonal.train.studies import epochs, groups, trial
+from axonal.train.trainer import program_of
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(3, 2, (50, 3))
 Y = X @ [1.0, -2.0, 0.5] + RANDOM.normal(size=50)
 FOLDS = data.from_arrays(X, Y).folds(3)
 QUIET = {"batch_size": 8, "progress": False}
+AS_FIT = QUIET | {"stop_on": "validation"}
 
 
 def linear(rate, optimizer=optax.sgd):
@@ -51,13 +53,13 @@ def widths(request, monkeypatch):
     found, compile = [], epochs.EpochLoop.compile
     monkeypatch.setattr(epochs.EpochLoop, "compile", lambda *a: found.append(a[-1]) or compile(*a))
     yield found
-    assert (max(found) > 1) == linear(0).runner.program.placement.runs_ahead
+    assert (max(found) > 1) == program_of(linear(0)).placement.runs_ahead
 
 
 @pytest.mark.slow
 def test_members_stop_and_diverge_each_on_its_own(widths):
     rates = {"rate": [0.3, 1e9, 0.02]}
-    study = train.search(linear, rates, FOLDS, epochs=12, seeds=[0, 5], patience=2, **QUIET)
+    study = train.search(linear, rates, FOLDS, epochs=12, seeds=[0, 5], patience=2, **AS_FIT)
     order = [(m.params["rate"], m.fold, m.seed) for m in study.members]
     assert order == [(r, f, s) for r in rates["rate"] for f in range(3) for s in (0, 5)]
     assert len(widths) == 1
@@ -94,8 +96,10 @@ def test_a_group_fits_the_devices_memory(monkeypatch):
     monkeypatch.setattr(Placement, "runs_ahead", True)
     monkeypatch.setattr(memory, "capacity", lambda device: 2 << 30)
     monkeypatch.setattr(epochs.EpochLoop, "step_values", 75 << 20)
-    sizes, make = [], groups.Group.__init__
-    monkeypatch.setattr(groups.Group, "__init__", lambda *a: sizes.append(len(a[1])) or make(*a))
+    sizes, make = [], groups.TrialGroup.__init__
+    monkeypatch.setattr(
+        groups.TrialGroup, "__init__", lambda *a: sizes.append(len(a[1])) or make(*a)
+    )
     study = train.search(linear, {"rate": [0.1]}, FOLDS[0], epochs=2, seeds=8, **QUIET)
     assert sizes == [3, 3, 2]
     assert_as_fit(study, linear, FOLDS, 2)
@@ -103,7 +107,7 @@ def test_a_group_fits_the_devices_memory(monkeypatch):
 
 def test_streams_go_through_fit_with_the_same_result():
     folds = data.from_arrays(X, Y).map(lambda batch: batch._replace(y=-batch.y)).folds(2)
-    study = train.search(linear, [{"rate": 0.3}], folds, epochs=9, patience=1, **QUIET)
+    study = train.search(linear, [{"rate": 0.3}], folds, epochs=9, patience=1, **AS_FIT)
     assert_as_fit(study, linear, folds, 9, [train.EarlyStopping(patience=1)])
 
 
@@ -143,7 +147,7 @@ def trained(monkeypatch):
     class Paused(list):
         limit = None
 
-    seen, receive = Paused(), groups.Group.receive
+    seen, receive = Paused(), groups.TrialGroup.receive
 
     def counting(self, *arguments):
         advanced, failed = receive(self, *arguments)
@@ -153,7 +157,7 @@ def trained(monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return advanced, failed
 
-    monkeypatch.setattr(groups.Group, "receive", counting)
+    monkeypatch.setattr(groups.TrialGroup, "receive", counting)
     return seen
 
 
@@ -291,7 +295,7 @@ def test_other_losses_are_not_ranked_by_their_values_unasked():
     def make(l2):
         return train.Trainer(linear(0).model, "mse", penalties=[train.Penalty(l2=l2)])
 
-    with pytest.raises(AxonalWarning, match="differ in their penalties"):
+    with pytest.raises(ConfigError, match="differ in their penalties"):
         train.search(make, {"l2": [0.1, 1]}, FOLDS, epochs=1)
 
 

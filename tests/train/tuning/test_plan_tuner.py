@@ -6,6 +6,7 @@ import optax
 import pytest
 
 from axonal import ConfigError, data, nn, train
+from axonal.train.trainer import runner_of
 from axonal.train.tuning import plan_tuner
 
 
@@ -96,7 +97,7 @@ def test_a_tiled_convolution_trains_in_a_device_loop_as_the_reference_does(chann
         trainer = train.Trainer(model, "mse", optax.sgd(0.05), plan=plan)
         dataset = data.from_arrays(*trainer.sample_batch(12)).batch(4)
         runs.append(trainer.fit(dataset, progress=False))
-        (loop,) = trainer.runner.training._compiled.values()
+        (loop,) = runner_of(trainer).training._compiled.values()
         assert loop.loops == bool(plan.fast)
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *(r.weights for r in runs)

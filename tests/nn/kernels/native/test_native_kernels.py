@@ -5,24 +5,19 @@ import os
 import jax
 import numpy as np
 import pytest
-from kernel_cases import noisy_weights, outputs_and_gradients
+from kernel_cases import outputs_and_gradients, seeds
 from native_cases import CASES, FAST, Example, attention
 
 from axonal import nn
-from axonal.nn.execution import compiler, marks
-from axonal.nn.execution.lowering import lower
+from axonal.nn.execution import marks
 from axonal.nn.kernels import native
 from axonal.nn.kernels.native import fused_layers
+from axonal.nn.kernels.native.attention import on_cache
 
 # Op by op, each array is an allocation of its own, whose ends AddressSanitizer can guard.
 SANITISED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-
-
-def seeds(quick, all_told):
-    slow = (pytest.param(n, marks=pytest.mark.slow) for n in range(quick, all_told))
-    return pytest.mark.parametrize("seed", [*range(quick), *slow])
 
 
 def assert_close(found, expected, tolerance=2e-5):
@@ -36,11 +31,12 @@ def assert_close(found, expected, tolerance=2e-5):
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(fused_layers, "_beats_xla", lambda *_: True)
+    monkeypatch.setattr(fused_layers, "_pays_off", lambda *_: True)
 
 
 def test_every_kernel_has_a_case():
-    assert {*CASES.values(), "native_few_rows"} == {kernel.name for kernel in native.KERNELS}
+    names = {kernel.name for kernel in native.KERNELS}
+    assert {*CASES.values(), "native_stored_product"} == names
 
 
 @seeds(2, 16)
@@ -71,28 +67,24 @@ def test_a_kernel_matches_the_reference_also_around_a_nan(case, seed, instructio
             assert_close(*jax.tree.map(lambda x: x[:-1], (found[0][1], nan_gradients[1])))
 
 
-@seeds(1, 6)
-def test_few_rows_match_numpy(seed, instruction_sets, monkeypatch):
-    monkeypatch.setattr(fused_layers, "_beats_xla", lambda *_: False)
-    rng = np.random.default_rng(seed)
-    rows, (depth, width, words) = rng.integers(1, 5), rng.integers(257, 700, 3).tolist()
-    projection = nn.TiedProjection(nn.Embedding(words, width, name="table"))
-    model = nn.Model(nn.Input("x", (None, 2, depth)) >> nn.Dense(width, name="d") >> projection)
-    weights, x = noisy_weights(model, rng, 0.1), rng.standard_normal((rows, 2, depth), "float32")
-    weights = jax.tree.map(np.float32, weights)
-    x[-1, 1, rng.integers(depth)] = np.nan
-    dense, table = (jax.tree.map(np.float64, weights.params[name]) for name in ("d", "table"))
-    expected = (x @ dense["kernel"] + dense["bias"]) @ table["embedding"].T
-    graph, lowering = model.graph, lower(model.graph, FAST, "cpu", "inference")
+@seeds(0, 2)
+@each_case
+def test_a_kernel_takes_bfloat16_and_is_as_close_as_its_rounding(case, seed):
+    example = Example(case, seed)
+    expected = example.reference()(example.inputs)[1][0]
+    half = example.model.with_precision("mixed_bfloat16")
 
-    def ours(x):
-        result = compiler.run(graph, model.precision, weights, {"x": x}, lowering=lowering)
-        return result.outputs(graph, model.precision)
+    def results(plan):
+        arguments = half, plan, example.mode
+        return jax.jit(lambda *given: outputs_and_gradients(*arguments, *given, example.frozen))
 
-    assert str(jax.make_jaxpr(ours)(x)).count("routine', 'few_rows") == 2
-    for _ in instruction_sets:
-        assert_close(np.asarray(ours(x)), expected)
-    assert_close(np.asarray(jax.vmap(ours)(np.stack([x, x])))[1], expected)
+    ours = results(FAST).trace(example.weights, example.inputs)
+    plain = results(nn.Plan()).trace(example.weights, example.inputs)
+    assert CASES[case] in [mark.kernel for mark in marks.kernels_in(ours.jaxpr.jaxpr)]
+    assert ours.out_info == plain.out_info
+    assert_close(
+        jax.device_get(results(FAST)(example.weights, example.inputs)[1][0]), expected, 0.04
+    )
 
 
 @seeds(0, 2)
@@ -141,3 +133,21 @@ def test_a_tie_in_a_pool_goes_where_the_reference_sends_it(stride, padding, inst
     ours, expected = results(FAST), jax.device_get(results(nn.Plan())())
     for _ in instruction_sets:
         assert_close(jax.device_get(ours()), expected)
+
+
+@seeds(1, 8)
+def test_attention_on_a_cache_matches_numpy_and_reads_no_later_key(seed, instruction_sets):
+    rng = np.random.default_rng(seed)
+    groups, heads, size, value_size, capacity = rng.integers(1, (4, 4, 70, 70, 300)).tolist()
+    query = rng.standard_normal((3, 1, groups, heads, size), "float32") / np.float32(size**0.5)
+    keys = rng.standard_normal((3, groups, capacity, size), "float32")
+    values = rng.standard_normal((3, groups, value_size, capacity), "float32")
+    positions, expected = np.int32([0, rng.integers(capacity), capacity - 1]), []
+    for row, end in enumerate(positions + 1):
+        keys[row, :, end:] = values[row, ..., end:] = np.nan
+        weights = np.exp(query[row, 0] @ np.float64(keys[row, :, :end]).mT)
+        expected += [
+            weights / weights.sum(-1, keepdims=True) @ np.float64(values[row, ..., :end]).mT
+        ]
+    for _ in instruction_sets:
+        assert_close(np.asarray(on_cache(query, keys, values, positions))[:, 0], np.array(expected))

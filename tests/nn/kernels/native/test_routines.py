@@ -15,12 +15,12 @@ from axonal.nn.kernels.native import fused_layers, library
 from axonal.nn.kernels.native.cross_entropy import cross_entropy
 
 DIGESTS = """
-import hashlib, os, pathlib
+import hashlib, itertools, os, pathlib
 import jax
 from native_cases import CASES, Example, large_images
 from axonal.nn.kernels.native import fused_layers, library
 
-fused_layers._beats_xla = lambda *_: True
+fused_layers._pays_off = lambda *_: True
 for case in CASES:
     for seed in range(2):
         example = Example(case, seed, rows=5 if case is large_images else (24, 300)[seed])
@@ -29,9 +29,10 @@ for case in CASES:
             leaves = jax.tree.leaves(jax.device_get(run(example.weights, example.inputs)))
             print(case.__name__, hashlib.sha1(b"".join(x.tobytes() for x in leaves)).hexdigest())
 x, kernel = jax.random.normal(jax.random.key(0), (2, 900, 900))
-for routine in "few_rows", "few_rows", "few_rows_transposed", "few_rows_transposed":
-    y = library.call(routine, {"x": x[:3], "kernel": kernel}, {"y": (3, 900)}, 0)["y"]
-    print(routine, hashlib.sha1(y.tobytes()).hexdigest())
+for rows, transposed, _ in itertools.product((3, 200), (0, 1), range(2)):
+    given = {"x": x[:rows], "kernel": kernel.astype("bfloat16")}
+    y = library.call("stored_product", given, {"y": (rows, 900)}, 0, transposed=transposed)["y"]
+    print(rows, hashlib.sha1(y.tobytes()).hexdigest())
 print(sum("Eigen" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
 """
 
@@ -47,7 +48,7 @@ def calls_of(run, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(library, "call", recording)
-        patch.setattr(fused_layers, "_beats_xla", lambda *_: True)
+        patch.setattr(fused_layers, "_pays_off", lambda *_: True)
         jax.eval_shape(run)
     return calls
 

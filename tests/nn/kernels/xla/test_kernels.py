@@ -1,6 +1,5 @@
 """Each JAX kernel against the layer's plain definition, in float64, over seeded random options."""
 
-import dataclasses
 import math
 
 import jax
@@ -71,24 +70,11 @@ def batch_norm(rng):
     return nn.Input("x", (None, *shape)) * 3 + 100 >> layer
 
 
-def folded(rng):
-    norm = nn.BatchNorm(use_scale=pick(rng, True, False), use_bias=pick(rng, True, False))
-    options = {"padding": "same", "use_bias": pick(rng, True, False)}
-    x = sequence("x", 3, pick(rng, True, False))
-    dense = nn.Dense(4, options["use_bias"])
-    layers = dense, nn.Conv(4, 3, **options), nn.DepthwiseConv(2, multiplier=2, **options)
-    return {
-        str(i): y >> dataclasses.replace(norm)
-        for i, y in enumerate([conv(rng, "image"), *(x >> layer for layer in layers)])
-    }
-
-
 CASES = {
     "batch_norm": batch_norm,
     "blockwise_attention": grouped_attention,
     "convolution": conv,
     "dense": lambda rng: nn.Input("x", (None, *sizes(rng, pick(rng, 1, 3), 1, 5))) >> nn.Dense(3),
-    "folded_batch_norm": folded,
     "gelu": lambda rng: nn.Input("x", (None, 40)) * 3 >> nn.GELU(),
     "im2col": grouped,
     "lstm": lstm,
@@ -121,7 +107,7 @@ def test_a_kernel_matches_the_reference_in_outputs_state_and_gradients(kind, see
         both = jax.jit(lambda w: [outputs_and_gradients(model, p, mode, w, inputs) for p in plans])
         expected, found = both(weights)
         ran = marks.kernels_in(both.trace(weights).jaxpr.jaxpr)
-    assert sum(mark.kernel == kind for mark in ran) == (4 if kind == "folded_batch_norm" else 1)
+    assert sum(mark.kernel == kind for mark in ran) == 1
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-9, 1e-10), found, expected)
 
 

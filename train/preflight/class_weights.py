@@ -1,14 +1,15 @@
 """Class weights that only the training data can settle: "balanced", and labels by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from axonal.codecs.encoding import Encoding, arrays
-from axonal.core.errors import ConfigError, DataError, unknown, warn
+from axonal.codecs.encoding import schema_of
+from axonal.core.errors import ConfigError, DataError, unknown
 from axonal.data import Dataset
 from axonal.nn.host_arrays import as_numbers
+from axonal.nn.model import boundary_of
 from axonal.train.objective.heads import Head
 from axonal.train.objective.objective import Objective
 from axonal.train.objective.scored_batch import counted
@@ -18,20 +19,6 @@ class ByNumber(dict[Any, float]):
     """Weights whose keys are known to be the classes' numbers."""
 
 
-def check_digits(objective: Objective, dataset: Dataset) -> None:
-    """Warn of a class given by number, if that number spells another class's label."""
-    for head in objective.heads:
-        if isinstance(given := head.class_weight, Mapping) and not isinstance(given, ByNumber):
-            words = _words(head, dataset.plain_encoding()) or []
-            for i in (i for i in given if not isinstance(i, str) and str(i) in words):
-                if i < len(words) and words[i] != str(i):
-                    warn(
-                        f"class_weight's key {i} is a class's number, and means the label "
-                        f"{words[i]!r}.\nWrite labels as text, as in {{{str(i)!r}: ...}}."
-                    )
-                    break
-
-
 def settled(objective: Objective, dataset: Dataset) -> dict[str | None, Mapping[int, float]]:
     """The weights of each output that has some, by class number."""
     weights: dict[str | None, Mapping[int, float]] = {}
@@ -39,20 +26,17 @@ def settled(objective: Objective, dataset: Dataset) -> dict[str | None, Mapping[
         if isinstance(head.class_weight, str):
             weights[head.name] = ByNumber(_balanced(objective, head, dataset))
         elif head.class_weight is not None:
-            ids = _ids(head, dataset.plain_encoding()) if head.awaits_data else {}
+            ids = _ids(head, dataset) if head.awaits_data else {}
             named = head.class_weight.items()
             weights[head.name] = ByNumber((ids.get(label, label), w) for label, w in named)
     return weights
 
 
-def _words(head: Head, encoding: Encoding | None) -> Sequence[str] | None:
-    targets = arrays(encoding["target"]) if encoding else {}
-    columns = next(iter(targets.values())) if len(targets) == 1 else targets.get(head.name, [])
-    return encoding["vocabularies"].get(columns[0]) if encoding and len(columns) == 1 else None
-
-
-def _ids(head: Head, encoding: Encoding | None) -> dict[object, int]:
-    words = _words(head, encoding)
+def _ids(head: Head, dataset: Dataset) -> dict[object, int]:
+    """The class number of each label, once it is known that the head names no other."""
+    words, schema = None, schema_of(dataset.encoding)
+    if schema and not schema.mapped and len(columns := schema.target_of(head.name)) == 1:
+        words = codec.words if (codec := schema.categories.get(columns[0])) else None
     for label in head.class_weight or ():
         if isinstance(label, str) and words is None:
             raise ConfigError(
@@ -68,12 +52,12 @@ def _balanced(objective: Objective, head: Head, dataset: Dataset) -> dict[int, f
     """As in scikit-learn: all the counted labels, over the classes present times the class's."""
     assert head.loss
     counts = np.zeros(head.classes)
-    has_images = dataset.encoding and dataset.encoding["images"]
+    has_images = (schema := schema_of(dataset.encoding)) and schema.images
     small_rows = dataset.examples and dataset.batched and not has_images
     for batch in dataset.batch(4096) if small_rows else dataset:
         y = as_numbers(objective.part(batch.y, head, "y"), "the target")
         weight = objective.part(batch.weight, head, "weight")
-        mask = head.host_mask(objective.model.boundary.by_name(batch.x))
+        mask = head.host_mask(boundary_of(objective.model).by_name(batch.x))
         flags = [
             flag for flag in (mask, weight if weight is None else weight != 0) if flag is not None
         ]

@@ -1,0 +1,85 @@
+"""Padding a masked axis to one of a few lengths, so that `predict` seldom compiles again."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from axonal.nn.graph.graph import Graph
+from axonal.nn.host_arrays import HostArray
+from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.padding_ids import IsNotPadding
+from axonal.nn.layers.pooling import GlobalAveragePool, GlobalMaxPool
+from axonal.nn.layers.positions import LearnedPositions, RotaryPositions
+from axonal.nn.layers.recurrent import GRU, LSTM, SimpleRNN
+from axonal.nn.layers.reductions import Max, Mean, Min, Sum
+from axonal.nn.layers.shape import Select
+from axonal.nn.node import Call, Node, aliases
+
+# They mix positions, and give the same whatever number of masked ones follows. A stride would not.
+_UNAFFECTED = {Attention, LearnedPositions, RotaryPositions, GRU, LSTM, SimpleRNN, Select}
+_UNAFFECTED |= {GlobalAveragePool, GlobalMaxPool, Max, Mean, Min, Sum}
+_SHORT_LENGTHS = 8, 16, 24, 32, 48, 64, 96, 128
+
+_Batch = dict[str, HostArray]
+
+
+class LengthPadding:
+    """The padding of those named axes whose masks every layer of a graph honours."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        masked = dict.fromkeys(axis for node in graph.inputs.values() for axis in node.masks)
+        self.axes = [a for a in masked if all(_allows(call, a) for call in graph.calls)]
+        tables = (call.layer for call in graph.calls if isinstance(call.layer, LearnedPositions))
+        self._longest = min((layer.max_length for layer in tables), default=math.inf)
+
+    def lengths(self, batch: Mapping[str, HostArray]) -> dict[str, int]:
+        """The length that a batch has on each of those axes."""
+        return {
+            axis: size
+            for name, x in batch.items()
+            for axis, size in zip(self._graph.inputs[name].shape, x.shape, strict=True)
+            if isinstance(axis, str) and axis in self.axes
+        }
+
+    def pad(self, batch: _Batch, lengths: Mapping[str, int]) -> _Batch:
+        """A batch with its last positions repeated, and masked."""
+        rows, padded = len(next(iter(batch.values()))), {}
+        added = {axis: max(0, min(_rounded(n), self._longest) - n) for axis, n in lengths.items()}
+        for name, node in self._graph.inputs.items():
+            x, is_mask = batch.get(name), node in self._graph.masks
+            if x is None and is_mask and node.shape[1] in lengths:
+                x = np.full((rows, lengths[str(node.shape[1])]), node.default, bool)
+            if x is None:
+                continue
+            for position, axis in enumerate(node.shape):
+                if more := int(added.get(str(axis), 0)):
+                    end = x.take([-1] * more, position)
+                    x = np.concatenate([x, np.zeros_like(end) if is_mask else end], position)
+            padded[name] = x
+        return padded
+
+    def cut(self, y: HostArray, output: Node, lengths: Mapping[str, int]) -> HostArray:
+        """An output less the positions that were added."""
+        return np.ascontiguousarray(y[tuple(slice(lengths.get(str(a))) for a in output.shape)])
+
+
+def _rounded(length: int) -> int:
+    """One of eight lengths up to 128, and then of four in each doubling."""
+    step = 1 << max(0, (length - 1).bit_length() - 3)
+    return next((short for short in _SHORT_LENGTHS if short >= length), -(-length // step) * step)
+
+
+def _allows(call: Call, axis: str) -> bool:
+    """Whether masked positions at the end of an axis leave a call's other results as they are."""
+    nodes, mixed = [node for node in call.inputs if axis in node.shape], call.layer.mixed_axes
+    if mixed is not None and not any(aliases(node, axis).intersection(mixed) for node in nodes):
+        return True
+    is_masked = (axis in node.masks and _follows_input(node.masks[axis]) for node in nodes)
+    return not nodes or (type(call.layer) in _UNAFFECTED and all(is_masked))
+
+
+def _follows_input(mask: Node) -> bool:
+    """Whether a mask is false wherever an input's is. One that the graph computes need not be."""
+    return mask.call is None or isinstance(mask.call.layer, IsNotPadding)

@@ -1,0 +1,106 @@
+"""A large `Dense` or `TiedProjection` that reads its weights as they are stored.
+
+On a few rows, as in generating, the time is that of reading them, so int8 and bfloat16 are faster.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+import jax.numpy as jnp
+from jax import Array
+
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.native import library
+from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype
+from axonal.nn.kernels.patterns import Chain
+from axonal.nn.kernels.xla.dense import transposed_product
+from axonal.nn.layers.linear import Dense, TiedProjection
+from axonal.nn.scope import as_stored
+from axonal.nn.storage import StoredMatrix
+
+_SMALL_WEIGHTS, _FEW_ROWS, _FEW_ROWS_TO_WIDEN = 1 << 16, 32, 256
+_STORED_DTYPES = jnp.float32, jnp.bfloat16, jnp.int8
+
+_Site = Site[Dense | TiedProjection]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product(Operation):
+    """Takes `x`, `kernel` and perhaps `scale` and `bias`, and gives `x @ kernel * scale + bias`.
+
+    Attributes:
+        transposed: Whether `kernel` is `(outputs, inputs)`.
+    """
+
+    transposed: bool
+
+    read_as_stored = ("kernel",)
+
+    def forward(self, given: Named, saves: bool) -> tuple[Named, Named]:
+        x, kernel = given["x"], given["kernel"]
+        shape = *x.shape[:-1], kernel.shape[not self.transposed]
+        flops = 2 * math.prod(shape) * x.shape[-1]
+        return library.call("stored_product", given, {"y": shape}, flops, **vars(self)), {}
+
+    def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
+        grad = grads["y"] * given.get("scale", 1)
+        back = _Product(not self.transposed).forward({"x": grad, "kernel": given["kernel"]}, False)
+        x, rows = (array.reshape(-1, array.shape[-1]) for array in (given["x"], grad))
+        kernel = transposed_product(rows, x) if self.transposed else transposed_product(x, rows)
+        # The compiler drops those that are not wanted.
+        return {"x": back[0]["y"], "kernel": kernel, "bias": grads["y"].reshape(rows.shape).sum(0)}
+
+    def plain(self, given: Named) -> Named:
+        kernel = given["kernel"].astype(jnp.float32)
+        y = given["x"] @ (kernel.T if self.transposed else kernel)
+        return {"y": y * given.get("scale", 1) + given.get("bias", 0)}
+
+
+def _matrix(site: _Site) -> StoredMatrix:
+    layer, scope, (x,) = site.layer, site.scope, site.inputs
+    if isinstance(layer, Dense):
+        layer.kernel(scope, x)
+    else:
+        layer.embedding.table(scope)
+    return as_stored(scope, "kernel" if isinstance(layer, Dense) else "embedding")
+
+
+def _accepts(site: _Site) -> bool:
+    """A large matrix that is narrower than float32, or meets few rows. XLA is as fast on others."""
+    if not has_native_dtype(site):
+        return False
+    values = _matrix(site).values
+    is_large = values.size > _SMALL_WEIGHTS and values.dtype in _STORED_DTYPES
+    is_few = not site.scope.training and _rows(site) <= _FEW_ROWS
+    return is_large and (is_few or values.dtype != jnp.float32)
+
+
+def beats_fusing(site: _Site) -> bool:
+    """Whether reading the matrix in place saves more than fusing the next layers would."""
+    # In training, a widened copy would be kept for the gradient.
+    return _accepts(site) and (site.scope.training or _rows(site) <= _FEW_ROWS_TO_WIDEN)
+
+
+def _rows(site: _Site) -> int:
+    return math.prod(site.inputs[0].shape[:-1])
+
+
+def _run(site: _Site) -> Array:
+    layer, (x,), (values, scale) = site.layer, site.inputs, _matrix(site)
+    is_tied = isinstance(layer, TiedProjection)
+    if is_tied and scale is not None and scale.ndim == 1:  # A narrow table scales its features.
+        x, scale = (x * scale).astype(x.dtype), None
+    bias = layer.read_bias(site.scope) if isinstance(layer, Dense) else None
+    scale = None if scale is None else scale.ravel()
+    return _Product(is_tied)(x=x, kernel=values, scale=scale, bias=bias)["y"].astype(x.dtype)
+
+
+KERNEL = Kernel(
+    "native_stored_product",
+    Chain((Dense, TiedProjection)),
+    _run,
+    _accepts,
+    by_device=True,
+    present=library.available,
+)

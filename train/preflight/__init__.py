@@ -1,0 +1,1 @@
+"""The checks of data before the first step, which `fit`, `evaluate` and `search` share."""
