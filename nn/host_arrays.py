@@ -16,6 +16,9 @@ HostArray = NDArray[Any]
 EitherArray = TypeVar("EitherArray", Array, HostArray)
 """For code that works alike on the device and on the host."""
 
+UNROUNDED = np.dtype(np.complex64)
+"""A float32 with what rounding took from it. See `execution/unrounded.py`."""
+
 Locate = Callable[[tuple[int, ...]], str]
 """Words where an element, given by its full index, came from."""
 
@@ -90,4 +93,7 @@ def narrow(array: HostArray, dtype: DType) -> HostArray:
     ):
         return array
     with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(dtype)
+        result = array.astype(dtype)
+        if dtype == UNROUNDED:
+            result.imag = array - result.real
+    return result

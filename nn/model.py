@@ -14,7 +14,7 @@ from axonal.core.errors import ConfigError
 from axonal.core.hardware import devices
 from axonal.core.hardware.devices import DeviceSpec
 from axonal.nn import weights as _weights
-from axonal.nn.execution import compiler, fit_scalers
+from axonal.nn.execution import compiler, fit_scalers, unrounded
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
@@ -249,7 +249,7 @@ class Model:
             key: A random key makes it a training pass.
         """
         self.check(weights)
-        named = self._boundary.on_host(self._boundary.by_column(inputs, weights.encoding))
+        named = self._entered(weights, inputs, self._boundary.on_host)
         return inspection.activations(self.graph, self.precision, weights, named, layers, key)
 
     def gradients(
@@ -266,7 +266,7 @@ class Model:
         By default that number is the sum of the outputs at their real positions.
         """
         self.check(weights)
-        named = self._boundary.on_host(self._boundary.by_column(inputs, weights.encoding))
+        named = self._entered(weights, inputs, self._boundary.on_host)
         return inspection.gradients(self.graph, self.precision, weights, named, of, layers, key)
 
     def to_mermaid(self) -> str:
@@ -345,10 +345,17 @@ class Model:
     def _with_graph(self, graph: Graph) -> "Model":
         return Model(graph, surgery.surviving_pins(self.precision, graph))
 
+    def _entered(
+        self, weights: Weights, inputs: object, check: Callable[[object], compiler.Inputs]
+    ) -> Any:
+        """The inputs by name: checked, and read as these weights expect."""
+        given = self._boundary.by_name(self._boundary.by_column(inputs, weights.encoding))
+        return unrounded.restore(check(given), given, unrounded.input_names(self.graph, weights))
+
     def _run(self, weights: Weights, inputs: object, key: jax.Array | None) -> tuple[Any, ...]:
         with entering(self.precision, (weights, inputs, key)):
             self.check(weights)
-            named = self._boundary.on_device(self._boundary.by_column(inputs, weights.encoding))
+            named = self._entered(weights, inputs, self._boundary.on_device)
             result = compiler.run(self.graph, self.precision, weights, named, key=key)
             result.raise_faults()
             outputs = result.outputs(self.graph, self.precision)

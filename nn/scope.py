@@ -70,6 +70,7 @@ class Scope:
         training: Whether this is a training pass. It is false for a frozen layer with state.
         dtype: The floating dtype in which this layer computes. Inputs and parameters have it.
         full: The policy's full dtype, for sums and statistics.
+        remainder: What rounding to float32 took from the first input, where that was kept.
         unroll: What to pass as `unroll` to a `jax.lax.scan`, as the plan chose it.
     """
 
@@ -87,6 +88,7 @@ class Scope:
     _state: Mapping[str, Array] | None = None
     _use: int = 0
     _storage: Storage = "float"
+    remainder: Array | None = None
     _draws: int = 0
     unroll: int = 1
     facts: Facts = dataclasses.field(default_factory=Facts)

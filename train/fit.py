@@ -101,6 +101,8 @@ def fit(
             before = provenance_of(state) or Provenance(hyperparameters={})
             continuing.check_state(before)
             continuing.check_order(before, feed, so_far, hosts)
+        for each in filter(None, (feed, held_out)):
+            each.read_for(state.weights)
         state = continuing.retuned(state, before.hyperparameters, given)
         so_far.provenance = Provenance(
             dataset.encoding or before.encoding or encoding,

@@ -17,7 +17,7 @@ from axonal.core.options import whole
 from axonal.data import Batch, Dataset
 from axonal.data.batch import from_item
 from axonal.nn import Model, Weights
-from axonal.nn.execution import fit_scalers
+from axonal.nn.execution import fit_scalers, unrounded
 from axonal.nn.execution.xla import Compiled
 from axonal.nn.plan import Plan
 from axonal.nn.precision import entering, is_compiling, is_traced
@@ -178,7 +178,10 @@ class Trainer:
             elif is_traced(batch):
                 batch = Batch(*jax.tree.map(jax.numpy.asarray, tuple(batch)))
             else:
-                batch = self._program.check(from_item(batch, ""), by_row())
+                given = from_item(batch, "")
+                batch = self._program.check(given, by_row())
+                centred = unrounded.input_names(self.model.graph, state.weights)
+                batch = batch._replace(x=unrounded.restore(batch.x, given.x, centred))
             if not is_traced(state):
                 fit_scalers.require_fitted(self.model.graph, state.weights)
             # Compiler options belong to a whole program, so the user's own `jit` decides them.
@@ -259,6 +262,7 @@ class Trainer:
         examples = stage.for_weights(program, dataset, weights.encoding, trains=False)
         with program.precision.scope(), program.placement.hosts.together():
             feed = stage.checked_feed(program, examples, trains=False)
+            feed.read_for(weights)
             self._runner.refresh()
             placed = program.placement.place_state(weights.with_encoding(None))
             return evaluate(self._runner, placed, feed)

@@ -13,7 +13,7 @@ from axonal.nn.execution.result import Result
 from axonal.nn.execution.segments import segments
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.graph.shape_inference import concrete
-from axonal.nn.host_arrays import HostArray
+from axonal.nn.host_arrays import UNROUNDED, HostArray
 from axonal.nn.node import Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import DType, Precision
@@ -37,6 +37,7 @@ def run(
     inference: Collection[str] = (),
     taps: Taps | None = None,
     remat: bool = False,
+    remainders: Mapping[str, Array] = {},
 ) -> Result:
     """Run a graph on inputs of checked shapes, all rows at once, inside `precision.scope()`.
 
@@ -52,7 +53,11 @@ def run(
         inference: Layers that run as in inference, even in a training pass.
         taps: Sees, and may replace, what goes into and comes out of every layer.
         remat: Whether a gradient computes most values again. The result then lacks those.
+        remainders: What rounding took from some inputs, by name. A complex input has its own.
     """
+    unrounded = {name: x for name, x in inputs.items() if x.dtype == UNROUNDED}
+    remainders = {name: jnp.imag(x) for name, x in unrounded.items()} | dict(remainders)
+    inputs = dict(inputs) | {name: x.real for name, x in unrounded.items()}
     values, batch = _enter(graph, precision, inputs)
     lowering = lowering or plain(graph)
     one = GraphPass(
@@ -66,6 +71,12 @@ def run(
         taps or Taps(),
         lowering,
         inference,
+        # Padding, which has been set to 0, may have had a remainder of NaN.
+        {
+            node: jnp.where(values[node] != 0, remainders[name], 0)
+            for name, node in graph.inputs.items()
+            if name in remainders
+        },
     )
     if remat:
         for segment in segments(lowering.groups, graph.outputs.values()):

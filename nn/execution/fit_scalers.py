@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from axonal.codecs.schema import Schema
-from axonal.core.errors import ConfigError, DataError, PrecisionError, ShapeError, listing, warn
+from axonal.core.errors import ConfigError, DataError, PrecisionError, ShapeError, listing
 from axonal.core.extras import from_torch
 from axonal.nn import host_arrays
-from axonal.nn.execution import compiler
+from axonal.nn.execution import compiler, unrounded
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
@@ -97,11 +97,13 @@ def adapt(
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
         moments = {graph.name(call): _GroupMoments() for call in ready}
         read = _reader(graph, precision, weights, [node for call in ready for node in _needs(call)])
+        centred = unrounded.input_names(graph, weights)
         row = 0
         for batch in batches():
             x, y, weight = (*batch, None, None)[:3]
             locate = host_arrays.locate_from(row)
-            node_values = read(boundary.on_host(x, lambda name, locate=locate: locate))  # type: ignore[misc]
+            checked = boundary.on_host(x, lambda name, locate=locate: locate)  # type: ignore[misc]
+            node_values = read(unrounded.restore(checked, boundary.by_name(x), centred))
             # Statistics come from the values as given, before the policy has rounded them.
             node_values |= {
                 graph.inputs[n]: np.asarray(from_torch(v))
@@ -114,14 +116,27 @@ def adapt(
                 )
             row += len(next(iter(node_values.values())))
         state = dict(weights.state)
-        for name, seen in moments.items():
-            pooled = _GroupMoments()
-            for part in gather(dataclasses.astuple(seen)):
+        for call in ready:
+            name, pooled = graph.name(call), _GroupMoments()
+            for part in gather(dataclasses.astuple(moments[name])):
                 pooled.merge(*map(np.asarray, part))
             state[name] = pooled.finish(name, state[name], renews)
+            if isinstance(call.layer, Unstandardize):
+                _refuse_rounded_outputs(name, state[name])
         weights = on_device(weights.replace(state=state), precision)
         pending = [call for call in pending if call not in ready]
     return weights
+
+
+def _refuse_rounded_outputs(name: str, state: Mapping[str, Any]) -> None:
+    offset, std = np.atleast_1d(state["offset"], state["std"])
+    if (is_lost := np.abs(offset) * np.finfo(offset.dtype).eps > std / 4).any():
+        at = host_arrays.first(is_lost)
+        raise PrecisionError(
+            f"the target of {name!r} is about {offset[at]:.6g} and varies by only {std[at]:.3g}, "
+            f"which predictions in {offset.dtype} cannot tell apart.\n"
+            "Subtract an offset from the target, or use precision='float64'."
+        )
 
 
 def _needs(call: Call) -> list[Node]:
@@ -259,23 +274,14 @@ class _GroupMoments:
         rounding = np.abs(mean) * np.finfo(dtype).eps
         # Rounding of over a hundredth of the spread. Less spread than in float64 is a constant.
         lost = (rounding > std / 25) & (std > np.abs(mean) * 1e-13)
-        if (blurred := lost & (self.rounded > 0)).any():
-            at = host_arrays.first(blurred)
-            message = (
-                f"{name!r} gets values of about {mean[at]:.6g} that vary by only {std[at]:.3g} "
-                f"(feature {at[-1]}), and {dtype} rounds much of that away before it scales them.\n"
-                "Subtract an offset from the data first, or use precision='float64'."
-            )
-            if (blurred & (rounding > std / 4)).any():
-                raise PrecisionError(message)
-            warn(message)
+        offset = np.where(lost & (self.rounded > 0), mean.astype(dtype), 0)
         # A constant feature is centred only: dividing by its rounding noise would blow it up.
         std = np.where(lost | (std > rounding * 4), std, 1)
         # Group 0 is a table's id for unseen text, and so takes the statistics of all groups.
         is_absent = ((self.rows == 0) & (np.arange(len(std)) > 0))[:, None]
-        old_mean, old_std = (np.asarray(state[key]).reshape(std.shape) for key in ("mean", "std"))
-        stays = bool(state["fitted"]) & (old_std != 0) & (is_absent | (not renews))
-        mean = np.where(stays, old_mean, mean)
-        std = np.where(stays, old_std, np.where(is_absent, 0, std))
-        fitted = {"mean": mean, "std": std, "fitted": np.array(True)}
-        return {key: fitted[key].reshape(old.shape).astype(old.dtype) for key, old in state.items()}
+        new = {"offset": offset, "mean": mean - offset, "std": np.where(is_absent, 0, std)}
+        old = {key: np.asarray(state[key]).reshape(std.shape) for key in new}
+        stays = bool(state["fitted"]) & (old["std"] != 0) & (is_absent | (not renews))
+        fitted = {key: np.where(stays, old[key], new[key]) for key in new}
+        fitted["fitted"] = np.array(True)
+        return {key: fitted[key].reshape(x.shape).astype(x.dtype) for key, x in state.items()}

@@ -56,6 +56,7 @@ class GraphPass:
     taps: Taps
     lowering: Lowering
     inference: Collection[str] = ()
+    remainders: Mapping[Node, Array] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._pinned = self.graph.select(self.precision.pinned)
@@ -170,6 +171,7 @@ class GraphPass:
             self.result.state.get(name, {}),
             self._use[call],
             storage_of(call.layer),
+            self.remainders.get(call.inputs[0]) if call.inputs else None,
             unroll=self.lowering.plan.unroll,
         )
         return Site(call.layer, scope, inputs)

@@ -23,7 +23,7 @@ from axonal.core.hardware.mesh import Mesh, spans_hosts
 from axonal.core.options import whole
 from axonal.identity.facts import Facts, describe
 from axonal.nn import weights as _weights
-from axonal.nn.execution import compiler, fit_scalers, sharing
+from axonal.nn.execution import compiler, fit_scalers, sharing, unrounded
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.inference import infer
@@ -60,10 +60,11 @@ class _Location(NamedTuple):
 
 
 class _Checked(NamedTuple):
-    """Weights that have passed their check, and the devices that they are committed to."""
+    """Weights that have passed their check, their devices, and the inputs not to round for them."""
 
     weights: Callable[[], Weights | None]
     devices: tuple[devices.Device, ...]
+    unrounded: frozenset[str]
 
 
 class _Examples(Protocol):
@@ -101,7 +102,7 @@ class Prediction:
     def __init__(self, graph: Graph, precision: Precision, boundary: Boundary) -> None:
         self._graph, self._precision, self._boundary = graph, precision, boundary
         self._specs = _weights.abstract(graph, precision)
-        self._checked = _Checked(lambda: None, ())
+        self._checked = _Checked(lambda: None, (), frozenset())
         self._length_padding = LengthPadding(graph)
         self._program = functools.cache(self._find_program)
         self._default_plan = functools.lru_cache(256)(self._choose_plan)
@@ -125,7 +126,8 @@ class Prediction:
             size = 1 << (size.bit_length() - 1)  # So that only the last batch needs padding.
         eager = mode == "eager" or jax.config.jax_disable_jit  # type: ignore[attr-defined]
         with self._precision.scope(), jax.disable_jit() if eager else contextlib.nullcontext():
-            placed, where = self._place(weights, device)
+            weights, checked = self._check(weights)
+            placed, where = self._place(weights, checked, device)
             inputs = self._as_trained(inputs, weights.encoding)
             weights = placed.with_encoding(None)  # So that no program compiles again for it.
             with memory.explaining(
@@ -133,7 +135,7 @@ class Prediction:
             ):
                 parts = [
                     self._plain(weights, batch) if eager else self._run(weights, batch, plan, where)
-                    for batch in self._split(inputs, size)
+                    for batch in self._split(inputs, size, checked.unrounded)
                 ]
         if len(parts) == 1:
             return parts[0]
@@ -162,15 +164,21 @@ class Prediction:
         fit_scalers.check_groups(self._graph, schema_of(dataset.encoding), dataset.unseen)
         return dataset
 
-    def _place(self, weights: Weights, spec: devices.DeviceSpec) -> tuple[Weights, _Location]:
-        """Checked weights on the devices that will run them."""
+    def _check(self, weights: Weights) -> tuple[Weights, _Checked]:
         # Serving calls this with the same weights again and again, so they are checked once.
         checked = self._checked
         if weights is None or checked.weights() is not weights:
             _weights.check(weights, self._specs, self._precision)
             if any(map(spans_hosts, jax.tree.leaves(weights))):
                 weights = jax.tree.map(_own_copy, weights)
-            checked = self._checked = _Checked(weakref.ref(weights), _committed_to(weights))
+            names = unrounded.input_names(self._graph, weights)
+            checked = self._checked = _Checked(weakref.ref(weights), _committed_to(weights), names)
+        return weights, checked
+
+    def _place(
+        self, weights: Weights, checked: _Checked, spec: devices.DeviceSpec
+    ) -> tuple[Weights, _Location]:
+        """The weights on the devices that will run them."""
         if spec is None:
             there = checked.devices or (devices.default(),)
             return weights, _Location(there[0].platform, len(there))
@@ -212,10 +220,10 @@ class Prediction:
 
         return Compiled(predict, where.platform)
 
-    def _split(self, inputs: object, size: int) -> Iterator[_Batch]:
+    def _split(self, inputs: object, size: int, centred: frozenset[str]) -> Iterator[_Batch]:
         boundary = self._boundary
         if isinstance(inputs, np.ndarray) and inputs.shape[:1] <= (size,):
-            yield boundary.on_host(inputs)
+            yield unrounded.restore(boundary.on_host(inputs), boundary.by_name(inputs), centred)
             return
         if isinstance(inputs, DatasetLike):
             sources: Iterator[object] = (batch.x for batch in batches_of(inputs, size))
@@ -234,6 +242,7 @@ class Prediction:
         row = 0
         for source in sources:
             batch = boundary.on_host(source, lambda name, row=row: locate_from(row))  # type: ignore[misc]
+            batch = unrounded.restore(batch, boundary.by_name(source), centred)
             row += _rows(batch)
             # A dataset's own batches stay whole where their rows may affect each other.
             yield from [batch] if self._graph.mixes_rows_in_inference else _cut(batch, size)

@@ -1,5 +1,8 @@
 """Scaling by statistics of the data: fitted and kept in the weights, or published with a model."""
 
+from collections.abc import Collection
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +22,24 @@ _NO_GROUP = (
 )
 
 
+class Statistics(NamedTuple):
+    """The mean is `offset + mean`. The offset is 0 unless one float cannot hold enough digits."""
+
+    offset: Array
+    mean: Array
+    std: Array
+
+
+def missing_offsets(names: Collection[str]) -> dict[str, str]:
+    """For the arrays of an older file: the name of each offset that it lacks, with its mean's."""
+    prefixes = [name.removesuffix("fitted") for name in names if name.endswith("fitted")]
+    return {
+        f"{prefix}offset": f"{prefix}mean"
+        for prefix in prefixes
+        if f"{prefix}mean" in names and f"{prefix}std" in names and f"{prefix}offset" not in names
+    }
+
+
 class Scaling(Pointwise):
     """The options and statistics that `Standardize` and `Unstandardize` share."""
 
@@ -31,8 +52,8 @@ class Scaling(Pointwise):
     def check(self) -> None:
         self.require_positive("groups")
 
-    def statistics(self, scope: Scope, x: Array, group: Array | None) -> tuple[Array, Array]:
-        """The mean and standard deviation, broadcastable to `x`."""
+    def statistics(self, scope: Scope, x: Array, group: Array | None) -> Statistics:
+        """The statistics, broadcastable to `x`."""
         if (group is None) != (self.groups is None):
             raise ConfigError("groups=n and a second input of group ids go together.")
         shape = [1] * x.ndim
@@ -42,23 +63,25 @@ class Scaling(Pointwise):
             features, shape[axis] = (x.shape[axis],), x.shape[axis]
         stored = (self.groups, *features) if self.groups else features
         mean, std = scope.state("mean", stored), scope.state("std", stored, "ones")
+        offset = scope.state("offset", stored)
         scope.require(scope.state("fitted", (), dtype=bool), UNFITTED, ConfigError)
         if group is not None and self.groups:
             if group.size != x.shape[0]:
                 raise ShapeError("the group input holds one id for each row.")
             ids = jnp.ravel(scope.index(group, self.groups))
-            mean, std = mean[ids], std[ids]
+            offset, mean, std = offset[ids], mean[ids], std[ids]
             has_rows = std != 0  # A group that fitting never saw is stored with 0.
             scope.require(has_rows, _NO_GROUP)
             std = jnp.where(has_rows, std, 1)
             shape[0] = x.shape[0]
-        return mean.reshape(shape), std.reshape(shape)
+        return Statistics(offset.reshape(shape), mean.reshape(shape), std.reshape(shape))
 
 
 class Standardize(Scaling):
     """Scales an input to mean 0 and standard deviation 1, by statistics of the training data.
 
-    `model.adapt` fits the statistics, and `fit` does so if they are still unfitted.
+    `model.adapt` fits the statistics, and `fit` does so if they are still unfitted. An input whose
+    spread float32 would round away, such as a timestamp, is centred with all of its digits.
 
     Attributes:
         axis: The axis whose entries each get their own statistics; `None` for one in all.
@@ -67,7 +90,10 @@ class Standardize(Scaling):
     """
 
     def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
-        mean, std = self.statistics(scope, x, group)
+        offset, mean, std = self.statistics(scope, x, group)
+        x = x - offset
+        if scope.remainder is not None:
+            x += jnp.where(offset != 0, scope.remainder, 0)
         return (x - mean) / std
 
 
@@ -78,8 +104,8 @@ class Unstandardize(Scaling):
     """
 
     def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
-        mean, std = self.statistics(scope, x, group)
-        return x * std + mean
+        offset, mean, std = self.statistics(scope, x, group)
+        return x * std + mean + offset
 
 
 class ScalePixels(Pointwise):

@@ -16,6 +16,7 @@ from axonal.core.atomic import local, replacing
 from axonal.core.errors import AxonalError, CheckpointError, ConfigError, brief
 from axonal.core.report import printable
 from axonal.nn.host_arrays import HostArray
+from axonal.nn.layers.scaling import missing_offsets
 from axonal.nn.saving import limits
 
 FilePath = str | os.PathLike[str]
@@ -133,6 +134,10 @@ def read_tensors(file: safe_open, document: Mapping[str, Any]) -> Tensors:
     tensors = {name: file.get_tensor(name) for name in sorted(names)}
     if _digest(tensors) != document["tensors"]:
         raise CheckpointError(f"its tensors were altered: the checksum differs.\n{_RESTORE}")
+    if file.metadata()[_VERSION] in ("1", "2"):
+        tensors |= {
+            name: np.zeros_like(tensors[mean]) for name, mean in missing_offsets(names).items()
+        }
     return tensors
 
 

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from axonal.core import extras
 from axonal.core.errors import CheckpointError, ConfigError, listing, unknown
-from axonal.nn.execution import fit_scalers
-from axonal.nn.model import Model
+from axonal.nn.execution import fit_scalers, unrounded
+from axonal.nn.model import Model, boundary_of
 from axonal.nn.saving import container, symbolic
 from axonal.nn.saving.files import check_model
 from axonal.nn.saving.symbolic import Size
@@ -60,11 +61,19 @@ def export(
         file.export(path, model, weights, sizes)
         return
     extras.require("flatbuffers", "export")
-    specs = symbolic.inputs(model, sizes)
+    specs = symbolic.inputs(model, weights, sizes)
+    centred = unrounded.input_names(model.graph, weights)
+
+    def apply(inputs: Any) -> Any:
+        named = boundary_of(model).by_name(inputs)
+        named |= {name: jax.lax.complex(*symbolic.rounded(named[name])) for name in sorted(centred)}
+        with model.precision.scope():
+            return model.apply(weights, named)
+
     inputs = specs if len(specs) > 1 else next(iter(specs.values()))
-    function = jax.jit(lambda inputs: model.apply(weights, inputs))
-    with model.precision.scope(), symbolic.explaining(), _without_source_paths():
-        exported = jax.export.export(function, platforms=platforms)(inputs)
+    scope = jax.enable_x64(True) if centred else model.precision.scope()
+    with scope, symbolic.explaining(), _without_source_paths():
+        exported = jax.export.export(jax.jit(apply), platforms=platforms)(inputs)
     with container.writing(path) as temporary:
         temporary.write_bytes(exported.serialize())
 

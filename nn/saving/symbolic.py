@@ -4,16 +4,23 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 import jax
+import numpy as np
+from jax import Array
 
 from axonal.core.errors import AxonalError, ConfigError, ShapeError, brief, unknown
+from axonal.nn.execution import unrounded
 from axonal.nn.model import Model, boundary_of
+from axonal.nn.weights import Weights
 
 Size = int | tuple[int, int | None]
 
 
-def inputs(model: Model, sizes: Mapping[str, Size]) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shape and dtype of each input, by name."""
+def inputs(
+    model: Model, weights: Weights, sizes: Mapping[str, Size]
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shape and dtype of each input, by name. One that must not be rounded is float64."""
     nodes = model.graph.inputs
+    centred = unrounded.input_names(model.graph, weights)
     axes = list(dict.fromkeys(s for n in nodes.values() for s in n.shape if isinstance(s, str)))
     for axis in sizes.keys() - set(axes):
         raise ConfigError(unknown("axis", axis, axes))
@@ -36,10 +43,17 @@ def inputs(model: Model, sizes: Mapping[str, Size]) -> dict[str, jax.ShapeDtypeS
             jax.export.symbolic_shape(
                 ", ".join(symbols.get(size, str(size)) for size in node.shape), scope=scope
             ),
-            boundary_of(model).dtypes[name],
+            np.float64 if name in centred else boundary_of(model).dtypes[name],
         )
         for name, node in nodes.items()
     }
+
+
+def rounded(x: Array) -> tuple[Array, Array]:
+    """A float64 input as float32, and what that rounding took from it."""
+    # Without the barrier, XLA may drop the two conversions as a needless loss of precision.
+    narrow = jax.lax.optimization_barrier(x.astype(np.float32))
+    return narrow, (x - narrow.astype(x.dtype)).astype(np.float32)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from axonal import AxonalWarning, DataError, PrecisionError, Predictor, data, nn, train
+from axonal import AxonalWarning, DataError, Predictor, data, nn, train
 
 ANIMALS = pd.DataFrame({"a": [1.0, 0, 0], "b": [0.0, 1, 0], "c": [0.0, 0, 1]})
 ANIMALS["kind"] = ["cat", "dog", "fox"]
@@ -311,17 +311,3 @@ def test_a_group_without_statistics_is_named():
         with pytest.raises(DataError, match="no statistics for the 'ticker' 'NEW'"):
             use(run.weights, new)
     model.predict(run.weights, prices(["NEW"], encoding=run.encoding, unseen="keep"))
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_values_whose_spread_float32_loses_are_refused(stream):
-    x = 1.7e9 + 60 * np.arange(10.0)[:, None]
-    dataset = [(x, np.zeros(10))] if stream else data.from_arrays(x, np.zeros(10)).batch(10)
-    graph = nn.Input("x", (None, 1)) >> (scaled := nn.Standardize()) >> nn.Dense(1)
-    with pytest.raises(PrecisionError, match=r"about 1.7e\+09 that vary by only 172(?s:.*)float64"):
-        train.Trainer(nn.Model(graph), "mse").fit(dataset, progress=False)
-    exact = nn.Model(nn.Input("x", (None, 1)) >> scaled, "float64")
-    found = exact.predict(exact.adapt(exact.init(), dataset), x)
-    np.testing.assert_allclose(found, (x - x.mean()) / x.std(), 1e-9)
-    constant = nn.Model(nn.Input("x", (None, 1)) >> scaled)
-    constant.adapt(constant.init(), data.from_arrays(np.full((10, 1), 0.1)))

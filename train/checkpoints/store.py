@@ -19,6 +19,7 @@ from typing import Any
 from axonal.core.atomic import local, sync
 from axonal.core.errors import CheckpointError, ConfigError, brief
 from axonal.core.hardware.mesh import spans_hosts
+from axonal.nn.layers.scaling import missing_offsets
 from axonal.train.checkpoints import arrays as array_files
 from axonal.train.checkpoints import lock, orbax_files, tensor_file
 
@@ -88,7 +89,20 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has checkpoint format {manifest.get('version')!r}, and this Axonal reads "
             f"up to format {VERSION}.\nUpgrade Axonal to open it."
         )
+    if manifest["version"] < 4:
+        _add_offsets(manifest)
     return manifest
+
+
+def _add_offsets(part: object) -> None:
+    """Give each scaler its offset of 0, in every list of leaves within a part of a manifest."""
+    if isinstance(part, dict | list):
+        for item in part.values() if isinstance(part, dict) else part:
+            _add_offsets(item)
+    if isinstance(part, list):
+        leaves = {".".join(r["path"]): r for r in part if isinstance(r, dict) and "path" in r}
+        for mean in map(leaves.__getitem__, missing_offsets(leaves).values()):
+            part.append(mean | {"path": [*mean["path"][:-1], "offset"], "array": None})
 
 
 def verify(folder: Path) -> Manifest:

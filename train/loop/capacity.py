@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from axonal.nn.host_arrays import HostArray
+from axonal.nn.host_arrays import UNROUNDED, HostArray, narrow
 
 _LEAST_ROWS, _LEAST_BYTES = 1 << 17, 8 << 20
 _DOUBLING_BYTES = 256 << 20
@@ -48,5 +48,5 @@ def padded(array: HostArray, rows: int, dtype: np.dtype[Any] | None = None) -> H
     """A copy of an array, followed by rows of zeros."""
     result = zeros((rows, *array.shape[1:]), dtype or array.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        result[: len(array)] = array
+        result[: len(array)] = narrow(array, UNROUNDED) if result.dtype == UNROUNDED else array
     return result

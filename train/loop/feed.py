@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from axonal.core.errors import DataError
+from axonal.core.errors import DataError, PrecisionError
 from axonal.data import Batch, Dataset
 from axonal.data.augment.augmentation import OverBatch
 from axonal.data.batch import checksum, count, portion, row_bytes, take
@@ -17,6 +17,7 @@ from axonal.data.dataset import pipeline
 from axonal.data.prefetch import prefetch
 from axonal.data.source import Batches, Resident
 from axonal.nn import host_arrays
+from axonal.nn.execution import unrounded
 from axonal.nn.host_arrays import HostArray
 from axonal.train.devices import host_batches
 from axonal.train.loop import capacity
@@ -112,6 +113,8 @@ class Feed:
         self._next_order: dict[int, Future[HostArray]] = {}
         self._validator = BatchValidator(program, augmentation.before_mixing(self._augmentations))
         self._first_checksum = ""
+        self._unrounded: frozenset[str] = frozenset()
+        self._placed_data = placed or ResidentData(program.placement)
         self.resident = None if makers else self._pipeline.resident()
         self._share = program.placement.hosts.share
         if self.resident and self._share:
@@ -119,9 +122,20 @@ class Feed:
             for batch, where in self._blocks(dataclasses.replace(self.resident, ids=ids)):
                 self._check(batch, where)
             self.resident = None
-        elif self.resident:
-            placed = placed or ResidentData(program.placement)
-            self.arrays = placed.place(self.resident.arrays, self._check_all(self.resident))
+        self._place()
+
+    def read_for(self, weights: Any) -> None:
+        """From now on, keep all the digits of the inputs that these weights centre."""
+        objective = self._program.objective
+        names = unrounded.input_names(objective.model.graph, weights) if objective else frozenset()
+        if names and self._augmentations:
+            raise PrecisionError(
+                f"augmentations compute in float32, which rounds away the spread of {min(names)!r}."
+                "\nSubtract an offset from that input, or use precision='float64'."
+            )
+        if names != self._unrounded:
+            self._unrounded = names
+            self._place()
 
     def check_first(self) -> None:
         """Check a stream's first batch, so that a mistake in it does not wait for an epoch."""
@@ -193,13 +207,14 @@ class Feed:
         if self._check_sample:
             self._check_sample(checked)
             self._check_sample = None
-        return checked
+        return checked._replace(x=unrounded.restore(checked.x, batch.x, self._unrounded))
 
-    def _check_all(self, resident: Resident) -> Batch:
-        """Check every example, and give a batch in the dtypes in which they enter."""
-        for batch, where in self._blocks(resident):
-            checked = self._check(batch, where)
-        return checked
+    def _place(self) -> None:
+        """Check every example in memory, and place the arrays in the dtypes in which they enter."""
+        if self.resident:
+            for batch, where in self._blocks(self.resident):
+                checked = self._check(batch, where)
+            self.arrays = self._placed_data.place(self.resident.arrays, checked)
 
     def _id_chunks(self, order: HostArray, start: int) -> Iterator[Chunk]:
         for ids, rows in self.batched(order):

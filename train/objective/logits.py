@@ -60,8 +60,8 @@ class _Units(Layer):
         return self.scaler
 
     def forward(self, scope: Scope, x: Array, group: Array | None = None) -> tuple[Array, ...]:
-        statistics = self.scaler.statistics(scope, x, group)
-        return tuple(jnp.broadcast_to(part, x.shape) for part in statistics)
+        offset, mean, std = self.scaler.statistics(scope, x, group)
+        return jnp.broadcast_to(offset + mean, x.shape), jnp.broadcast_to(std, x.shape)
 
 
 def find(output: Node) -> Ending:

@@ -10,7 +10,7 @@ import numpy as np
 from axonal.data import Batch
 from axonal.data.dataset import pipeline
 from axonal.nn import Weights
-from axonal.nn.execution import sharing
+from axonal.nn.execution import fit_scalers, sharing
 from axonal.nn.host_arrays import HostArray
 from axonal.train import totals as sums
 from axonal.train.loop.device_loop import form_of
@@ -18,7 +18,7 @@ from axonal.train.loop.evaluation import final_logs
 from axonal.train.loop.feed import Chunk, Feed
 from axonal.train.loop.resident_data import ResidentData
 from axonal.train.preflight.stage import checked_feed, validation_feed
-from axonal.train.state import for_program
+from axonal.train.state import TrainState, for_program
 from axonal.train.studies.epochs import BatchIndices, EpochInputs, EpochLoop, EpochOutputs
 from axonal.train.studies.trial import Trial
 from axonal.train.totals import Logs, Statistics
@@ -43,6 +43,10 @@ class FoldRunner:
         # Consecutive trials often share a seed, so its first weights and its order are kept.
         self._last_weights: tuple[int | None, Weights | None] = None, None
         self._last_order: tuple[Hashable, list[BatchIndices]] = None, []
+        if fit_scalers.scalers(program.model.graph):
+            weights = (trial.state or self._first_state(trial)).weights
+            self._training.read_for(weights)
+            self._validation.read_for(weights)
 
     @cached_property
     def is_fused(self) -> bool:
@@ -101,15 +105,17 @@ class FoldRunner:
 
     def begin(self, trial: Trial) -> None:
         """Give a member its first state, as `fit` would."""
-        if trial.state is not None:
-            return
-        feed = self._training
+        if trial.state is None:
+            trial.state = self._first_state(trial)
+
+    def _first_state(self, trial: Trial) -> TrainState:
         seed, weights = self._last_weights
         is_same = seed == trial.seed and trial.first_weights is None
         state = trial.trainer.init(trial.seed, weights) if is_same else trial.first_state()
-        state = self.program.with_scalers(for_program(state), feed.host_batches)
-        trial.state = self.program.placement.snapshot(state)
-        self._last_weights = trial.seed, trial.state.weights
+        state = self.program.with_scalers(for_program(state), self._training.host_batches)
+        state = self.program.placement.snapshot(state)
+        self._last_weights = trial.seed, state.weights if trial.first_weights is None else None
+        return state
 
     def inputs(self, trial: Trial, epochs: int) -> EpochInputs:
         """A member's next epochs."""

@@ -11,7 +11,7 @@ from jax import Array
 from onnx import helper
 
 from axonal.core.errors import ConfigError
-from axonal.nn.execution import compiler
+from axonal.nn.execution import compiler, unrounded
 from axonal.nn.execution.result import spoil
 from axonal.nn.model import Model, boundary_of
 from axonal.nn.saving import container, symbolic
@@ -37,8 +37,8 @@ class Export(Translator):
     def __init__(self, model: Model, weights: Weights, sizes: Mapping[str, symbolic.Size]) -> None:
         super().__init__(_RULES)
         self.model = model.with_precision(model.precision.full.name)
-        self.specs = symbolic.inputs(self.model, sizes)
         self._weights = self.model.cast(weights).with_encoding(None)
+        self.specs = symbolic.inputs(self.model, self._weights, sizes)
         self._bounds = sizes
 
     def model_input(self, name: str) -> Value:
@@ -52,14 +52,18 @@ class Export(Translator):
 
     def apply(self, inputs: Mapping[str, Value]) -> Any:
         """Add the model, and give its output or a dict of them."""
+        narrow, remainders = dict(inputs), {}
+        with jax.enable_x64(True):
+            for name in sorted(unrounded.input_names(self.model.graph, self._weights) & {*inputs}):
+                narrow[name], remainders[name] = self.call(symbolic.rounded, inputs[name])
         with self.model.precision.scope(), symbolic.explaining():
-            return self.call(self._outputs, dict(inputs))
+            return self.call(self._outputs, narrow, remainders)
 
-    def _outputs(self, inputs: dict[str, Array]) -> Any:
+    def _outputs(self, inputs: dict[str, Array], remainders: dict[str, Array]) -> Any:
         """The model's outputs, with NaN in each row that `predict` would refuse."""
         graph, precision = self.model.graph, self.model.precision
         named = boundary_of(self.model).on_device(inputs)
-        result = compiler.run(graph, precision, self._weights, named)
+        result = compiler.run(graph, precision, self._weights, named, remainders=remainders)
         result.raise_faults()
         rows = next(iter(inputs.values())).shape[:1]
         # Some of a runtime's operations, such as a max pool, would pass over a NaN.

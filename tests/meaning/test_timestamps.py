@@ -1,0 +1,138 @@
+"""Inputs whose spread float32 would round away are centred first, wherever they meet weights."""
+
+import jax
+import numpy as np
+import onnxruntime
+import optax
+import pandas as pd
+import pytest
+
+import axonal
+from axonal import data, nn, train
+
+TIMES = 1.7e9 + np.arange(60.0)[:, None] / 4  # In float32 these are one value.
+SCALED = (TIMES - TIMES.mean()) / TIMES.std()
+
+
+def scaling():
+    return nn.Model(nn.Input("x", (None, 1)) >> nn.Standardize())
+
+
+def line():
+    return nn.Model(nn.Input("x", (None, 1)) >> nn.Standardize() >> nn.Dense(1))
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    model = scaling()
+    return model, model.adapt(model.init(), data.from_arrays(TIMES))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        TIMES,
+        1_700_000_000 + np.arange(60, dtype=np.int32)[:, None],
+        1_700_000_000_000_000_000 + 10**8 * np.arange(60)[:, None],
+        47.6 + np.arange(60.0)[:, None] * 1e-7,
+    ],
+    ids=["seconds", "int32", "nanoseconds", "latitude"],
+)
+def test_each_value_is_scaled_as_in_float64(x):
+    model = scaling()
+    weights = model.adapt(model.init(), data.from_arrays(x))
+    expected = (np.arange(60.0) - 29.5) / np.arange(60.0).std()
+    np.testing.assert_allclose(model.predict(weights, x)[:, 0], expected, atol=1e-4)
+
+
+def test_every_way_to_run_the_model_agrees(fitted, tmp_path):
+    model, weights = fitted
+    nn.save(tmp_path / "m.safetensors", model, weights)
+    loaded, loaded_weights = nn.load(tmp_path / "m.safetensors")
+    for found in (
+        model.predict(weights, TIMES, batch_size=16),
+        model.predict(weights, TIMES, mode="eager"),
+        model.predict(weights, data.from_arrays(TIMES)),
+        np.concatenate([model.predict(weights, row[None]) for row in TIMES]),
+        model.apply(weights, TIMES),
+        jax.jit(lambda weights: model.apply(weights, TIMES))(weights),
+        model.activations(weights, TIMES)["standardize_0"],
+        loaded.predict(loaded_weights, TIMES),
+    ):
+        np.testing.assert_allclose(found, SCALED, atol=1e-5)
+
+
+def test_exports_take_float64(fitted, tmp_path):
+    nn.export(tmp_path / "m.onnx", *fitted)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": TIMES})
+    np.testing.assert_allclose(found, SCALED, atol=1e-5)
+    nn.export(tmp_path / "m.jax", *fitted)
+    with jax.enable_x64(True):
+        found = jax.export.deserialize(bytearray((tmp_path / "m.jax").read_bytes())).call(TIMES)
+    np.testing.assert_allclose(found, SCALED, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_training_learns_a_line_through_them(is_stream):
+    batches = [(TIMES[i::2], SCALED[i::2]) for i in (0, 1)]
+    dataset = batches if is_stream else data.from_arrays(TIMES, SCALED).shuffle(0).batch(32)
+    trainer = train.Trainer(line(), "mse", optax.sgd(0.2))
+    run = trainer.fit(dataset, 15, validation=dataset, progress=False)
+    assert run.history["val_loss"][-1] < 1e-6
+    assert trainer.evaluate(run.weights, dataset)["loss"] < 1e-6
+    assert trainer.step(run.state, batches[0])[1]["loss"] < 1e-6
+
+
+def test_a_search_learns_it_too():
+    study = train.search(
+        lambda: train.Trainer(line(), "mse", optax.sgd(0.2)),
+        {},
+        data.from_arrays(TIMES, SCALED).folds(2),
+        epochs=20,
+        progress=False,
+    )
+    assert max(member.run.history["val_loss"][-1] for member in study.members) < 1e-4
+
+
+def test_groups_and_padding_keep_their_digits():
+    real = nn.Input("real", (None, "time"), "bool")
+    x, group = nn.Input("x", (None, "time", 1), mask=real), nn.Input("group", (None,), "int32")
+    model = nn.Model(nn.Standardize(groups=2)(x, group))
+    values = np.stack([TIMES, TIMES - 1e8])
+    values[:, 50:] = np.nan
+    inputs = {"x": values, "real": ~np.isnan(values[..., 0]), "group": np.arange(2)}
+    found = model.predict(model.adapt(model.init(), data.from_arrays(inputs)), inputs)
+    expected = (TIMES[:50] - TIMES[:50].mean()) / TIMES[:50].std()
+    np.testing.assert_allclose(found[:, :50], [expected, expected], atol=1e-5)
+    assert np.isfinite(found).all()
+
+
+def test_a_table_its_predictor_and_the_export_agree(tmp_path):
+    table = pd.DataFrame({"at": TIMES[:, 0], "size": np.cos(range(60)), "y": SCALED[:, 0]})
+    rows = data.from_table(table, features=["at", "size"], target="y")
+    trainer = train.Trainer(nn.Model(axonal.features(rows) >> nn.Dense(1)), "mse", optax.sgd(0.2))
+    predictor = trainer.fit(rows.batch(60), 40, progress=False).predictor()
+    predictor.export(tmp_path / "p.onnx")
+    columns = {name: table[name].to_numpy() for name in ("at", "size")}
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(None, columns)
+    for found in (predictor.predict(table)["y"], exported):
+        np.testing.assert_allclose(found, table["y"], atol=1e-3)
+
+
+def test_what_float32_must_round_is_refused():
+    model = nn.Model(nn.Input("x", (None, 1)) >> nn.Dense(1) >> nn.Unstandardize())
+    with pytest.raises(
+        axonal.PrecisionError, match=r"about 1.7e\+09 and varies by only 4.33(?s:.*)64"
+    ):
+        model.adapt(model.init(), data.from_arrays(SCALED, TIMES))
+    trainer = train.Trainer(line(), "mse")
+    noisy = data.from_arrays(TIMES, SCALED).augment(lambda key, x, y: (x, y)).batch(60)
+    with pytest.raises(axonal.PrecisionError, match="rounds away the spread of 'x'"):
+        trainer.fit(noisy, progress=False)
+
+
+def test_ordinary_values_and_constants_get_no_offset():
+    model = nn.Model(nn.Input("x", (None, 3)) >> nn.Standardize())
+    x = np.concatenate([1.7e9 + 1e6 * SCALED, 0.1 + 0 * SCALED, SCALED], 1)
+    weights = model.adapt(model.init(), data.from_arrays(x))
+    assert not weights.state["standardize_0"]["offset"].any()
