@@ -1,7 +1,9 @@
 """Axonal's sides in `published.py`. Each imports what it needs, in its own process."""
 
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from published_peers import RANK, RATE, in_onnxruntime, random_ids
@@ -9,11 +11,22 @@ from published_peers import RANK, RATE, in_onnxruntime, random_ids
 STEPS = 3
 
 
-def loaded(name, form, **options):
+def save_int8(name, path):
     from axonal import nn
 
-    model, weights = nn.pretrained(name, "bfloat16" if form == "bfloat16" else "float32", **options)
-    return nn.quantize(model, weights) if form == "int8" else (model, weights)
+    nn.save(path, *nn.quantize(*nn.pretrained(name)))
+
+
+def loaded(name, form, **options):
+    """int8 comes from a file that another process wrote, so that its memory is its own."""
+    from axonal import nn
+
+    if form != "int8":
+        return nn.pretrained(name, form, **options)
+    spawning = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning) as pool:
+        pool.submit(save_int8, name, path := f"{folder}/m.safetensors").result()
+        return nn.load(path)
 
 
 def fitting(model, weights, ids, targets, **options):

@@ -18,7 +18,7 @@ from axonal.nn.execution import compiler, fit_scalers, unrounded
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import lower
-from axonal.nn.execution.predict import DatasetLike, Prediction, batches_of
+from axonal.nn.execution.predict import Prediction, batches_of, is_dataset
 from axonal.nn.execution.sample_inputs import input_shapes, sample_inputs
 from axonal.nn.graph import nested, surgery
 from axonal.nn.graph.graph import Graph, Outputs
@@ -105,7 +105,7 @@ class Model:
         self.check(weights)
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
-        if isinstance(dataset, DatasetLike):
+        if is_dataset(dataset):
             trained = schema_of(weights.encoding)
             dataset = compare.conformed(
                 dataset, trained, "this data", compare.FOR_WEIGHTS, trains=True
@@ -115,7 +115,7 @@ class Model:
             self.graph,
             self.precision,
             weights,
-            lambda: batches_of(dataset, 1024) if isinstance(dataset, DatasetLike) else dataset,
+            lambda: batches_of(dataset, 1024) if is_dataset(dataset) else dataset,
             calls,
         )
 

@@ -1,6 +1,7 @@
 """Fixtures that tests of several packages share."""
 
 import contextlib
+import gc
 
 import jax
 import pytest
@@ -9,6 +10,12 @@ from axonal.nn.execution import sharing
 from axonal.nn.kernels import KERNELS, xla
 from axonal.nn.kernels.kernel import Kernel
 from axonal.nn.kernels.patterns import Chain
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and collecting them as often as Python does costs a tenth."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20)
 
 
 @pytest.fixture(autouse=True)

@@ -80,6 +80,7 @@ ORDER = {
     """,
     "axonal.train": """
         state totals targets scores user_scores progress provenance selection first_weights
+        fixed_weights
         display devices losses
         run metrics
         objective events

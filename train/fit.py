@@ -13,7 +13,7 @@ from axonal.core.hardware import memory
 from axonal.core.options import whole
 from axonal.data import Batch, Dataset
 from axonal.data.dataset import pipeline
-from axonal.train import continuing, provenance
+from axonal.train import continuing, fixed_weights, provenance
 from axonal.train.checkpoints import reading, store
 from axonal.train.display.bar import Display
 from axonal.train.events.event import Setup
@@ -112,12 +112,14 @@ def fit(
         )
         so_far.expect(setup.log_names, named)
         # The run consumes a copy, so the caller's arrays stay usable. Ours go one by one.
+        state, fixed = fixed_weights.split(program.frozen, state)
         leaves, structure = jax.tree.flatten(state)
         del state
         state = jax.tree.unflatten(structure, placement.copy_leaves(leaves))
+        state = fixed_weights.joined(state, placement.place_state(fixed))
         describe = identity.to_json if identity else None
         run = LiveRun(runner, feed, held_out, state, so_far, describe, eager=eager)
-        del state
+        del state, fixed
         display = Display(shown, program.placement.name, epochs, feed.dataset.steps)
         return HostLoop(run, Dispatcher(run, setup, named), display, epochs).fit()
 

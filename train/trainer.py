@@ -22,7 +22,7 @@ from axonal.nn.execution.xla import Compiled
 from axonal.nn.plan import Plan
 from axonal.nn.precision import entering, is_compiling, is_traced
 from axonal.nn.reports.program_text import Form, program_text
-from axonal.nn.transforms.lora import ADAPTERS
+from axonal.nn.transforms.quantization import ADAPTERS
 from axonal.nn.weights import PUBLISHED, without_encodings
 from axonal.nn.weights_encoding import text_only
 from axonal.train.devices.placement import Placement

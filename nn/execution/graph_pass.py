@@ -156,7 +156,9 @@ class GraphPass:
                 self.taps.inputs(call, i, value.astype(dtype) if is_float(value.dtype) else value)
                 for i, value in given.items()
             )
-        held = name in self.inference or (name in self.frozen and call.facts.state)
+        storage = storage_of(call.layer)
+        has_statistics = call.facts.state and storage == "float"  # Packed weights are state too.
+        held = name in self.inference or (name in self.frozen and has_statistics)
         scope = Scope(
             self.key is not None and not held,
             dtype,
@@ -170,7 +172,7 @@ class GraphPass:
             self.weights.params.get(name, {}),
             self.result.state.get(name, {}),
             self._use[call],
-            storage_of(call.layer),
+            storage,
             self.remainders.get(call.inputs[0]) if call.inputs else None,
             unroll=self.lowering.plan.unroll,
         )

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import NamedTuple, Protocol, Self, TypeGuard
 
 import jax
 import numpy as np
@@ -75,7 +75,6 @@ class _Examples(Protocol):
     def __iter__(self) -> Iterator[object]: ...
 
 
-@runtime_checkable
 class DatasetLike(Protocol):
     """What `nn` needs of a `data.Dataset`, which it never imports."""
 
@@ -89,6 +88,11 @@ class DatasetLike(Protocol):
     def batches(self) -> Iterator[_Examples]: ...
     def recoded(self, encoding: Schema) -> Self: ...
     def unseen(self, column: str) -> list[str]: ...
+
+
+def is_dataset(value: object) -> TypeGuard[DatasetLike]:
+    """Whether this is one. `isinstance` with a protocol takes as long as a small prediction."""
+    return hasattr(type(value), "recoded")
 
 
 def batches_of(dataset: DatasetLike, size: int) -> Iterator[_Examples]:
@@ -156,7 +160,7 @@ class Prediction:
         """Inputs whose columns and ids mean what those of the training data did."""
         if isinstance(inputs, np.ndarray) and inputs.ndim < 4:  # Only images can be told wrong.
             return inputs
-        if not isinstance(inputs, DatasetLike):
+        if not is_dataset(inputs):
             return self._boundary.by_column(inputs, encoding)
         trained = schema_of(encoding)
         features = trained and trained.narrowed(trained.features, None)
@@ -225,7 +229,7 @@ class Prediction:
         if isinstance(inputs, np.ndarray) and inputs.shape[:1] <= (size,):
             yield unrounded.restore(boundary.on_host(inputs), boundary.by_name(inputs), centred)
             return
-        if isinstance(inputs, DatasetLike):
+        if is_dataset(inputs):
             sources: Iterator[object] = (batch.x for batch in batches_of(inputs, size))
             if inputs.shuffled:
                 raise DataError(

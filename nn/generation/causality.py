@@ -8,10 +8,9 @@ from axonal.nn.generation.caches import step_of
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.graph.shape_inference import concrete
-from axonal.nn.layer import Layer
 from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.attention_pairs import kind_of
-from axonal.nn.layers.combining import Lambda
+from axonal.nn.layers.combining import is_built_in
 from axonal.nn.layers.convolution import Conv, DepthwiseConv
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.layers.shape import Select
@@ -164,8 +163,3 @@ def _needs_probe(graph: Graph, call: Call, time: str) -> bool:
         if aliases(node, time).intersection(declared):
             refuse(graph, call, MIXES_POSITIONS)
     return not is_built_in(layer)
-
-
-def is_built_in(layer: Layer) -> bool:
-    """Whether a layer runs none of the user's code."""
-    return type(layer).__module__.startswith("axonal.") and not isinstance(layer, Lambda)

@@ -243,3 +243,8 @@ class GaussianSample(Layer):
         if not scope.training:
             return mean
         return mean + jnp.exp(log_variance / 2) * scope.random(jax.random.normal, mean.shape)
+
+
+def is_built_in(layer: Layer) -> bool:
+    """Whether a layer runs none of the user's code."""
+    return type(layer).__module__.startswith("axonal.") and not isinstance(layer, Lambda)

@@ -18,11 +18,10 @@ from axonal.nn.layers.linear import Dense
 from axonal.nn.model import Model, check_pair
 from axonal.nn.node import Call, Node
 from axonal.nn.precision import Precision
-from axonal.nn.transforms.quantization import dequantized
+from axonal.nn.transforms.quantization import ADAPTERS, dequantized
 from axonal.nn.weights import Weights
 
 _PARTS = "down", "scale", "up", "add"
-ADAPTERS = "*/lora"
 _MOST_LOST = 0.05
 
 

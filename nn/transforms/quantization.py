@@ -22,6 +22,8 @@ from axonal.nn.weights import Weights
 # A user's subclass may read its weights in another way.
 _LAYERS = Dense, Conv, ConvTranspose, DepthwiseConv, Embedding
 _MOST_LOST = 0.1
+ADAPTERS = "*/lora"
+"""The pattern of the layers that `add_lora` adds."""
 
 
 class Rounding(NamedTuple):
@@ -81,8 +83,8 @@ def quantize(
     Args:
         model: A trained model.
         weights: Its weights.
-        layers: Names of layers or blocks, or glob patterns. By default all, except one that reads
-            unscaled inputs and would lose the small weights of one, whose values may be large.
+        layers: Names of layers or blocks, or glob patterns. By default all, except adapters and a
+            layer that reads unscaled inputs and would lose the small weights of one.
 
     Examples:
         >>> model = nn.Model(nn.Input("x", (None, 64)) >> nn.Dense(64, name="fc"))
@@ -92,7 +94,9 @@ def quantize(
     """
     check_pair("quantize", model, weights)
     graph = model.graph
-    names = set(graph.names.values()) if layers is None else graph.select(layers)
+    names = graph.select(layers) if layers is not None else frozenset(graph.names.values())
+    if layers is None:
+        names -= graph.matching(ADAPTERS)
     chosen = {
         layer: name
         for layer, name in graph.names.items()

@@ -133,3 +133,22 @@ def test_a_real_lack_of_memory_is_short_too():
     model, x = nn.Model(nn.Input("x", (None, 1)) >> vast), np.zeros((1 << 16, 1))
     with pytest.raises(DeviceError, match=r"out of memory, of which it has .*\n.*batch_size"):
         model.predict(model.init(), x, batch_size=len(x))
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_frozen_weights_are_shared_and_never_copied(accumulate, tmp_path):
+    base = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(3, name="a") >> nn.Dense(1, name="b"))
+    model, weights = nn.quantize(base, base.init(), "a")
+    trainer = train.Trainer(model, "mse", trainable="b", accumulate=accumulate)
+
+    def addresses(weights):
+        arrays = weights.state["a"]["kernel"], weights.params["a"]["bias"]
+        return [array.unsafe_buffer_pointer() for array in arrays]
+
+    seen, before = [], np.array(weights.params["b"]["kernel"])
+    handlers = [lambda event: seen.extend([event.weights, event.state.weights])]
+    rows = data.from_arrays(np.eye(4), np.ones(4)).batch(2)
+    run = trainer.fit(rows, 2, weights=weights, handlers=handlers, resume=tmp_path, progress=False)
+    assert [addresses(each) for each in (*seen, run.weights)] == [addresses(weights)] * 5
+    np.testing.assert_array_equal(weights.params["b"]["kernel"], before)
+    assert not np.array_equal(run.weights.params["b"]["kernel"], before)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jax import Array
 
+from axonal.train import fixed_weights
 from axonal.train.loop.feed import Chunk
+from axonal.train.selection import Frozen
 from axonal.train.state import AnyWeights, TrainState
 from axonal.train.step.lifting import OptimizerConstants
 from axonal.train.totals import Totals
@@ -50,6 +52,7 @@ class CompiledLoop:
         function: Runs all of a call's steps if it `loops`, and otherwise one.
         block: Runs `BLOCK_STEPS` of them.
         checks_each_step: Whether the host looks for a failure between single steps.
+        frozen: What the functions take apart from the state, and do not consume.
         numbers: The optimizer's constants. As arguments, they let other programs share the code.
     """
 
@@ -58,6 +61,7 @@ class CompiledLoop:
     loops: bool = True
     block: Callable[..., Any] | None = None
     checks_each_step: bool = False
+    frozen: Frozen = dataclasses.field(default_factory=Frozen)
     numbers: OptimizerConstants = ()
     steps_per_call: int = 1
 
@@ -88,14 +92,17 @@ class CompiledLoop:
         if self.block:
             blocks, rest = divmod(stop - start, BLOCK_STEPS)
             functions = [self.block] * blocks + [self.function] * rest
+        state, fixed = fixed_weights.split(self.frozen, state)
         for function in functions:
             previous_status = status
-            new_state, totals, status = function(self.numbers, state, totals, chunk.data, status)
+            new_state, totals, status = function(
+                self.numbers, state, fixed, totals, chunk.data, status
+            )
             state = state if new_state is None else new_state
             # Read the previous step's status, not this one's, so that the device stays busy.
             if self.checks_each_step and not np.asarray(previous_status)[2]:
                 break
-        return PendingCall(state, totals, status, start, began)
+        return PendingCall(fixed_weights.joined(state, fixed), totals, status, start, began)
 
     def receive(self, pending: PendingCall) -> CallResult:
         """Wait for a call, and choose the length of the next ones by its time."""

@@ -15,11 +15,14 @@ from axonal.data import Batch
 from axonal.data.batch import count
 from axonal.identity.code import Code
 from axonal.identity.facts import describe
+from axonal.nn import Weights
 from axonal.nn.execution import marks, sharing
 from axonal.nn.execution.xla import slow_in_loops
+from axonal.train import fixed_weights
 from axonal.train import totals as sums
 from axonal.train.loop.compiled_loop import BLOCK_STEPS, Carried, CompiledLoop
 from axonal.train.loop.feed import Chunk, ChunkData
+from axonal.train.selection import Frozen
 from axonal.train.state import AUGMENTATION, TrainState
 from axonal.train.step import dtype_proof
 from axonal.train.step.augmentation import Augmentations, augment, describe_all
@@ -139,23 +142,26 @@ class DeviceLoops:
         placement = self._program.placement
         zeros = sums.zeros(statistics, self._program.precision.full, rows=count(chunk.arrays))
         empty_totals = partial(placement.place, zeros)
+        frozen = self._program.frozen if self._trains else Frozen()
+        loop_of = partial(CompiledLoop, empty_totals=empty_totals, frozen=frozen)
         if eager:
-            return CompiledLoop(jax.disable_jit()(partial(self.loop, step, None)), empty_totals)
+            return loop_of(jax.disable_jit()(partial(self.loop, step, None)))
+        parts = fixed_weights.split(frozen, state)
 
         def of_length(steps: int | None) -> jax.stages.Compiled:
             jitted = jax.jit(partial(self.loop, step, steps), donate_argnums=(1,) * self._trains)
             status = np.zeros(3, np.int32)
-            traced = jitted.trace(self.numbers, state, empty_totals(), chunk.data, status)
+            traced = jitted.trace(self.numbers, *parts, empty_totals(), chunk.data, status)
             return placement.compile(traced, jaxpr)
 
         if not placement.runs_ahead:
             loops = not slow_in_loops(jaxpr)
             function = of_length(None if loops else 1)
-            return CompiledLoop(function, empty_totals, loops, checks_each_step=True)
+            return loop_of(function, loops=loops, checks_each_step=True)
         small = len(chunk.ids) >= BLOCK_STEPS and marks.values_made(jaxpr) < _SMALL_STEP
         # Two programs may round differently, and timing decides which of them runs a step.
         block = of_length(BLOCK_STEPS) if small and not placement.deterministic else None
-        return CompiledLoop(of_length(1), empty_totals, False, block)
+        return loop_of(of_length(1), loops=False, block=block)
 
     def loop(
         self,
@@ -163,12 +169,14 @@ class DeviceLoops:
         steps: int | None,
         numbers: OptimizerConstants,
         state: Carried,
+        fixed: Weights | None,
         totals: Totals,
         data: ChunkData,
         status: Array,
     ) -> tuple[TrainState | None, Totals, Array]:
         """Within a trace: run a chunk's batches. Gives the new state, totals and status.
 
+        With `fixed`, the state comes and goes without those arrays.
         `status` is int32 `(3,)`: the next batch, the one to stop at, and whether all is healthy.
         A fixed number of `steps` runs on after a failure, but the status no longer changes.
         """
@@ -177,9 +185,10 @@ class DeviceLoops:
 
         def body(carry: _Carry) -> _Carry:
             index, all_healthy, current, totals = carry
-            new_state, statistics, healthy = step(
-                numbers, current if self._trains else state, data, index
-            )
+            whole = state if current is None else fixed_weights.joined(current, fixed)
+            new_state, statistics, healthy = step(numbers, whole, data, index)
+            if new_state is not None and fixed is not None:
+                new_state, _ = fixed_weights.split(self._program.frozen, new_state)
             totals = sums.add(totals, statistics, index)
             return (index + all_healthy, all_healthy & healthy, placement.keep(new_state), totals)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from axonal.core.errors import DivergenceError
 from axonal.nn.weights import without_encodings
+from axonal.train import fixed_weights
 from axonal.train import totals as sums
 from axonal.train.loop.compiled_loop import CompiledLoop, PendingCall
 from axonal.train.loop.device_loop import Runner
@@ -129,22 +130,23 @@ class LiveRun:
         fix = "A handler may change values, but must keep every leaf's shape and dtype."
         check_same(self._state, state, "a handler changes the state", ("before", "after"), fix)
         state = state.replace(step=self._state.step)
-        self._state = self._placement.copy_state(state)
-        self._rewind.restart(self._placement.place_state(state))
+        state = self._placement.place_state(state)
+        self._state = self._copy(state)
+        self._rewind.restart(state)
 
     def copy_state(self) -> TrainState:
         """The current state, in buffers that no later step consumes."""
-        return self._with_provenance(self._positioned(self._placement.copy_state(self._state)))
+        return self._with_provenance(self._positioned(self._copy(self._state)))
 
     def snapshot(self) -> TrainState:
-        """The current state to be saved: on the host and read-only, unless hosts divide it."""
+        """The current state to be saved. What changes is on the host, unless hosts divide it."""
         if self._placement.divides_among_hosts:
             return self.copy_state()
         return self._positioned(self._rewind.renew(self._state))
 
     def copy_weights(self) -> AnyWeights:
         """The current weights, in buffers that no later step consumes."""
-        weights = self._placement.copy_state(self._state.weights)
+        weights = self._copy(self._state.replace(opt_state=None, accumulator=None)).weights
         return with_encoding(weights, self.progress.provenance.encoding)
 
     def lr_scale(self) -> float:
@@ -203,6 +205,9 @@ class LiveRun:
         """What tells this run from others, as a checkpoint holds it."""
         assert self._describe, "only a run that saves checkpoints is described"
         return self._describe(self.progress)
+
+    def _copy(self, state: TrainState) -> TrainState:
+        return fixed_weights.copied(self.program.frozen, self._placement.copy_state, state)
 
     def _with_provenance(self, state: TrainState) -> TrainState:
         log = self.feed.log

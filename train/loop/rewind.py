@@ -6,6 +6,7 @@ copy is kept on the host now and then, and the calls since are replayed when som
 
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 from axonal.core.errors import DivergenceError
 from axonal.core.hardware import memory
 from axonal.data.dataset import pipeline
+from axonal.train import fixed_weights
 from axonal.train.loop.compiled_loop import CompiledLoop
 from axonal.train.loop.device_loop import Runner
 from axonal.train.loop.feed import Chunk, Feed
@@ -56,6 +58,9 @@ class Rewind:
     def __init__(self, runner: Runner[Program], feed: Feed) -> None:
         self._program, self._loops, self._feed = runner.program, runner.training, feed
         self._placement = runner.program.placement
+        frozen = self._program.frozen
+        self._snapshot = functools.partial(fixed_weights.copied, frozen, self._placement.snapshot)
+        self._restore = functools.partial(fixed_weights.copied, frozen, self._placement.restore)
         self._due = 0.0
         self._copy: TrainState | None
         self._start(None)
@@ -68,7 +73,7 @@ class Rewind:
         """Start from a new copy of a healthy state, and give that copy."""
         self._start(None)
         began = time.perf_counter()
-        self._copy = copy = self._placement.snapshot(state)
+        self._copy = copy = self._snapshot(state)
         self._due = began + (time.perf_counter() - began) * _PATIENCE
         return copy
 
@@ -105,14 +110,14 @@ class Rewind:
         # Bisect for the first bad step: `state` is good at `good`, and one before `stop` is not.
         while stop - good > 1:
             middle = (good + stop) // 2
-            after, _, end, healthy = loop(placement.restore(state), None, chunk, good, middle)
+            after, _, end, healthy = loop(self._restore(state), None, chunk, good, middle)
             if healthy:
-                state, good = placement.snapshot(after), middle
+                state, good = self._snapshot(after), middle
             else:
                 stop = end
             del after  # The device may have room for one state only.
-        repeats = not loop(placement.restore(state), None, chunk, good, good + 1).healthy
-        state = placement.restore(state)
+        repeats = not loop(self._restore(state), None, chunk, good, good + 1).healthy
+        state = self._restore(state)
         step, batch = (first + good - call.start for first in (call.step, call.batch))
         where = f"step {step} (epoch {call.epoch + 1}, batch {batch})"
         if not repeats:
@@ -144,7 +149,7 @@ class Rewind:
         """
         while True:
             assert self._copy
-            state = self._placement.restore(self._copy)
+            state = self._restore(self._copy)
             missing_steps = 0
             with contextlib.closing(self._replayed(state)) as calls:
                 for call in calls:
@@ -152,7 +157,7 @@ class Rewind:
                     missing_steps += call.step - int(np.array(state.step))
                     state = state.replace(step=self._placement.place(np.int32(call.step)))
                     if call.step >= failed.step:
-                        return self._placement.snapshot(state), call, missing_steps
+                        return self._snapshot(state), call, missing_steps
                     state, _, _, healthy = call.loop(state, None, call.chunk, call.start, call.stop)
                     if not healthy:
                         failed = call

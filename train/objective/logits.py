@@ -12,12 +12,12 @@ from axonal import nn
 from axonal.core.errors import AxonalError
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import Group
-from axonal.nn.generation.causality import is_built_in
 from axonal.nn.graph.graph import Graph
 from axonal.nn.graph.shape_inference import concrete
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Arithmetic
+from axonal.nn.layers.combining import is_built_in
 from axonal.nn.node import Call, Node, Shape
 from axonal.nn.precision import Precision
 from axonal.nn.scope import Scope

@@ -11,9 +11,9 @@ from axonal.core.errors import DivergenceError
 from axonal.data import Batch
 from axonal.nn import Node
 from axonal.nn.execution.graph_pass import Taps
-from axonal.nn.generation.causality import is_built_in
 from axonal.nn.graph.graph import Graph
 from axonal.nn.layers.arithmetic import Arithmetic, Divide
+from axonal.nn.layers.combining import is_built_in
 from axonal.nn.precision import is_float
 from axonal.nn.weights import Tree, leaves
 from axonal.train.state import TrainState

@@ -28,7 +28,7 @@ from axonal.nn.model import boundary_of
 from axonal.nn.plan import Plan
 from axonal.nn.precision import cast_floats, is_traced
 from axonal.nn.weights import initialize
-from axonal.train import provenance
+from axonal.train import fixed_weights, provenance
 from axonal.train.devices.placement import Placement
 from axonal.train.objective import answers
 from axonal.train.objective.batch_check import BatchCheck, Where
@@ -282,22 +282,30 @@ class Supervised(Program):
         # Apply the accumulated gradients, even if fewer than `accumulate` batches are in them.
         if not state.accumulator:
             return state
-        state, sound = self._flush(self.numbers, state)
+        changing, fixed = fixed_weights.split(self.frozen, state)
+        changing, sound = self._flush(self.numbers, changing, fixed)
+        state = fixed_weights.joined(changing, fixed)
         if not sound:
             raise divergence.bad_last_update(state)
         return state
 
     @functools.cached_property
-    def _flush(self) -> Callable[[OptimizerConstants, TrainState], tuple[TrainState, Array]]:
+    def _flush(self) -> Callable[..., tuple[TrainState, Array]]:
         placement = self.placement
 
-        def guarded(numbers: OptimizerConstants, state: TrainState) -> tuple[TrainState, Array]:
-            new = self.with_numbers(numbers).flush(state)
+        def guarded(
+            numbers: OptimizerConstants, state: TrainState, fixed: Weights | None
+        ) -> tuple[TrainState, Array]:
+            new = self.with_numbers(numbers).flush(fixed_weights.joined(state, fixed))
+            new, _ = fixed_weights.split(self.frozen, new)
             sound = self.is_sound(new)
             kept = optax.tree.where(sound, new, state)
             return placement.keep(kept), placement.whole(sound)
 
-        specs = dtype_proof.abstract(self.numbers), self.abstract_state
+        specs = (
+            dtype_proof.abstract(self.numbers),
+            *fixed_weights.split(self.frozen, self.abstract_state),
+        )
         options = repeating(placement.platform) if placement.deterministic else None
         return shared_jit(
             guarded, *specs, where=placement.key, donate_argnums=2, compiler_options=options

@@ -148,7 +148,14 @@ class EpochLoop:
         for body, (ids, rows, steps) in zip(self.training, inputs.training, strict=True):
             status = jnp.stack([number * steps, (number + 1) * steps, healthy])
             new_state, trained, (_, _, healthy) = runner.training.loop(
-                body.step, None, inputs.numbers, state, trained, (arrays[0], ids, rows), status
+                body.step,
+                None,
+                inputs.numbers,
+                state,
+                None,
+                trained,
+                (arrays[0], ids, rows),
+                status,
             )
             state = new_state or state
         if state.accumulator:
@@ -160,7 +167,7 @@ class EpochLoop:
             totals = measured | ({"samples": room} if room else {})
             status = jnp.stack([jnp.int32(0), steps, healthy])
             _, measured, (_, _, healthy) = runner.evaluation.loop(
-                body.step, None, (), state.weights, totals, (arrays[1], ids, rows), status
+                body.step, None, (), state.weights, None, totals, (arrays[1], ids, rows), status
             )
             samples.append(measured.pop("samples", {}))
         weights = self.empty.weights and state.weights

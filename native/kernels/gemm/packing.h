@@ -105,6 +105,16 @@ class PackedMatrix {
     }
   }
 
+  // Multiplies each row by its factor.
+  void scale_rows(const float* factors) const {
+    for (Index j = 0; j < view_.columns(); j += kLanes) {
+      const Index width = view_.panel_width(j - j % kNR);
+      float* values = at(0, j);
+      for (Index k = 0; k < view_.depth(); ++k, values += width)
+        store(values, load(values) * factors[k]);
+    }
+  }
+
  private:
   Scratch memory_;
   PackedView view_;

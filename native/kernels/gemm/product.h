@@ -1,4 +1,4 @@
-// The arrays of `y = (x @ kernel) * scale + bias`.
+// The arrays of `y = ((x * x_scale) @ kernel) * scale + bias`.
 #pragma once
 
 #include "../ranges.h"
@@ -16,6 +16,7 @@ struct Product {
         x(call.input("x", {rows, depth})),
         kernel(is_transposed ? call.input<Weight>("kernel", {width, depth})
                              : call.input<Weight>("kernel", {depth, width})),
+        x_scale(call.optional_input("x_scale", {depth})),
         scale(call.optional_input("scale", {width})),
         bias(call.optional_input("bias", {width})),
         y(call.output("y", {rows, width})) {}
@@ -37,9 +38,9 @@ struct Product {
 
   const bool is_transposed;  // Whether `kernel` is (width, depth), as an embedding's table is.
   const Index rows, depth, width;
-  const float* const x;
+  const float* x;
   const Weight* const kernel;
-  const float *const scale, *const bias;  // Either may be null.
+  const float *const x_scale, *const scale, *const bias;  // Any may be null.
   float* const y;
 };
 

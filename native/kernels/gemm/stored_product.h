@@ -29,6 +29,7 @@ PackedMatrix packed_block(const Product<Weight>& p, Range depth, Range columns) 
       block.pack(some, {0, columns.count}, first + line * stride, stride);
     }
   }
+  if (p.x_scale != nullptr) block.scale_rows(p.x_scale + depth.start);
   return block;
 }
 
@@ -57,8 +58,13 @@ void many_rows(const Product<Weight>& p, const Threads& threads) {
 }
 
 template <typename Weight>
-void multiply(const Product<Weight>& p, const Threads& threads) {
-  if (p.rows > (p.is_transposed ? 8 : 32)) return many_rows(p, threads);
+void multiply(Product<Weight> p, const Threads& threads) {
+  if (p.rows > (p.is_transposed ? 8 : kFewRows)) return many_rows(p, threads);
+  const Scratch scaled(p.x_scale != nullptr ? p.rows * p.depth : 0);
+  if (p.x_scale != nullptr) {
+    for (Index i = 0; i < p.rows * p.depth; ++i) scaled.data()[i] = p.x[i] * p.x_scale[i % p.depth];
+    p.x = scaled.data();
+  }
   p.is_transposed ? few_rows_transposed(p, threads) : few_rows(p, threads);
 }
 

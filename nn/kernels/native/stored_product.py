@@ -27,7 +27,7 @@ _Site = Site[Dense | TiedProjection]
 
 @dataclasses.dataclass(frozen=True)
 class _Product(Operation):
-    """Takes `x`, `kernel` and perhaps `scale` and `bias`, and gives `x @ kernel * scale + bias`.
+    """Gives `(x * x_scale) @ kernel * scale + bias`. Only a packed kernel has either scale.
 
     Attributes:
         transposed: Whether `kernel` is `(outputs, inputs)`.
@@ -44,16 +44,17 @@ class _Product(Operation):
         return library.call("stored_product", given, {"y": shape}, flops, **vars(self)), {}
 
     def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
-        grad = grads["y"] * given.get("scale", 1)
-        back = _Product(not self.transposed).forward({"x": grad, "kernel": given["kernel"]}, False)
+        grad, names = grads["y"], {"kernel": "kernel", "scale": "x_scale", "x_scale": "scale"}
+        operands = {"x": grad} | {new: given[old] for old, new in names.items() if old in given}
+        back = _Product(not self.transposed).forward(operands, False)
         x, rows = (array.reshape(-1, array.shape[-1]) for array in (given["x"], grad))
         kernel = transposed_product(rows, x) if self.transposed else transposed_product(x, rows)
         # The compiler drops those that are not wanted.
-        return {"x": back[0]["y"], "kernel": kernel, "bias": grads["y"].reshape(rows.shape).sum(0)}
+        return {"x": back[0]["y"], "kernel": kernel, "bias": rows.sum(0)}
 
     def plain(self, given: Named) -> Named:
         kernel = given["kernel"].astype(jnp.float32)
-        y = given["x"] @ (kernel.T if self.transposed else kernel)
+        y = (given["x"] * given.get("x_scale", 1)) @ (kernel.T if self.transposed else kernel)
         return {"y": y * given.get("scale", 1) + given.get("bias", 0)}
 
 
@@ -89,11 +90,11 @@ def _rows(site: _Site) -> int:
 def _run(site: _Site) -> Array:
     layer, (x,), (values, scale) = site.layer, site.inputs, _matrix(site)
     is_tied = isinstance(layer, TiedProjection)
-    if is_tied and scale is not None and scale.ndim == 1:  # A narrow table scales its features.
-        x, scale = (x * scale).astype(x.dtype), None
     bias = layer.read_bias(site.scope) if isinstance(layer, Dense) else None
-    scale = None if scale is None else scale.ravel()
-    return _Product(is_tied)(x=x, kernel=values, scale=scale, bias=bias)["y"].astype(x.dtype)
+    scales = {}
+    if scale is not None:  # A narrow table scales its features, which here are the inputs.
+        scales["x_scale" if is_tied and scale.ndim == 1 else "scale"] = scale.ravel()
+    return _Product(is_tied)(False, x=x, kernel=values, bias=bias, **scales)["y"].astype(x.dtype)
 
 
 KERNEL = Kernel(

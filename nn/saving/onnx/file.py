@@ -15,7 +15,7 @@ from axonal.nn.execution import compiler, unrounded
 from axonal.nn.execution.result import spoil
 from axonal.nn.model import Model, boundary_of
 from axonal.nn.saving import container, symbolic
-from axonal.nn.saving.onnx import arithmetic, control, indexing, movement, products
+from axonal.nn.saving.onnx import arithmetic, control, indexing, kernels, movement, products
 from axonal.nn.saving.onnx.builder import Value
 from axonal.nn.saving.onnx.translator import Translator
 from axonal.nn.weights import Weights
@@ -24,6 +24,7 @@ OPSETS, IR_VERSION = {"": 19, "ai.onnx.ml": 3}, 9
 _OPSET_OF_PATTERNS = 20
 _MAX_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.
 _RULES = arithmetic.RULES | movement.RULES | indexing.RULES | products.RULES | control.RULES
+_RULES |= kernels.RULES
 
 
 class Export(Translator):
@@ -63,7 +64,10 @@ class Export(Translator):
         """The model's outputs, with NaN in each row that `predict` would refuse."""
         graph, precision = self.model.graph, self.model.precision
         named = boundary_of(self.model).on_device(inputs)
-        result = compiler.run(graph, precision, self._weights, named, remainders=remainders)
+        lowering = kernels.lowering(graph)
+        result = compiler.run(
+            graph, precision, self._weights, named, lowering=lowering, remainders=remainders
+        )
         result.raise_faults()
         rows = next(iter(inputs.values())).shape[:1]
         # Some of a runtime's operations, such as a max pool, would pass over a NaN.

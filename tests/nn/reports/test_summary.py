@@ -100,5 +100,5 @@ def test_html_keeps_names_as_text(awkward):
 
 def test_a_flag_is_not_a_parameter():
     summary = nn.Model(nn.Input("x", (None, 3)) >> nn.Standardize()).summary()
-    assert (summary.total_params, summary.param_bytes) == (6, 24)
+    assert (summary.total_params, summary.param_bytes) == (9, 36)  # offset, mean and std
     assert "fitted" not in str(summary)

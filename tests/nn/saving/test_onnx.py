@@ -126,3 +126,20 @@ def test_what_cannot_be_exported_is_refused_by_name(layer, policy, message, tmp_
         nn.export(path, model, model.init())
     assert "layer 'mine' cannot be exported" in str(caught.value)
     assert path.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_is_fused_and_ignores_whatever_padding_holds(export, causal):
+    real = nn.Input("real", (None, "time"), "bool")
+    x = nn.Input("x", (None, "time", 8), mask=real)
+    y = x >> nn.Lambda(
+        lambda x: 1 / x, mixed_axes=()
+    )  # Padding enters as 0, and so becomes infinite.
+    keys = y >> nn.Dense(4)
+    model = nn.Model(nn.Attention(4, causal)(x, keys, keys) >> nn.LayerNorm() >> nn.GELU())
+    values = np.random.default_rng(0).uniform(1, 2, (4, 5, 8)).astype(np.float32)
+    mask = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 1, 0, 1], [0, 0, 0, 0, 0]], bool)
+    proto, run = export(model)
+    assert {"Softmax", "LayerNormalization"} <= {node.op_type for node in proto.graph.node}
+    expected = model.apply(model.init(), {"x": values, "real": mask})
+    np.testing.assert_allclose(run(x=values, real=mask), expected, atol=2e-5, equal_nan=False)

@@ -128,3 +128,10 @@ def test_a_trainer_must_say_whether_the_base_trains():
         train.Trainer(model, "mse").init(weights=weights)
     for meant in ({"trainable": "*"}, {"trainable": "*/lora"}, {"frozen": "*/bias"}):
         assert train.Trainer(model, "mse", **meant).init(weights=weights).step == 0
+
+
+def test_quantizing_leaves_adapters_to_train():
+    base = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(3, name="a"))
+    quantized = nn.quantize(*nn.add_lora(base, base.init(), "a", rank=2))
+    assert list(quantized.layers) == ["a"]
+    assert set(quantized[1].params) == {"a", "a/lora/down", "a/lora/up"}

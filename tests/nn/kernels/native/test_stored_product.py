@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from kernel_cases import noisy_weights, outputs_and_gradients, seeds
 
-from axonal import nn
+from axonal import nn, train
 from axonal.nn.execution import marks
 from axonal.nn.kernels.native import library
 from axonal.nn.transforms.quantization import dequantized
@@ -15,7 +15,7 @@ FAST = nn.Plan(fast="*")
 
 
 @seeds(1, 6)
-@pytest.mark.parametrize("most_rows", [8, 24, 1200])
+@pytest.mark.parametrize("most_rows", [8, 32, 1200])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
 def test_the_routine_matches_numpy(dtype, transposed, most_rows, seed, instruction_sets):
@@ -25,7 +25,8 @@ def test_the_routine_matches_numpy(dtype, transposed, most_rows, seed, instructi
     given = {"x": rng.standard_normal((rows, depth), "float32")}
     given["x"][-1, rng.integers(depth)] = np.nan if rows > 1 else 0
     given |= {k: rng.standard_normal(width, "float32") for k in ("scale", "bias")[seed % 3 :]}
-    expected = np.float64(given["x"]) @ kernel.astype(np.float64)
+    given |= {"x_scale": rng.standard_normal(depth, "float32")} if rows % 2 else {}
+    expected = (np.float64(given["x"]) * given.get("x_scale", 1)) @ kernel.astype(np.float64)
     expected = expected * given.get("scale", 1) + given.get("bias", 0)
     given["kernel"] = kernel.T.copy() if transposed else kernel
     for _ in instruction_sets:
@@ -70,3 +71,12 @@ def test_weights_in_bfloat16_get_their_gradients():
     half = model.with_precision("bfloat16")
     found = results(half, FAST, half.cast(weights), inputs)
     assert_close(found, results(model, nn.Plan(), weights, inputs), 0.02)
+
+
+def test_a_frozen_int8_base_is_not_widened_for_the_gradient():
+    model = nn.Model(nn.Input("x", (None, 300)) >> nn.Dense(300, name="base") >> nn.ReLU())
+    adapted, weights = nn.add_lora(*nn.quantize(model, model.init(), "base"), "base")
+    trainer, x = train.Trainer(adapted, "mse", trainable="*/lora"), np.ones((512, 300), np.float32)
+    program = jax.jit(trainer.step).lower(trainer.init(weights=weights), (x, x)).compile().as_text()
+    assert "s8[300,300]" in program
+    assert "f32[300,300]" not in program

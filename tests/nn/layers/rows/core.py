@@ -12,6 +12,6 @@ ROWS = [
     Row(nn.Multiply(), [VECTOR, VECTOR, VECTOR], VECTOR),
     Row(nn.Divide(), [VECTOR, VECTOR], VECTOR, ranges={"x1": (0.5, 2)}),
     Row(nn.Flatten(), [SEQUENCE], (None, "time"), refuses_masks=True),
-    Row(nn.Standardize(), [SEQUENCE], SEQUENCE, 8),
-    Row(nn.Unstandardize(groups=2), [VECTOR, Typed((None,), "int32")], VECTOR, 16),
+    Row(nn.Standardize(), [SEQUENCE], SEQUENCE, 12),
+    Row(nn.Unstandardize(groups=2), [VECTOR, Typed((None,), "int32")], VECTOR, 24),
 ]
