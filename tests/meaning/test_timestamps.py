@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import onnxruntime
 import optax
 import pandas as pd
 import pytest
@@ -64,6 +63,7 @@ def test_every_way_to_run_the_model_agrees(fitted, tmp_path):
 
 def test_exports_take_float64(fitted, tmp_path):
     nn.export(tmp_path / "m.onnx", *fitted)
+    onnxruntime = pytest.importorskip("onnxruntime")
     (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": TIMES})
     np.testing.assert_allclose(found, SCALED, atol=1e-5)
     nn.export(tmp_path / "m.jax", *fitted)
@@ -114,6 +114,7 @@ def test_a_table_its_predictor_and_the_export_agree(tmp_path):
     predictor = trainer.fit(rows.batch(60), 40, progress=False).predictor()
     predictor.export(tmp_path / "p.onnx")
     columns = {name: table[name].to_numpy() for name in ("at", "size")}
+    onnxruntime = pytest.importorskip("onnxruntime")
     (exported,) = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(None, columns)
     for found in (predictor.predict(table)["y"], exported):
         np.testing.assert_allclose(found, table["y"], atol=1e-3)
