@@ -3,6 +3,8 @@
 Each case is two like blocks, so that there is a gradient of the input as well as the weights.
 The two sides take turns, and the result is the median ratio of neighbouring turns: on a shared
 machine, one side's fastest turn may fall in a quiet moment that the other never gets.
+
+With `--form`, `predict` in that form is timed against float32, and `fit` against XLA in that form.
 """
 
 import argparse
@@ -17,6 +19,7 @@ import optax
 from axonal import data, nn, train
 
 LIMIT, TURNS = 1.1, 15
+FORMS = "float32", "mixed_bfloat16", "bfloat16", "int8"
 # Batch, spatial sizes, channels, and the options of Conv.
 CONVOLUTIONS = [
     *((32, (16, 16), 16, {"kernel_size": size}) for size in (1, 2, 3, 5, 7)),
@@ -109,29 +112,39 @@ def by_hand(model, optimizer, batch):
     return run
 
 
-def build(shape, block):
+def build(shape, block, precision="float32"):
     x = nn.Input("x", (None, *shape)) >> block() >> block()
-    return nn.Model((x >> nn.GlobalAveragePool() if len(shape) > 1 else x) >> nn.Dense(1))
+    y = (x >> nn.GlobalAveragePool() if len(shape) > 1 else x) >> nn.Dense(1)
+    return nn.Model(y, precision=precision)
 
 
-def measure_predict(batch_size, shape, block):
-    """Seconds for `predict` on a batch, and their ratio to those under the reference plan."""
+def in_form(form, model, weights):
+    if form == "int8":
+        return nn.quantize(model, weights, "*")
+    small = model.with_precision(form)
+    return small, small.cast(weights)
+
+
+def measure_predict(form, batch_size, shape, block):
+    """Seconds for `predict`, and their ratio to float32's or, for float32, the reference plan's."""
     model, rows = build(shape, block), 2 * batch_size
     weights, x = model.init(), model.sample_inputs(rows)
+    ours = in_form(form, model, weights)
+    baseline = nn.Plan() if form == "float32" else None
 
-    def seconds(plan):
+    def seconds(model, weights, plan=None):
         model.predict(weights, x, rows, plan=plan)
         began = time.perf_counter()
         model.predict(weights, x, rows, plan=plan)
         return time.perf_counter() - began
 
-    turns = [(seconds(None), seconds(nn.Plan())) for _ in range(TURNS)]
+    turns = [(seconds(*ours), seconds(model, weights, baseline)) for _ in range(TURNS)]
     return median(ours for ours, _ in turns), median(ours / plain for ours, plain in turns)
 
 
-def measure_fit(batch_size, shape, block):
+def measure_fit(form, batch_size, shape, block):
     """Seconds per step in `fit`, and their ratio to those by hand."""
-    model, optimizer = build(shape, block), optax.adam(1e-3)
+    model, optimizer = build(shape, block, form), optax.adam(1e-3)
     trainer = train.Trainer(model, "mse", optimizer)
     plain = by_hand(model, optimizer, trainer.sample_batch(batch_size))
     plain(1)
@@ -153,14 +166,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", type=int, help="numbers of cases; by default all")
     parser.add_argument("--predict", action="store_true", help="time predict in place of fit")
+    parser.add_argument("--form", choices=FORMS, default="float32", help="of the weights")
     options, ratios = parser.parse_args(), []
+    if options.form == "int8" and not options.predict:
+        parser.error("int8 weights do not train, so that form needs --predict")
     measure = measure_predict if options.predict else measure_fit
     for number in options.cases or range(len(CASES)):
         batch, shape, block = CASES[number]
-        ours, ratio = measure(batch, shape, block)
+        ours, ratio = measure(options.form, batch, shape, block)
         ratios.append(ratio)
         case = f"{number:2} {(batch, *shape)} {block.func.__name__}{block.args} {block.keywords}"
-        print(f"{case:72} {ours * 1e6:9,.0f} us, {ratio:.2f} of XLA's time", flush=True)
+        print(f"{case:72} {ours * 1e6:9,.0f} us, {ratio:.2f} of the baseline's", flush=True)
     print(f"median {median(ratios):.2f}, worst {max(ratios):.2f}; the limit is {LIMIT}")
     return max(ratios) > LIMIT
 

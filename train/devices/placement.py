@@ -128,6 +128,10 @@ class Placement:
             return _map(lambda leaf: put(leaf, mesh.whole), tree)
         return cast(T, jax.device_put(tree, self.devices[0]))
 
+    def as_argument(self, tree: T) -> T:
+        """NumPy arrays for a compiled call. One CPU takes them sooner than it could place them."""
+        return self.place(tree) if self.mesh or self.runs_ahead else tree
+
     def place_stack(self, stack: T) -> T:
         """This host's `(batches, rows, ...)` arrays, with each device given only its rows."""
         mesh = self.mesh

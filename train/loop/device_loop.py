@@ -141,7 +141,7 @@ class DeviceLoops:
         step, statistics, jaxpr = self.body(state, chunk, eager=eager)
         placement = self._program.placement
         zeros = sums.zeros(statistics, self._program.precision.full, rows=count(chunk.arrays))
-        empty_totals = partial(placement.place, zeros)
+        empty_totals = partial(placement.as_argument, zeros)
         frozen = self._program.frozen if self._trains else Frozen()
         loop_of = partial(CompiledLoop, empty_totals=empty_totals, frozen=frozen)
         if eager:

@@ -221,7 +221,7 @@ class Feed:
             room = capacity.chunk_steps(ids.shape[1])
             for first in range(start - start % room, len(ids), room) if start < len(ids) else ():
                 chunk = self.chunk(ids[first:], rows if rows is None else rows[first:], room)
-                placed = self._program.placement.place((chunk.ids, chunk.rows))
+                placed = self._program.placement.as_argument((chunk.ids, chunk.rows))
                 begin = max(0, start - first)
                 yield dataclasses.replace(chunk, ids=placed[0], rows=placed[1], start=begin)
             start = max(0, start - len(ids))
