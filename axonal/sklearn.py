@@ -57,7 +57,7 @@ def _advice_for_frames() -> Iterator[None]:
         cause, _, advice = str(error).partition("\n")
         if "=" not in advice:
             raise
-        fix = "Make that column one of numbers or, if it holds codes, use .astype('category')."
+        fix = "Make that column one of floats or, if it holds codes, use .astype('category')."
         if "date_format" in advice:
             fix = "Convert it first, as with pandas.to_datetime(column, format=...)."
         raise DataError(f"{cause}\n{fix}") from None

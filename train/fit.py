@@ -116,7 +116,7 @@ def fit(
         leaves, structure = jax.tree.flatten(state)
         del state
         state = jax.tree.unflatten(structure, placement.copy_leaves(leaves))
-        state = fixed_weights.joined(state, placement.place_state(fixed))
+        state = fixed_weights.joined(state, placement.place_state(fixed_weights.shareable(fixed)))
         describe = identity.to_json if identity else None
         run = LiveRun(runner, feed, held_out, state, so_far, describe, eager=eager)
         del state, fixed

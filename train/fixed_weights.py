@@ -1,10 +1,16 @@
 """The frozen part of a state. No call consumes it, so a run shares it and never copies it."""
 
 from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
 
 from axonal.nn import Weights
 from axonal.train.selection import Frozen, merged
 from axonal.train.state import TrainState
+
+T = TypeVar("T")
 
 
 def split(frozen: Frozen, state: TrainState) -> tuple[TrainState, Weights | None]:
@@ -41,3 +47,9 @@ def copied(
     """What a function that copies arrays makes of a state, with the frozen ones as they are."""
     changing, fixed = split(frozen, state)
     return joined(copy(changing), fixed)
+
+
+def shareable(weights: T) -> T:
+    """Weights that their owner cannot change. A CPU would read NumPy's arrays where they are."""
+    own: T = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, weights)
+    return own

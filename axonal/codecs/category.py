@@ -18,6 +18,7 @@ _NUMBER = re.compile(
 )
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d)(:\d\d)?(\.0+)?")
 _MISSING, _UNCLEAR = -1, -2
+_WIDEST = 64  # Of a column that is padded to a fixed width.
 _NO_VALUE = ("nan", "None", "<NA>", "NaT")
 # For RE2: a whole number, or words in lower case, upper case, title case or as a sentence.
 _LOWER, _UPPER, _TITLE = r"[\p{Ll}\p{Lo}]", r"[\p{Lu}\p{Lo}]", r"\p{Lu}\p{Ll}*"
@@ -129,6 +130,10 @@ class CategoryCodec(ColumnCodec):
         spellings = sorted({form(_canonical(word)) for word in self.words for form in forms})
         known = dict(zip(spellings, self.find(spellings).tolist(), strict=True))
         known = {word: id for word, id in known.items() if id >= 0 and word == word.strip()}
+        # The readers trim what a fixed width or a space after the comma has added.
+        width = max(map(len, self.words), default=0)
+        for word, id in self.ids.items():
+            known |= dict.fromkeys([f" {word}", f"{word} ", word.ljust(min(width, _WIDEST))], id)
         # A runtime is given a missing value as its text.
         absent = {word: _UNCLEAR if word in known else _MISSING for word in _NO_VALUE}
         ids = known | absent | dict(self.ids) | dict.fromkeys(["", *missing_values], _MISSING)

@@ -13,7 +13,7 @@ from axonal.core.errors import AxonalError, ConfigError, brief
 from axonal.core.hardware import devices
 from axonal.core.report import Report, Table
 from axonal.nn.checks.probes import ByPort, Probed, probe, unmasked
-from axonal.nn.execution import compiler, fit_scalers, marks
+from axonal.nn.execution import compiler, fit_scalers, marks, unrounded
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.lowering import Lowering, lower, mixes_rows
 from axonal.nn.execution.tolerances import difference, rounding, tolerance
@@ -127,12 +127,15 @@ def check_backends(
     named = boundary_of(model).on_host(
         model.sample_inputs(_SAMPLE_ROWS) if inputs is None else inputs
     )
+    exact = named if inputs is None else boundary_of(model).by_name(inputs)
     places = devices.resolve(device) if device else _local_devices()
     graph, precision = model.graph, model.precision
     graph.select(plan.fast if plan else ())
     with precision.scope():
         weights = _initial(model) if weights is None else weights
         model.check(weights)
+        centred = unrounded.input_names(graph, weights)
+        named = unrounded.restore(named, {n: np.asarray(exact[n], float) for n in centred}, centred)
         check = _Check(model, weights, named, places[0], "training" if training else "inference")
 
         def plan_on(platform: str) -> Plan:
@@ -248,7 +251,8 @@ class _Check:
     def _predicted(self, row: BackendRow, plan: Plan, place: devices.Device) -> BackendRow:
         """A probe keeps every value, so XLA fuses less in it than in the program of `predict`."""
         model, graph, rows = self._model, self._model.graph, len(next(iter(self._inputs.values())))
-        actual = model.predict(self._weights, self._inputs, 2 * rows, device=place, plan=plan)
+        inputs = {name: unrounded.widened(x) for name, x in self._inputs.items()}
+        actual = model.predict(self._weights, inputs, 2 * rows, device=place, plan=plan)
         with jax.disable_jit():
             eager = compiler.run(graph, model.precision, self._weights, self._data[0])
             expected = eager.outputs(graph, model.precision)

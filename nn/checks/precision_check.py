@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from axonal.core.errors import ConfigError
 from axonal.core.report import Report, Table
-from axonal.nn.execution import compiler
+from axonal.nn.execution import compiler, unrounded
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.scaling import Unstandardize
 from axonal.nn.model import Model, boundary_of
@@ -153,7 +153,8 @@ def _layer_values(
             return np.asarray(array).astype(dtype)
 
     weights = jax.tree.map(lambda w, spec: rounded(w, spec.dtype), weights, model.weight_specs)
-    inputs = {name: rounded(x, boundary_of(model).dtypes[name]) for name, x in inputs.items()}
+    narrow = {name: rounded(x, boundary_of(model).dtypes[name]) for name, x in inputs.items()}
+    inputs = unrounded.restore(narrow, inputs, unrounded.input_names(model.graph, weights))
     with model.precision.scope():
         weights = on_device(weights, model.precision)
         # Otherwise the compiler may keep in float32 what the policy rounds to half.

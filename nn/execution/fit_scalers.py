@@ -1,6 +1,5 @@
 """Fitting the statistics of `Standardize` and `Unstandardize` to data."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,10 +12,18 @@ from axonal.core.extras import from_torch
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler, unrounded
 from axonal.nn.execution.boundary import Boundary
+from axonal.nn.execution.group_moments import GroupMoments, varies
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode
-from axonal.nn.layers.scaling import UNFITTED, Scaling, Unstandardize
+from axonal.nn.layers.scaling import (
+    FLOAT32_EPS,
+    UNFITTED,
+    Scaling,
+    Standardize,
+    Unstandardize,
+    float32_blurs,
+)
 from axonal.nn.node import Call, Input, Node
 from axonal.nn.precision import Precision
 from axonal.nn.scope import spread_masks
@@ -95,7 +102,9 @@ def adapt(
     boundary, pending = Boundary(graph, precision), list(calls)
     while pending:
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
-        moments = {graph.name(call): _GroupMoments() for call in ready}
+        moments = {call: GroupMoments() for call in ready}
+        sources = {call: _rounded_sources(graph, precision, call) for call in ready}
+        given = {node: GroupMoments() for nodes in sources.values() for node in nodes}
         read = _reader(graph, precision, weights, [node for call in ready for node in _needs(call)])
         centred = unrounded.input_names(graph, weights)
         row = 0
@@ -111,16 +120,16 @@ def adapt(
                 if graph.inputs[n].dtype is None
             }
             for call in ready:
-                moments[graph.name(call)].add(
-                    *_observe(graph, call, node_values, y, weight, locate)
-                )
+                moments[call].add(*_observe(graph, call, node_values, y, weight, locate))
+            for node, sums in given.items():
+                sums.add(*_by_last_axis(node_values[node]))
             row += len(next(iter(node_values.values())))
         state = dict(weights.state)
         for call in ready:
-            name, pooled = graph.name(call), _GroupMoments()
-            for part in gather(dataclasses.astuple(moments[name])):
-                pooled.merge(*map(np.asarray, part))
+            name, pooled = graph.name(call), moments[call].of_all_hosts(gather)
             state[name] = pooled.finish(name, state[name], renews)
+            for node in sources[call]:
+                _refuse_rounded_source(name, pooled, node, given[node].of_all_hosts(gather))
             if isinstance(call.layer, Unstandardize):
                 _refuse_rounded_outputs(name, state[name])
         weights = on_device(weights.replace(state=state), precision)
@@ -128,9 +137,39 @@ def adapt(
     return weights
 
 
+def _rounded_sources(graph: Graph, precision: Precision, call: Call) -> list[Input]:
+    """The inputs that are rounded to float32 in other layers, on their way to a `Standardize`."""
+    if not isinstance(call.layer, Standardize) or precision.full != np.float32:
+        return []
+    inputs, calls = walk(call.inputs[:1])
+    centred = {c.inputs[0] for c in (*calls, call) if isinstance(c.layer, Standardize)}
+    return [node for node in inputs if node.dtype is None and node not in centred]
+
+
+def _by_last_axis(x: HostArray) -> tuple[HostArray, HostArray, HostArray, int]:
+    """An input as `_observe` gives a batch, in one group."""
+    x = x.astype(np.float64).reshape(len(x), -1, x.shape[-1] if x.ndim > 1 else 1)
+    real = np.isfinite(x)
+    return np.where(real, x, 0), real, np.zeros(len(x), int), 1
+
+
+def _refuse_rounded_source(name: str, seen: GroupMoments, node: Input, given: GroupMoments) -> None:
+    """Raise if an input's spread was lost, and a scaler sees such a feature."""
+    (mean, variance), (seen_mean, seen_variance) = given.pooled(), seen.pooled()
+    std = np.sqrt(variance)
+    is_lost = float32_blurs(mean, std) & varies(mean, std) & (given.rounded > 0)
+    if is_lost.any() and (np.abs(seen_mean) * FLOAT32_EPS > np.sqrt(seen_variance) / 25).any():
+        at = host_arrays.first(is_lost)
+        raise PrecisionError(
+            f"input {node.name!r} is about {mean[at]:.6g} and varies by only {std[at]:.3g}, which "
+            f"float32 rounds away before {name!r} sees it.\n"
+            "Put nn.Standardize directly after that input, or subtract an offset from it."
+        )
+
+
 def _refuse_rounded_outputs(name: str, state: Mapping[str, Any]) -> None:
     offset, std = np.atleast_1d(state["offset"], state["std"])
-    if (is_lost := np.abs(offset) * np.finfo(offset.dtype).eps > std / 4).any():
+    if (is_lost := (np.abs(offset) * np.finfo(offset.dtype).eps > std / 4) & (std != 0)).any():
         at = host_arrays.first(is_lost)
         raise PrecisionError(
             f"the target of {name!r} is about {offset[at]:.6g} and varies by only {std[at]:.3g}, "
@@ -218,70 +257,3 @@ def _target(graph: Graph, call: Call, y: object, weight: object) -> tuple[HostAr
         raise ShapeError(f"{name!r} gives shape {node.shape}, but the target has {given}.")
     real = np.array(True) if weight is None else np.asarray(weight) != 0
     return target, real.reshape(real.shape + (1,) * (target.ndim - real.ndim))
-
-
-@dataclasses.dataclass
-class _GroupMoments:
-    """Count, mean and centred sum of squares by group and feature, merged batch by batch.
-
-    `rows` counts each group's rows, also those that are masked or have no weight. `rounded` counts
-    each feature's values that float32 cannot hold.
-    """
-
-    count: Any = 0.0
-    mean: Any = 0.0
-    squares: Any = 0.0
-    rows: Any = 0
-    rounded: Any = 0
-
-    def add(self, x: HostArray, real: HostArray, groups: HostArray, size: int) -> None:
-        def total(array: HostArray) -> HostArray:
-            sums = np.zeros((size, x.shape[-1]))
-            np.add.at(sums, groups, array.sum(1, np.float64))
-            return sums
-
-        count = total(real)
-        mean = total(x) / np.maximum(count, 1)
-        squares = total(np.square((x - mean[groups, None]) * real))
-        rounded = np.count_nonzero(x != host_arrays.narrow(x, np.dtype(np.float32)), (0, 1))
-        self.merge(count, mean, squares, np.bincount(groups, minlength=size), rounded)
-
-    def merge(
-        self,
-        count: HostArray,
-        mean: HostArray,
-        squares: HostArray,
-        rows: HostArray,
-        rounded: HostArray,
-    ) -> None:
-        self.rows += rows
-        self.rounded += rounded
-        share, gap = count / np.maximum(self.count + count, 1), mean - self.mean
-        self.squares += squares + gap**2 * self.count * share
-        self.mean += gap * share
-        self.count += count
-
-    def finish(self, name: str, state: Mapping[str, jax.Array], renews: bool) -> dict[str, Any]:
-        if not np.all(np.sum(self.count, 0)):
-            raise DataError(f"{name!r} cannot be fitted: the dataset has no rows that count.")
-        count = self.count.sum(0)
-        pooled = (self.count * self.mean).sum(0) / count
-        spread = (self.squares + self.count * (self.mean - pooled) ** 2).sum(0) / count
-        unseen = self.count == 0
-        mean = np.where(unseen, pooled, self.mean)
-        std = np.sqrt(np.where(unseen, spread, self.squares / np.maximum(self.count, 1)))
-        dtype = state["mean"].dtype
-        rounding = np.abs(mean) * np.finfo(dtype).eps
-        # Rounding of over a hundredth of the spread. Less spread than in float64 is a constant.
-        lost = (rounding > std / 25) & (std > np.abs(mean) * 1e-13)
-        offset = np.where(lost & (self.rounded > 0), mean.astype(dtype), 0)
-        # A constant feature is centred only: dividing by its rounding noise would blow it up.
-        std = np.where(lost | (std > rounding * 4), std, 1)
-        # Group 0 is a table's id for unseen text, and so takes the statistics of all groups.
-        is_absent = ((self.rows == 0) & (np.arange(len(std)) > 0))[:, None]
-        new = {"offset": offset, "mean": mean - offset, "std": np.where(is_absent, 0, std)}
-        old = {key: np.asarray(state[key]).reshape(std.shape) for key in new}
-        stays = bool(state["fitted"]) & (old["std"] != 0) & (is_absent | (not renews))
-        fitted = {key: np.where(stays, old[key], new[key]) for key in new}
-        fitted["fitted"] = np.array(True)
-        return {key: fitted[key].reshape(x.shape).astype(x.dtype) for key, x in state.items()}

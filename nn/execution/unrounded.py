@@ -5,14 +5,14 @@ the real part is the rounded value, and the imaginary part is what rounding took
 its shape, and is gathered, padded and divided among devices like any other array.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from axonal.nn import host_arrays
 from axonal.nn.graph.graph import Graph
-from axonal.nn.layers.scaling import Standardize
+from axonal.nn.layers.scaling import Standardize, float32_blurs
 from axonal.nn.node import Input
 from axonal.nn.precision import is_traced
 from axonal.nn.weights import Weights
@@ -20,17 +20,29 @@ from axonal.nn.weights import Weights
 
 def input_names(graph: Graph, weights: Weights) -> frozenset[str]:
     """The inputs that go straight to a `Standardize` which has, or may have, an offset."""
-    offsets = [
-        (call.inputs[0], weights.state[graph.name(call)]["offset"])
-        for call in graph.calls
-        if isinstance(call.layer, Standardize)
-    ]
     return frozenset(
-        node.name
-        for node, offset in offsets
-        if isinstance(node, Input) and node.dtype is None and offset.dtype == np.float32
-        if is_traced(offset) or np.asarray(offset).any()
+        name
+        for name, state in _scaled_inputs(graph, weights)
+        if is_traced(state["offset"]) or np.asarray(state["offset"]).any()
     )
+
+
+def needed_names(graph: Graph, weights: Weights) -> frozenset[str]:
+    """Those of them that cannot do without their further digits."""
+    return frozenset(
+        name
+        for name, state in _scaled_inputs(graph, weights)
+        if float32_blurs(np.asarray(state["offset"]), np.asarray(state["std"])).any()
+    )
+
+
+def _scaled_inputs(graph: Graph, weights: Weights) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each float32 input that goes straight to a `Standardize`, with that layer's state."""
+    for call in graph.calls:
+        if isinstance(call.layer, Standardize) and isinstance(node := call.inputs[0], Input):
+            state = weights.state[graph.name(call)]
+            if node.dtype is None and state["offset"].dtype == np.float32:
+                yield node.name, state
 
 
 def restore(checked: Any, given: Any, names: Collection[str]) -> Any:
@@ -47,3 +59,8 @@ def restore(checked: Any, given: Any, names: Collection[str]) -> Any:
     array = host_arrays.as_numbers(given, "an input")
     is_exact = np.can_cast(array.dtype, np.float32)
     return checked if is_exact else host_arrays.narrow(array, host_arrays.UNROUNDED)
+
+
+def widened(x: host_arrays.HostArray) -> host_arrays.HostArray:
+    """A restored input as a user would give it."""
+    return x.real.astype(np.float64) + x.imag if x.dtype == host_arrays.UNROUNDED else x

@@ -3,12 +3,14 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from axonal.codecs.image import look_scaled
-from axonal.core.errors import ConfigError, ShapeError
+from axonal.core.errors import ConfigError, PrecisionError, ShapeError
+from axonal.nn.host_arrays import EitherArray
 from axonal.nn.layer import Axis, Pointwise
 from axonal.nn.scope import Scope
 
@@ -20,6 +22,19 @@ _NO_GROUP = (
     "a group has no statistics, since the training rows lacked it. Train on that group too, or "
     "leave it out."
 )
+_ROUNDED = (
+    "its input was rounded to float32, which lost the spread that it was fitted to. Pass it "
+    "directly, as float64 NumPy values, to predict or a Trainer; or subtract an offset from it."
+)
+OFFSET_BITS = 16
+"""An offset's significant bits. The rest are rounded off, so averaged weights keep it exactly."""
+FLOAT32_EPS = float(np.finfo(np.float32).eps)
+
+
+def float32_blurs(mean: EitherArray, std: EitherArray) -> EitherArray:
+    """Whether rounding such values to float32 changes them by over a hundredth of their spread."""
+    is_blurred: EitherArray = (abs(mean) * FLOAT32_EPS > std / 25) & (std != 0)
+    return is_blurred
 
 
 class Statistics(NamedTuple):
@@ -64,6 +79,9 @@ class Scaling(Pointwise):
         stored = (self.groups, *features) if self.groups else features
         mean, std = scope.state("mean", stored), scope.state("std", stored, "ones")
         offset = scope.state("offset", stored)
+        offset = jax.lax.reduce_precision(offset, jnp.finfo(offset.dtype).nexp, OFFSET_BITS - 1)
+        if isinstance(self, Standardize) and scope.remainder is None and x.dtype == np.float32:
+            scope.require(~float32_blurs(offset, std).any(), _ROUNDED, PrecisionError)
         scope.require(scope.state("fitted", (), dtype=bool), UNFITTED, ConfigError)
         if group is not None and self.groups:
             if group.size != x.shape[0]:
@@ -91,10 +109,11 @@ class Standardize(Scaling):
 
     def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
         offset, mean, std = self.statistics(scope, x, group)
-        x = x - offset
-        if scope.remainder is not None:
-            x += jnp.where(offset != 0, scope.remainder, 0)
-        return (x - mean) / std
+        # The nearest float to the whole mean, and what it lacks. Both differences are exact.
+        centre = offset + mean
+        if scope.remainder is None:
+            return (x - centre) / std
+        return (x - centre + (scope.remainder - (mean - (centre - offset)))) / std
 
 
 class Unstandardize(Scaling):

@@ -104,7 +104,7 @@ def quantize(
     }
     if not chosen:
         raise ConfigError(
-            "there is no dense, convolution or embedding layer to quantize among "
+            "there is no dense, convolution or embedding layer that is not yet int8 among "
             f"{listing(sorted(names))}."
         )
     params = {name: dict(arrays) for name, arrays in weights.params.items()}

@@ -34,8 +34,9 @@ def fitted():
         1_700_000_000 + np.arange(60, dtype=np.int32)[:, None],
         1_700_000_000_000_000_000 + 10**8 * np.arange(60)[:, None],
         47.6 + np.arange(60.0)[:, None] * 1e-7,
+        1.7e9 + np.arange(60.0)[:, None] * 1441,
     ],
-    ids=["seconds", "int32", "nanoseconds", "latitude"],
+    ids=["seconds", "int32", "nanoseconds", "latitude", "a day"],
 )
 def test_each_value_is_scaled_as_in_float64(x):
     model = scaling()
@@ -137,3 +138,45 @@ def test_ordinary_values_and_constants_get_no_offset():
     x = np.concatenate([1.7e9 + 1e6 * SCALED, 0.1 + 0 * SCALED, SCALED], 1)
     weights = model.adapt(model.init(), data.from_arrays(x))
     assert not weights.state["standardize_0"]["offset"].any()
+
+
+def test_an_input_that_was_rounded_on_its_way_is_refused(fitted):
+    model, weights = fitted
+    with pytest.raises(axonal.PrecisionError, match="was rounded to float32"):
+        model.predict(weights, TIMES.astype(np.float32))
+    assert np.isnan(jax.jit(model.apply)(weights, TIMES)).all()
+    late = nn.Model(nn.Input("x", (None, 1)) >> nn.Flatten() >> nn.Standardize())
+    with pytest.raises(axonal.PrecisionError, match="directly after that input"):
+        late.adapt(late.init(), data.from_arrays(TIMES))
+
+
+def test_rounding_that_does_no_harm_is_allowed():
+    day = 1.7e9 + 25_000 * SCALED
+    late = nn.Model(nn.Input("x", (None, 2)) >> nn.Flatten() >> nn.Standardize())
+    x = np.concatenate([day, 0.1 + 0 * day], 1)
+    found = late.predict(late.adapt(late.init(), data.from_arrays(x)), x)
+    np.testing.assert_allclose(found[:, :1], SCALED, atol=0.01)
+    augmented = data.from_arrays(day, SCALED).augment(lambda key, x, y: (x, y)).batch(60)
+    run = train.Trainer(line(), "mse", optax.sgd(0.4)).fit(augmented, 8, progress=False)
+    np.testing.assert_allclose(line().predict(run.weights, np.float32(day)), SCALED, atol=0.01)
+
+
+def test_the_offset_survives_averaging_and_a_cast_from_float64(fitted):
+    model, weights = fitted
+    averaged = model.cast(jax.tree.map(lambda w: (w + w + w) / 3, weights))
+    np.testing.assert_allclose(model.predict(averaged, TIMES), SCALED, atol=1e-3)
+    wide = model.with_precision("float64")
+    narrowed = model.cast(wide.adapt(wide.init(), data.from_arrays(TIMES)))
+    np.testing.assert_allclose(model.predict(narrowed, TIMES), SCALED, atol=1e-4)
+
+
+def test_the_checks_of_a_model_keep_the_digits(fitted):
+    assert nn.compare_precision(*fitted, TIMES, "float32").errors["float32"] < 1e-4
+    assert nn.check_backends(*fitted, TIMES).ok
+    assert nn.check_backends(*fitted).ok
+
+
+def test_a_large_constant_that_is_off_by_its_rounding_stays_near_0():
+    model, constant = scaling(), np.full((4, 1), 1_700_000_001.0)
+    weights = model.adapt(model.init(), data.from_arrays(constant))
+    assert np.abs(model.predict(weights, constant + 128)).max() < 1e-3

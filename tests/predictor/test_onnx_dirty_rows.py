@@ -54,6 +54,7 @@ def test_columns(untrained, missing, tmp_path):
     predictor.export(tmp_path / "m.onnx")
     random = np.random.default_rng(0)
     clean = [{name: str(values[n]) for name, values in CLEAN.items()} for n in range(5)]
+    clean[0]["city"], clean[2]["code"] = "Oslo    ", " 3.1"
     rows = [row | {"area": 1.0} for row in clean] + [dirty_row(random) for _ in range(200)]
     columns = {name: [row[name] for row in rows] for name in CLEAN}
     (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, columns)

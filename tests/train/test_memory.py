@@ -9,6 +9,7 @@ import pytest
 from axonal import DeviceError, data, nn, train
 from axonal.core.hardware import memory
 from axonal.train.checkpoints import arrays
+from axonal.train.loop import capacity
 from axonal.train.loop.compiled_loop import CompiledLoop
 
 
@@ -152,3 +153,13 @@ def test_frozen_weights_are_shared_and_never_copied(accumulate, tmp_path):
     assert [addresses(each) for each in (*seen, run.weights)] == [addresses(weights)] * 5
     np.testing.assert_array_equal(weights.params["b"]["kernel"], before)
     assert not np.array_equal(run.weights.params["b"]["kernel"], before)
+
+
+def test_a_run_does_not_follow_later_changes_to_frozen_numpy_weights():
+    model = nn.Model(nn.Input("x", (None, 4)) >> nn.Dense(3, name="a") >> nn.Dense(1))
+    # Aligned, so that a CPU could read them in place.
+    weights = jax.tree.map(lambda w: capacity.padded(np.asarray(w), len(w)), model.init())
+    rows = data.from_arrays(np.eye(4), np.ones(4)).batch(2)
+    run = train.Trainer(model, "mse", frozen="a").fit(rows, weights=weights, progress=False)
+    weights.params["a"]["kernel"][...] = 0
+    assert run.weights.params["a"]["kernel"].all()

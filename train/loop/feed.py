@@ -126,8 +126,10 @@ class Feed:
 
     def read_for(self, weights: Any) -> None:
         """From now on, keep all the digits of the inputs that these weights centre."""
-        objective = self._program.objective
-        names = unrounded.input_names(objective.model.graph, weights) if objective else frozenset()
+        if not (objective := self._program.objective):
+            return
+        find = unrounded.needed_names if self._augmentations else unrounded.input_names
+        names = find(objective.model.graph, weights)
         if names and self._augmentations:
             raise PrecisionError(
                 f"augmentations compute in float32, which rounds away the spread of {min(names)!r}."

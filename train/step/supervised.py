@@ -175,7 +175,7 @@ class Supervised(Program):
             if weights is None:
                 place = self.placement.place_leaf
                 weights = initialize(self.model.graph, self.precision, seed, None, place)
-            weights = self.placement.place_state(weights)
+            weights = self.placement.place_state(fixed_weights.shareable(weights))
             opt_state, accumulator = self._init_optimizer(weights.with_encoding(None))
             scale = first_scale(self.precision)
             state = start(weights, opt_state, seed, self.precision.full, scale, accumulator)

@@ -204,7 +204,8 @@ def _as_float(values: Array, fragment: Fragment, name: str, dtype: Any) -> Array
     if values.itemsize == 8 and (huge := (values > 2**53) | (values < -(2**53))).any():
         raise DataError(
             f"{fragment.span.where(np.argwhere(huge)[0][0], name)}: {values[huge][0]} is too large "
-            f"for a float to hold exactly.\nIf it is an id, pass types={{{name!r}: 'text'}}."
+            f"for a float to hold exactly.\nIf it is an id, pass types={{{name!r}: 'text'}}. "
+            "If it is a time or an amount, convert it to dates or floats."
         )
     array = fragment.columns[name]
     array = array.flatten() if values.ndim == 2 else array

@@ -82,6 +82,15 @@ def _round(t: Translator, equation: JaxprEqn, x: Value) -> Any:
     return t.call(lambda x: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5), x)
 
 
+def _reduce_precision(x: Array, exponent_bits: int, mantissa_bits: int) -> Array:
+    """By Veltkamp's splitting, which may round a tie the other way."""
+    info = jnp.finfo(x.dtype)
+    if exponent_bits < info.nexp:
+        raise Unsupported("reduce_precision to fewer exponent bits")
+    scaled: Array = x * (2.0 ** max(info.nmant - mantissa_bits, 0) + 1)
+    return x if mantissa_bits >= info.nmant else scaled - (scaled - x)
+
+
 def _integer_pow(x: Array, y: int) -> Array:
     power = functools.reduce(lax.mul, [x] * abs(y)) if y else jnp.ones_like(x)
     return power if y >= 0 else 1 / power
@@ -166,6 +175,7 @@ RULES: dict[str, Rule] = {
     "select_n": _select,
     "convert_element_type": _convert,
     "round": _round,
+    "reduce_precision": _decomposed(_reduce_precision),
     "ne": _decomposed(lambda a, b: ~lax.eq(a, b)),
     # These put NaN last, as in sorting.
     "lt_to": _decomposed(lambda a, b: (a < b) | ((a == a) & (b != b))),

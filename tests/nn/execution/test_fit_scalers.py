@@ -8,7 +8,8 @@ X = RNG.standard_normal((30, 5, 2)) * [1, 100] + [1e6, -3]
 
 
 def statistics(weights, layer="standardize_0"):
-    return [np.asarray(weights.state[layer][name]) for name in ("mean", "std")]
+    offset, mean, std = (np.asarray(weights.state[layer][key]) for key in ("offset", "mean", "std"))
+    return offset + mean, std
 
 
 def test_groups_get_their_own_statistics_of_inputs_and_targets():
