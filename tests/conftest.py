@@ -12,6 +12,11 @@ from axonal.nn.kernels.kernel import Kernel
 from axonal.nn.kernels.patterns import Chain
 
 
+def pytest_collection_modifyitems(items):
+    """The builds take minutes each. Begun last, they would leave the other worker idle."""
+    items.sort(key=lambda item: item.path.name != "test_packaging.py")
+
+
 def pytest_collection_finish():
     """Tracing makes many objects, and collecting them as often as Python does costs a tenth."""
     gc.freeze()

@@ -109,8 +109,11 @@ def install(requirement, site, **environment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("compiles", [True, False], ids=["compiler", "none"])
+@pytest.mark.parametrize(
+    ("compiles", "source"),
+    [(True, "wheel"), (False, "wheel"), (False, "git")],  # The tests below compile from git.
+    ids=["compiler-wheel", "none-wheel", "none-git"],
+)
 def test_the_main_program_runs_installed_beside_a_users_train_and_data(
     compiles, source, clone, tmp_path
 ):

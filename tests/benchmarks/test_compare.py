@@ -77,6 +77,15 @@ def test_the_flops_agree_with_pytorchs_count(load, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["forecast", "mlp", "cnn", "lstm", "resnet", "transformer"])
+def test_every_framework_builds_a_model_of_the_same_size(load, name, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    workload = load("workloads").WORKLOADS[name]
+    frameworks = map(load, ("with_axonal", "with_keras", "with_torch"))
+    assert len({each.count_parameters(each.build(workload)) for each in frameworks}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["forecast", "transformer"])
 def test_every_framework_trains_a_model_of_the_same_size(name, tmp_path):
     configs = ["axonal", "keras-best", "torch-best", "jax-step"]
     command = [sys.executable, BENCHMARKS / "compare.py", "--quick", "--json", tmp_path / "runs"]

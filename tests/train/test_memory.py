@@ -68,6 +68,7 @@ def test_a_large_state_that_a_handler_replaces_is_not_kept_twice(make_trainer, f
     assert found == [3, 3]
 
 
+@pytest.mark.slow
 def test_remat_keeps_state_losses_and_random_bits():
     x = nn.Input("ids", (None, 3), "int32") >> nn.Embedding(4, 4) >> nn.Flatten() >> nn.Dense(6)
     shared = nn.BatchNorm()

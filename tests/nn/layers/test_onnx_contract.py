@@ -34,6 +34,9 @@ def test_a_layer_gives_the_same_in_onnx_runtime(row, tmp_path):
         for axis in set(row.axes) & set(inputs):
             inputs[axis] = np.arange(length) < length - 2 + np.arange(batch)[:, None]
         expected = model.predict(weights, inputs, plan=nn.Plan())
+        wide = [each.name for each in session.get_inputs() if each.type == "tensor(double)"]
+        assert bool(wide) == (row.layer.op == "standardize")  # Its disturbed offset is not 0.
+        inputs |= {name: np.float64(inputs[name]) for name in wide}
         for name, found in zip(expected, session.run(list(expected), inputs), strict=True):
             assert found.dtype == expected[name].dtype
             np.testing.assert_allclose(found, expected[name], rtol=0, atol=1e-4, equal_nan=False)

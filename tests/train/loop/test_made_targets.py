@@ -39,6 +39,7 @@ def test_masking_a_copy_of_the_target_runs_in_evaluation_after_what_prepares_it(
     assert TRAINER.evaluate(ZERO.init(), masked.batch(100))["loss"] == 4
 
 
+@pytest.mark.slow
 def test_a_run_with_made_targets_resumes(tmp_path):
     noisy = data.from_arrays(X).augment(add_noise).batch(100)
     options = {"validation": noisy, "progress": False}
