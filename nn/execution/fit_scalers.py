@@ -17,7 +17,6 @@ from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode
 from axonal.nn.layers.scaling import (
-    FLOAT32_EPS,
     UNFITTED,
     Scaling,
     Standardize,
@@ -28,6 +27,9 @@ from axonal.nn.node import Call, Input, Node
 from axonal.nn.precision import Precision
 from axonal.nn.scope import spread_masks
 from axonal.nn.weights import Weights, on_device
+
+_Observed = tuple[HostArray, HostArray, HostArray, int]
+"""`(rows, positions, features)` values and flags, each row's group, and the number of groups."""
 
 
 def scalers(graph: Graph) -> list[Call]:
@@ -105,7 +107,9 @@ def adapt(
         moments = {call: GroupMoments() for call in ready}
         sources = {call: _rounded_sources(graph, precision, call) for call in ready}
         given = {node: GroupMoments() for nodes in sources.values() for node in nodes}
-        read = _reader(graph, precision, weights, [node for call in ready for node in _needs(call)])
+        needed = [node for call in ready for node in _needs(call)]
+        needed += [mask for node in given for mask in node.masks.values()]
+        read = _reader(graph, precision, weights, needed)
         centred = unrounded.input_names(graph, weights)
         row = 0
         for batch in batches():
@@ -122,7 +126,7 @@ def adapt(
             for call in ready:
                 moments[call].add(*_observe(graph, call, node_values, y, weight, locate))
             for node, sums in given.items():
-                sums.add(*_by_last_axis(node_values[node]))
+                sums.add(*_by_last_axis(node, node_values))
             row += len(next(iter(node_values.values())))
         state = dict(weights.state)
         for call in ready:
@@ -146,11 +150,17 @@ def _rounded_sources(graph: Graph, precision: Precision, call: Call) -> list[Inp
     return [node for node in inputs if node.dtype is None and node not in centred]
 
 
-def _by_last_axis(x: HostArray) -> tuple[HostArray, HostArray, HostArray, int]:
+def _by_last_axis(node: Input, node_values: Mapping[Node, HostArray]) -> _Observed:
     """An input as `_observe` gives a batch, in one group."""
-    x = x.astype(np.float64).reshape(len(x), -1, x.shape[-1] if x.ndim > 1 else 1)
-    real = np.isfinite(x)
-    return np.where(real, x, 0), real, np.zeros(len(x), int), 1
+    x = node_values[node].astype(np.float64)
+    real = np.isfinite(x) & _unmasked(node, node_values)
+    shape = len(x), -1, x.shape[-1] if x.ndim > 1 else 1
+    return np.where(real, x, 0).reshape(shape), real.reshape(shape), np.zeros(len(x), int), 1
+
+
+def _unmasked(node: Node, node_values: Mapping[Node, HostArray]) -> HostArray:
+    mask = spread_masks(node, {axis: node_values[mask] for axis, mask in node.masks.items()})
+    return np.array(True) if mask is None else mask
 
 
 def _refuse_rounded_source(name: str, seen: GroupMoments, node: Input, given: GroupMoments) -> None:
@@ -158,7 +168,8 @@ def _refuse_rounded_source(name: str, seen: GroupMoments, node: Input, given: Gr
     (mean, variance), (seen_mean, seen_variance) = given.pooled(), seen.pooled()
     std = np.sqrt(variance)
     is_lost = float32_blurs(mean, std) & varies(mean, std) & (given.rounded > 0)
-    if is_lost.any() and (np.abs(seen_mean) * FLOAT32_EPS > np.sqrt(seen_variance) / 25).any():
+    seen_std = np.sqrt(seen_variance) + np.finfo(np.float64).tiny  # Rounding may have left none.
+    if is_lost.any() and float32_blurs(seen_mean, seen_std).any():
         at = host_arrays.first(is_lost)
         raise PrecisionError(
             f"input {node.name!r} is about {mean[at]:.6g} and varies by only {std[at]:.3g}, which "
@@ -214,8 +225,8 @@ def _observe(
     y: object,
     weight: object,
     locate: host_arrays.Locate,
-) -> tuple[HostArray, HostArray, HostArray, int]:
-    """One batch as `(rows, positions, features)` values and flags, with each row's group."""
+) -> _Observed:
+    """One batch, as a scaler's statistics see it."""
     layer, node = call.layer, call.inputs[0]
     assert isinstance(layer, Scaling)
     if isinstance(layer, Unstandardize):
@@ -225,8 +236,7 @@ def _observe(
         )
     else:
         x, real = node_values[node], np.array(True)
-    mask = spread_masks(node, {axis: node_values[mask] for axis, mask in node.masks.items()})
-    real = np.broadcast_to(real if mask is None else real & mask, x.shape)
+    real = np.broadcast_to(real & _unmasked(node, node_values), x.shape)
     x = np.where(real, x.astype(np.float64), 0)
     if layer.axis is not None and x.ndim > 1:
         x, real = (np.moveaxis(array, node.axis(layer.axis), -1) for array in (x, real))

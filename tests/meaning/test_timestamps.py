@@ -150,6 +150,14 @@ def test_an_input_that_was_rounded_on_its_way_is_refused(fitted):
         late.adapt(late.init(), data.from_arrays(TIMES))
 
 
+def test_padding_does_not_hide_that_an_input_was_rounded():
+    x = nn.Input("x", (None, "time", 1), mask=nn.Input("real", (None, "time"), bool))
+    late = nn.Model(x * 2 >> nn.Standardize())
+    padded = np.stack([TIMES, 0 * TIMES], 1)
+    with pytest.raises(axonal.PrecisionError, match="directly after that input"):
+        late.adapt(late.init(), data.from_arrays({"x": padded, "real": padded[..., 0] > 0}))
+
+
 def test_rounding_that_does_no_harm_is_allowed():
     day = 1.7e9 + 25_000 * SCALED
     late = nn.Model(nn.Input("x", (None, 2)) >> nn.Flatten() >> nn.Standardize())
