@@ -190,9 +190,9 @@ def round_stochastically(x: Array, dtype: DType, noise: Array) -> Array:
 def all_finite(tree: object) -> Array:
     """Whether no floating leaf holds inf or NaN."""
     leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return functools.reduce(
-        jnp.logical_and, (jnp.isfinite(x).all() for x in leaves), jnp.array(True)
-    )
+    # `x - x` is 0, or NaN for inf and NaN. On a CPU its sum takes one pass, and `isfinite` two.
+    flags = (jnp.isfinite((x - x).sum()) for x in leaves)
+    return functools.reduce(jnp.logical_and, flags, jnp.array(True))
 
 
 def is_sound(state: TrainState) -> Array:
@@ -208,9 +208,8 @@ def is_sound(state: TrainState) -> Array:
     for x in leaves:
         if x.size <= _SMALL_LEAF and jnp.issubdtype(x.dtype, jnp.inexact):
             small.setdefault(x.dtype, []).append(x.ravel())
-    # Zero times a finite value is 0, and times inf or NaN is NaN.
-    sums = [(barrier(jnp.concatenate(parts)) * 0).sum() for parts in small.values()]
-    return all_finite((sums, [x for x in leaves if x.size > _SMALL_LEAF]))
+    joined = [barrier(jnp.concatenate(parts)) for parts in small.values()]
+    return all_finite((joined, [x for x in leaves if x.size > _SMALL_LEAF]))
 
 
 def first_scale(precision: Precision) -> LossScale | None:
