@@ -20,6 +20,7 @@ from axonal.nn.execution.result import Result
 from axonal.nn.graph.graph import Graph
 from axonal.nn.kernels.kernel import Kernel, Site
 from axonal.nn.kernels.losses import BLOCKWISE_LOSS
+from axonal.nn.kernels.native import stored_product
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layer import Layer
 from axonal.nn.microbatches import microbatch_size, over_microbatches
@@ -50,6 +51,14 @@ def _as_matrix(site: Site[Layer]) -> Array:
 
 
 _KERNEL = Kernel(BLOCKWISE_LOSS.name, Chain(_LAYERS), _as_matrix)
+_STORED_KERNEL = dataclasses.replace(stored_product.KERNEL, name=BLOCKWISE_LOSS.name)
+
+
+def _last_layer(call: Call, lowering: Lowering) -> Group:
+    """How a block's logits are made: if possible, with no float32 copy of a narrower matrix."""
+    group = Group((call,), _KERNEL)
+    is_native = lowering.platform == "cpu" and not lowering.mesh and _STORED_KERNEL.present()
+    return Group((call,), _STORED_KERNEL, otherwise=(group,)) if is_native else group
 
 
 def last_call(head: Head) -> Call | None:
@@ -83,11 +92,11 @@ def score(
     axis = int(len(shape) > 2)  # Not the rows, if possible, since devices divide those.
     size = microbatch_size(shape[axis], int(shape[axis] * budget // math.prod(shape)))
     (node,) = call.inputs
-    group = Group((call,), _KERNEL)
+    group = _last_layer(call, lowering)
     masks = {mask: result.values[mask] for mask in node.masks.values()}
 
     def block(params: _Params, x: Array, mask: Array | None, *targets: Any) -> Scored:
-        layer_weights = nn.Weights({name: params})
+        layer_weights = nn.Weights({name: params}, weights.state)
         (logits,) = compiler.run_group(graph, precision, layer_weights, group, {**masks, node: x})
         logits = logits.astype(precision.full)
         values = HeadValues(logits, logits, mask)
@@ -99,7 +108,7 @@ def score(
     recomputes = precision.compute == jnp.float16
     blocks = _Blocks(jax.checkpoint(block) if recomputes else block, axis, size)
     score_blocks = _plain if recomputes else _with_gradients
-    scored: Scored = score_blocks(blocks, weights.params[name], inputs)
+    scored: Scored = score_blocks(blocks, weights.params.get(name, {}), inputs)
     return scored
 
 

@@ -60,6 +60,21 @@ def test_no_array_of_the_compiled_step_has_all_the_logits(policy):
     assert trainer.audit(batch_size=3).ok
 
 
+@pytest.mark.parametrize("width", [4, 6000], ids=["small", "read as stored"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_last_layer_may_be_in_int8(tied, width):
+    table = nn.Embedding(CLASSES, width, name="table")
+    x = nn.Input("ids", (None, 17), "int32") >> table >> nn.LayerNorm(name="norm")
+    model = nn.Model(x >> (nn.TiedProjection(table) if tied else nn.Dense(CLASSES)))
+    small, weights = nn.quantize(model, model.init(), "*")
+    batch, steps = tuple(np.random.default_rng(0).integers(CLASSES, size=(2, 3, 17))), []
+    for plan in nn.Plan(), nn.Plan(fast="*"):
+        trainer = train.Trainer(small, "cross_entropy", optax.sgd(1.0), plan=plan)
+        steps.append(trainer.step(trainer.init(weights=weights), batch)[0].weights.params)
+    assert "kernel blockwise_loss" in trainer.trace(batch=batch)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-5), *steps)
+
+
 def test_a_score_that_may_join_positions_gets_all_the_logits():
     class Own(train.CrossEntropy):
         pass
