@@ -55,6 +55,11 @@ struct Silu {
   }
 };
 
+// Any of them, given the derivative that its forward pass saved.
+struct SavedDerivative {
+  static Vector backward(Vector derivative, Vector grad) { return grad * derivative; }
+};
+
 // Calls `body` with the activation's struct, so that the choice is made outside its loops.
 template <typename Body>
 void with_activation(Activation kind, Body body) {

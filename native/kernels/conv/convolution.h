@@ -12,7 +12,7 @@ class GemmConv final : public ConvAlgorithm {
       : depth_(direction == Direction::kForward ? g.channels : g.filters),
         im2col_(make_im2col(g, direction, max_images)) {
     const Index columns = g.channels + g.filters - depth_;
-    const Index work = 16 * g.weights();
+    const Index work = 32 * g.weights();
     for (const Phase& phase : im2col_.phases()) {
       patch_offsets_.push_back(outer_sum(phase.taps, multiples(depth_, 1)));
       kernels_.emplace_back(patch_offsets_.back().size(), columns);

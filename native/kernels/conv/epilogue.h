@@ -70,7 +70,8 @@ class Epilogue {
   }
 
   // All but the pool. `z` and `dst` are the block's (pixels, filters), and may be the same.
-  void activate(const Block& block, const float* z, float* dst) const {
+  // `derivative`, of that shape or null, gets the activation's.
+  void activate(const Block& block, const float* z, float* dst, float* derivative) const {
     const float* block_residual = before_pool(residual, block);
     if (z == dst && !block_residual && !shift_ && !gain_ && activation == Activation::kNone) return;
     const Range all{0, block.images.count * pixels};
@@ -81,6 +82,7 @@ class Epilogue {
           Vector value = (load(z + at, lanes) - centre) * gain + shift;
           if (block_residual != nullptr) value += load(block_residual + at, lanes);
           store(dst + at, act.forward(value), lanes);
+          if (derivative != nullptr) store(derivative + at, act.backward(value, splat(1)), lanes);
         }
       });
     });

@@ -22,8 +22,10 @@ class EpilogueGradient {
     const Shape y_shape{g.images, epilogue_.y_plane.y.outputs, epilogue_.y_plane.x.outputs,
                         g.filters};
     dy_ = call.input("by_y", y_shape);
-    if (epilogue_.normalises || epilogue_.scale || !output_suffices(epilogue_.activation)) {
+    if (epilogue_.normalises || epilogue_.scale) {
       z_ = call.input("z", z_shape);
+    } else if (!output_suffices(epilogue_.activation)) {
+      derivative_ = call.input("derivative", z_shape);
     } else if (epilogue_.activation != Activation::kNone) {
       y_ = call.input("y", y_shape);
     }
@@ -41,12 +43,12 @@ class EpilogueGradient {
   bool normalises() const { return epilogue_.normalises; }
 
   // `dy` if the epilogue leaves it unchanged, so that it is also `dz`. Otherwise null.
-  const float* passthrough() const { return z_ || y_ || epilogue_.pool ? nullptr : dy_; }
+  const float* passthrough() const { return saved() || epilogue_.pool ? nullptr : dy_; }
 
   // The arrays of the shape of `z` that `apply` reads, or nulls.
   std::array<const float*, 3> reads() const {
-    if (epilogue_.pool) return {z_, nullptr, nullptr};
-    return {dy_, z_ != nullptr ? z_ : y_, z_ != nullptr ? epilogue_.residual : nullptr};
+    if (epilogue_.pool) return {y_ != nullptr ? nullptr : saved(), nullptr, nullptr};
+    return {dy_, saved(), z_ != nullptr ? epilogue_.residual : nullptr};
   }
 
   void accumulate(const Block& block) const {
@@ -78,7 +80,7 @@ class EpilogueGradient {
   // Writes a block's `dz` (pixels, filters), unless there is a `passthrough`.
   void apply(const Block& block, float* dz) const {
     assert((dz != nullptr || passthrough() != nullptr) && (!normalises() || !slopes_.empty()));
-    if (epilogue_.pool && z_ == nullptr) return apply_pooled(block, dz);
+    if (epilogue_.pool && !z_ && !derivative_) return apply_pooled(block, dz);
     PassArrays arrays = at_activation(block, dz);
     arrays.dst = passthrough() != nullptr ? nullptr : dz;
     if (normalises()) arrays.d_residual = nullptr;
@@ -88,9 +90,13 @@ class EpilogueGradient {
  private:
   struct PassArrays {
     Index pixels;
-    const float *grad, *z, *residual;  // All five are (pixels, filters). Only `grad` is never null.
+    // All five are (pixels, filters). Only `grad` is never null.
+    const float *grad, *saved, *residual;
     float *d_residual, *dst;
   };
+
+  // What the forward pass left for the activation's gradient, or null.
+  const float* saved() const { return z_ ? z_ : derivative_ ? derivative_ : y_; }
 
   // The pass that starts from the gradient of the activation's output. It undoes a pool first.
   PassArrays at_activation(const Block& block, float* unpooled) const {
@@ -102,7 +108,7 @@ class EpilogueGradient {
     const bool adds_residual = z_ != nullptr && epilogue_.activation != Activation::kNone;
     return {block.images.count * epilogue_.pixels,
             epilogue_.pool ? unpooled : grad,
-            epilogue_.before_pool(z_ != nullptr ? z_ : y_, block),
+            epilogue_.before_pool(saved(), block),
             adds_residual ? epilogue_.before_pool(epilogue_.residual, block) : nullptr,
             epilogue_.before_pool(d_residual_, block),
             nullptr};
@@ -135,14 +141,14 @@ class EpilogueGradient {
                       bool accumulates) const {
     float* shift_sums = accumulates ? shift_sums_.zeroed(part, columns) : nullptr;
     float* scale_sums = accumulates ? scale_sums_.zeroed(part, columns) : nullptr;
-    with_activation(epilogue_.activation, [&, stride = epilogue_.filters](auto act) {
+    const auto through = [&, stride = epilogue_.filters](auto act) {
       each_pixel_tile(pixels, columns, [&](Range tile, Index j, auto lanes) {
         const Affine affine = z_ != nullptr ? epilogue_.affine(j, lanes) : Affine{{}, splat(1), {}};
         const Vector offset = accumulates ? Vector{} : load(offsets_.data() + j, lanes);
         const Vector slope = accumulates ? Vector{} : load(slopes_.data() + j, lanes);
         Vector sum{}, product{};
         for (Index at = tile.start * stride + j; at < tile.end() * stride; at += stride) {
-          const Vector centred = load_or(0, arrays.z, at, lanes) - affine.centre;
+          const Vector centred = load_or(0, arrays.saved, at, lanes) - affine.centre;
           const Vector input =
               centred * affine.gain + affine.shift + load_or(0, arrays.residual, at, lanes);
           const Vector grad = act.backward(input, load(arrays.grad + at, lanes));
@@ -157,7 +163,8 @@ class EpilogueGradient {
         add_to(shift_sums + j, sum, lanes);
         add_to(scale_sums + j, product, lanes);
       });
-    });
+    };
+    derivative_ ? through(SavedDerivative{}) : with_activation(epilogue_.activation, through);
   }
 
   Epilogue epilogue_;
@@ -165,8 +172,8 @@ class EpilogueGradient {
   PixelParts parts_;
   ChannelSums shift_sums_, scale_sums_;
   const float* dy_;  // (images, pooled pixels, filters), as are `y_` and `argmax_`.
-  const float *z_ = nullptr, *y_ = nullptr;  // The one that the gradient needs, if any.
-  const float* mean_remainder_ = nullptr;    // (filters)
+  const float *z_ = nullptr, *derivative_ = nullptr, *y_ = nullptr;  // At most one is given.
+  const float* mean_remainder_ = nullptr;                            // (filters)
   const std::uint8_t* argmax_ = nullptr;
   float *d_residual_, *d_scale_, *d_shift_;  // As `z`, (filters) and (filters), or null.
   std::vector<float> offsets_, slopes_;  // (filters): dz = gain * (g - offset - centred * slope)

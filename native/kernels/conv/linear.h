@@ -13,6 +13,7 @@ inline void linear(const Call& call, const Threads& threads) {
   const float* x = g.read_x(call);
   float* y = call.output("y", y_shape);
   float* z_out = call.optional_output("z", z_shape);
+  float* derivative = call.optional_output("derivative", z_shape);
   auto* argmax = call.optional_output<std::uint8_t>("choices", y_shape);
   const ConvPartition partition(g, threads);
   const auto algorithm = partition.algorithm(Direction::kForward, g.read_kernel(call));
@@ -33,7 +34,7 @@ inline void linear(const Call& call, const Threads& threads) {
     float* activated = epilogue.pool ? unpooled.data() : epilogue.before_pool(y, block);
     float* z = z_out != nullptr ? epilogue.before_pool(z_out, block) : activated;
     if (!convolved) convolve(block, z);
-    epilogue.activate(block, z, activated);
+    epilogue.activate(block, z, activated, epilogue.before_pool(derivative, block));
     if (!epilogue.pool) return;
     epilogue.pool->forward(activated, block.images.count, block.columns,
                            epilogue.after_pool(y, block), epilogue.after_pool(argmax, block));

@@ -13,7 +13,8 @@ class Prefetcher {
     Index count;
   };
 
-  static Prefetcher& for_this_thread() {
+  // If it were inlined, GCC would look the thread up again in each turn of the caller's loop.
+  [[gnu::noinline]] static Prefetcher& for_this_thread() {
     static thread_local Prefetcher prefetcher;
     return prefetcher;
   }

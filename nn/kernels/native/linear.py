@@ -77,14 +77,17 @@ class Linear(Operation):
         normalises = self.epsilon is not None
         outputs = {"y": y} | dict.fromkeys(["mean", "variance"] * normalises, y[-1:])
         extras: dict[str, Any] = {}
-        if normalises or (saves and ("scale" in given or self.activation not in _OUTPUT_SUFFICES)):
+        if normalises or (saves and "scale" in given):
             extras["z"] = z
+        elif saves and self.activation not in _OUTPUT_SUFFICES:
+            extras["derivative"] = z  # The activation's, which shares most of its work.
         if normalises:
             extras["mean_remainder"] = y[-1:]
         if saves and self.pool:
             extras["choices"] = jax.ShapeDtypeStruct(y, np.uint8)
         results = self._call("linear", given, outputs | extras, 1)
-        unused = ["y"] * ("z" in extras or self.activation == "none")
+        needs_y = self.activation != "none" and not {"z", "derivative"} & extras.keys()
+        unused = [] if needs_y else ["y"]
         saved = {name: x for name, x in results.items() if saves and name not in unused}
         return {name: results[name] for name in outputs}, saved
 
