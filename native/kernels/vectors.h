@@ -45,6 +45,12 @@ inline void add_to(float* dst, Vector value, Index count = kLanes) {
   store(dst, load(dst, count) + value, count);
 }
 
+inline IntVector load_integers(const std::int32_t* src, Index count) {
+  IntVector values{};
+  std::memcpy(&values, src, std::min(count, kLanes) * sizeof(*src));
+  return values;
+}
+
 inline IntVector load_bytes(const std::uint8_t* src, Index count) {
   ByteVector bytes{};
   count < kLanes ? std::memcpy(&bytes, src, count) : std::memcpy(&bytes, src, kLanes);

@@ -7,8 +7,10 @@ import functools
 from bdb import BdbQuit
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from axonal.core.errors import ConfigError
@@ -42,6 +44,13 @@ class Taps:
     inputs: Callable[[Call, int, Array], Array] = lambda call, position, value: value
 
 
+class _Widened(NamedTuple):
+    """The result of a kernel that `widens`: in its layer's dtype, and as the kernel gave it."""
+
+    rounded: Array
+    float32: Array
+
+
 @dataclasses.dataclass
 class GraphPass:
     """Runs groups of calls, and collects what they give in `result`."""
@@ -60,6 +69,7 @@ class GraphPass:
 
     def __post_init__(self) -> None:
         self._pinned = self.graph.select(self.precision.pinned)
+        self._widened: dict[Node, _Widened] = {}
         # Each use of a shared layer is numbered in the graph's order, which seeds its random bits.
         counts: Counter[str] = Counter()
         self._use: dict[Call, int] = {}
@@ -97,6 +107,12 @@ class GraphPass:
                 outputs = kernel.run(*sites.values())
         outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
         for node, value in zip(group.outputs, outputs, strict=True):
+            if kernel and kernel.widens and node.call:
+                with marked(Mark(names, kernel.name)):
+                    self._widened[node] = _Widened(
+                        value.astype(sites[node.call].scope.dtype), value
+                    )
+                value = self._widened[node].rounded
             self.result.values[node] = self.taps.outputs(node, value)
         for call, site in sites.items():
             self._collect(call, site.scope)
@@ -135,15 +151,16 @@ class GraphPass:
         """This pass within a transformation, whose traced values must not reach our result."""
         inner, outer = copy.copy(self), self.result
         inner.result = Result({**outer.values, **values}, dict(outer.state), dict(outer.losses))
+        inner._widened = dict(self._widened)
         return inner
 
     def _sites(self, group: Group) -> dict[Call, Site[Layer]]:
         sites: dict[Call, Site[Layer]] = {}
         for call in group.calls:
-            sites[call] = self._site(call, sites)
+            sites[call] = self._site(call, sites, bool(group.kernel and group.kernel.widens))
         return sites
 
-    def _site(self, call: Call, earlier: Mapping[Call, Site[Layer]]) -> Site[Layer]:
+    def _site(self, call: Call, earlier: Mapping[Call, Site[Layer]], widens: bool) -> Site[Layer]:
         """A call's scope and its inputs, less those that earlier calls of its group give."""
         name, values = self.graph.name(call), self.result.values
         given = {i: values[node] for i, node in enumerate(call.inputs) if node.call not in earlier}
@@ -153,8 +170,7 @@ class GraphPass:
         dtype = layer_dtype(call, self.precision, name in self._pinned, dtypes)
         with marked(Mark((name,))):
             inputs = tuple(
-                self.taps.inputs(call, i, value.astype(dtype) if is_float(value.dtype) else value)
-                for i, value in given.items()
+                self.taps.inputs(call, i, self._input(call.inputs[i], dtype, widens)) for i in given
             )
         storage = storage_of(call.layer)
         has_statistics = call.facts.state and storage == "float"  # Packed weights are state too.
@@ -177,6 +193,17 @@ class GraphPass:
             unroll=self.lowering.plan.unroll,
         )
         return Site(call.layer, scope, inputs)
+
+    def _input(self, node: Node, dtype: DType, widens: bool) -> Array:
+        """A node's value for a layer that computes in this dtype."""
+        value, known = self.result.values[node], self._widened.get(node)
+        if not is_float(value.dtype):
+            return value
+        taken = jnp.float32 if widens and dtype == jnp.bfloat16 else dtype
+        # A tap or a transformation may have replaced the kernel's result.
+        if taken == jnp.float32 and known and known.rounded is value:
+            return known.float32
+        return value.astype(dtype).astype(taken)
 
     def _collect(self, call: Call, scope: Scope) -> None:
         name, result = self.graph.name(call), self.result

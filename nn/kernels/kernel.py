@@ -22,7 +22,8 @@ class Site(Generic[L]):
     """One layer call, as a kernel sees it.
 
     Attributes:
-        inputs: Those that come from outside the kernel's layers, in the scope's dtype.
+        inputs: Those that come from outside the kernel's layers, in the scope's dtype
+            unless the kernel `widens` them.
     """
 
     layer: L
@@ -45,6 +46,8 @@ class Kernel:
         by_device: Whether each of several devices must be handed its own rows, since XLA cannot
             divide the kernel. It may get rows of zeros. Layers that mix rows, draw or update
             state then go without it.
+        widens: Whether it takes and gives float32 in place of bfloat16. Its result is rounded
+            only for what reads bfloat16, which saves a pass over memory between two such kernels.
         tried: Whether it is compared with the plain definition on first use.
         repeats: Whether it gives the same bits every time.
         present: Whether this installation has it.
@@ -56,6 +59,7 @@ class Kernel:
     accepts: Callable[..., bool] = lambda *sites: True
     modes: tuple[Mode, ...] = ("training", "inference")
     by_device: bool = False
+    widens: bool = False
     tried: bool = False
     repeats: bool = True
     present: Callable[[], bool] = lambda: True

@@ -86,14 +86,19 @@ class Attention(OnSequences, TakesPairs):
     def run(self, scope: Scope, *inputs: Array, attend: Callable[..., Array]) -> Array:
         """`forward`, with `attend` or a faster equivalent for the products."""
         query, key, value, real = self.by_head(scope, *inputs[:3])
-        pairs = pairs_among(inputs[3:])
-        check_sizes(pairs, query.shape[0], self.heads, query.shape[1], key.shape[1])
+        pairs = self.pairs(query, key, *inputs[3:])
         y = attend(scope, query / math.sqrt(query.shape[-1]), key, value, real, pairs)
         y = y.reshape(*query.shape[:2], -1)
         if real is None:
             return y
         has_key = jnp.cumsum(real, 1, jnp.int32) > 0 if self.causal else real.any(1, keepdims=True)
         return jnp.where(has_key[..., None], y, 0)
+
+    def pairs(self, query: Array, key: Array, *further: Array) -> Pairs[Array]:
+        """The call's `bias`, `mask` and `segments`, checked against the query and the key."""
+        pairs = pairs_among(further)
+        check_sizes(pairs, query.shape[0], self.heads, query.shape[1], key.shape[1])
+        return pairs
 
     def by_head(
         self, scope: Scope, query: Array, key: Array, value: Array

@@ -18,7 +18,7 @@ inline void attention(const Call& call, const Threads& threads) {
     a.each_block(group, [&](Index head, Range queries, Index key_count) {
       a.scores(a.q, a.query + a.q.at(sample, head, queries.start), queries.count, keys, key_count,
                weights.data());
-      a.softmax(sample, queries, key_count, weights.data());
+      a.softmax(sample, head, queries, key_count, weights.data());
       a.each_dropped(sample, head, queries, key_count, [&](Index at, Vector factors) {
         store(weights.data() + at, load(weights.data() + at) * factors);
       });
@@ -29,17 +29,23 @@ inline void attention(const Call& call, const Threads& threads) {
   });
 }
 
-// Turns the gradient of a block's weights into that of its scores, in place. Both are (count, ld).
+// Turns the gradient of a block's weights into that of its products, in place. Both are
+// (count, ld). `d_bias` is (count, keys), or null.
 inline void softmax_backward(const Attention& a, Index count, Index key_count, const float* weights,
-                             float* grads) {
+                             float* grads, float* d_bias) {
   assert(round_up(key_count, kLanes) <= a.ld);  // It stores whole vectors.
   for (Index at = 0; at < count * a.ld; at += a.ld) {
     const Vector expected = reduce_add(pairwise_sum(at, at + key_count, [&](Index j, auto lanes) {
       return load(weights + j, lanes) * load(grads + j, lanes);
     }));
     each_vector(at, at + key_count, [&](Index j, auto lanes) {
-      store(grads + j, load(weights + j, lanes) * (load(grads + j, lanes) - expected) * a.scale);
+      const Vector d_score = load(weights + j, lanes) * (load(grads + j, lanes) - expected);
+      store(grads + j, d_score * a.scale);
+      if (d_bias != nullptr) store(d_bias + (j - at), d_score, lanes);
     });
+    if (d_bias == nullptr) continue;
+    clear(d_bias + key_count, a.k.positions - key_count);
+    d_bias += a.k.positions;
   }
 }
 
@@ -49,6 +55,8 @@ inline void attention_backward(const Call& call, const Threads& threads) {
   float* dq = call.output("by_query", {a.batch, a.q.positions, a.q.count, a.q.size});
   float* dk = call.output("by_key", {a.batch, a.k.positions, a.k.count, a.k.size});
   float* dv = call.output("by_value", {a.batch, a.v.positions, a.v.count, a.v.size});
+  float* d_bias =
+      call.optional_output("by_bias", {a.batch, a.q.count, a.q.positions, a.k.positions});
   a.each_group(threads, [&](Index sample, Index group) {
     const PackedMatrix keys = a.k.packed(a.key + a.k.at(sample, group), a.k.positions);
     const PackedMatrix keys_t = a.k.transposed(a.key + a.k.at(sample, group));
@@ -67,13 +75,15 @@ inline void attention_backward(const Call& call, const Threads& threads) {
       const Index count = queries.count;
       const float* grad = dy + a.y.at(sample, head, queries.start);
       a.scores(a.q, a.query + first, count, keys_t, key_count, weights.data());
-      a.softmax(sample, queries, key_count, weights.data());
+      a.softmax(sample, head, queries, key_count, weights.data());
       a.scores(a.y, grad, count, values_t, key_count, grads.data());
       a.each_dropped(sample, head, queries, key_count, [&](Index at, Vector factors) {
         store(grads.data() + at, load(grads.data() + at) * factors);
         store(dropped.data() + at, load(weights.data() + at) * factors);
       });
-      softmax_backward(a, count, key_count, weights.data(), grads.data());
+      const Index bias_row = (sample * a.q.count + head) * a.q.positions + queries.start;
+      softmax_backward(a, count, key_count, weights.data(), grads.data(),
+                       d_bias != nullptr ? d_bias + bias_row * a.k.positions : nullptr);
       gemm({grads.data(), a.score_rows.data(), a.score_columns.data()}, count,
            keys.view().rows({0, key_count}), {dq + first, a.q.rows.data()});
       gemm({grads.data(), a.score_columns.data(), a.score_rows.data()}, key_count,

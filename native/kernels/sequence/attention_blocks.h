@@ -3,6 +3,7 @@
 
 #include "../functions.h"
 #include "../gemm/gemm.h"
+#include "attention_masks.h"
 #include "dropout.h"
 
 namespace axonal::INSTRUCTION_SET {
@@ -55,7 +56,7 @@ class Attention {
         score_columns(multiples(k.positions, 1)),
         scale(call.float_option("scale")),
         dropout(call, batch),
-        mask_(call.optional_input("real", {batch, k.positions})),
+        masks_(call, batch, q.count, q.positions, k.positions),
         causal_(call.flag("causal")) {
     require(q.count % k.count == 0, "the groups do not divide the heads");
     require(!causal_ || q.positions == k.positions, "causal attention needs equal lengths");
@@ -91,17 +92,16 @@ class Attention {
 
   // Turns scores (queries, ld) into weights. Each step covers all the queries, whose chains of
   // dependent operations then overlap. A query whose keys are all masked gets zeros.
-  void softmax(Index sample, Range queries, Index key_count, float* block) const {
+  void softmax(Index sample, Index head, Range queries, Index key_count, float* block) const {
     assert(queries.count <= kQueryBlock && 0 < key_count && key_count <= k.positions);
     Vector reductions[kQueryBlock];  // Each row's maximum, and then its sum.
     for (Index i = 0; i < queries.count; ++i) {
       const Index visible = causal_ ? queries.start + i + 1 : key_count;
+      const AttentionMasks::Row masks = masks_.row(sample, head, queries.start + i);
       Vector row_max = splat(std::numeric_limits<float>::lowest());
       each_vector(0, key_count, [&](Index j, auto lanes) {
-        Vector score = mask_tail(load(block + i * ld + j, lanes) * scale, visible - j, -kInfinity);
-        if (mask_ != nullptr) {
-          score = load(mask_ + sample * k.positions + j, lanes) > 0 ? score : splat(-kInfinity);
-        }
+        const Vector scaled = load(block + i * ld + j, lanes) * scale;
+        const Vector score = mask_tail(masks.apply(scaled, j, lanes), visible - j, -kInfinity);
         store(block + i * ld + j, score);
         row_max = max(score, row_max);
       });
@@ -144,7 +144,7 @@ class Attention {
   const Dropout dropout;
 
  private:
-  const float* mask_;  // (batch, keys), 0 at padding. It may be null.
+  const AttentionMasks masks_;
   bool causal_;
 };
 

@@ -6,12 +6,13 @@ from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from axonal.nn import noise
-from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.kernel import Site
 from axonal.nn.kernels.native import library
-from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype
+from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype, native_kernel
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.attention import Attention
 from axonal.nn.scope import coins
@@ -21,8 +22,8 @@ from axonal.nn.scope import coins
 class _Attend(Operation):
     """Takes `query`, `key` and `value`, each `(batch, positions, heads, size)`, and gives `y`.
 
-    `real`, if given, is 1 at the keys that count and 0 at the others. With dropout, `coins` has
-    the keys of `noise.Coins`.
+    The other arrays are optional. `real` is 1 at the keys that count and 0 at the others. `bias`
+    and `segments` are the layer's. With dropout, `coins` has the keys of `noise.Coins`.
 
     Attributes:
         threshold: That of the coins.
@@ -39,12 +40,18 @@ class _Attend(Operation):
         return library.call("attention", given, outputs, _flops(given), **vars(self)), {}
 
     def backward(self, given: Named, saved: Named, grads: Named, wanted: Collection[str]) -> Named:
-        names, inputs = ("query", "key", "value"), given | {"by_y": grads["y"]}
-        outputs = {f"by_{name}": given[name].shape for name in names}
-        results = library.call(
-            "attention_backward", inputs, outputs, 2 * _flops(given), **vars(self)
-        )
-        return dict(zip(names, results.values(), strict=True))
+        inputs = given | {"by_y": grads["y"]}
+        outputs = {f"by_{name}": given[name].shape for name in ("query", "key", "value")}
+        if "bias" in wanted:
+            batch, queries, heads, _ = given["query"].shape
+            outputs["by_bias"] = batch, heads, queries, given["key"].shape[1]
+        flops = 2 * _flops(given)
+        results = library.call("attention_backward", inputs, outputs, flops, **vars(self))
+        gradients = {name.removeprefix("by_"): grad for name, grad in results.items()}
+        if "bias" in wanted:
+            shared = tuple(axis for axis, size in enumerate(given["bias"].shape) if size == 1)
+            gradients["bias"] = gradients["bias"].sum(shared, keepdims=True)
+        return gradients
 
     def plain(self, given: Named) -> Named:
         query, real = given["query"], given.get("real")
@@ -54,6 +61,10 @@ class _Attend(Operation):
         allowed = jnp.tril(allowed) if self.causal else allowed
         allowed = allowed if real is None else allowed & (real[:, None, None] > 0)
         scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * self.scale
+        if (segments := given.get("segments")) is not None:
+            allowed &= segments[:, None, :, None] == segments[:, None, None]
+        if (bias := given.get("bias")) is not None:
+            scores, allowed = scores + bias, allowed & (bias != -jnp.inf)
         weights = jax.nn.softmax(jnp.where(allowed, scores, jnp.finfo(scores.dtype).min / 4))
         if self.threshold is not None:
             toss = noise.Coins(given["coins"].view(jnp.uint32), self.threshold)
@@ -83,11 +94,16 @@ def on_cache(query: Array, keys: Array, values: Array, positions: Array) -> Arra
 
 
 def _accepts(site: Site[Attention]) -> bool:
-    return len(site.inputs) == 3 and has_native_dtype(site)
+    return has_native_dtype(dataclasses.replace(site, inputs=site.inputs[:3]))
 
 
 def _run(site: Site[Attention]) -> Array:
-    query, key, value, real = site.layer.by_head(site.scope, *site.inputs)
+    query, key, value, real = site.layer.by_head(site.scope, *site.inputs[:3])
+    bias, mask, segments = site.layer.pairs(query, key, *site.inputs[3:])
+    if mask is not None:
+        bias = jnp.where(mask[:, None], np.float32(0) if bias is None else bias, -jnp.inf)
+    if segments is not None:
+        segments = jnp.broadcast_to(segments, key.shape[:2]).astype(jnp.int32)
     operation, keys = _Attend(site.layer.causal, query.shape[-1] ** -0.5), None
     if site.scope.training and site.layer.dropout:
         kept_share = 1.0 - site.layer.dropout
@@ -96,10 +112,9 @@ def _run(site: Site[Attention]) -> Array:
         keys = toss.keys.view(jnp.int32)
     real = None if real is None else jnp.broadcast_to(real, key.shape[:2]).astype(key.dtype)
     query = jax.lax.collapse(query, 2, 4)
-    y = operation(query=query, key=key, value=value, real=real, coins=keys)["y"]
-    return jax.lax.collapse(y, 2).astype(query.dtype)
+    masks = {"real": real, "bias": bias, "segments": segments}
+    y = operation(False, query=query, key=key, value=value, coins=keys, **masks)["y"]
+    return jax.lax.collapse(y, 2)
 
 
-KERNEL = Kernel(
-    "native_attention", Chain(Attention), _run, _accepts, by_device=True, present=library.available
-)
+KERNEL = native_kernel("native_attention", Chain(Attention), _run, _accepts)

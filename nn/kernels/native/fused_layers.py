@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
-from axonal.nn.kernels.native import library
+from axonal.nn.kernels.kernel import Site, scale_and_bias
 from axonal.nn.kernels.native.linear import POINT, Linear, SlidingWindows
-from axonal.nn.kernels.native.operation import has_native_dtype
+from axonal.nn.kernels.native.operation import has_native_dtype, native_kernel
 from axonal.nn.kernels.native.stored_product import beats_fusing
 from axonal.nn.kernels.patterns import Kinds, OptionalChain
 from axonal.nn.kernels.xla import dense
@@ -156,13 +155,10 @@ def _run(first: _First, *others: Site[Any]) -> Array:
         count = jnp.asarray(math.prod(shape[:-1]), jnp.float32)
         mean = results["mean"] if bias is None else results["mean"] + bias
         norm.layer.track(norm.scope, count, *jax.lax.stop_gradient((mean, results["variance"])))
-    return results["y"].astype((first, *others)[-1].scope.dtype)
+    return results["y"]
 
 
-def _kernel(name: str, first: Kinds) -> Kernel:
-    pattern = OptionalChain(first, *_FOLLOWERS)
-    return Kernel(name, pattern, _run, _accepts, by_device=True, present=library.available)
-
-
-DENSE = _kernel("native_dense", Dense)
-CONVOLUTION = _kernel("native_convolution", (Conv, DepthwiseConv))
+DENSE = native_kernel("native_dense", OptionalChain(Dense, *_FOLLOWERS), _run, _accepts)
+CONVOLUTION = native_kernel(
+    "native_convolution", OptionalChain((Conv, DepthwiseConv), *_FOLLOWERS), _run, _accepts
+)

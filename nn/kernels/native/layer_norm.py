@@ -6,9 +6,9 @@ from collections.abc import Collection
 import jax
 from jax import Array
 
-from axonal.nn.kernels.kernel import Kernel, Site, scale_and_bias
+from axonal.nn.kernels.kernel import Site, scale_and_bias
 from axonal.nn.kernels.native import library
-from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype
+from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype, native_kernel
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.layers.normalization import LayerNorm, RMSNorm, normalize
 
@@ -50,14 +50,7 @@ def _accepts(site: Site[LayerNorm | RMSNorm]) -> bool:
 def _run(site: Site[LayerNorm | RMSNorm]) -> Array:
     (x,), operation = site.inputs, _RowNorm(float(site.layer.epsilon), site.layer.centres)
     scale, shift = scale_and_bias(site, x.shape[-1])
-    return operation(x=x, scale=scale, shift=shift)["y"].astype(x.dtype)
+    return operation(x=x, scale=scale, shift=shift)["y"]
 
 
-KERNEL = Kernel(
-    "native_layer_norm",
-    Chain((LayerNorm, RMSNorm)),
-    _run,
-    _accepts,
-    by_device=True,
-    present=library.available,
-)
+KERNEL = native_kernel("native_layer_norm", Chain((LayerNorm, RMSNorm)), _run, _accepts)

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from axonal.nn.kernels.kernel import Site
+from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.native import library
+from axonal.nn.kernels.patterns import Pattern
 from axonal.nn.layer import Layer
 
 Named = dict[str, Array]
@@ -60,6 +62,18 @@ def has_native_dtype(*sites: Site[Layer]) -> bool:
     inputs = [x for site in sites for x in site.inputs]
     dtypes = [*(x.dtype for x in inputs), *(site.scope.dtype for site in sites)]
     return all(dtype in _DTYPES for dtype in dtypes) and all(x.size for x in inputs)
+
+
+def native_kernel(
+    name: str,
+    pattern: Pattern,
+    run: Callable[..., Array],
+    accepts: Callable[..., bool] = has_native_dtype,
+) -> Kernel:
+    """A kernel that gives the result of an `Operation` as it is."""
+    return Kernel(
+        name, pattern, run, accepts, by_device=True, widens=True, present=library.available
+    )
 
 
 def _derived_from(plain: Callable[..., Named], fast: Callable[..., tuple[Named, Named]]) -> Any:

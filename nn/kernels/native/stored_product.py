@@ -10,16 +10,16 @@ from collections.abc import Collection
 import jax.numpy as jnp
 from jax import Array
 
-from axonal.nn.kernels.kernel import Kernel, Site
+from axonal.nn.kernels.kernel import Site
 from axonal.nn.kernels.native import library
-from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype
+from axonal.nn.kernels.native.operation import Named, Operation, has_native_dtype, native_kernel
 from axonal.nn.kernels.patterns import Chain
 from axonal.nn.kernels.xla.dense import transposed_product
 from axonal.nn.layers.linear import Dense, TiedProjection
 from axonal.nn.scope import as_stored
 from axonal.nn.storage import StoredMatrix
 
-_SMALL_WEIGHTS, _FEW_ROWS, _FEW_ROWS_TO_WIDEN = 1 << 16, 32, 256
+_SMALL_WEIGHTS, _FEW_ROWS, _MANY_ROWS = 1 << 16, 32, 256
 _STORED_DTYPES = jnp.float32, jnp.bfloat16, jnp.int8
 
 _Site = Site[Dense | TiedProjection]
@@ -68,19 +68,20 @@ def _matrix(site: _Site) -> StoredMatrix:
 
 
 def _accepts(site: _Site) -> bool:
-    """A large matrix that is narrower than float32, or meets few rows. XLA is as fast on others."""
+    """A large matrix. In float32, XLA is as fast on many rows in inference, and few in training."""
     if not has_native_dtype(site):
         return False
     values = _matrix(site).values
     is_large = values.size > _SMALL_WEIGHTS and values.dtype in _STORED_DTYPES
-    is_few = not site.scope.training and _rows(site) <= _FEW_ROWS
-    return is_large and (is_few or values.dtype != jnp.float32)
+    beats_xla = _rows(site) > _MANY_ROWS if site.scope.training else _rows(site) <= _FEW_ROWS
+    return is_large and (beats_xla or values.dtype != jnp.float32)
 
 
 def beats_fusing(site: _Site) -> bool:
     """Whether reading the matrix in place saves more than fusing the next layers would."""
-    # In training, a widened copy would be kept for the gradient.
-    return _accepts(site) and (site.scope.training or _rows(site) <= _FEW_ROWS_TO_WIDEN)
+    if site.scope.training:  # A widened copy would be kept for the gradient.
+        return _accepts(site) and _matrix(site).values.dtype != jnp.float32
+    return _accepts(site) and _rows(site) <= _MANY_ROWS
 
 
 def _rows(site: _Site) -> int:
@@ -94,14 +95,7 @@ def _run(site: _Site) -> Array:
     scales = {}
     if scale is not None:  # A narrow table scales its features, which here are the inputs.
         scales["x_scale" if is_tied and scale.ndim == 1 else "scale"] = scale.ravel()
-    return _Product(is_tied)(False, x=x, kernel=values, bias=bias, **scales)["y"].astype(x.dtype)
+    return _Product(is_tied)(False, x=x, kernel=values, bias=bias, **scales)["y"]
 
 
-KERNEL = Kernel(
-    "native_stored_product",
-    Chain((Dense, TiedProjection)),
-    _run,
-    _accepts,
-    by_device=True,
-    present=library.available,
-)
+KERNEL = native_kernel("native_stored_product", Chain((Dense, TiedProjection)), _run, _accepts)

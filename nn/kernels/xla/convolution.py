@@ -63,12 +63,14 @@ def _run(site: Site[Conv | DepthwiseConv]) -> Array:
     layer, scope, (x,) = site.layer, site.scope, site.inputs
     kernel, bias = layer.variables(scope, x)
     geometry = layer.geometry(x.shape)
-    y = _method(x, kernel, geometry)(zero_masked(scope, x), kernel, geometry)
+    y = _method(x, kernel, geometry)(zero_masked(scope, x), kernel.astype(x.dtype), geometry)
     lines = as_lines(y)
     return y if bias is None else (lines + along(lines, bias)).reshape(y.shape)
 
 
-TRAINING = Kernel("convolution", Chain(Conv), _run, _accepts, ("training",), by_device=True)
+TRAINING = Kernel(
+    "convolution", Chain(Conv), _run, _accepts, ("training",), by_device=True, widens=True
+)
 INFERENCE = Kernel(
     "im2col",
     Chain((Conv, DepthwiseConv)),
@@ -76,4 +78,5 @@ INFERENCE = Kernel(
     _accepts_in_inference,
     ("inference",),
     by_device=True,
+    widens=True,
 )

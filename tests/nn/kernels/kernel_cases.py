@@ -61,12 +61,14 @@ def outputs_and_gradients(model, plan, mode, weights, inputs, frozen=()):
 
 def gappy_inputs(model, rows, rng, lengths=None):
     """Inputs whose masks have gaps anywhere, and a first row with nothing real."""
+    ranges = {"segments": (0, 3)} if "segments" in model.graph.inputs else {}
     inputs = boundary_of(model).by_name(
-        model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths or {})
+        model.sample_inputs(rows, int(rng.integers(1000)), sizes=lengths or {}, ranges=ranges)
     )
     for name in inputs:
         if name.endswith("_mask"):
-            inputs[name] = (rng.random(inputs[name].shape) < 0.7) & (np.arange(rows) > 0)[:, None]
+            inputs[name] = rng.random(inputs[name].shape) < 0.7
+            inputs[name][0] = False
     return inputs
 
 

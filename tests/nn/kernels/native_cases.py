@@ -74,7 +74,18 @@ def attention(rng):
     keys = sequence(rng, "keys", pick(rng, 1, 7, 33, 70, 401), groups * size, "keys")
     query = keys >> nn.Dense(4 * size) if causal else nn.Input("x", (None, width(rng), 4 * size))
     value = keys >> nn.Dense(groups * pick(rng, size, 3))
-    return nn.Attention(4, causal, pick(rng, 0.0, 0.3))(query, keys, value), 3
+    layer = nn.Attention(4, causal, pick(rng, 0.0, 0.3))
+    return layer(query, keys, value, **pairs(rng, query.shape[1], keys.shape[1])), 3
+
+
+def pairs(rng, queries, keys):
+    """Any of attention's `bias`, `mask` and `segments`, some of them shared along axes."""
+    shape = pick(rng, 1, 4), pick(rng, 1, queries, queries), keys
+    nodes = {"bias": nn.Input("bias", (None, *shape))}
+    nodes["mask"] = nn.Input("pair_mask", (None, pick(rng, 1, queries, queries), keys), bool)
+    if queries == keys:
+        nodes["segments"] = nn.Input("segments", (None, keys), "int32")
+    return {name: node for name, node in nodes.items() if coin(rng)}
 
 
 def recurrence(rng):

@@ -135,6 +135,35 @@ def test_a_tie_in_a_pool_goes_where_the_reference_sends_it(stride, padding, inst
         assert_close(jax.device_get(ours()), expected)
 
 
+def test_attention_sums_the_gradient_of_a_bias_that_rows_share(instruction_sets):
+    class LearnedBias(nn.Layer):
+        def forward(self, scope):
+            bias = scope.param("bias", (1, 2, 37, 37), "normal")
+            return np.where(np.eye(37, k=-3), -np.inf, 0).astype(bias.dtype) + bias
+
+    x = nn.Input("x", (None, 37, 6))
+    model = nn.Model(nn.Attention(2, causal=True)(x, x, x, bias=LearnedBias()()))
+    arguments = "training", model.init(), {"x": model.sample_inputs(3)}
+    ours = jax.jit(lambda: outputs_and_gradients(model, FAST, *arguments))
+    assert "native_attention" in [m.kernel for m in marks.kernels_in(ours.trace().jaxpr.jaxpr)]
+    expected = jax.jit(lambda: outputs_and_gradients(model, nn.Plan(), *arguments))()
+    for _ in instruction_sets:
+        assert_close(*jax.device_get((ours(), expected)))
+
+
+def test_bfloat16_is_rounded_for_its_readers_and_not_between_kernels():
+    hidden = nn.Input("x", (None, 4)) >> nn.Dense(4, False, name="first")
+    outputs = {"hidden": hidden, "last": hidden >> nn.Dense(3, False, name="second")}
+    model = nn.Model(outputs, "mixed_bfloat16")
+    # The input rounds to 1, and the hidden values are 1 + 2^-10 and 1, whose difference is kept.
+    first, second = np.zeros((4, 4), "float32"), np.zeros((4, 3), "float32")
+    first[0, :2], first[1, 0], second[:2, 0] = 1, 2**-10, (1, -1)
+    weights = nn.Weights({"first": {"kernel": first}, "second": {"kernel": second}})
+    found = model.predict(weights, np.full((2, 4), 1 + 2**-12, "float32"))
+    assert found["hidden"][0].tolist() == [1, 1, 0, 0]
+    assert found["last"][0].tolist() == [2**-10, 0, 0]
+
+
 @seeds(1, 8)
 def test_attention_on_a_cache_matches_numpy_and_reads_no_later_key(seed, instruction_sets):
     rng = np.random.default_rng(seed)
