@@ -16,7 +16,9 @@ from axonal.nn.execution.compiler import Inputs, entry_dtype
 from axonal.nn.execution.index_bounds import Bound, index_bounds
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray, Locate
-from axonal.nn.node import Shape
+from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.attention_pairs import kind_of
+from axonal.nn.node import Node, Shape
 from axonal.nn.precision import Precision, is_float
 from axonal.nn.scope import spread_masks
 
@@ -32,6 +34,7 @@ class Boundary:
         self._required = [name for name, node in graph.inputs.items() if node.default is None]
         needed = self._required or list(graph.inputs)
         self.only_input = needed[0] if len(needed) == 1 else None  # What a bare array is for.
+        self._biases = {name for name, node in graph.inputs.items() if _is_bias(graph, node)}
         self.check_shapes = functools.lru_cache(64)(self._check_shapes)
         self.bounds = functools.lru_cache(64)(self._bounds)
 
@@ -87,17 +90,20 @@ class Boundary:
         shapes = tuple((name, array.shape) for name, array in given.items())
         self.check_shapes(shapes)
         checked = {
-            name: host_arrays.convert(
-                self._without_padding(name, given),
-                self.dtypes[name],
-                f"input {name!r}",
-                locate(name),
-            )
+            name: self._convert(name, self._without_padding(name, given), locate(name))
             for name in given
         }
         for bound in self.bounds(tuple((name, shape[1:]) for name, shape in shapes)):
             _check_bound(bound, checked[bound.input], locate(bound.input))
         return checked
+
+    def _convert(self, name: str, array: HostArray, locate: Locate) -> HostArray:
+        """`host_arrays.convert`. Attention's bias may also hold -inf, which hides a key."""
+        dtype, what = self.dtypes[name], f"input {name!r}"
+        if name not in self._biases:
+            return host_arrays.convert(array, dtype, what, locate)
+        host_arrays.convert(np.where(array == -np.inf, 0, array), dtype, what, locate)
+        return host_arrays.narrow(array, dtype)
 
     def _without_padding(self, name: str, given: Mapping[str, HostArray]) -> HostArray:
         """An input with 0 at its masked positions if it is not finite, as when NaN pads it."""
@@ -117,9 +123,7 @@ class Boundary:
             what = f"input {name!r}"
             if not isinstance(value, jax.Array):
                 array = host_arrays.as_numbers(value, what)
-                named[name] = host_arrays.convert(
-                    array, self.dtypes[name], what, host_arrays.locate_from()
-                )
+                named[name] = self._convert(name, array, host_arrays.locate_from())
             elif is_float(value.dtype) and self._graph.inputs[name].dtype is not None:
                 raise DataError(f"{what} needs {self.dtypes[name]} values, but got {value.dtype}.")
         # Not cached: under jax.export the sizes are symbolic.
@@ -150,6 +154,12 @@ class Boundary:
 
     def _bounds(self, examples: _Shapes) -> list[Bound]:
         return index_bounds(self._graph, dict(examples))
+
+
+def _is_bias(graph: Graph, node: Node) -> bool:
+    """Whether attention alone reads a node, as its `bias=`."""
+    readers = (call.layer for call in graph.calls if node in call.inputs)
+    return kind_of(node) == "bias" and {type(layer) for layer in readers} == {Attention}
 
 
 def _in_order(name: str, frame: Any, given: list[str], wanted: list[str]) -> object:

@@ -96,11 +96,20 @@ def plain(graph: Graph, only: Iterable[Node] | None = None) -> Lowering:
 
 
 def run_group(
-    graph: Graph, precision: Precision, weights: Weights, group: Group, values: Mapping[Node, Array]
+    graph: Graph,
+    precision: Precision,
+    weights: Weights,
+    group: Group,
+    values: Mapping[Node, Array],
+    widened: Mapping[Node, DType] = {},
 ) -> list[Array]:
-    """The outputs of a group that draws nothing and keeps no state, for other values of its own."""
-    rows = len(values[group.calls[0].inputs[0]])
-    result, lowering = Result(dict(values), dict(weights.state)), Lowering((group,), Plan())
+    """The outputs of a group that draws nothing and keeps no state, for other values of its own.
+
+    Args:
+        widened: As in the `Result` that those values come from.
+    """
+    rows, lowering = len(values[group.calls[0].inputs[0]]), Lowering((group,), Plan())
+    result = Result(dict(values), dict(weights.state), widened=dict(widened))
     one = GraphPass(
         graph, precision, weights, result, None, lambda: jnp.arange(rows), (), Taps(), lowering
     )

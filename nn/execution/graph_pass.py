@@ -7,7 +7,6 @@ import functools
 from bdb import BdbQuit
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,13 +43,6 @@ class Taps:
     inputs: Callable[[Call, int, Array], Array] = lambda call, position, value: value
 
 
-class _Widened(NamedTuple):
-    """The result of a kernel that `widens`: in its layer's dtype, and as the kernel gave it."""
-
-    rounded: Array
-    float32: Array
-
-
 @dataclasses.dataclass
 class GraphPass:
     """Runs groups of calls, and collects what they give in `result`."""
@@ -69,7 +61,6 @@ class GraphPass:
 
     def __post_init__(self) -> None:
         self._pinned = self.graph.select(self.precision.pinned)
-        self._widened: dict[Node, _Widened] = {}
         # Each use of a shared layer is numbered in the graph's order, which seeds its random bits.
         counts: Counter[str] = Counter()
         self._use: dict[Call, int] = {}
@@ -108,11 +99,7 @@ class GraphPass:
         outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
         for node, value in zip(group.outputs, outputs, strict=True):
             if kernel and kernel.widens and node.call:
-                with marked(Mark(names, kernel.name)):
-                    self._widened[node] = _Widened(
-                        value.astype(sites[node.call].scope.dtype), value
-                    )
-                value = self._widened[node].rounded
+                self.result.widened[node] = sites[node.call].scope.dtype
             self.result.values[node] = self.taps.outputs(node, value)
         for call, site in sites.items():
             self._collect(call, site.scope)
@@ -151,7 +138,7 @@ class GraphPass:
         """This pass within a transformation, whose traced values must not reach our result."""
         inner, outer = copy.copy(self), self.result
         inner.result = Result({**outer.values, **values}, dict(outer.state), dict(outer.losses))
-        inner._widened = dict(self._widened)
+        inner.result.widened = outer.widened
         return inner
 
     def _sites(self, group: Group) -> dict[Call, Site[Layer]]:
@@ -164,7 +151,7 @@ class GraphPass:
         """A call's scope and its inputs, less those that earlier calls of its group give."""
         name, values = self.graph.name(call), self.result.values
         given = {i: values[node] for i, node in enumerate(call.inputs) if node.call not in earlier}
-        dtypes = [value.dtype for value in given.values()]
+        dtypes = [self.result.widened.get(call.inputs[i], x.dtype) for i, x in given.items()]
         sources = [node.call for node in call.inputs]
         dtypes += [site.scope.dtype for source, site in earlier.items() if source in sources]
         dtype = layer_dtype(call, self.precision, name in self._pinned, dtypes)
@@ -196,14 +183,12 @@ class GraphPass:
 
     def _input(self, node: Node, dtype: DType, widens: bool) -> Array:
         """A node's value for a layer that computes in this dtype."""
-        value, known = self.result.values[node], self._widened.get(node)
+        value = self.result.values[node]
         if not is_float(value.dtype):
             return value
-        taken = jnp.float32 if widens and dtype == jnp.bfloat16 else dtype
-        # A tap or a transformation may have replaced the kernel's result.
-        if taken == jnp.float32 and known and known.rounded is value:
-            return known.float32
-        return value.astype(dtype).astype(taken)
+        if widens and dtype == jnp.bfloat16:
+            return (value if node in self.result.widened else value.astype(dtype)).astype("float32")
+        return value.astype(dtype)
 
     def _collect(self, call: Call, scope: Scope) -> None:
         name, result = self.graph.name(call), self.result

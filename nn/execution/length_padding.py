@@ -1,13 +1,15 @@
 """Padding a masked axis to one of a few lengths, so that `predict` seldom compiles again."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from axonal.core.errors import ShapeError
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.attention_pairs import kind_of
 from axonal.nn.layers.padding_ids import IsNotPadding
 from axonal.nn.layers.pooling import GlobalAveragePool, GlobalMaxPool
 from axonal.nn.layers.positions import LearnedPositions, RotaryPositions
@@ -22,6 +24,7 @@ _UNAFFECTED |= {GlobalAveragePool, GlobalMaxPool, Max, Mean, Min, Sum}
 _SHORT_LENGTHS = 8, 16, 24, 32, 48, 64, 96, 128
 
 _Batch = dict[str, HostArray]
+_Outputs = HostArray | dict[str, HostArray]
 
 
 class LengthPadding:
@@ -33,8 +36,24 @@ class LengthPadding:
         self.axes = [a for a in masked if all(_allows(call, a) for call in graph.calls)]
         tables = (call.layer for call in graph.calls if isinstance(call.layer, LearnedPositions))
         self._longest = min((layer.max_length for layer in tables), default=math.inf)
+        self._refused: set[tuple[tuple[str, int], ...]] = set()
 
-    def lengths(self, batch: Mapping[str, HostArray]) -> dict[str, int]:
+    def around(self, run: Callable[[_Batch], _Outputs], batch: _Batch) -> _Outputs:
+        """The outputs of `run` for a batch, which it gets padded if the layers can take that."""
+        lengths, nodes = self._lengths(batch) if self.axes else {}, self._graph.outputs
+        if not lengths or tuple(lengths.items()) in self._refused:
+            return run(batch)
+        try:
+            outputs = run(self._pad(batch, lengths))
+        except ShapeError:  # As from a user's own table of positions, which is too short.
+            self._refused.add(tuple(lengths.items()))
+        else:
+            if isinstance(outputs, dict):
+                return {name: _cut(y, nodes[name], lengths) for name, y in outputs.items()}
+            return _cut(outputs, nodes[None], lengths)
+        return run(batch)
+
+    def _lengths(self, batch: Mapping[str, HostArray]) -> dict[str, int]:
         """The length that a batch has on each of those axes."""
         return {
             axis: size
@@ -43,7 +62,7 @@ class LengthPadding:
             if isinstance(axis, str) and axis in self.axes
         }
 
-    def pad(self, batch: _Batch, lengths: Mapping[str, int]) -> _Batch:
+    def _pad(self, batch: _Batch, lengths: Mapping[str, int]) -> _Batch:
         """A batch with its last positions repeated, and masked."""
         rows, padded = len(next(iter(batch.values()))), {}
         added = {axis: max(0, min(_rounded(n), self._longest) - n) for axis, n in lengths.items()}
@@ -60,9 +79,10 @@ class LengthPadding:
             padded[name] = x
         return padded
 
-    def cut(self, y: HostArray, output: Node, lengths: Mapping[str, int]) -> HostArray:
-        """An output less the positions that were added."""
-        return np.ascontiguousarray(y[tuple(slice(lengths.get(str(a))) for a in output.shape)])
+
+def _cut(y: HostArray, output: Node, lengths: Mapping[str, int]) -> HostArray:
+    """An output less the positions that were added."""
+    return np.ascontiguousarray(y[tuple(slice(lengths.get(str(a))) for a in output.shape)])
 
 
 def _rounded(length: int) -> int:
@@ -76,6 +96,8 @@ def _allows(call: Call, axis: str) -> bool:
     nodes, mixed = [node for node in call.inputs if axis in node.shape], call.layer.mixed_axes
     if mixed is not None and not any(aliases(node, axis).intersection(mixed) for node in nodes):
         return True
+    if isinstance(call.layer, Attention | LearnedPositions):  # The sequences' masks cover these.
+        nodes = [node for node in nodes if kind_of(node) is None]
     is_masked = (axis in node.masks and _follows_input(node.masks[axis]) for node in nodes)
     return not nodes or (type(call.layer) in _UNAFFECTED and all(is_masked))
 

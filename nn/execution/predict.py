@@ -254,14 +254,7 @@ class Prediction:
     def _run(
         self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Location
     ) -> Predictions:
-        padding, nodes = self._length_padding, self._graph.outputs
-        if not padding.axes:
-            return self._run_rows(weights, batch, plan, where)
-        lengths = padding.lengths(batch)
-        outputs = self._run_rows(weights, padding.pad(batch, lengths), plan, where)
-        if isinstance(outputs, dict):
-            return {name: padding.cut(y, nodes[name], lengths) for name, y in outputs.items()}
-        return padding.cut(outputs, nodes[None], lengths)
+        return self._length_padding.around(lambda b: self._run_rows(weights, b, plan, where), batch)
 
     def _run_rows(
         self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Location

@@ -9,7 +9,7 @@ from jax import Array
 
 from axonal.nn.graph.graph import Graph
 from axonal.nn.node import Call, Node
-from axonal.nn.precision import Precision, is_float
+from axonal.nn.precision import DType, Precision, is_float
 from axonal.nn.scope import Facts, Fault, spread_masks
 from axonal.nn.weights import Tree
 
@@ -28,6 +28,7 @@ class Result:
         failed: Whether a condition that a layer required has failed; `None` if there is none.
         faults: Those conditions, one by one.
         facts: What each call declared at these shapes.
+        widened: The nodes that a kernel has left in float32, with the dtypes of their layers.
     """
 
     values: dict[Node, Array]
@@ -36,6 +37,7 @@ class Result:
     failed: Array | None = None
     faults: list[Fault] = dataclasses.field(default_factory=list)
     facts: dict[Call, Facts] = dataclasses.field(default_factory=dict)
+    widened: dict[Node, DType] = dataclasses.field(default_factory=dict)
 
     def mask(self, node: Node) -> Array | None:
         """A node's mask, broadcastable to its value, or `None`."""

@@ -47,7 +47,7 @@ class Kernel:
             divide the kernel. It may get rows of zeros. Layers that mix rows, draw or update
             state then go without it.
         widens: Whether it takes and gives float32 in place of bfloat16. Its result is rounded
-            only for what reads bfloat16, which saves a pass over memory between two such kernels.
+            only for a layer that reads bfloat16, and so not for the next such kernel or the loss.
         tried: Whether it is compared with the plain definition on first use.
         repeats: Whether it gives the same bits every time.
         present: Whether this installation has it.

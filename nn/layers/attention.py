@@ -179,7 +179,10 @@ class Attention(OnSequences, TakesPairs):
             logits = logits + bias
             allowed = _both(allowed, bias != -jnp.inf)
         if allowed is not None:
-            logits = jnp.where(allowed, logits, jnp.finfo(scope.full).min / 4)
+            hidden = jnp.asarray(jnp.finfo(scope.full).min / 4, scope.full)
+            if bias is not None:  # It may take every allowed key below any finite value.
+                hidden = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, hidden)
+            logits = jnp.where(allowed, logits, hidden)
         weights = jax.nn.softmax(logits).astype(scope.dtype)
         if pairs.given and allowed is not None:  # Any query may be left without a key.
             weights = jnp.where(allowed, weights, 0)

@@ -73,7 +73,10 @@ def check_sizes(pairs: Pairs[Array], batch: int, heads: int, queries: int, keys:
             sizes = zip(value.shape, expected[kind], strict=True)
             fits = value.shape[-1] == keys and all(size in (1, full) for size, full in sizes)
         if not fits:
-            raise ShapeError(f"{kind}= must be {_FORMS[kind][1]}, to fit the query and the key.")
+            raise ShapeError(
+                f"{kind}= must be {_FORMS[kind][1]}, to fit the query and the key.\n"
+                "If their length varies, so must its own: compute it from them in an nn.Lambda."
+            )
 
 
 class TakesPairs(Layer):

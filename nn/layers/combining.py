@@ -131,8 +131,10 @@ class ConstantLayer(Pointwise):
 
     def check(self) -> None:
         value = self.value
-        if not (value.dtype.kind in "biu" or is_float(value.dtype)) or np.isnan(value).any():
-            raise ConfigError(f"a constant holds numbers, none NaN; got {value.dtype} values.")
+        if not (value.dtype.kind in "biu" or is_float(value.dtype)):
+            raise ConfigError(f"a constant holds numbers, but got {value.dtype} values.")
+        if np.isnan(value).any():
+            raise ConfigError("a constant holds a NaN. Replace it with a number.")
         if value.dtype.kind in "iu" and value.itemsize == 8 and (value != value.astype("i4")).any():
             raise ConfigError("a constant's integers must fit in 32 bits. Pass them as floats.")
 

@@ -59,7 +59,7 @@ class LearnedPositions(Positions):
         elif length > self.max_length:
             raise ShapeError(
                 f"the sequence has {length} positions, but max_length is {self.max_length}. "
-                "Shorten the sequences, or raise max_length."
+                "Shorten the sequences or, in a new model, raise max_length."
             )
         return self.at(scope, x, positions)
 

@@ -94,10 +94,12 @@ def score(
     (node,) = call.inputs
     group = _last_layer(call, lowering)
     masks = {mask: result.values[mask] for mask in node.masks.values()}
+    widened = result.widened
 
     def block(params: _Params, x: Array, mask: Array | None, *targets: Any) -> Scored:
         layer_weights = nn.Weights({name: params}, weights.state)
-        (logits,) = compiler.run_group(graph, precision, layer_weights, group, {**masks, node: x})
+        given = {**masks, node: x}
+        (logits,) = compiler.run_group(graph, precision, layer_weights, group, given, widened)
         logits = logits.astype(precision.full)
         values = HeadValues(logits, logits, mask)
         part = Supervision(*targets)

@@ -65,7 +65,8 @@ class _Attend(Operation):
             allowed &= segments[:, None, :, None] == segments[:, None, None]
         if (bias := given.get("bias")) is not None:
             scores, allowed = scores + bias, allowed & (bias != -jnp.inf)
-        weights = jax.nn.softmax(jnp.where(allowed, scores, jnp.finfo(scores.dtype).min / 4))
+        hidden = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, 0)
+        weights = jax.nn.softmax(jnp.where(allowed, scores, hidden))
         if self.threshold is not None:
             toss = noise.Coins(given["coins"].view(jnp.uint32), self.threshold)
             weights = jnp.where(toss(noise.places(weights.shape[1:])), weights / self.kept_share, 0)

@@ -68,9 +68,7 @@ def _run(site: Site[Conv | DepthwiseConv]) -> Array:
     return y if bias is None else (lines + along(lines, bias)).reshape(y.shape)
 
 
-TRAINING = Kernel(
-    "convolution", Chain(Conv), _run, _accepts, ("training",), by_device=True, widens=True
-)
+TRAINING = Kernel("convolution", Chain(Conv), _run, _accepts, ("training",), by_device=True)
 INFERENCE = Kernel(
     "im2col",
     Chain((Conv, DepthwiseConv)),

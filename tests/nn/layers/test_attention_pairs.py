@@ -1,11 +1,13 @@
 """Attention with a bias, a pairwise mask and packed sequences; a token before a masked axis."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from axonal import nn
+from axonal import nn, train
 from axonal.core.errors import ShapeError
+from axonal.nn.kernels import KERNELS, xla
 
 RNG = np.random.default_rng(0)
 X = nn.Input("x", (None, "time", 8))
@@ -42,8 +44,54 @@ def test_a_bias_of_minus_infinity_hides_a_key():
     np.testing.assert_allclose(found[0, :2], [[0, 0], values[0, 0]], atol=1e-6)
 
 
+@pytest.mark.parametrize("plan", [nn.Plan(), None])
+def test_an_additive_mask_of_the_lowest_number_or_minus_infinity_may_be_an_input(plan):
+    bias = nn.Input("bias", (None, 1, 1, "time"))
+    model, x = nn.Model(nn.Attention(1, causal=True)(X, X, X, bias=bias)), RNG.random((2, 3, 8))
+    # Two positions of padding on the left. Where all of a query's keys are lowest, they are equal.
+    added = np.array([[np.finfo("float32").min] * 2 + [0], [-np.inf] * 2 + [0]])
+    found = model.predict(model.init(), {"x": x, "bias": added[:, None, None]}, plan=plan)
+    expected = [[x[0, 0], x[0, :2].mean(0), x[0, 2]], [0 * x[1, 0], 0 * x[1, 0], x[1, 2]]]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_rows_share_a_learned_bias_of_any_length_that_its_table_has():
+    def corner(table, x):
+        return table[..., : x.shape[1], : x.shape[1]]
+
+    x = nn.Input("x", (None, "time", 8), mask=nn.Input("real", (None, "time"), bool))
+    table = nn.Parameter((1, 2, 20, 20), "normal", name="table")
+    bias = nn.Lambda(corner, mixes_rows=False, mixed_axes=())(table, x)
+    model = nn.Model(nn.Attention(2)(x, x, x, bias=bias))
+    weights, values = model.init(), RNG.standard_normal((3, 18, 8))
+    inputs = {"x": values, "real": np.tile(np.arange(18) < 5, (3, 1))}
+    heads, (learned,) = values[:, :5].reshape(3, 5, 2, 4), weights.params["table"].values()
+    odds = np.exp(np.einsum("bqhd,bkhd->bhqk", heads, heads) / 2 + np.asarray(learned)[..., :5, :5])
+    expected = np.einsum("bhqk,bkhd->bqhd", odds / odds.sum(-1, keepdims=True), heads)
+    # 18 positions would be padded to 24.
+    found = model.predict(weights, inputs)
+    np.testing.assert_allclose(found[:, :5], expected.reshape(3, 5, 8), atol=1e-5)
+    trainer = train.Trainer(model, "mse", plan=nn.Plan(fast="*", tile=2))
+    state, _ = trainer.step(trainer.init(weights=weights), (inputs, values))
+    (moved,) = state.weights.params["table"].values()
+    assert (jnp.sum(moved != learned), jnp.sum((moved != learned)[..., :5, :5])) == (50, 50)
+
+
+def test_predict_pads_the_further_inputs_with_the_masked_sequence(compilations):
+    x = nn.Input("x", (None, "time", 8), mask=nn.Input("real", (None, "time"), bool, default=True))
+    model = nn.Model(nn.Attention(4)(x, x, x, bias=BIAS, mask=PAIRS, segments=SEGMENTS))
+    weights, ranges = model.init(), {"segments": (0, 2)}
+    batches = [model.sample_inputs(2, sizes={"time": n}, ranges=ranges) for n in (3, 5, 8)]
+    with compilations() as names:
+        found = [model.predict(weights, batch) for batch in batches]
+    assert len(names) == 1
+    np.testing.assert_allclose(found[1], jax.jit(model.apply)(weights, batches[1]), atol=1e-5)
+
+
 @pytest.mark.parametrize("lengths", [(3, 4, 1), pytest.param((300, 290), marks=pytest.mark.slow)])
-def test_packed_sequences_give_what_each_gives_alone(lengths):
+def test_packed_sequences_give_what_each_gives_alone(lengths, monkeypatch):
+    if sum(lengths) > 512:  # For the blockwise kernel.
+        monkeypatch.setitem(KERNELS, "cpu", xla.KERNELS)
     positions = nn.LearnedPositions(max(lengths))
     block = nn.TransformerBlock(2, 4, causal=True, rotary=True)
     alone = nn.Model(X >> positions >> block)

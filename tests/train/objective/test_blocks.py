@@ -75,6 +75,17 @@ def test_the_last_layer_may_be_in_int8(tied, width):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-5), *steps)
 
 
+def test_in_bfloat16_blocks_and_whole_logits_score_alike():
+    x = nn.Input("x", (None, 6, 6000)) >> nn.LayerNorm() >> nn.Dense(CLASSES, name="head")
+    model = nn.Model(x, "bfloat16")
+    weights, trainer = model.init(), train.Trainer(model, "cross_entropy")
+    weights.params["head"]["bias"] -= 60  # As in GPT-2. bfloat16 has steps of 0.25 there.
+    rows = data.from_arrays(*trainer.sample_batch(4))
+    whole, in_blocks = (trainer.evaluate(weights, rows.batch(size))["loss"] for size in (1, 4))
+    assert in_blocks == pytest.approx(whole, abs=1e-5)
+    assert len(np.unique(model.predict(weights, rows))) > 0.9 * 4 * 6 * CLASSES
+
+
 def test_a_score_that_may_join_positions_gets_all_the_logits():
     class Own(train.CrossEntropy):
         pass

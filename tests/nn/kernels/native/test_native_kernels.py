@@ -151,16 +151,18 @@ def test_attention_sums_the_gradient_of_a_bias_that_rows_share(instruction_sets)
         assert_close(*jax.device_get((ours(), expected)))
 
 
-def test_bfloat16_is_rounded_for_its_readers_and_not_between_kernels():
+def test_bfloat16_is_rounded_for_plain_layers_and_not_for_kernels_or_outputs():
     hidden = nn.Input("x", (None, 4)) >> nn.Dense(4, False, name="first")
-    outputs = {"hidden": hidden, "last": hidden >> nn.Dense(3, False, name="second")}
+    last = hidden >> nn.Dense(3, False, name="second")
+    outputs = {"plain": hidden >> nn.ReLU(), "hidden": hidden, "last": last}
     model = nn.Model(outputs, "mixed_bfloat16")
     # The input rounds to 1, and the hidden values are 1 + 2^-10 and 1, whose difference is kept.
     first, second = np.zeros((4, 4), "float32"), np.zeros((4, 3), "float32")
     first[0, :2], first[1, 0], second[:2, 0] = 1, 2**-10, (1, -1)
     weights = nn.Weights({"first": {"kernel": first}, "second": {"kernel": second}})
     found = model.predict(weights, np.full((2, 4), 1 + 2**-12, "float32"))
-    assert found["hidden"][0].tolist() == [1, 1, 0, 0]
+    assert found["plain"][0].tolist() == [1, 1, 0, 0]
+    assert found["hidden"][0].tolist() == [1 + 2**-10, 1, 0, 0]
     assert found["last"][0].tolist() == [2**-10, 0, 0]
 
 
