@@ -24,7 +24,7 @@ _UNAFFECTED |= {GlobalAveragePool, GlobalMaxPool, Max, Mean, Min, Sum}
 _SHORT_LENGTHS = 8, 16, 24, 32, 48, 64, 96, 128
 
 _Batch = dict[str, HostArray]
-_Outputs = HostArray | dict[str, HostArray]
+Predictions = HostArray | dict[str, HostArray]
 
 
 class LengthPadding:
@@ -38,19 +38,14 @@ class LengthPadding:
         self._longest = min((layer.max_length for layer in tables), default=math.inf)
         self._refused: set[tuple[tuple[str, int], ...]] = set()
 
-    def around(self, run: Callable[[_Batch], _Outputs], batch: _Batch) -> _Outputs:
+    def run_padded(self, run: Callable[[_Batch], Predictions], batch: _Batch) -> Predictions:
         """The outputs of `run` for a batch, which it gets padded if the layers can take that."""
-        lengths, nodes = self._lengths(batch) if self.axes else {}, self._graph.outputs
-        if not lengths or tuple(lengths.items()) in self._refused:
-            return run(batch)
-        try:
-            outputs = run(self._pad(batch, lengths))
-        except ShapeError:  # As from a user's own table of positions, which is too short.
-            self._refused.add(tuple(lengths.items()))
-        else:
-            if isinstance(outputs, dict):
-                return {name: _cut(y, nodes[name], lengths) for name, y in outputs.items()}
-            return _cut(outputs, nodes[None], lengths)
+        lengths = self._lengths(batch) if self.axes else {}
+        if lengths and (key := tuple(lengths.items())) not in self._refused:
+            try:
+                return self._cut(run(self._pad(batch, lengths)), lengths)
+            except ShapeError:  # As from a user's own table of positions, which is too short.
+                self._refused.add(key)
         return run(batch)
 
     def _lengths(self, batch: Mapping[str, HostArray]) -> dict[str, int]:
@@ -79,10 +74,16 @@ class LengthPadding:
             padded[name] = x
         return padded
 
+    def _cut(self, outputs: Predictions, lengths: Mapping[str, int]) -> Predictions:
+        """The outputs less the positions that were added."""
 
-def _cut(y: HostArray, output: Node, lengths: Mapping[str, int]) -> HostArray:
-    """An output less the positions that were added."""
-    return np.ascontiguousarray(y[tuple(slice(lengths.get(str(a))) for a in output.shape)])
+        def cut(y: HostArray, name: str | None) -> HostArray:
+            axes = self._graph.outputs[name].shape
+            return np.ascontiguousarray(y[tuple(slice(lengths.get(str(a))) for a in axes)])
+
+        if isinstance(outputs, dict):
+            return {name: cut(y, name) for name, y in outputs.items()}
+        return cut(outputs, None)
 
 
 def _rounded(length: int) -> int:

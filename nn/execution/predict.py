@@ -27,7 +27,7 @@ from axonal.nn.execution import compiler, fit_scalers, sharing, unrounded
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.default_plan import default_plan
 from axonal.nn.execution.inference import infer
-from axonal.nn.execution.length_padding import LengthPadding
+from axonal.nn.execution.length_padding import LengthPadding, Predictions
 from axonal.nn.execution.lowering import check_plan, lower
 from axonal.nn.execution.result import Outputs
 from axonal.nn.execution.xla import Compiled
@@ -44,7 +44,6 @@ MODES = ("compiled", "eager")
 _MOST_CALLS = 8
 _ALIGNMENT, _COPIED_AT_ONCE = 64, 100 << 10  # XLA's, in bytes.
 
-Predictions = HostArray | dict[str, HostArray]
 _Batch = dict[str, HostArray]
 _Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 _Program = Compiled[Weights, compiler.Inputs, tuple[Outputs, Array | None]]
@@ -107,7 +106,7 @@ class Prediction:
         self._graph, self._precision, self._boundary = graph, precision, boundary
         self._specs = _weights.abstract(graph, precision)
         self._checked = _Checked(lambda: None, (), frozenset())
-        self._length_padding = LengthPadding(graph)
+        self._padding = LengthPadding(graph)
         self._program = functools.cache(self._find_program)
         self._default_plan = functools.lru_cache(256)(self._choose_plan)
 
@@ -134,11 +133,12 @@ class Prediction:
             placed, where = self._place(weights, checked, device)
             inputs = self._as_trained(inputs, weights.encoding)
             weights = placed.with_encoding(None)  # So that no program compiles again for it.
+            run = functools.partial(self._run, weights, plan, where)
             with memory.explaining(
                 where.platform, lambda: f"Pass a smaller batch_size= than {size}."
             ):
                 parts = [
-                    self._plain(weights, batch) if eager else self._run(weights, batch, plan, where)
+                    self._plain(weights, batch) if eager else self._padding.run_padded(run, batch)
                     for batch in self._split(inputs, size, checked.unrounded)
                 ]
         if len(parts) == 1:
@@ -252,12 +252,7 @@ class Prediction:
             yield from [batch] if self._graph.mixes_rows_in_inference else _cut(batch, size)
 
     def _run(
-        self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Location
-    ) -> Predictions:
-        return self._length_padding.around(lambda b: self._run_rows(weights, b, plan, where), batch)
-
-    def _run_rows(
-        self, weights: Weights, batch: _Batch, plan: Plan | None, where: _Location
+        self, weights: Weights, plan: Plan | None, where: _Location, batch: _Batch
     ) -> Predictions:
         rows = _rows(batch)
         # Padding to a power of two bounds the number of sizes that compile.

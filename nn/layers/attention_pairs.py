@@ -75,7 +75,7 @@ def check_sizes(pairs: Pairs[Array], batch: int, heads: int, queries: int, keys:
         if not fits:
             raise ShapeError(
                 f"{kind}= must be {_FORMS[kind][1]}, to fit the query and the key.\n"
-                "If their length varies, so must its own: compute it from them in an nn.Lambda."
+                "For sequences of varying length, compute it from the sequence in an nn.Lambda."
             )
 
 

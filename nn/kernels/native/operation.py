@@ -65,12 +65,9 @@ def has_native_dtype(*sites: Site[Layer]) -> bool:
 
 
 def native_kernel(
-    name: str,
-    pattern: Pattern,
-    run: Callable[..., Array],
-    accepts: Callable[..., bool] = has_native_dtype,
+    name: str, pattern: Pattern, run: Callable[..., Array], accepts: Callable[..., bool]
 ) -> Kernel:
-    """A kernel that gives the result of an `Operation` as it is."""
+    """A kernel whose `run` gives an `Operation`'s float32 result without rounding it."""
     return Kernel(
         name, pattern, run, accepts, by_device=True, widens=True, present=library.available
     )

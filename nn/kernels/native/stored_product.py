@@ -68,7 +68,7 @@ def _matrix(site: _Site) -> StoredMatrix:
 
 
 def _accepts(site: _Site) -> bool:
-    """A large matrix. In float32, XLA is as fast on many rows in inference, and few in training."""
+    """A large matrix. One in float32 needs many rows in training, and few in inference."""
     if not has_native_dtype(site):
         return False
     values = _matrix(site).values
