@@ -5,24 +5,26 @@ answers with their ensemble.
 """
 
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-import optax
 from numpy.typing import NDArray
 
 from axonal import data, nn, train
-from axonal.codecs.date import DateCodec
-from axonal.codecs.encoding import schema_of
+from axonal.codecs.category import CategoryCodec
+from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.number import NumberCodec
 from axonal.core import frames
-from axonal.core.errors import ConfigError, DataError, listing, warn
+from axonal.core.errors import ConfigError, DataError, listing, lookup, warn
 from axonal.core.extras import require
 from axonal.core.hardware.devices import DeviceSpec
 from axonal.core.options import number, whole
 from axonal.predictor.features import features
 from axonal.predictor.predictor import Predictor
+from axonal.ready import table_training
+from axonal.ready.optimizer import averaged_adamw
 
 base = require("sklearn.base", "sklearn")
 checks = require("sklearn.utils.validation", "sklearn")
@@ -32,20 +34,23 @@ pc = require("pyarrow.compute", "sklearn")
 
 __all__ = ["Classifier", "Regressor"]
 
-_LEAST_FOLDS = 5
 # Every column is a feature, gaps are filled, and new categories are to be expected.
 _READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True, "skip_footer": 0}
 
 
-def _seconds(column: Any) -> Any:
-    """Dates and durations as numbers, and any other Arrow column as it is."""
-    if pa.types.is_duration(column.type):
-        column = column.cast(pa.duration("ms"), safe=False)
-    elif pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        column = column.cast(pa.timestamp("ms", getattr(column.type, "tz", None)), safe=False)
-    else:
-        return column
-    return pc.divide(column.cast(pa.int64()).cast(pa.float64()), 1000)
+class _Rows(NamedTuple):
+    """Features with named columns, their targets `(rows,)` or `(rows, targets)`, and weights."""
+
+    table: Any
+    y: NDArray[Any]
+    weights: NDArray[Any] | None
+
+    def weighted(self, by_class: NDArray[Any]) -> "_Rows":
+        """The rows with a further factor for each class."""
+        weights = by_class[self.y] * (1 if self.weights is None else self.weights)
+        if not weights.any():
+            raise ValueError("class_weight is 0 for every row, so none counts.")
+        return self._replace(weights=weights)
 
 
 @contextlib.contextmanager
@@ -63,33 +68,23 @@ def _advice_for_frames() -> Iterator[None]:
         raise DataError(f"{cause}\n{fix}") from None
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     """What the two estimators share."""
 
-    _dates: Mapping[str, DateCodec]
-    _quantities: Sequence[str]  # The columns that are no ids, however evenly they rise.
-
-    def __init__(
-        self,
-        hidden: Sequence[int] | Callable[[nn.Node], nn.Node] = (256,),
-        *,
-        dropout: float = 0.0,
-        learning_rate: float = 3e-3,
-        weight_decay: float = 0.1,
-        batch_size: int | None = None,
-        epochs: int = 300,
-        patience: int = 30,
-        members: int = 5,
-        precision: str | nn.Precision = "float32",
-        device: DeviceSpec = None,
-        random_state: int | np.random.RandomState | None = 0,
-        verbose: bool = False,
-    ) -> None:
-        self.hidden, self.dropout = hidden, dropout
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
-        self.members, self.precision, self.device = members, precision, device
-        self.random_state, self.verbose = random_state, verbose
+    hidden: Sequence[int] | Callable[[nn.Node], nn.Node] = (256, 128)
+    _: dataclasses.KW_ONLY
+    dropout: float = 0.1
+    learning_rate: float = 1e-2
+    weight_decay: float = 0.1
+    batch_size: int | None = None
+    epochs: int | None = None
+    patience: int | None = None
+    members: int = 5
+    precision: str | nn.Precision = "float32"
+    device: DeviceSpec = None
+    random_state: int | np.random.RandomState | None = 0
+    verbose: bool = False
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -105,82 +100,116 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
                 error.add_note("An array holds numbers alone. For text, pass a dataframe.")
                 raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
+        if frames.is_pandas(X):
+            names = list(map(str, X.columns))
+            arrays = [X.iloc[:, i] for i, dtype in enumerate(X.dtypes) if dtype.kind == "f"]
+            is_infinite = {str(array.name): bool(np.isinf(array).any()) for array in arrays}
+        else:
+            if isinstance(X, np.ndarray):
+                X = pa.table(list(X.T), [f"x{i}" for i in range(X.shape[1])])
+            names = (X := pa.table(X)).column_names
+            floats = [name for name in names if pa.types.is_floating(X[name].type)]
+            is_infinite = {name: bool(pc.any(pc.is_inf(X[name])).as_py()) for name in floats}
+        for name in filter(is_infinite.get, is_infinite):
+            raise ValueError(f"column {name!r} contains infinity. Replace it, or make it NaN.")
+        if reset:
+            self._columns = names
         if frames.is_pandas(X):  # Its index is no feature.
-            table = X.set_axis(self._names(), axis=1).reset_index(drop=True)
-        else:
-            columns = map(pa.array, X.T) if isinstance(X, np.ndarray) else pa.table(X).columns
-            table = pa.table(list(columns), self._names())
-        from axonal.data.table.load.build import with_dates
+            return X.set_axis(self._columns, axis=1).reset_index(drop=True)
+        return X.rename_columns(self._columns)
 
-        with _advice_for_frames():
-            arrays, dates = with_dates(table, None if reset else self._dates)
-        if reset:
-            self._dates = dates
-        for name, array in arrays.items():
-            if pa.types.is_floating(array.type) and pc.is_inf(array).true_count:
-                raise ValueError(f"column {name!r} contains infinity. Replace it, or make it NaN.")
-        seconds = {n: _seconds(a) for n, a in arrays.items() if pa.types.is_temporal(a.type)}
-        if reset:
-            is_plain = isinstance(X, np.ndarray) and X.dtype.kind in "iuf"
-            self._quantities = list(arrays if is_plain else seconds)
-        if frames.is_pandas(table):
-            return table.assign(**{name: array.to_pandas() for name, array in seconds.items()})
-        return pa.table({name: seconds.get(name, table[name]) for name in table.column_names})
-
-    def _names(self) -> list[str]:
-        numbered = (f"x{i}" for i in range(self.n_features_in_))
-        return list(getattr(self, "feature_names_in_", numbered))
-
-    def _train(self, table: Any, y: NDArray[Any], head: Sequence[nn.Layer], loss: str) -> None:
-        """Fit `predictor_` to class numbers `(rows,)` or to values `(rows, targets)`."""
+    def _rows(self, X: Any, y: NDArray[Any], weights: Any, *, reset: bool) -> _Rows:
+        table = self._table(X, reset=reset)
         checks.check_consistent_length(np.empty(len(table)), y)
-        if len(y) < 2:
-            raise ValueError("1 sample is too few: one must train, and another validate.")
-        stem, taken = "target", list(map(str.casefold, self._names()))
-        while any(stem in name for name in taken):
-            stem += "_"
-        targets = {stem: y} if y.ndim == 1 else {f"{stem}{i}": v for i, v in enumerate(y.T)}
-        if frames.is_pandas(table):
-            empty, table = list(table.columns[table.isna().all()]), table.assign(**targets)
-        else:
-            empty = [n for n in table.column_names if np.all(table[n].is_null(nan_is_null=True))]
-            table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | targets)
-        target = stem if y.ndim == 1 else list(targets)
-        with _advice_for_frames():
-            read = functools.partial(data.from_table, table, None, target, missing="fill")
-            # The folds only stop the training, so they may share one encoding.
-            types = {name: "number" for name in self._quantities if name not in empty}
-            rows = read(encoding=read(exclude=empty, types=types, **_READING).encoding, **_READING)
+        if weights is None:
+            return _Rows(table, y, None)
+        weights = np.asarray(weights, np.float64)
+        weights = np.full(len(y), weights) if weights.ndim == 0 else weights
+        if weights.shape != (len(y),) or not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(
+                f"sample_weight needs a number of 0 or more for each of {len(y)} rows."
+            )
+        if not weights.any():
+            raise ValueError("all sample weights are zero, so no row counts.")
+        return _Rows(table, y, weights)
 
-        members = whole("members", self.members)
-        seed = int(checks.check_random_state(self.random_state).randint(2**31))
-        folds = rows.folds(min(max(members, _LEAST_FOLDS), len(y)), stratify=y.ndim == 1, seed=seed)
-        model = nn.Model(self._body(features(rows)) >> nn.Block(*head), self.precision)
+    def _train(
+        self,
+        rows: _Rows,
+        held_out: _Rows | None,
+        stopping: table_training.Stopping,
+        targets: Sequence[str],
+        head: Sequence[nn.Layer],
+        loss: train.Loss | str,
+    ) -> Predictor:
+        """The ensemble, for class numbers `(rows,)` or for values `(rows, targets)`."""
+        counted = np.arange(len(rows.y)) if rows.weights is None else np.flatnonzero(rows.weights)
+        if len(counted) < 2:
+            raise ValueError("1 sample is too few: one must train, and another validate.")
+        with _advice_for_frames():
+            # The folds only stop the training, so they may share one encoding.
+            encoding = self._dataset(rows, targets, **self._first_reading(rows.table)).encoding
+            training = self._dataset(rows, targets, encoding=encoding)
+            validation = held_out and self._dataset(held_out, targets, encoding=encoding)
+        stopping = dataclasses.replace(stopping.of_rows(counted), validation=validation)
+
+        model = nn.Model(self._body(features(training)) >> nn.Block(*head), self.precision)
         number("learning_rate", self.learning_rate, 0)
         number("weight_decay", self.weight_decay, 0, includes_low=True)
-        optimizer = optax.adamw(self.learning_rate, weight_decay=self.weight_decay)
-        trainer = train.Trainer(model, loss, optimizer, device=self.device)
-        # About a hundred steps an epoch, within the sizes that suit a table.
-        size = int(np.clip(1 << (len(y) // 128).bit_length(), 32, 256))
-        study = train.search(
-            lambda: trainer,
-            {},
-            folds[:members],
-            epochs=self.epochs,
-            batch_size=size if self.batch_size is None else self.batch_size,
-            seeds=[seed],
-            patience=self.patience,
-            stop_on="validation",
-            progress=bool(self.verbose),
+        optimizer = averaged_adamw(self.learning_rate, self.weight_decay)
+        predictor, self.n_iter_ = table_training.trained(
+            train.Trainer(model, loss, optimizer, device=self.device),
+            training,
+            stopping,
+            table_training.Budget(self.batch_size, self.epochs, self.patience),
+            whole("members", self.members),
+            int(checks.check_random_state(self.random_state).randint(2**31)),
+            bool(self.verbose),
         )
-        for member in study.members:
-            if member.error:
-                raise member.error
-        self.predictor_ = ensemble = study.predictor()
+        return predictor
+
+    def _first_reading(self, table: Any) -> dict[str, Any]:
+        """The options for columns that have no value, and for an array's, which are never ids."""
+        if frames.is_pandas(table):
+            empty = list(table.columns[table.isna().all()])
+        else:
+            empty = [n for n in table.column_names if np.all(table[n].is_null(nan_is_null=True))]
+        if self._columns == [f"x{i}" for i in range(len(self._columns))] and _are_numbers(table):
+            return {
+                "types": dict.fromkeys(self._columns, "number"),
+                "fill": dict.fromkeys(empty, 0),
+            }
+        return {"exclude": empty}
+
+    def _dataset(self, rows: _Rows, targets: Sequence[str], **options: Any) -> data.Dataset:
+        """The rows that have a weight above 0."""
+        table, y, weights = rows
+        columns, weight = dict(zip(targets, y.reshape(len(y), -1).T, strict=True)), None
+        if weights is not None:
+            weight = _free_name("weight", [*self._columns, *targets])
+            columns[weight] = weights / weights[weights > 0].mean()
+        if frames.is_pandas(table):
+            table = table.assign(**columns)
+        else:
+            table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+        table = table if weights is None else table.take(np.flatnonzero(weights))
+        target = targets[0] if y.ndim == 1 else list(targets)
+        return data.from_table(
+            table, None, target, weight=weight, missing="fill", **_READING, **options
+        )
+
+    def _target_names(self, y: Any, count: int) -> list[str]:
+        """The names that `y` has, or else `target`. None of them is a feature's."""
+        given = list(y.columns) if frames.has_columns(y) else [getattr(y, "name", None)]
+        if len(set(given)) != count or not all(isinstance(name, str) and name for name in given):
+            given = ["target"] if count == 1 else [f"target{i}" for i in range(count)]
+        return [_free_name(name, self._columns) for name in given]
+
+    def _keep(self, predictor: Predictor) -> None:
+        self.predictor_ = predictor
         # scikit-learn expects float64, and a row's answer to depend on no other in any digit.
-        wide = ensemble.model.with_precision("float64")
-        self._exact = Predictor(wide, wide.cast(ensemble.weights), ensemble.outputs)
-        self.n_iter_ = max(len(m.run.history.epochs) for m in study.members if m.run)
+        wide = predictor.model.with_precision("float64")
+        self._exact = Predictor(wide, wide.cast(predictor.weights), predictor.outputs)
 
     def _body(self, node: nn.Node) -> nn.Node:
         if callable(self.hidden):
@@ -195,7 +224,8 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     def _tell_of_new_categories(self, rows: Any) -> None:
         """A few are to be expected. A column of nothing else has likely been renamed."""
         schema = schema_of(self.predictor_.encoding)
-        for name, codec in schema.categories.items() if schema else ():
+        categories = schema.categories if schema else {}
+        for name, codec in ((n, c) for n, c in categories.items() if not c.is_label):
             words = data.read_table(rows, columns=[name], types={name: "text"})[0].drop_null()
             if len(words) > 2 and (codec.find(words.unique().to_pylist()) < 0).all():
                 warn(
@@ -213,42 +243,165 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         return [np.array(table[name]) for name in names]
 
 
+def _are_numbers(table: Any) -> bool:
+    if frames.is_pandas(table):
+        return all(dtype.kind in "iuf" for dtype in table.dtypes)
+    return all(pa.types.is_integer(t) or pa.types.is_floating(t) for t in table.schema.types)
+
+
+def _free_name(name: str, taken: Iterable[str]) -> str:
+    """The name, with as many underscores as tell it from the others in any case."""
+    folded = {other.strip().casefold() for other in taken}
+    while name.strip().casefold() in folded:
+        name += "_"
+    return name
+
+
+def _stopping(
+    rows: _Rows, groups: Any, time: Any, X_val: Any, y_val: Any
+) -> table_training.Stopping:
+    """The rows that stop the training, from the options of `fit`. `X_val` joins them later."""
+    if (X_val is None) != (y_val is None):
+        raise ValueError("X_val and y_val go together.")
+    if sum(option is not None for option in (groups, time, X_val)) > 1:
+        raise ValueError("groups, time and X_val each say which rows stop the training. Pass one.")
+    if groups is not None:
+        groups = np.asarray(_column(rows.table, "groups", groups).to_pylist(), object)
+    if time is not None:
+        with _advice_for_frames():
+            times = data.read_table({"time": _column(rows.table, "time", time)}, skip_footer=0)[0]
+        if pa.types.is_string(times.type) or np.any(times.is_null(nan_is_null=True)):
+            raise ValueError("time needs a date or a number for every row.")
+        time = times.to_numpy()
+    return table_training.Stopping(rows.y.ndim == 1, groups, time)
+
+
+def _column(table: Any, option: str, value: Any) -> Any:
+    """An option that is a column's name or has a value for each row, as an Arrow array."""
+    if isinstance(value, str):
+        names = getattr(table, "column_names", None) or list(table.columns)
+        value = table[lookup(f"column for {option}", value, {name: name for name in names})]
+    if len(value) != len(table):
+        raise ValueError(f"{option} has {len(value)} values, but X has {len(table)} rows.")
+    return (
+        pa.chunked_array([value])
+        if isinstance(value, pa.Array | pa.ChunkedArray)
+        else pa.array(value)
+    )
+
+
+def _with_labels(predictor: Predictor, target: str, classes: NDArray[Any]) -> Predictor:
+    """A predictor of class numbers, made to answer with the labels."""
+    schema = schema_of(predictor.encoding)
+    assert schema
+    labels = classes.tolist()
+    codec: CategoryCodec | NumberCodec
+    if all(isinstance(label, bool) for label in labels):
+        codec = NumberCodec("bool")
+    elif all(isinstance(label, int | float) for label in labels):
+        codec = CategoryCodec([str(int(label)) for label in labels], is_label=True, numbered=True)
+    else:
+        codec = CategoryCodec(list(map(str, labels)), is_label=True)
+    schema = dataclasses.replace(schema, dtypes={**schema.dtypes, "y": "int32"})
+    encoding = Encoding(schema.with_codecs({target: codec}))
+    return dataclasses.replace(predictor, weights=predictor.weights.with_encoding(encoding))
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defined]
-    """A neural classifier for arrays, and for dataframes with text and missing values.
+    """A neural classifier for arrays, and for dataframes with text, dates and missing values.
 
     Args:
-        hidden: The widths of the hidden layers, or a function from the node of the scaled and
-            embedded features to the last hidden one.
+        hidden: The widths of the hidden layers, or a function from the node of the embedded
+            features to the last hidden one.
         dropout: The rate after each of those widths.
-        learning_rate: That of AdamW.
-        weight_decay: That of AdamW.
-        batch_size: By default from 32 to 256, by the number of rows.
-        epochs: The most that a network trains.
-        patience: A network stops after this many epochs in which it got no better.
+        learning_rate: That of schedule-free AdamW.
+        weight_decay: That of schedule-free AdamW.
+        batch_size: By default from 64 to 256, by the number of rows.
+        epochs: The most that a network trains. By default from 20 to 300, by the number of rows.
+        patience: A network stops after this many epochs in which it got no better. By default
+            from 4 to 50.
         members: The networks in the ensemble. Each leaves out another fold, of at least five.
         precision: The policy, as for `nn.Model`.
         device: As for `train.Trainer`.
         random_state: Decides the folds and the training.
         verbose: Whether to show the progress.
+        class_weight: A factor on the loss by label, or "balanced" for the same weight in all.
 
     Attributes:
-        predictor_: The ensemble, as an `axonal.Predictor`. Its classes are positions in `classes_`.
+        predictor_: The ensemble, as an `axonal.Predictor`. It takes the rows that `fit` took, and
+            answers with the labels, under the name that `y` had.
         n_iter_: The epochs of the network that trained longest.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train on features `(rows, columns)` and labels `(rows,)`."""
-        y = checks.validate_data(self, y=y)
-        multiclass.check_classification_targets(y)
-        table = self._table(X, reset=True)
-        classes, numbers = np.unique(y, return_inverse=True)
+    _: dataclasses.KW_ONLY
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train on features `(rows, columns)` and labels `(rows,)`.
+
+        One of `groups`, `time` and `X_val` may choose the rows for early stopping.
+
+        Args:
+            X: An array, or a pandas, Polars or Arrow table.
+            y: The labels.
+            sample_weight: A factor on each row's loss.
+            groups: Each row's group, or a column's name. No group both trains and stops a network.
+            time: Each row's date or number, or a column's name. The latest fifth of the rows gives
+                the number of epochs, and the networks then train on all rows.
+            X_val: Other rows to stop on, so that all of `X` trains.
+            y_val: Their labels.
+            sample_weight_val: Their weights.
+        """
+        labels = checks.validate_data(self, y=y)
+        multiclass.check_classification_targets(labels)
+        classes, numbers = np.unique(labels, return_inverse=True)
+        rows = self._rows(X, numbers, sample_weight, reset=True)
         if len(classes) < 2:
             raise ValueError(
                 f"y has 1 class, {classes.tolist()[0]!r:.60}, and a classifier needs two."
             )
-        self._train(table, numbers, [nn.Dense(len(classes))], "cross_entropy")
+        stopping, held_out = _stopping(rows, groups, time, X_val, y_val), None
+        if X_val is not None:
+            y_val = checks.column_or_1d(y_val)
+            if unknown := sorted(set(y_val.tolist()) - set(classes.tolist()), key=str):
+                raise ValueError(f"y_val has labels that y lacks: {listing(map(repr, unknown))}.")
+            held_out = self._rows(
+                X_val, classes.searchsorted(y_val), sample_weight_val, reset=False
+            )
+        if self.class_weight is not None:
+            factors = self._class_factors(classes, labels, rows.weights)
+            rows, held_out = rows.weighted(factors), held_out and held_out.weighted(factors)
+        targets, head = self._target_names(y, 1), [nn.Dense(len(classes))]
+        predictor = self._train(rows, held_out, stopping, targets, head, "cross_entropy")
+        self._keep(_with_labels(predictor, targets[0], classes))
         self.classes_ = classes
         return self
+
+    def _class_factors(self, classes: NDArray[Any], labels: NDArray[Any], weights: Any) -> Any:
+        if not isinstance(self.class_weight, Mapping):
+            lookup("class_weight", self.class_weight, {"balanced": None})
+            totals = np.bincount(classes.searchsorted(labels), weights)
+            return 1 / np.where(totals > 0, totals, np.inf)
+        factors = dict.fromkeys(classes.tolist(), 1.0)
+        for label, factor in self.class_weight.items():
+            # A fold of a cross-validation may lack a rare class, and then weighs all the others.
+            if label not in factors and not factors.keys() <= self.class_weight.keys():
+                known = listing(map(repr, factors))
+                raise ValueError(f"class_weight names {label!r}, but y has the classes {known}.")
+            number(f"the weight of class {label!r}", factor, 0, includes_low=True)
+        return np.array([self.class_weight.get(label, 1.0) for label in factors], np.float64)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """The probabilities `(rows, classes)`, in the order of `classes_`."""
@@ -256,28 +409,86 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The likeliest label of each row."""
-        numbers = self._answers(X)[0]
+        numbers = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[numbers])
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-defined]
-    """A neural regressor for one target or several, in any units. See `Classifier` for the rest."""
+    """A neural regressor for one target or several, in any units. See `Classifier` for the rest.
+
+    Args:
+        loss: "squared_error" predicts the mean, "absolute_error" the median, and "quantile" any
+            quantile. "poisson" predicts the mean of counts, and is never negative.
+        quantile: The level for that loss, between 0 and 1.
+    """
+
+    _: dataclasses.KW_ONLY
+    loss: Literal["squared_error", "absolute_error", "quantile", "poisson"] = "squared_error"
+    quantile: float | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = self.loss == "poisson"
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        time: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
         """Train on features `(rows, columns)` and values `(rows,)` or `(rows, targets)`."""
-        y = checks.validate_data(self, y=y, multi_output=True, y_numeric=True)
-        values = checks.check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
-        values, table = values.reshape(len(values), -1), self._table(X, reset=True)
-        self._train(table, values, [nn.Dense(values.shape[1]), nn.Unstandardize()], "mse")
-        self._target_shape = y.shape[1:]
+        checked = checks.validate_data(self, y=y, multi_output=True, y_numeric=True)
+        rows = self._rows(X, _as_values(checked), sample_weight, reset=True)
+        stopping, held_out = _stopping(rows, groups, time, X_val, y_val), None
+        if X_val is not None:
+            held_out = self._rows(X_val, _as_values(y_val), sample_weight_val, reset=False)
+            if held_out.y.shape[1] != rows.y.shape[1]:
+                raise ValueError("y_val needs as many columns as y has.")
+        targets = self._target_names(y, rows.y.shape[1])
+        self._keep(self._train(rows, held_out, stopping, targets, *self._ending(rows)))
+        self._target_shape = checked.shape[1:]
         return self
+
+    def _ending(self, rows: _Rows) -> tuple[list[nn.Layer], train.Loss]:
+        """The last layers, and the loss."""
+        units = rows.y.shape[1]
+        if (self.loss == "quantile") != (self.quantile is not None):
+            raise ConfigError("loss='quantile' and a level, as in quantile=0.9, go together.")
+        losses = {
+            "squared_error": train.MSE(),
+            "absolute_error": train.MAE(),
+            "quantile": train.Quantile(0.5 if self.quantile is None else self.quantile),
+            "poisson": train.Poisson(log_input=True),
+        }
+        loss = lookup("loss", self.loss, losses)
+        if self.loss != "poisson":
+            return [nn.Dense(units), nn.Unstandardize()], loss
+        means = np.average(rows.y, 0, rows.weights)
+        if (rows.y < 0).any() or not means.all():
+            raise ValueError("loss='poisson' needs a y of 0 or more, which is not 0 throughout.")
+        return [nn.Dense(units, kernel_init="zeros", bias_init=np.log(means))], loss
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The values, in the shape and the units of the training's."""
-        values = np.stack(self._answers(X), 1)
+        columns = self._answers(X)
+        # A median comes twice: under the target's name, and as a quantile.
+        values = np.stack(columns[::2] if self._has_median else columns, 1)
         return values.reshape(len(values), *self._target_shape)
+
+    @property
+    def _has_median(self) -> bool:
+        return self.predictor_.outputs[0].levels == 0.5
+
+
+def _as_values(y: Any) -> NDArray[Any]:
+    values = checks.check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    return np.asarray(values.reshape(len(values), -1))

@@ -12,7 +12,7 @@ from axonal.core import guidance
 from axonal.core.errors import ConfigError, DataError, lookup
 from axonal.core.options import is_number, whole
 from axonal.data.augment.augmentation import Batched, OverBatch, Spatial
-from axonal.data.batch import Batch, count, from_item, portion, take
+from axonal.data.batch import Array, Batch, count, from_item, portion, take
 from axonal.data.source import (
     BUFFER_BYTES,
     Batches,
@@ -297,3 +297,8 @@ def set_aside(dataset: Dataset, parts: int) -> tuple[Dataset, Dataset]:
     """A dataset less one of so many parts, and that part. Both keep its encoding."""
     rest, part = dataset._source.set_aside(parts)
     return replace(dataset, _source=rest), replace(dataset, _source=part)
+
+
+def subset(dataset: Dataset, positions: Array) -> Dataset:
+    """Some of a dataset's examples, with its encoding."""
+    return replace(dataset, _source=dataset._source.subset(positions))

@@ -162,6 +162,10 @@ class Source(ABC):
     def split(self, cut: Splitting) -> tuple["Source", "Source"]:
         """The first part and the rest."""
 
+    def subset(self, positions: Array) -> "Source":
+        """The examples at these positions, with the same encoding."""
+        raise ConfigError("cannot divide a generator or loader.")
+
     def set_aside(self, parts: int) -> tuple["Source", "Source"]:
         """The examples less one of so many parts, and that part, with nothing fitted again."""
         raise ConfigError("cannot divide a generator or loader.")

@@ -28,7 +28,7 @@ def read_table(
         columns: The columns to read; by default all.
         **options: Each of these is detected where the data allows only one reading.
 
-            - `types`: "number", "text" or "date" by column.
+            - `types`: "number", "text", "date" or, for a feature of free text, "words", by column.
             - `file_column`: a column to add, with each row's file name less its extension.
             - `delimiter`, `decimal`, `charset`: as in `";"`, `","` and `"cp1251"`.
             - `date_format`: a `strptime` format.
@@ -66,7 +66,8 @@ def from_table(
         features: A list of columns, which gives `(batch, columns)`; one name, which gives
             `(batch,)`; or a dict of either for several inputs. Numbers come as floats, and text
             as int32 ids. By default, the features of `encoding`, or else all other columns but
-            dates and ids: with text among them, an input `numbers` and one for each column of text.
+            ids: with text or dates among them, the inputs `numbers` and `dates`, and one for each
+            column of text.
         target: The same for the targets. Whole numbers stay integers.
         weight: A column of sample weights.
         exclude: Columns to leave out of the default features.

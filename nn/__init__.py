@@ -53,7 +53,7 @@ from axonal.nn.layers.dropout import (
 )
 from axonal.nn.layers.flax import FlaxLayer
 from axonal.nn.layers.indexing import Gather, Scatter
-from axonal.nn.layers.linear import Bias, Bilinear, Dense, Embedding, TiedProjection
+from axonal.nn.layers.linear import Bias, Bilinear, Dense, Embedding, EmbeddingBag, TiedProjection
 from axonal.nn.layers.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from axonal.nn.layers.pooling import (
     AdaptiveAveragePool,
@@ -73,7 +73,9 @@ from axonal.nn.layers.reductions import ArgMax, Max, Mean, Min, Product, Sum, Va
 from axonal.nn.layers.residual import Residual
 from axonal.nn.layers.scaling import Standardize, Unstandardize
 from axonal.nn.layers.shape import Flatten, Pad, Reshape, Resize, Select, Slice, Split, Transpose
+from axonal.nn.layers.tabular import NumberEmbedding, PoolCategories
 from axonal.nn.layers.transformer import MultiHeadAttention, TransformerBlock
+from axonal.nn.layers.window_scaling import StandardizeWindow, UnstandardizeWindow
 from axonal.nn.model import Model
 from axonal.nn.node import Input, Node
 from axonal.nn.plan import Plan
@@ -121,6 +123,7 @@ __all__ = [
     "Divide",
     "Dropout",
     "Embedding",
+    "EmbeddingBag",
     "Exp",
     "FeatureAlphaDropout",
     "Flatten",
@@ -154,11 +157,13 @@ __all__ = [
     "MultiHeadAttention",
     "Multiply",
     "Node",
+    "NumberEmbedding",
     "PReLU",
     "Pad",
     "Parameter",
     "Plan",
     "Pointwise",
+    "PoolCategories",
     "Precision",
     "Product",
     "RMSNorm",
@@ -182,6 +187,7 @@ __all__ = [
     "SpatialDropout",
     "Split",
     "Standardize",
+    "StandardizeWindow",
     "StochasticDepth",
     "StopGradient",
     "Subtract",
@@ -192,6 +198,7 @@ __all__ = [
     "TransformerBlock",
     "Transpose",
     "Unstandardize",
+    "UnstandardizeWindow",
     "Variance",
     "Weights",
     "Where",

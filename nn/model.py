@@ -101,7 +101,7 @@ class Model:
         return _weights.cast(weights, self.weight_specs, self.precision)
 
     def adapt(self, weights: Weights, dataset: Any) -> Weights:
-        """Weights with every `Standardize` and `Unstandardize` fitted to a dataset."""
+        """Weights with the statistics of `Standardize` and such layers fitted to a dataset."""
         self.check(weights)
         if hasattr(dataset, "shape") or isinstance(dataset, Mapping | tuple):
             raise ConfigError("adapt takes a dataset. Wrap arrays as data.from_arrays(x, y).")
@@ -117,6 +117,7 @@ class Model:
             weights,
             lambda: batches_of(dataset, 1024) if is_dataset(dataset) else dataset,
             calls,
+            schema=schema_of(dataset.encoding) if is_dataset(dataset) else None,
         )
 
     @guidance.guided

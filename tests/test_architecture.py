@@ -18,6 +18,7 @@ ORDER = {
         nn data
         predictor
         train
+        ready
         sklearn doctor
         cli
         __main__

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 
-from axonal.codecs.encoding import Encoding
+from axonal.codecs.encoding import Encoding, schema_of
 from axonal.core.errors import ConfigError, lookup
 from axonal.core.hardware import memory
 from axonal.core.options import whole
@@ -84,7 +84,7 @@ def fit(
         if saves:
             feeds = feed, held_out
             identity = RunIdentity(program, state, feeds, epochs, named, is_drawn=is_drawn)
-        state = program.with_scalers(state, feed.host_batches)
+        state = program.with_scalers(state, feed.host_batches, schema_of(dataset.encoding))
         given = provenance.as_numbers(program.hyperparameters(state))
         checkpoint, run_id = None, secrets.token_hex(8)
         if identity and directory and (newest := reading.newest(directory)):

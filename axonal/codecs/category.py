@@ -19,7 +19,8 @@ _NUMBER = re.compile(
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d)(:\d\d)?(\.0+)?")
 _MISSING, _UNCLEAR = -1, -2
 _WIDEST = 64  # Of a column that is padded to a fixed width.
-_NO_VALUE = ("nan", "None", "<NA>", "NaT")
+NO_VALUE = ("nan", "None", "<NA>", "NaT")
+"""How a missing value reads once it has been turned into text."""
 # For RE2: a whole number, or words in lower case, upper case, title case or as a sentence.
 _LOWER, _UPPER, _TITLE = r"[\p{Ll}\p{Lo}]", r"[\p{Lu}\p{Lo}]", r"\p{Lu}\p{Ll}*"
 _PLAIN = (
@@ -40,12 +41,14 @@ class CategoryCodec(ColumnCodec):
         is_label: A label's ids start at 0. A feature's start at 1, and 0 is any other value.
         takes_gaps: Whether a missing value gets id 0 too.
         filled: Whether any row lacked a value.
+        numbered: Whether the words are whole numbers, which a predictor answers with.
     """
 
     words: Sequence[str] = ()
     is_label: bool = False
     takes_gaps: bool = False
     filled: bool = False
+    numbered: bool = False
 
     @property
     def fills_gaps(self) -> bool:
@@ -135,7 +138,7 @@ class CategoryCodec(ColumnCodec):
         for word, id in self.ids.items():
             known |= dict.fromkeys([f" {word}", f"{word} ", word.ljust(min(width, _WIDEST))], id)
         # A runtime is given a missing value as its text.
-        absent = {word: _UNCLEAR if word in known else _MISSING for word in _NO_VALUE}
+        absent = {word: _UNCLEAR if word in known else _MISSING for word in NO_VALUE}
         ids = known | absent | dict(self.ids) | dict.fromkeys(["", *missing_values], _MISSING)
 
         def encode(x: Any) -> tuple[Any, Any]:
@@ -175,15 +178,17 @@ class CategoryCodec(ColumnCodec):
                 return
 
     def save(self) -> Saved:
-        reading = {"type": "text"} | ({"filled": True} if self.filled else {})
+        flags = {"filled": self.filled, "numbered": self.numbered}
+        reading = {"type": "text"} | {key: True for key, flag in flags.items() if flag}
         saved = {"columns": reading, "vocabularies": self.words, "sizes": self.size}
         return saved | ({"fills": None} if self.takes_gaps else {})
 
     @classmethod
     def load(cls, saved: Saved) -> Self:
         """The inverse of `save`. Only a label has as many ids as words."""
-        words, filled = saved["vocabularies"], saved["columns"].get("filled", False)
-        return cls(words, saved["sizes"] == len(words), "fills" in saved, filled)
+        words = saved["vocabularies"]
+        filled, numbered = (saved["columns"].get(key, False) for key in ("filled", "numbered"))
+        return cls(words, saved["sizes"] == len(words), "fills" in saved, filled, numbered)
 
 
 def _canonical(word: str) -> str:

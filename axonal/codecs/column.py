@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -64,6 +65,14 @@ class OnnxInput(Protocol):
         One that is not among them is `default` if it matches the pattern, and else `other`.
         """
 
+    def word_hashes(
+        self, encode: TracedEncoder, pattern: str, length: int, missing_values: Sequence[str]
+    ) -> Any:
+        """An input of strings, as the hashes of their first words, padded with 0 to `length`.
+
+        They are negative for a text such as "nan", which may stand for a missing one.
+        """
+
 
 @dataclasses.dataclass(frozen=True)
 class ColumnCodec:
@@ -81,6 +90,16 @@ class ColumnCodec:
     def cell_shape(self) -> tuple[int, ...]:
         """The shape of one row's value."""
         return ()
+
+    @property
+    def encoded_width(self) -> int:
+        """How many numbers a model gets for that value."""
+        return math.prod(self.cell_shape)
+
+    @property
+    def gap_values(self) -> Sequence[float]:
+        """What each of those is for a missing value; NaN if the training rows had none."""
+        return [math.nan] * self.encoded_width
 
     @classmethod
     def fit(

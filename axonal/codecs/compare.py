@@ -6,8 +6,11 @@ from typing import Protocol, Self, TypeVar
 
 from axonal.codecs.category import CategoryCodec
 from axonal.codecs.column import Harm, Mismatch
+from axonal.codecs.date import DateCodec
 from axonal.codecs.encoding import Encoding, schema_of
+from axonal.codecs.number import NumberCodec
 from axonal.codecs.schema import Schema
+from axonal.codecs.words import WordsCodec
 from axonal.core.errors import DataError, listing, warn
 
 FOR_DATASETS = "Read it with encoding=training.encoding, or split one dataset in two."
@@ -19,6 +22,7 @@ _FOR_WINDOWS = "Leave out length= and horizon=, and give windows the training's 
 _FOR_IMAGES = (
     "Give from_images the encoding= of the model's weights, and no other size or resizing."
 )
+_HOLDS: dict[type, str] = {NumberCodec: "numbers", DateCodec: "dates", WordsCodec: "free text"}
 
 
 class Recodable(Protocol):
@@ -172,8 +176,7 @@ def _values(trained: Schema, given: Schema) -> Iterator[Mismatch]:
             for harm, text in new_codec.mismatches(old_codec):
                 yield Mismatch(harm, f"column {new!r} {text}")
         else:
-            is_text = isinstance(new_codec, CategoryCodec)
-            now, before = ("text", "numbers") if is_text else ("numbers", "text")
+            now, before = (_HOLDS.get(type(codec), "text") for codec in (new_codec, old_codec))
             # A target's classes may have been numbered by hand, as they were in training.
             harm = (
                 Harm.NEW_MEANING if any(new in c for c in given.inputs.values()) else Harm.UNKNOWN

@@ -15,14 +15,16 @@ from axonal.codecs.schema import Schema
 from axonal.codecs.text import TextCodec
 from axonal.codecs.upgrade import VERSION, upgraded
 from axonal.codecs.window import WindowCodec
+from axonal.codecs.words import WordsCodec
 from axonal.core.errors import ConfigError, DataError, lookup
 
 _BY_COLUMN = ("columns", "vocabularies", "sizes", "fills")
-_CODECS: Mapping[str, type[NumberCodec | CategoryCodec | DateCodec]] = {
+_CODECS: Mapping[str, type[NumberCodec | CategoryCodec | DateCodec | WordsCodec]] = {
     "number": NumberCodec,
     "bool": NumberCodec,
     "text": CategoryCodec,
     "date": DateCodec,
+    "words": WordsCodec,
 }
 
 
@@ -131,7 +133,7 @@ class Encoding(_FrozenDict):
 
     def size(self, column: str) -> int:
         """The number of ids of a text column: the rows of its `Embedding`, or its classes."""
-        return lookup("text column", column, self._schema.categories).size
+        return int(lookup("text column", column, self["sizes"]))
 
     def decode(self, ids: Any, column: str | None = None) -> NDArray[Any]:
         """The text for ids of `column`, by default the label. An unseen value gives None."""

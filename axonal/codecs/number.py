@@ -53,6 +53,12 @@ class NumberCodec(ColumnCodec):
     def cell_shape(self) -> tuple[int, ...]:
         return (self.width,) if self.width else ()
 
+    @property
+    def gap_values(self) -> Sequence[float]:
+        if self.fill is None or not self.filled:
+            return super().gap_values
+        return [self.fill] * self.encoded_width
+
     @classmethod
     def fit(
         cls, codecs: Mapping[str, Self], raw: RawArray, fills: Mapping[str, float] | None

@@ -162,7 +162,8 @@ def _answer(output: Output, shape: Shape, columns: list[str], schema: Schema) ->
                 "so they have no columns.\nUse model.predict."
             )
         if name in text:
-            return text[name].words[:class_count]
+            words = text[name].words[:class_count]
+            return list(map(int, words)) if text[name].numbered else words
         codec = schema.codec(name)
         are_truths = kind == "signs" or (isinstance(codec, NumberCodec) and codec.type == "bool")
         return [False, True][:class_count] if are_truths else range(class_count)

@@ -37,7 +37,7 @@ def join(members: Sequence[Predictor], spread: bool) -> Predictor:
     weights, parts = nn.Weights({}, {}), list[Any]()
     for number, member in enumerate(members):
         name, inputs = f"member_{number}", dict[str, nn.Node](first.model.graph.inputs)
-        weights |= member.weights.under(name)
+        weights |= fit_scalers.with_fills(first.model.graph, member.weights, schema).under(name)
         for key, table in _id_tables(member, schema).items():
             layer = f"{name}_ids_{list(inputs).index(key)}"
             inputs[key] >>= Recode(table.shape[1], len(table), name=layer)

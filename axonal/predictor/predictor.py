@@ -93,6 +93,7 @@ class Predictor:
         if plain and self._records and (x := self._records(rows)) is not None:
             return self._table(x)
         self._refuse_unmapped(rows)
+        rows = self._gaps_as_table(rows)
         in_frame = [name for name in keep if name in tables.frame_columns(rows)]
         if isinstance(rows, Dataset) or self._are_arrays(rows):
             if options or keep != in_frame:
@@ -285,6 +286,16 @@ class Predictor:
             (np.prod([n if isinstance(n, int) else 512 for n in s]) for s in shapes), default=1
         )
         return int(np.clip(_BATCH_VALUES // widest, 256, 4096))
+
+    def _gaps_as_table(self, rows: object) -> object:
+        """An array of the training's columns as a table, if it has gaps that those can fill."""
+        schema = self._schema
+        if not (schema and schema.filled_columns and isinstance(schema.features, list)):
+            return rows
+        if isinstance(rows, np.ndarray) and rows.shape[1:] == (len(schema.features),):
+            has_gaps = rows.dtype.kind == "f" and np.isnan(rows).any()
+            return dict(zip(schema.features, rows.T, strict=True)) if has_gaps else rows
+        return rows
 
     def _are_arrays(self, rows: object) -> bool:
         if self.reads_images:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from axonal import nn
+from axonal.codecs.category import NO_VALUE
 from axonal.codecs.column import TracedEncoder
 from axonal.codecs.date import CALENDAR, calendar_features
 from axonal.codecs.image import look_scaled
@@ -24,7 +25,8 @@ from axonal.nn.saving.onnx.file import Export
 from axonal.predictor.answers import Answer, Labels
 from axonal.predictor.outputs import DECISIONS
 
-_ML, _TEXT = "ai.onnx.ml", np.dtype(object)
+_ML, _RUNTIME = "ai.onnx.ml", "com.microsoft"
+_TEXT = np.dtype(object)
 
 
 def export(
@@ -159,6 +161,24 @@ class _ColumnInput(NamedTuple):
         coded = op("Where", op("Equal", coded, np.array(absent)), unknown, coded)
         return self._encoded(encode, Value(coded, self.shape, np.dtype(np.int64)))
 
+    def word_hashes(
+        self, encode: TracedEncoder, pattern: str, length: int, missing_values: Sequence[str]
+    ) -> Any:
+        """Standard ONNX cannot hash text, so this takes two of ONNX Runtime's own operators."""
+        op, texts = self.graph.op, self.graph.input(self.name, self.shape, _TEXT, ["batch"])
+        # A hash is cleared for a missing value, and negated for what may be one.
+        signs = dict.fromkeys(NO_VALUE, -1) | dict.fromkeys(missing_values, 0)
+        table = {"keys_strings": list(signs), "values_int64s": list(signs.values())}
+        sign = op("LabelEncoder", texts, domain=_ML, default_int64=1, **table)
+        lower = op("StringNormalizer", texts, case_change_action="LOWER", locale="C.UTF-8")
+        splitting = {"mark": 0, "mincharnum": 1, "pad_value": "", "tokenexp": pattern}
+        words = op("Tokenizer", lower, domain=_RUNTIME, **splitting)
+        hashes = self.graph.cast(op("MurmurHash3", words, domain=_RUNTIME, positive=1), np.int64)
+        padded = op("Pad", hashes, np.array([0, 0, 0, length], np.int64))
+        first = op("Slice", padded, *(np.array([n], np.int64) for n in (0, length, 1)))
+        kept = op("Mul", first, op("Unsqueeze", sign, np.array([1], np.int64)))
+        return self._encoded(encode, Value(kept, (*self.shape, length), np.dtype(np.int64)))
+
     def _encoded(self, encode: TracedEncoder, raw: Value) -> Any:
         def with_rows(x: Array) -> tuple[Array, Array]:
             values, is_missing = encode(x)
@@ -186,8 +206,14 @@ def _by_row(flags: Array) -> Array:
 def _decoded(graph: Export, ids: Value, labels: Labels) -> Value:
     """Labels of text as strings, and any others as whole numbers."""
     numbers = ids._replace(name=graph.cast(ids, np.int64), dtype=np.dtype(np.int64))
-    if not isinstance(labels[0], str):
+    if list(labels) == list(range(len(labels))):
         return numbers
+    if not isinstance(labels[0], str):
+        by_id = {"keys_int64s": list(range(len(labels))), "values_int64s": list(labels)}
+        none = -1 if -1 not in labels else np.iinfo(np.int64).min
+        return numbers._replace(
+            name=graph.op("LabelEncoder", numbers, domain=_ML, default_int64=none, **by_id)
+        )
     table = {"keys_int64s": list(range(len(labels))), "values_strings": list(labels)}
     words = graph.op("LabelEncoder", numbers, domain=_ML, default_string="", **table)
     return Value(words, ids.shape, _TEXT)

@@ -169,6 +169,9 @@ class Indexed(Source):
             warn("\n".join(["In the second part of the split:", *warnings]))
         return replace(source, ids=first, groups=None), replace(source, ids=rest, groups=None)
 
+    def subset(self, positions: Array) -> Self:
+        return replace(self, ids=expand(self.ids)[positions], groups=None)
+
     def set_aside(self, parts: int) -> tuple[Self, Self]:
         units = self.examples if self.groups is None else len(np.unique(self.groups))
         if units < 2:

@@ -1,4 +1,4 @@
-"""Fitting the statistics of `Standardize` and `Unstandardize` to data."""
+"""Fitting the layers that hold statistics of the data, which are called scalers here."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,17 +12,20 @@ from axonal.core.extras import from_torch
 from axonal.nn import host_arrays
 from axonal.nn.execution import compiler, unrounded
 from axonal.nn.execution.boundary import Boundary
+from axonal.nn.execution.column_statistics import ColumnQuantiles, Gather, IdCounts, fill_state
 from axonal.nn.execution.group_moments import GroupMoments, varies
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode
 from axonal.nn.layers.scaling import (
     UNFITTED,
+    Fitted,
     Scaling,
     Standardize,
     Unstandardize,
     float32_blurs,
 )
+from axonal.nn.layers.tabular import NumberEmbedding, PoolCategories
 from axonal.nn.node import Call, Input, Node
 from axonal.nn.precision import Precision
 from axonal.nn.scope import spread_masks
@@ -34,7 +37,7 @@ _Observed = tuple[HostArray, HostArray, HostArray, int]
 
 def scalers(graph: Graph) -> list[Call]:
     """The calls of layers that hold statistics of the data."""
-    return [call for call in graph.calls if isinstance(call.layer, Scaling)]
+    return [call for call in graph.calls if isinstance(call.layer, Fitted)]
 
 
 def unfitted(graph: Graph, weights: Weights) -> list[Call]:
@@ -45,8 +48,13 @@ def unfitted(graph: Graph, weights: Weights) -> list[Call]:
 def incomplete(graph: Graph, weights: Weights) -> list[Call]:
     """The scalers that lack the statistics of any group."""
     lacking = unfitted(graph, weights)
-    spreads = {call: np.asarray(weights.state[graph.name(call)]["std"]) for call in scalers(graph)}
-    return [call for call, std in spreads.items() if call in lacking or not std.all()]
+    lacking += [c for c in grouped(graph) if not np.all(weights.state[graph.name(c)]["std"])]
+    return list(dict.fromkeys(lacking))
+
+
+def grouped(graph: Graph) -> list[Call]:
+    """The scalers that have statistics for each group. Their second input holds the groups."""
+    return [call for call in graph.calls if isinstance(call.layer, Scaling) and call.layer.groups]
 
 
 def require_fitted(graph: Graph, weights: Weights) -> None:
@@ -73,9 +81,8 @@ def group_columns(graph: Graph, schema: Schema | None) -> dict[str, str]:
         return {}
     return {
         graph.name(call): column
-        for call in scalers(graph)
-        for node in call.inputs[1:]
-        for column in schema.inputs.get(graph.source(_before_recoding(node)), ())
+        for call in grouped(graph)
+        for column in schema.inputs.get(graph.source(_before_recoding(call.inputs[1])), ())
         if column in schema.categories
     }
 
@@ -91,20 +98,22 @@ def adapt(
     weights: Weights,
     batches: Callable[[], Iterable[Iterable[object]]],
     calls: list[Call],
-    gather: Callable[[Any], list[Any]] = lambda sums: [sums],
+    gather: Gather = lambda sums: [sums],
     *,
+    schema: Schema | None = None,
     renews: bool = True,
 ) -> Weights:
     """Fit these scalers, with one pass over `batches()` for each that feeds another.
 
     Args:
         gather: If hosts share the data, turns this host's sums into a list of every host's.
+        schema: The data's, which says what missing values were filled with.
         renews: Whether the statistics that a group has already are replaced.
     """
     boundary, pending = Boundary(graph, precision), list(calls)
     while pending:
         ready = [call for call in pending if not set(walk(_needs(call))[1]) & set(pending)]
-        moments = {call: GroupMoments() for call in ready}
+        seen = {call: _collector(graph, call, schema) for call in ready}
         sources = {call: _rounded_sources(graph, precision, call) for call in ready}
         given = {node: GroupMoments() for nodes in sources.values() for node in nodes}
         needed = [node for call in ready for node in _needs(call)]
@@ -123,14 +132,21 @@ def adapt(
                 for n, v in boundary.by_name(x).items()
                 if graph.inputs[n].dtype is None
             }
-            for call in ready:
-                moments[call].add(*_observe(graph, call, node_values, y, weight, locate))
+            for call, collector in seen.items():
+                if isinstance(collector, GroupMoments):
+                    collector.add(*_observe(graph, call, node_values, y, weight, locate))
+                else:
+                    collector.add(*(node_values[node] for node in call.inputs))
             for node, sums in given.items():
                 sums.add(*_by_last_axis(node, node_values))
             row += len(next(iter(node_values.values())))
         state = dict(weights.state)
-        for call in ready:
-            name, pooled = graph.name(call), moments[call].of_all_hosts(gather)
+        for call, collector in seen.items():
+            name = graph.name(call)
+            if not isinstance(collector, GroupMoments):
+                state[name] = collector.finish(name, state[name], gather)
+                continue
+            pooled = collector.of_all_hosts(gather)
             state[name] = pooled.finish(name, state[name], renews)
             for node in sources[call]:
                 _refuse_rounded_source(name, pooled, node, given[node].of_all_hosts(gather))
@@ -139,6 +155,36 @@ def adapt(
         weights = on_device(weights.replace(state=state), precision)
         pending = [call for call in pending if call not in ready]
     return weights
+
+
+def _collector(
+    graph: Graph, call: Call, schema: Schema | None
+) -> GroupMoments | ColumnQuantiles | IdCounts:
+    if isinstance(call.layer, NumberEmbedding):
+        return ColumnQuantiles(call.layer, _fills(graph, call, schema))
+    return IdCounts(call.layer) if isinstance(call.layer, PoolCategories) else GroupMoments()
+
+
+def _fills(graph: Graph, call: Call, schema: Schema | None) -> HostArray:
+    """For each column that a `NumberEmbedding` reads, what its gaps were filled with, or NaN."""
+    node, fills = call.inputs[0], list[float]()
+    if schema and not schema.mapped:
+        inputs = schema.inputs
+        source = graph.source(node)
+        columns = inputs.get(None, ()) if source and None in inputs else inputs.get(source, ())
+        fills = [value for column in columns for value in schema.codec(column).gap_values]
+    return np.array(fills if len(fills) == node.shape[1] else [np.nan] * int(node.shape[1] or 0))
+
+
+def with_fills(graph: Graph, weights: Weights, schema: Schema | None) -> Weights:
+    """Fitted weights that flag the gaps of data which is filled as another schema says."""
+    state = dict(weights.state)
+    for call in graph.calls:
+        if isinstance(call.layer, NumberEmbedding):
+            old = state[graph.name(call)]
+            new = fill_state(_fills(graph, call, schema), np.asarray(old["offset"]))
+            state[graph.name(call)] = {**old, **{k: v.astype(old[k].dtype) for k, v in new.items()}}
+    return weights.replace(state=state)
 
 
 def _rounded_sources(graph: Graph, precision: Precision, call: Call) -> list[Input]:

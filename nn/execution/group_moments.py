@@ -18,6 +18,17 @@ def varies(mean: HostArray, std: HostArray) -> HostArray:
     return np.greater(std, np.abs(mean) * 1e-13)
 
 
+def offset_for(centre: Any, spread: Any, is_rounded: Any) -> HostArray:
+    """The leading digits of a centre where rounding to float32 would show in the spread, else 0.
+
+    An offset is for float32 under any policy, since the weights may be cast to it.
+    """
+    is_lost = (np.abs(centre) * FLOAT32_EPS > spread / 1000) & varies(centre, spread) & is_rounded
+    fraction, exponent = np.frexp(centre)
+    leading = np.ldexp(np.round(fraction * 2**OFFSET_BITS), exponent - OFFSET_BITS)
+    return np.where(is_lost, leading, 0)
+
+
 @dataclasses.dataclass
 class GroupMoments:
     """Count, mean and centred sum of squares by group and feature, merged batch by batch.
@@ -78,14 +89,10 @@ class GroupMoments:
         unseen = self.count == 0
         mean = np.where(unseen, pooled, self.mean)
         std = np.sqrt(np.where(unseen, spread, self.squares / np.maximum(self.count, 1)))
-        # An offset is for float32 under any policy, since the weights may be cast to it.
-        is_lost = (np.abs(mean) * FLOAT32_EPS > std / 1000) & varies(mean, std) & (self.rounded > 0)
-        fraction, exponent = np.frexp(mean)
-        leading = np.ldexp(np.round(fraction * 2**OFFSET_BITS), exponent - OFFSET_BITS)
-        offset = np.where(is_lost, leading, 0)
+        offset = offset_for(mean, std, self.rounded > 0)
         # A constant feature is not scaled up, which would make much of its rounding noise.
         rounding = np.abs(mean) * np.finfo(state["mean"].dtype).eps
-        std = np.where(is_lost | (std > rounding * 4), std, np.maximum(1, 1000 * rounding))
+        std = np.where((offset != 0) | (std > rounding * 4), std, np.maximum(1, 1000 * rounding))
         # Group 0 is a table's id for unseen text, and so takes the statistics of all groups.
         is_absent = ((self.rows == 0) & (np.arange(len(std)) > 0))[:, None]
         new = {"offset": offset, "mean": mean - offset, "std": np.where(is_absent, 0, std)}

@@ -1,4 +1,4 @@
-"""Inputs that keep more digits than float32 has, until a `Standardize` has centred them.
+"""Inputs that keep more digits than float32 has, until a fitted layer has centred them.
 
 A timestamp in seconds has ten digits, and float32 keeps seven. Such an input enters as complex64:
 the real part is the rounded value, and the imaginary part is what rounding took away. So it keeps
@@ -12,18 +12,18 @@ import numpy as np
 
 from axonal.nn import host_arrays
 from axonal.nn.graph.graph import Graph
-from axonal.nn.layers.scaling import Standardize, float32_blurs
+from axonal.nn.layers.scaling import Centring, float32_blurs
 from axonal.nn.node import Input
 from axonal.nn.precision import is_traced
 from axonal.nn.weights import Weights
 
 
 def input_names(graph: Graph, weights: Weights) -> frozenset[str]:
-    """The inputs that go straight to a `Standardize` which has, or may have, an offset."""
+    """The inputs that go straight to a centring layer which has, or may have, an offset."""
     return frozenset(
         name
-        for name, state in _scaled_inputs(graph, weights)
-        if is_traced(state["offset"]) or np.asarray(state["offset"]).any()
+        for name, offset, _ in _centred_inputs(graph, weights)
+        if is_traced(offset) or np.asarray(offset).any()
     )
 
 
@@ -31,18 +31,18 @@ def needed_names(graph: Graph, weights: Weights) -> frozenset[str]:
     """Those of them that cannot do without their further digits."""
     return frozenset(
         name
-        for name, state in _scaled_inputs(graph, weights)
-        if float32_blurs(np.asarray(state["offset"]), np.asarray(state["std"])).any()
+        for name, offset, spread in _centred_inputs(graph, weights)
+        if float32_blurs(np.asarray(offset), np.asarray(spread)).any()
     )
 
 
-def _scaled_inputs(graph: Graph, weights: Weights) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each float32 input that goes straight to a `Standardize`, with that layer's state."""
+def _centred_inputs(graph: Graph, weights: Weights) -> Iterator[tuple[str, Any, Any]]:
+    """Each float32 input that goes straight to a centring layer, with its offset and spread."""
     for call in graph.calls:
-        if isinstance(call.layer, Standardize) and isinstance(node := call.inputs[0], Input):
+        if isinstance(call.layer, Centring) and isinstance(node := call.inputs[0], Input):
             state = weights.state[graph.name(call)]
             if node.dtype is None and state["offset"].dtype == np.float32:
-                yield node.name, state
+                yield node.name, state["offset"], state[call.layer.spread_key]
 
 
 def restore(checked: Any, given: Any, names: Collection[str]) -> Any:

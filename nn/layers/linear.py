@@ -93,6 +93,32 @@ class Embedding(Pointwise, Storable):
         return self.table(scope).at[scope.index(ids, self.vocabulary)].get(mode="promise_in_bounds")
 
 
+class EmbeddingBag(Layer):
+    """The mean vector of a row's ids, such as its words: `(batch, ids) -> (batch, features)`.
+
+    Id 0 is padding, and a row of nothing else gives zeros. The vectors start at zero, so an id that
+    training never saw adds nothing.
+    """
+
+    vocabulary: int
+    features: int
+
+    computes_in = "full"
+    mixes_rows = False
+    mixed_axes = (-1,)
+
+    def check(self) -> None:
+        self.require_positive("vocabulary", "features")
+
+    def forward(self, scope: Scope, ids: Array) -> Array:
+        table = scope.param("embedding", (self.vocabulary, self.features), "zeros")
+        vectors = table.at[scope.index(ids, self.vocabulary)].get(mode="promise_in_bounds")
+        mask = scope.mask()
+        is_real = (ids != 0 if mask is None else (ids != 0) & mask)[..., None]
+        count = jnp.maximum(is_real.sum(-2), 1).astype(table.dtype)
+        return jnp.where(is_real, vectors, 0).sum(-2) / count
+
+
 class TiedProjection(Layer):
     """Logits from an `Embedding`'s own table: `(..., features) -> (..., vocabulary)`.
 

@@ -1,7 +1,7 @@
 """Scaling by statistics of the data: fitted and kept in the weights, or published with a model."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from axonal.codecs.image import look_scaled
 from axonal.core.errors import ConfigError, PrecisionError, ShapeError
 from axonal.nn.host_arrays import EitherArray
-from axonal.nn.layer import Axis, Pointwise
+from axonal.nn.layer import Axis, Layer, Pointwise
 from axonal.nn.scope import Scope
 
 UNFITTED = (
@@ -55,7 +55,40 @@ def missing_offsets(names: Collection[str]) -> dict[str, str]:
     }
 
 
-class Scaling(Pointwise):
+class Fitted(Layer):
+    """A layer whose state is found from the training data, before the first step."""
+
+    mixes_rows = False
+
+    def require_fitted(self, scope: Scope) -> None:
+        """Fail, unless that has been done."""
+        scope.require(scope.state("fitted", (), dtype=bool), UNFITTED, ConfigError)
+
+    def offset(self, scope: Scope, shape: tuple[int, ...]) -> Array:
+        """The leading digits of a large mean, which one float could not hold with the rest."""
+        offset = scope.state("offset", shape)
+        exponent_bits = jnp.finfo(offset.dtype).nexp
+        return jnp.asarray(jax.lax.reduce_precision(offset, exponent_bits, OFFSET_BITS - 1))
+
+
+class Centring(Fitted):
+    """A fitted layer that centres an input with all of its digits, before it is rounded.
+
+    Attributes:
+        spread_key: The name of the state that has the input's spread.
+    """
+
+    spread_key: ClassVar[str] = "std"
+    computes_in = "full"
+    floats_only = True
+
+    def require_digits(self, scope: Scope, x: Array, offset: Array, spread: Array) -> None:
+        """Fail if rounding has already taken the input's spread."""
+        if scope.remainder is None and x.dtype == np.float32:
+            scope.require(~float32_blurs(offset, spread).any(), _ROUNDED, PrecisionError)
+
+
+class Scaling(Fitted, Pointwise):
     """The options and statistics that `Standardize` and `Unstandardize` share."""
 
     axis: Axis | None = -1
@@ -78,11 +111,10 @@ class Scaling(Pointwise):
             features, shape[axis] = (x.shape[axis],), x.shape[axis]
         stored = (self.groups, *features) if self.groups else features
         mean, std = scope.state("mean", stored), scope.state("std", stored, "ones")
-        offset = scope.state("offset", stored)
-        offset = jax.lax.reduce_precision(offset, jnp.finfo(offset.dtype).nexp, OFFSET_BITS - 1)
-        if isinstance(self, Standardize) and scope.remainder is None and x.dtype == np.float32:
-            scope.require(~float32_blurs(offset, std).any(), _ROUNDED, PrecisionError)
-        scope.require(scope.state("fitted", (), dtype=bool), UNFITTED, ConfigError)
+        offset = self.offset(scope, stored)
+        if isinstance(self, Centring):
+            self.require_digits(scope, x, offset, std)
+        self.require_fitted(scope)
         if group is not None and self.groups:
             if group.size != x.shape[0]:
                 raise ShapeError("the group input holds one id for each row.")
@@ -95,7 +127,7 @@ class Scaling(Pointwise):
         return Statistics(offset.reshape(shape), mean.reshape(shape), std.reshape(shape))
 
 
-class Standardize(Scaling):
+class Standardize(Scaling, Centring):
     """Scales an input to mean 0 and standard deviation 1, by statistics of the training data.
 
     `model.adapt` fits the statistics, and `fit` does so if they are still unfitted. An input whose

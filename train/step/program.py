@@ -6,6 +6,7 @@ from typing import Any
 
 from jax import Array
 
+from axonal.codecs.schema import Schema
 from axonal.data import Batch
 from axonal.identity.facts import Facts
 from axonal.nn import Precision
@@ -111,7 +112,9 @@ class Program(ABC):
         """Within a trace: this program with these numbers in place of its own."""
         return self
 
-    def with_scalers(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
+    def with_scalers(
+        self, state: TrainState, batches: Callable[[], Iterable[Batch]], schema: Schema | None
+    ) -> TrainState:
         """The state with its scalers fitted to this host's batches, unless they already are."""
         return state
 

@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
+from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError, warn
 from axonal.data import Batch
 from axonal.identity import traces
@@ -200,14 +201,16 @@ class Supervised(Program):
             state = stages.carried_over(self.definition, origin.frozen, state, fresh)
         return with_provenance(state, origin)
 
-    def with_scalers(self, state: TrainState, batches: Callable[[], Iterable[Batch]]) -> TrainState:
+    def with_scalers(
+        self, state: TrainState, batches: Callable[[], Iterable[Batch]], schema: Schema | None
+    ) -> TrainState:
         graph, placement = self.model.graph, self.placement
         if not (pending := fit_scalers.incomplete(graph, state.weights)):
             return state
         weights = placement.release(state.weights)
         gather = placement.hosts.gather
         fitted = fit_scalers.adapt(
-            graph, self.precision, weights, batches, pending, gather, renews=False
+            graph, self.precision, weights, batches, pending, gather, schema=schema, renews=False
         )
         return state.replace(weights=fitted)
 

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 import jax
 import numpy as np
 
+from axonal.codecs.encoding import schema_of
 from axonal.data import Batch
 from axonal.data.dataset import pipeline
 from axonal.nn import Weights
@@ -112,7 +113,8 @@ class FoldRunner:
         seed, weights = self._last_weights
         is_same = seed == trial.seed and trial.first_weights is None
         state = trial.trainer.init(trial.seed, weights) if is_same else trial.first_state()
-        state = self.program.with_scalers(for_program(state), self._training.host_batches)
+        schema = schema_of(trial.data.training.encoding)
+        state = self.program.with_scalers(for_program(state), self._training.host_batches, schema)
         state = self.program.placement.snapshot(state)
         self._last_weights = trial.seed, state.weights if trial.first_weights is None else None
         return state

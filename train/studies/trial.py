@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from axonal.codecs.encoding import schema_of
 from axonal.core.errors import DataError, DivergenceError
 from axonal.data import Dataset
 from axonal.nn import Weights
@@ -82,13 +83,12 @@ class Trial:
     def first_state(self) -> TrainState:
         """The state before the first step. A group that starts late still gets its statistics."""
         state, program = self.trainer.init(self.seed, self.first_weights), program_of(self.trainer)
-        if not any(call.inputs[1:] for call in fit_scalers.scalers(program.model.graph)):
+        if not fit_scalers.grouped(program.model.graph):
             return state
         with program.precision.scope():
             rows = self.data.whole.shuffle(self.seed).batch(self.options.batch_size)
-            return program.with_scalers(
-                state, checked_feed(program, rows, trains=True).host_batches
-            )
+            feed = checked_feed(program, rows, trains=True)
+            return program.with_scalers(state, feed.host_batches, schema_of(rows.encoding))
 
     def epochs_ahead(self, until: int) -> int:
         """How many more epochs are certain to be trained, whatever their logs."""

@@ -72,6 +72,10 @@ def windows(
     """
     converter = request.converter(source.options, series.kinds)
     fragments = converter.read(source, columns_of(list(series.kinds), *request.spec))
+    for name in converter.survey.free_text:
+        raise ConfigError(
+            f"windows take no free text. Leave out {name!r}, or give it the type 'text'."
+        )
     trained = request.trained.windows if request.trained else None
     used_options = {"time": series.time, "group": series.group, **window.options()}
     codec = replace(trained, **used_options) if trained else WindowCodec(**used_options)

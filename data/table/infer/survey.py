@@ -136,6 +136,7 @@ class Survey:
         self.marks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.warnings: dict[str, None] = {}
         self.unused: set[str] = set()  # Columns that have been surveyed, but need no converting.
+        self.free_text: set[str] = set()  # Columns of text whose words count, one by one.
         self.rows: dict[str, int] = {}
         self.empty = pa.array(["", *options.missing_values])
 
@@ -200,6 +201,9 @@ class Survey:
         text = name in fragment.text and (self.strict or not is_dated(fragment.columns[name].type))
         kind = self.kinds.get(fold_name(name)) or ("text" if text else None)
         kind = "date" if kind == "time" and date_format else kind
+        if kind == "words":
+            kind = "text"
+            self.free_text.add(name)
         return ColumnSurvey(kind, trained, date_format)
 
     def _count(self, fragment: Fragment, name: str) -> None:

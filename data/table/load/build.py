@@ -1,13 +1,12 @@
 """A source as an Arrow table, or as one example for each row."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from axonal.codecs.date import DateCodec
 from axonal.core.errors import ConfigError, DataError, listing
 from axonal.data.batch import Array, count
 from axonal.data.sources.indexed import Indexed
@@ -18,8 +17,8 @@ from axonal.data.table.load.inputs import InputColumns
 from axonal.data.table.load.loader import as_list, columns_of, missing_mask, selection
 from axonal.data.table.load.report import ReadReport
 from axonal.data.table.load.request import TableRequest
-from axonal.data.table.read.fragments import TEXT, ReadOptions, fold_name
-from axonal.data.table.read.sources import TableSource, opened
+from axonal.data.table.read.fragments import TEXT, fold_name
+from axonal.data.table.read.sources import TableSource
 
 
 def table(source: TableSource, columns: object) -> pa.Table:
@@ -32,28 +31,6 @@ def table(source: TableSource, columns: object) -> pa.Table:
     fields = [f.with_metadata(TEXT) if f.name in text else f for f in whole.schema]
     ReadReport(survey).finish()
     return pa.table(whole.combine_chunks().columns, schema=pa.schema(fields))
-
-
-def with_dates(
-    frame: object, trained: Mapping[str, DateCodec] | None
-) -> tuple[dict[str, pa.Array], dict[str, DateCodec]]:
-    """A frame's columns as they are but for its dates, which are parsed, and how those were read.
-
-    Args:
-        trained: The columns that held dates in training. Without it, their values decide.
-    """
-    source = opened(frame, ReadOptions(skip_footer=0))
-    (fragment,) = source.fragments(None)
-    if trained is None:
-        survey = Survey(source.options, strict=True)
-        survey.observe(fragment)
-        survey.decide()
-        trained = {name: DateCodec() for name, c in survey.columns.items() if c.kind == "date"}
-        converter = Converter(Survey(source.options, dict.fromkeys(trained, "date")))
-    else:
-        converter = Converter(Survey(source.options, dict.fromkeys(trained, "date"), trained))
-    dates = next(converter.read(source, list(trained))).columns if trained else {}
-    return fragment.columns | dates, {n: DateCodec(**converter.decisions[n]) for n in trained}
 
 
 def rows(
@@ -69,6 +46,7 @@ def rows(
     fragments = converter.read(source, columns_of(*request.spec), stream=stream)
     features, _ = InputColumns(request.spec.x, chosen).arranged(source, converter.survey, "numbers")
     request = replace(request, spec=request.spec._replace(x=features))
+    request = request if request.trained else request.surveyed(converter.survey)
     _refuse_na_as_class(converter.survey, columns_of(request.spec.y))
     loader = request.loader()
     raw, lacking = loader.load(fragments, converter.streams)

@@ -1,7 +1,8 @@
-"""The columns that are features where the user names none: not dates, and not the rows' ids."""
+"""The columns that are features where the user names none: all but the rows' ids."""
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,9 @@ from axonal.data.table.read.fragments import fold_name
 from axonal.data.table.read.sources import TableSource, first_fragment
 
 _FEWEST_ROWS = 20  # In fewer, any column may happen not to repeat.
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS, _SAMPLE_FRAGMENTS = 1000, 4
+_PHRASE_WORDS = 3  # Names have fewer, on average.
+_MOST_PHRASES = 100  # So many may be the choices on a form.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _ID_NAME = re.compile(
     r"(?i:(^|[-_. ])(idx?|index|row|nr|no|num|number|key|ref|serial|invoice))$|[a-z](I[dD]|No|Key)$"
@@ -46,18 +49,24 @@ def other_columns(source: TableSource, taken: Batch, exclude: object) -> list[st
 def usable(
     columns: Sequence[str], source: TableSource, survey: Survey, *, is_series: bool
 ) -> list[str]:
-    """The columns less dates and ids, which a warning names.
+    """The columns less ids and, in a series, dates. A warning names those.
 
-    A row number gives away the label in a sorted file. Text that hardly repeats, such as an
-    address, teaches nothing, and its vocabulary would put each value in the model's file.
+    A row number gives away the label in a sorted file. Text that hardly repeats teaches nothing as
+    a category, and its vocabulary would put each value in the model's file. If it is made of
+    several words, the survey is told that it is free text.
     """
     surveyed = {name: survey.columns[name] for name in columns}
-    dates = [name for name, column in surveyed.items() if column.kind == "date"]
+    dates = [name for name, column in surveyed.items() if is_series and column.kind == "date"]
     text = [name for name, column in surveyed.items() if column.kind == "text"]
     numeric = [n for n, c in surveyed.items() if c.kind == "number" and not c.holds_lists]
-    numeric = [n for n in numeric if fold_name(n) not in map(fold_name, survey.options.types)]
+    numeric = [n for n in numeric if not any(map(pa.types.is_temporal, surveyed[n].types))]
+    typed = set(map(fold_name, survey.options.types))
+    numeric = [name for name in numeric if fold_name(name) not in typed]
     indices = [name for name in numeric if _UNNAMED_INDEX.fullmatch(name)]
     is_large = sum(survey.rows.values()) >= _FEWEST_ROWS
+    if is_large and not is_series:
+        survey.free_text.update(_free_text(source, [n for n in text if fold_name(n) not in typed]))
+    text = [name for name in text if name not in survey.free_text]
     # A series is split by time, so a counter in it gives nothing away.
     ids = _ids(source, text, indices if is_series else numeric) if is_large else []
     if len(dates) + len(ids) == len(columns):
@@ -75,6 +84,24 @@ def usable(
             f"Pass exclude={[*dates, *ids]!r:.200} if that is right, or name the features."
         ] = None
     return [name for name in columns if name not in survey.unused]
+
+
+def _free_text(source: TableSource, text: Sequence[str]) -> list[str]:
+    """Those of the columns that hold many different phrases, judged by evenly spaced rows."""
+    fragments = source.fragments(text) if text else ()
+    parts: dict[str, list[pa.Array]] = {name: [] for name in text}
+    for fragment in islice(fragments, _SAMPLE_FRAGMENTS):
+        rows = np.arange(0, fragment.span.rows, fragment.span.rows // _SAMPLE_ROWS + 1)
+        for name in text:
+            parts[name].append(fragment.columns[name].take(rows))
+
+    def is_free(values: pa.Array) -> bool:
+        distinct = values.unique()
+        is_varied = len(distinct) > min(_MOST_PHRASES, len(values) // 2)
+        words = pc.mean(pc.count_substring_regex(distinct, r"\S+")).as_py() or 0
+        return is_varied and len(distinct) >= _FEWEST_WORDS and words >= _PHRASE_WORDS
+
+    return [name for name in text if is_free(_present(parts[name]))]
 
 
 def _ids(source: TableSource, text: Sequence[str], numeric: Sequence[str]) -> list[str]:

@@ -97,7 +97,7 @@ class TableEncoder:
         features = leaves(Batch(self.loader.spec.x)), leaves(Batch(self.raw.x))
         for (_, names), (_, raw) in zip(*features, strict=True):
             for position, name in enumerate(as_list(names)):
-                if name in self.loader.words and (outside := self._is_outside[name]).any():
+                if name in self._is_outside and (outside := self._is_outside[name]).any():
                     counts = np.zeros(len(outside) + 1, int)
                     for block in blocks(raw, rows):
                         np.add.at(counts, block.reshape(len(block), -1)[:, position], 1)
@@ -120,7 +120,8 @@ class TableEncoder:
     def locate(self, row: int, field: str, name: str | None, column: int) -> str:
         names = getattr(self.loader.spec, field)
         names = names[name or next(iter(names))] if isinstance(names, dict) else names
-        return self._where(row, self.loader.position_names(names)[column])
+        columns = [n for n in as_list(names) for _ in range(self.schema.codec(n).encoded_width)]
+        return self._where(row, columns[column])
 
     def _where(self, row: int, column: str) -> str:
         return self.loader.where(row if self.order is None else self.order[row], column)
@@ -128,14 +129,15 @@ class TableEncoder:
     def _encode(self, names: Names, raw: Array) -> Array:
         codecs = {name: self.schema.codec(name) for name in as_list(names)}
         for position, name in enumerate(as_list(names)):
-            if name in self.loader.words and self.schema.categories[name].is_label:
+            if name in self._is_outside and self.schema.categories[name].is_label:
                 self._check_labels(name, raw, position)
         columns = _raw_array(self.loader, names, raw, range(len(raw)))
         if (encode := type(codecs[columns.names[0]]).encoder(codecs, columns)) is None:
             return raw
         spool = Spool(memory_map(raw) is not None)
         for block in columns.blocks:
-            spool.add(encode(block).reshape(-1, *raw.shape[1:]))
+            encoded = encode(block)
+            spool.add(encoded[:, 0] if raw.ndim == encoded.shape[1] == 1 else encoded)
         return spool.finish()
 
     def _check_labels(self, name: str, raw: Array, position: int) -> None:
@@ -157,7 +159,7 @@ class TableEncoder:
     def _is_outside(self) -> dict[str, Array]:
         """For each text column, whether each raw code is of a word that the vocabulary lacks."""
         codecs = self.schema.categories
-        return {name: codecs[name].find(words) < 0 for name, words in self.loader.words.items()}
+        return {n: codecs[n].find(words) < 0 for n, words in self.loader.categories.items()}
 
 
 def _in_dtype(array: Array, dtype: str | None) -> Array:

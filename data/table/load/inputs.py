@@ -49,8 +49,11 @@ class InputColumns:
         features = self.features
         if not self.chosen:
             features = default_features.usable(features, source, survey, is_series=main == "past")
-        if not self.chosen and text & set(features):
-            features = _by_type(features, text, main, "" if main == "numbers" else f"{main}_")
+            dates = [name for name in features if survey.columns[name].kind == "date"]
+            if dates or text & set(features):
+                others = [name for name in features if name not in dates]
+                features = _by_type(others, text, main, "" if main == "numbers" else f"{main}_")
+                features |= {"dates" + "_" * ("dates" in features): dates} if dates else {}
         if not (self.static or self.future or self.calendar):
             return features, {}
         parts = {

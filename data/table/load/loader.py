@@ -49,17 +49,22 @@ def columns_of(*selections: Any) -> list[str]:
 class ColumnLoader:
     """Turns typed fragments into raw arrays, and remembers where each row came from.
 
-    Raw arrays hold NaN for a missing number, and for text -1 or an index into `words`.
+    Raw arrays hold NaN for a missing number, and for text -1 or an index into `words`. A date is
+    the seconds since 1970 on its own clock.
 
     Attributes:
         spec: The columns of each array, in the structure of a batch.
         tolerated: The columns in which a missing value is no error.
+        dates: The columns that are read as dates.
+        free_text: The columns of text that are no categories.
         missing_counts: The number of missing values in each column.
         widths: The length of the lists in each column that holds lists.
     """
 
     spec: Batch
     tolerated: frozenset[str]
+    dates: frozenset[str] = frozenset()
+    free_text: frozenset[str] = frozenset()
     words: dict[str, dict[str, int]] = field(default_factory=dict)
     missing_counts: Counter[str] = field(default_factory=Counter)
     widths: dict[str, int] = field(default_factory=dict)
@@ -83,6 +88,11 @@ class ColumnLoader:
             self.starts.append(self.starts[-1] + fragment.span.rows)
         return each(Spool.finish, spools), {n: np.concatenate(r) for n, r in lacking.items()}
 
+    @property
+    def categories(self) -> dict[str, dict[str, int]]:
+        """The distinct values of each column of categories."""
+        return {name: words for name, words in self.words.items() if name not in self.free_text}
+
     def where(self, row: int, column: str) -> str:
         """The file, row and column of a value."""
         index = bisect_right(self.starts, row) - 1
@@ -93,7 +103,9 @@ class ColumnLoader:
         return [name for name in as_list(names) for _ in range(self.widths.get(name, 1))]
 
     def _column(self, fragment: Fragment, name: str) -> tuple[Array, Array]:
-        array = fragment.columns[name]
+        array = fragment.local[name] if name in self.dates else fragment.columns[name]
+        if name in self.dates or pa.types.is_duration(array.type) or pa.types.is_time(array.type):
+            array = _seconds(array)
         if array.type == pa.string():
             coded, words = array.dictionary_encode(), self.words.setdefault(name, {})
             codes = [words.setdefault(word, len(words)) for word in coded.dictionary.to_pylist()]
@@ -136,6 +148,12 @@ class ColumnLoader:
                 f"({listing(map(repr, text))}: {next(iter(self.words[text[0]]), '')!r:.40}, ...).\n"
                 f"Text becomes ids, so give it its own array:\n  {option}={fix!r:.400}"
             )
+        for kind, chosen in (("dates", self.dates), ("free text", self.free_text)):
+            if set() < (special := chosen & set(columns)) < set(columns):
+                raise DataError(
+                    f"{fragment.span.file}: features mixes {kind} with other columns in one array "
+                    f"({listing(map(repr, sorted(special)))}).\nGive each kind its own, in a dict."
+                )
         if text and label == "weight":
             raise DataError(f"{fragment.span.file}: the weights in column {text[0]!r} are text.")
         parts = [values[name] for name in columns]
@@ -177,6 +195,13 @@ def refuse_missing(fragment: Fragment, name: str, rows: Array, value: Any = None
         'Correct it, or pass missing="drop" to leave out the examples that need it,\n'
         'or missing="fill" to fill features with their mean or, in a series, their last value.'
     )
+
+
+def _seconds(array: pa.Array) -> pa.Array:
+    """Timestamps, durations or times of day, as floats."""
+    per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[array.type.unit]
+    ticks = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
+    return pc.divide(ticks.cast(pa.float64(), safe=False), per_second)
 
 
 def _numbers(array: pa.Array, fragment: Fragment, name: str) -> tuple[Array, Array]:

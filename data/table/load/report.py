@@ -40,7 +40,7 @@ class ReadReport:
     def add_values(self, encoder: TableEncoder, filled: frozenset[str]) -> None:
         """Add the values that were filled, look alike or are not in the encoding."""
         self.add_filled(encoder.loader.missing_counts, filled)
-        for name, words in encoder.loader.words.items():
+        for name, words in encoder.loader.categories.items():
             loose = {word: _TRAILING.sub("", fold_name(word)) for word in words}
             forms = Counter(loose.values())
             alike = sorted(

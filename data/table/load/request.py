@@ -12,6 +12,7 @@ from axonal.codecs.date import DateCodec
 from axonal.codecs.number import NumberCodec
 from axonal.codecs.schema import Schema
 from axonal.codecs.window import WindowCodec
+from axonal.codecs.words import WordsCodec
 from axonal.core.errors import ConfigError, DataError, lookup, unknown
 from axonal.core.options import is_number
 from axonal.data.batch import Array, Batch, leaves
@@ -40,6 +41,8 @@ class TableRequest:
     Attributes:
         trained: The schema to read them with; None to fit one.
         refuses_missing: Whether a missing value is an error even where that schema has a fill.
+        dates: The features that are dates, and `free_text` those whose words are hashed. Both take
+            missing values, whatever `missing` says.
     """
 
     spec: Batch
@@ -49,6 +52,8 @@ class TableRequest:
     warns_unseen: bool
     quiet: bool
     refuses_missing: bool = False
+    dates: frozenset[str] = frozenset()
+    free_text: frozenset[str] = frozenset()
 
     @classmethod
     def checked(
@@ -86,14 +91,32 @@ class TableRequest:
         if trained and missing == "fill" and not trained.filled_columns:
             raise ConfigError('this encoding has no fill values: fit it with missing="fill".')
         fills = dict(fill or {}) if missing == "fill" else None
-        return cls(spec, trained, missing, fills, warns_unseen, quiet)
+        request = cls(spec, trained, missing, fills, warns_unseen, quiet)
+        return request._with_kinds(trained.codecs if trained else {})
+
+    def surveyed(self, survey: Survey) -> "TableRequest":
+        """The same, knowing which of its features a survey found to be dates or free text."""
+        dates = {name: DateCodec() for name, c in survey.columns.items() if c.kind == "date"}
+        return self._with_kinds({**dates, **dict.fromkeys(survey.free_text, WordsCodec())})
+
+    def _with_kinds(self, codecs: Mapping[str, ColumnCodec]) -> "TableRequest":
+        def features_of(kind: type) -> frozenset[str]:
+            return frozenset(n for n in columns_of(self.spec.x) if isinstance(codecs.get(n), kind))
+
+        if self.trained and self.trained.windows:
+            return self
+        return replace(self, dates=features_of(DateCodec), free_text=features_of(WordsCodec))
 
     @cached_property
     def filled(self) -> frozenset[str]:
         """The features whose missing values are filled."""
-        if self.trained and self.missing != "drop" and not self.refuses_missing:
+        if self.refuses_missing:
+            return frozenset()
+        if self.trained and self.missing != "drop":
             return self.trained.filled_columns
-        return frozenset(columns_of(self.spec.x) if self.missing == "fill" else ())
+        if self.missing == "fill":
+            return frozenset(columns_of(self.spec.x))
+        return self.dates | self.free_text
 
     def converter(self, options: ReadOptions, kinds: Mapping[str, str] = {}) -> Converter:
         """Reads columns as the encoding has settled. `kinds` has those of the time and group."""
@@ -102,9 +125,10 @@ class TableRequest:
 
     def loader(self) -> ColumnLoader:
         targets = columns_of(self.spec.y, self.spec.weight)
+        tolerated = frozenset(columns_of(*self.spec))
         if self.missing == "raise":
-            return ColumnLoader(self.spec, self.filled - set(targets))
-        return ColumnLoader(self.spec, frozenset(columns_of(*self.spec)))
+            tolerated = self.filled - set(targets)
+        return ColumnLoader(self.spec, tolerated, self.dates, self.free_text)
 
     def encoder(
         self,
@@ -117,8 +141,8 @@ class TableRequest:
     ) -> TableEncoder:
         """The loaded table with the given encoding, or with one fitted on the `used` rows."""
         for name, kind in self._kinds().items():
-            if (kind == "text") != (name in loader.words):
-                kind = "text" if kind == "text" else "number"
+            if (kind in ("text", "words")) != (name in loader.words):
+                kind = "number" if kind == "value" else kind
                 raise ConfigError(f"types contradicts the encoding, where {name!r} is {kind}.")
         if self.trained:
             schema = _as_used(self.trained, loader, windows)
@@ -146,10 +170,12 @@ class TableRequest:
         for name, column in converter.survey.columns.items():
             kind, decisions = column.kind, converter.decisions[name]
             filled = bool(loader.missing_counts[name]) and name in self.filled
-            if name in loader.words:
+            if name in self.free_text:
+                codecs[name] = WordsCodec()
+            elif name in loader.words:
                 codecs[name] = CategoryCodec(is_label=name in targets, filled=filled)
             elif kind == "date":
-                codecs[name] = DateCodec(**decisions)
+                codecs[name] = DateCodec(filled=filled, **decisions)
             elif kind in ("number", "bool"):
                 width = loader.widths.get(name)
                 codecs[name] = NumberCodec(kind, width=width, filled=filled, **decisions)
@@ -161,7 +187,8 @@ class TableRequest:
         if not self.trained:
             return {}
         text = self.trained.categories
-        return {name: "text" if name in text else "value" for name in columns_of(*self.spec)}
+        kinds = {name: "text" if name in text else "value" for name in columns_of(*self.spec)}
+        return kinds | dict.fromkeys(self.dates, "date") | dict.fromkeys(self.free_text, "words")
 
 
 def _as_used(trained: Schema, loader: ColumnLoader, windows: WindowCodec | None) -> Schema:

@@ -15,7 +15,7 @@ from axonal.core.extras import require
 from axonal.core.options import whole
 from axonal.data.batch import Array
 
-KINDS = ("number", "text", "date")
+KINDS = ("number", "text", "date", "words")
 SPACE = " \t\n\r\0\xa0\u200b\u202f\u3000\ufeff"
 TEXT = {b"axonal": b"text"}  # Marks the fields that `read_table` has found to be categories.
 

@@ -20,7 +20,7 @@ from axonal.nn.saving.onnx.builder import Value
 from axonal.nn.saving.onnx.translator import Translator
 from axonal.nn.weights import Weights
 
-OPSETS, IR_VERSION = {"": 19, "ai.onnx.ml": 3}, 9
+OPSETS, IR_VERSION = {"": 19, "ai.onnx.ml": 3, "com.microsoft": 1}, 9
 _OPSET_OF_PATTERNS = 20
 _MAX_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.
 _RULES = arithmetic.RULES | movement.RULES | indexing.RULES | products.RULES | control.RULES

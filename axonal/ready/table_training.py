@@ -1,0 +1,98 @@
+"""Training an ensemble on a table's rows, with each member stopped early."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from axonal import train
+from axonal.core.errors import DataError
+from axonal.data import Dataset
+from axonal.data.dataset import subset
+from axonal.nn.host_arrays import HostArray
+from axonal.predictor import ensemble
+from axonal.predictor.predictor import Predictor
+from axonal.ready.members import best_epochs, runs_of
+
+_LEAST_FOLDS = 5
+_MOST_STEPS, _PATIENCE_STEPS = 4000, 400
+
+
+@dataclasses.dataclass(frozen=True)
+class Stopping:
+    """Which rows stop the training. By default, each member has a random fold of its own.
+
+    Attributes:
+        stratify: Whether each fold gets its share of every class.
+        groups: Each row's group, which stays in one fold.
+        times: Each row's time. The latest fifth gives the epochs, and then all rows train.
+        validation: Other rows, so that all of these can train.
+    """
+
+    stratify: bool = False
+    groups: HostArray | None = None
+    times: HostArray | None = None
+    validation: Dataset | None = None
+
+    def of_rows(self, rows: HostArray) -> "Stopping":
+        """The same for some of the rows."""
+        groups, times = (None if x is None else x[rows] for x in (self.groups, self.times))
+        return dataclasses.replace(self, groups=groups, times=times)
+
+
+class Budget(NamedTuple):
+    """How long to train. What is None follows from the number of rows."""
+
+    batch_size: int | None
+    epochs: int | None
+    patience: int | None
+
+    def settled(self, rows: int) -> dict[str, Any]:
+        """The options of `search`. Epochs are counted so that the steps are about the same."""
+        # About a hundred steps an epoch, within the sizes that suit a table.
+        usual = int(np.clip(1 << (rows // 128).bit_length(), 64, 256))
+        steps = math.ceil(rows / usual)
+        defaults = {
+            "batch_size": usual,
+            "epochs": int(np.clip(_MOST_STEPS // steps, 20, 300)),
+            "patience": int(np.clip(_PATIENCE_STEPS // steps, 4, 50)),
+        }
+        return defaults | {key: value for key, value in self._asdict().items() if value is not None}
+
+
+def trained(
+    trainer: train.Trainer,
+    rows: Dataset,
+    stopping: Stopping,
+    budget: Budget,
+    members: int,
+    seed: int,
+    progress: bool,
+) -> tuple[Predictor, int]:
+    """The ensemble, and the epochs of the member that trained longest."""
+    options = budget.settled(len(rows)) | {"stop_on": "validation", "progress": progress}
+    seeds = [(seed + member) % 2**31 for member in range(members)]
+    if stopping.validation is not None:
+        runs = runs_of(trainer, [(rows, stopping.validation)], seeds=seeds, **options)
+    elif stopping.times is not None:
+        earlier, later = _by_time(rows, stopping.times)
+        trials = runs_of(trainer, [(earlier, later)], seeds=seeds[:2], **options)
+        options |= {"epochs": best_epochs(trials), "patience": None}
+        runs = runs_of(trainer, [(rows, later)], seeds=seeds, **options)
+    else:
+        units = len(rows) if stopping.groups is None else len(set(stopping.groups.tolist()))
+        count = max(2, min(max(members, _LEAST_FOLDS), units))
+        folds = rows.folds(count, stratify=stopping.stratify, group=stopping.groups, seed=seed)
+        runs = runs_of(trainer, folds[:members], seeds=[seed], **options)
+    predictor = ensemble.join([run.predictor() for run in runs], spread=False)
+    return predictor, max(len(run.history.epochs) for run in runs)
+
+
+def _by_time(rows: Dataset, times: HostArray) -> tuple[Dataset, Dataset]:
+    """The rows before the latest fifth, and that fifth. Rows of one time stay together."""
+    ordered = np.sort(times)
+    if not (later_times := ordered[ordered > ordered[0]]).size:
+        raise DataError("all rows have the same time, so none are later. Leave out time=.")
+    is_later = times >= max(ordered[len(times) * 4 // 5], later_times[0])
+    return subset(rows, np.flatnonzero(~is_later)), subset(rows, np.flatnonzero(is_later))
