@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from axonal.nn.execution.sharing import compilation_cache
     from axonal.predictor.features import features
     from axonal.predictor.predictor import Predictor
+    from axonal.ready.forecasting.forecaster import Forecaster
 
 __version__ = "0.2.0"
 
@@ -33,6 +34,7 @@ __all__ = [
     "DataError",
     "DeviceError",
     "DivergenceError",
+    "Forecaster",
     "PrecisionError",
     "Predictor",
     "ShapeError",
@@ -42,6 +44,7 @@ __all__ = [
 
 # These need JAX, which `axonal doctor` must be able to do without.
 _ON_USE = {
+    "Forecaster": "axonal.ready.forecasting.forecaster",
     "Predictor": "axonal.predictor.predictor",
     "compilation_cache": "axonal.nn.execution.sharing",
     "features": "axonal.predictor.features",

@@ -75,8 +75,8 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     hidden: Sequence[int] | Callable[[nn.Node], nn.Node] = (256, 128)
     _: dataclasses.KW_ONLY
     dropout: float = 0.1
-    learning_rate: float = 1e-2
-    weight_decay: float = 0.1
+    learning_rate: float = 2e-2
+    weight_decay: float = 0.2
     batch_size: int | None = None
     epochs: int | None = None
     patience: int | None = None

@@ -40,7 +40,7 @@ from axonal.train.metrics.counts import (
 )
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
-from axonal.train.metrics.errors import R2, RMSE, Perplexity
+from axonal.train.metrics.errors import MASE, R2, RMSE, Perplexity
 from axonal.train.metrics.quantiles import Coverage, Width
 from axonal.train.objective.joint import JointLoss
 from axonal.train.objective.penalties import Penalty
@@ -61,6 +61,7 @@ __all__ = [
     "CTC",
     "F1",
     "MAE",
+    "MASE",
     "MSE",
     "R2",
     "RMSE",

@@ -9,6 +9,11 @@ import numpy as np
 from axonal.codecs.column import Harm, Mismatch, changed_fields
 from axonal.codecs.date import CALENDAR
 
+OBSERVED = "observed"
+"""The input of padded windows that says which of their rows have the target's value."""
+NEVER_NEGATIVE = "never_negative"
+"""Their input that says whether the target has had no negative value up to the window's end."""
+
 
 @dataclass(frozen=True)
 class WindowCodec:
@@ -23,6 +28,7 @@ class WindowCodec:
         is_strict: Whether nearly all rows were one such step apart, so that any more is a gap.
         carried: The columns in which a missing number takes its group's last value.
         zone: The time zone of the calendar, and `offsets` its minutes ahead of UTC.
+        padded: Whether a window may start before its series does, as a `Forecaster`'s may.
     """
 
     time: str | Literal[False] | None
@@ -42,6 +48,12 @@ class WindowCodec:
     duplicates: str = "raise"
     is_strict: bool = False
     carried: Sequence[str] = ()
+    padded: bool = False
+
+    @property
+    def derived_inputs(self) -> tuple[str, ...]:
+        """The inputs that are read from no column."""
+        return (CALENDAR,) * bool(self.calendar) + (OBSERVED, NEVER_NEGATIVE) * self.padded
 
     @property
     def future_inputs(self) -> tuple[str, ...]:
@@ -51,7 +63,8 @@ class WindowCodec:
     def constant_inputs(self, features: dict[str | None, list[str]]) -> tuple[str, ...]:
         """The inputs that come once per window: the static ones, and any that is just the group."""
         groups = [name for name, columns in features.items() if name and columns == [self.group]]
-        return tuple(n for n in dict.fromkeys([*groups, *self.static]) if n not in self.future)
+        names = [*groups, *self.static, *[NEVER_NEGATIVE] * self.padded]
+        return tuple(name for name in dict.fromkeys(names) if name not in self.future)
 
     def time_axis(self, name: str, features: dict[str | None, list[str]]) -> tuple[int, ...]:
         """The shape that an input has between its batch and its columns."""

@@ -8,6 +8,7 @@ from axonal import nn
 from axonal.codecs.date import CALENDAR
 from axonal.codecs.encoding import schema_of
 from axonal.codecs.schema import Schema
+from axonal.codecs.window import NEVER_NEGATIVE, OBSERVED
 from axonal.codecs.words import WordsCodec
 from axonal.core.errors import ConfigError, unknown
 from axonal.data import Dataset
@@ -15,7 +16,7 @@ from axonal.data import Dataset
 # For categories: the most ids that each width serves.
 _WIDTHS = {4: 8, 8: 256, 16: 4096, 32: math.inf}
 _WORD_FEATURES = 16
-_NUMBER_FEATURES, _NUMBER_BINS = 8, 32
+_NUMBER_FEATURES, _NUMBER_BINS = 8, 64
 _NUMBERS_WIDTH = 128  # More columns share about so many features.
 _MOST_BINS_IN_ALL = 4096
 
@@ -51,10 +52,12 @@ def input_nodes(dataset: Dataset, given: Sequence[nn.Input] = ()) -> dict[str, n
     for name in nodes.keys() - x.keys():
         raise ConfigError(f"inputs: {unknown('input', name, x)}")
     schema = schema_of(dataset.encoding)
-    ids = _id_columns(schema) if schema and not schema.mapped else {}
+    schema = schema if schema and not schema.mapped else Schema()
+    dtypes = dict.fromkeys(_id_columns(schema), "int32")
+    if schema.windows and schema.windows.padded:
+        dtypes |= {OBSERVED: "bool", NEVER_NEGATIVE: "bool"}
     return {
-        name: nodes.get(name)
-        or nn.Input(name, (None, *a.shape[1:]), "int32" if name in ids else None)
+        name: nodes.get(name) or nn.Input(name, (None, *a.shape[1:]), dtypes.get(name))
         for name, a in x.items()
     }
 

@@ -245,7 +245,7 @@ class Predictor:
         schema = schema_of(self.weights.encoding)
         if schema is None or schema.mapped:
             return None
-        known = len(schema.inputs) + bool(schema.windows and schema.windows.calendar)
+        known = len(schema.inputs) + len(schema.windows.derived_inputs if schema.windows else ())
         needed = [node for node in self.model.graph.inputs.values() if node.default is None]
         return schema if known >= max(1, len(needed)) else None
 

@@ -16,6 +16,7 @@ from axonal.codecs.column import TracedEncoder
 from axonal.codecs.date import CALENDAR, calendar_features
 from axonal.codecs.image import look_scaled
 from axonal.codecs.schema import Schema
+from axonal.codecs.window import NEVER_NEGATIVE, OBSERVED
 from axonal.core.errors import ConfigError
 from axonal.nn.execution import fit_scalers
 from axonal.nn.model import boundary_of
@@ -88,6 +89,7 @@ class _Columns:
         self._graph, self._schema = graph, schema
         self._group_columns = set(fit_scalers.group_columns(graph.model.graph, schema).values())
         self._made: dict[str, Value] = {}
+        self._numbers: dict[str, Value] = {}
         self.lacks: list[Value] = []
 
     def inputs(self) -> dict[str, Value]:
@@ -104,6 +106,11 @@ class _Columns:
             inputs[CALENDAR] = graph.call(
                 lambda s: calendar_features(s, parts, jnp).astype(spec.dtype), seconds
             )
+        if windows and windows.padded:
+            target = self._numbers[self._schema.target_of(None)[0]]
+            inputs[OBSERVED] = graph.call(jnp.isfinite, target)
+            inputs[NEVER_NEGATIVE] = graph.model_input(NEVER_NEGATIVE)
+            self.lacks.append(graph.call(lambda observed: ~observed.any(1), inputs[OBSERVED]))
         return inputs
 
     def _input(self, name: str, columns: list[str]) -> Value:
@@ -129,7 +136,7 @@ class _Columns:
         carries = bool(windows and column in windows.carried and not prefix)
         carries &= len(shape) > 1 + len(codec.cell_shape)
         label = f"{name}_static" if name in self._made else name
-        onnx_input = _ColumnInput(self._graph, label, shape, carries)
+        onnx_input = _ColumnInput(self._graph, label, shape, carries, self._numbers)
         self._made[name], lacks = codec.export(onnx_input, self._schema.missing_values)
         self.lacks.append(lacks)
         if column in self._group_columns:
@@ -138,15 +145,21 @@ class _Columns:
 
 
 class _ColumnInput(NamedTuple):
-    """One column's input, as its codec adds it. See `OnnxInput`."""
+    """One column's input, as its codec adds it. See `OnnxInput`.
+
+    Attributes:
+        raw_numbers: Gets each input of numbers by its name, before its gaps are filled.
+    """
 
     graph: Export
     name: str
     shape: tuple[Any, ...]
     carries: bool
+    raw_numbers: dict[str, Value]
 
     def numbers(self, encode: TracedEncoder) -> Any:
         raw = self.graph.input(self.name, self.shape, np.float64, ["batch"])
+        self.raw_numbers[self.name] = raw
         return self._encoded(encode, self.graph.call(_carried, raw) if self.carries else raw)
 
     def strings(

@@ -1,8 +1,6 @@
 """Training an ensemble on a table's rows, with each member stopped early."""
 
 import dataclasses
-import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +11,9 @@ from axonal.data.dataset import subset
 from axonal.nn.host_arrays import HostArray
 from axonal.predictor import ensemble
 from axonal.predictor.predictor import Predictor
-from axonal.ready.members import best_epochs, runs_of
+from axonal.ready.members import Budget, best_epochs, runs_of
 
 _LEAST_FOLDS = 5
-_MOST_STEPS, _PATIENCE_STEPS = 4000, 400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,26 +36,6 @@ class Stopping:
         """The same for some of the rows."""
         groups, times = (None if x is None else x[rows] for x in (self.groups, self.times))
         return dataclasses.replace(self, groups=groups, times=times)
-
-
-class Budget(NamedTuple):
-    """How long to train. What is None follows from the number of rows."""
-
-    batch_size: int | None
-    epochs: int | None
-    patience: int | None
-
-    def settled(self, rows: int) -> dict[str, Any]:
-        """The options of `search`. Epochs are counted so that the steps are about the same."""
-        # About a hundred steps an epoch, within the sizes that suit a table.
-        usual = int(np.clip(1 << (rows // 128).bit_length(), 64, 256))
-        steps = math.ceil(rows / usual)
-        defaults = {
-            "batch_size": usual,
-            "epochs": int(np.clip(_MOST_STEPS // steps, 20, 300)),
-            "patience": int(np.clip(_PATIENCE_STEPS // steps, 4, 50)),
-        }
-        return defaults | {key: value for key, value in self._asdict().items() if value is not None}
 
 
 def trained(

@@ -13,6 +13,7 @@ from axonal.core.report import Report, Table
 from axonal.nn.execution import compiler, unrounded
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.scaling import Unstandardize
+from axonal.nn.layers.window_scaling import UnstandardizeWindow
 from axonal.nn.model import Model, boundary_of
 from axonal.nn.precision import DType, Precision, is_float
 from axonal.nn.weights import Weights, on_device
@@ -115,7 +116,8 @@ def compare_precision(
     named = boundary_of(exact).on_host(inputs)
     expected = _layer_values(exact, weights, named, strict=True)
     # After `Unstandardize` an error is relative to the target's offset, which hides it.
-    unscaled = [c.inputs[0] for c in model.graph.calls if isinstance(c.layer, Unstandardize)]
+    scalers = Unstandardize | UnstandardizeWindow
+    unscaled = [call.inputs[0] for call in model.graph.calls if isinstance(call.layer, scalers)]
     judged = [model.graph.source(node) for node in (*model.graph.outputs.values(), *unscaled)]
     rows: list[PrecisionRow] = []
     errors: dict[str, float] = {}

@@ -20,25 +20,26 @@ _SAMPLE_VALUES = 1 << 22
 _FEWEST_SAMPLED_ROWS = 1 << 12
 _SUMMARY_VALUES = 1025
 _RARE_SHARE = 0.01
+_MOST_OUTLIERS, _ROWS_PER_OUTLIER = 5, 400  # At each end of a column.
 
 
 class ColumnQuantiles:
-    """The exact range of each column, and its quantiles from evenly spaced rows."""
+    """The range of each column less its few most extreme values, and its quantiles from evenly spaced rows."""
 
     def __init__(self, layer: NumberEmbedding, fills: HostArray) -> None:
         """`fills` has each column's substitute for a missing value, or NaN if it has none."""
         self._layer, self._fills = layer, fills
         self._parts: list[HostArray] = []
         self._stride, self._rows, self._sampled = 1, 0, 0
-        self._low, self._high = np.full((2, len(fills)), np.nan)
+        self._lowest, self._highest = np.full((2, _MOST_OUTLIERS + 1, len(fills)), np.nan)
 
     def add(self, x: HostArray) -> None:
         """Take a batch `(rows, columns)`."""
         single = np.dtype(np.float32)
         fills = host_arrays.narrow(self._fills, single) if x.dtype == single else self._fills
         x = np.where(x == fills, np.nan, x.astype(np.float64))
-        self._low = np.fmin(self._low, np.fmin.reduce(x))
-        self._high = np.fmax(self._high, np.fmax.reduce(x))
+        self._lowest = _smallest(np.concatenate([self._lowest, x]))
+        self._highest = -_smallest(-np.concatenate([self._highest, x]))
         self._parts.append(x[-self._rows % self._stride :: self._stride].copy())
         self._rows += len(x)
         self._sampled += len(self._parts[-1])
@@ -62,12 +63,21 @@ class ColumnQuantiles:
         """For each column, evenly spaced ones of its sorted values, and of its distinct values."""
         summaries = []
         columns = np.concatenate(self._parts).T if self._parts else ()
-        for column, low, high in zip(columns, self._low, self._high, strict=False):
-            values = np.sort(column[np.isfinite(column)])
+        outliers = min(_MOST_OUTLIERS, self._rows // _ROWS_PER_OUTLIER)
+        # A column that differs only in those few rows keeps them.
+        has_rest = self._lowest[outliers] < self._highest[outliers]
+        ends = (np.where(has_rest, end[outliers], end[0]) for end in (self._lowest, self._highest))
+        for column, low, high in zip(columns, *ends, strict=False):
+            values = np.sort(column[np.isfinite(column)]).clip(low, high)
             distinct = np.unique([] if np.isnan(low) else np.r_[low, values, high])
             thinned = (_spaced(part, _SUMMARY_VALUES).tolist() for part in (values, distinct))
             summaries.append((next(thinned), next(thinned)))
         return summaries
+
+
+def _smallest(x: HostArray) -> HostArray:
+    """The first few values of each column in rising order, with any NaN last."""
+    return np.sort(x, 0)[: _MOST_OUTLIERS + 1]
 
 
 def fill_state(fills: HostArray, offset: HostArray) -> dict[str, HostArray]:

@@ -9,17 +9,17 @@ from axonal.core.errors import ShapeError
 from axonal.nn.layers.scaling import FLOAT32_EPS, Centring, Fitted
 from axonal.nn.scope import Scope
 
-_SOFT_LIMIT = 3.0
+_SOFT_LIMIT = 2.0
 _BIN_GAIN = 0.5  # A step of Adam moves all of a column's bins at once.
 
 
 class NumberEmbedding(Centring):
     """A learned vector for each number: `(batch, columns) -> (batch, columns, features)`.
 
-    A number is first clipped to the training's range, so no value is out of range for the layers
-    that follow. Its vector is then the sum of three parts:
+    A number is first clipped to the training's range, less up to five outliers at each end. So no
+    value is out of range for the layers that follow. Its vector is then the sum of three parts:
 
-    - A linear function of the number, scaled by its median and quartiles, and softly clipped at 3.
+    - A linear function of the number, scaled by its median and quartiles, and softly clipped at 2.
     - A piecewise-linear function, with knots at the column's quantiles. It starts at zero.
     - A flag, where a table's missing value was filled. The number then counts as the median.
 
@@ -34,7 +34,7 @@ class NumberEmbedding(Centring):
     """
 
     features: int = 8
-    bins: int = 32
+    bins: int = 64
 
     mixed_axes = (-1,)
     spread_key = "spread"

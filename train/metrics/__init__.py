@@ -17,7 +17,7 @@ from axonal.train.metrics.counts import (
 )
 from axonal.train.metrics.curves import PrAuc, RocAuc
 from axonal.train.metrics.decisions import Accuracy, TopKAccuracy
-from axonal.train.metrics.errors import R2, RMSE, LossMetric, Perplexity
+from axonal.train.metrics.errors import MASE, R2, RMSE, LossMetric, Perplexity
 from axonal.train.metrics.quantiles import Coverage, Width
 from axonal.train.scores import Loss, Metric
 from axonal.train.user_scores import FunctionMetric
@@ -26,7 +26,7 @@ MetricLike = str | Metric | Loss | Callable[[Any, Any], Any]
 
 _DEFAULTS: list[Metric] = [Accuracy(), RMSE(), R2(), Precision(), Recall(), Specificity(), F1()]
 _DEFAULTS += [RocAuc(), PrAuc(), ConfusionMatrix(), Perplexity(), *map(TopKAccuracy, (2, 3, 5, 10))]
-_DEFAULTS += [Coverage(), Width(), Dice(), IoU()]
+_DEFAULTS += [MASE(), Coverage(), Width(), Dice(), IoU()]
 NAMED = {metric.label: metric for metric in _DEFAULTS}
 
 

@@ -59,6 +59,29 @@ class RMSE(BuiltIn, Metric):
         return mean(totals) ** 0.5
 
 
+class MASE(BuiltIn, Metric):
+    """The mean absolute scaled error of a forecast that ends in `nn.UnstandardizeWindow`.
+
+    Each error is divided by that of the seasonal naive forecast within its window, so below 1 is
+    better than repeating the last season. A window in which that makes no error is not counted.
+
+    Attributes:
+        season: The steps of a season. With 1, the scale is the mean change from step to step.
+
+    References:
+        Hyndman and Koehler, 2006: <https://doi.org/10.1016/j.ijforecast.2006.03.001>
+    """
+
+    season: int = 1
+
+    def check(self) -> None:
+        self.require("season", type(self.season) is int and self.season > 0, "1 or more steps")
+
+    def __call__(self, prediction: Array, target: Array) -> Array:
+        """The error of values that are already divided by their scale."""
+        return jnp.abs(prediction - target)
+
+
 class Perplexity(BuiltIn, Metric):
     """The exponential of the mean cross-entropy, without label smoothing."""
 

@@ -11,7 +11,7 @@ from axonal.core.errors import ConfigError, listing
 from axonal.core.options import is_number
 from axonal.train import targets
 from axonal.train.losses.regression import Quantile
-from axonal.train.metrics.errors import R2, RMSE, LossMetric
+from axonal.train.metrics.errors import MASE, R2, RMSE, LossMetric
 from axonal.train.scores import BuiltIn, Loss, Metric
 from axonal.train.targets import Dims, Target
 
@@ -114,7 +114,7 @@ def for_loss(loss: Loss | None, metric: Metric, shape: tuple[Any, ...]) -> Metri
     as_loss = metric.loss if isinstance(metric, LossMetric) else None
     of_values = isinstance(as_loss, BuiltIn) and as_loss.task == "values"
     takes_levels = isinstance(as_loss, Quantile) and isinstance(as_loss.q, tuple)
-    if len(levels) < 2 or takes_levels or not (of_values or isinstance(metric, RMSE | R2)):
+    if len(levels) < 2 or takes_levels or not (of_values or isinstance(metric, MASE | RMSE | R2)):
         return metric
     if 0.5 not in levels:
         raise ConfigError(

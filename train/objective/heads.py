@@ -19,6 +19,7 @@ from axonal.nn.node import Input, Node
 from axonal.nn.precision import DType
 from axonal.nn.scope import spread_masks
 from axonal.train.metrics import quantiles
+from axonal.train.metrics.errors import MASE
 from axonal.train.objective import fused_loss, logits
 from axonal.train.objective.scored_batch import ScoredBatch, Supervision
 from axonal.train.scores import SIGMOID, SOFTMAX, Loss, Metric, Score, Task, weighted
@@ -41,12 +42,17 @@ class LossTerm(NamedTuple):
 
 
 class HeadValues(NamedTuple):
-    """The values of a head's output and of the nodes of its `Ending`, each `(batch, ...)`."""
+    """The values of a head's output and of the nodes of its `Ending`, each `(batch, ...)`.
+
+    Attributes:
+        naive_errors: The scale of each MASE, by its key in the logs.
+    """
 
     output: Array
     inner: Array
     mask: Array | None = None
     units: tuple[Array, ...] = ()
+    naive_errors: Mapping[str, Array] = {}
 
 
 @dataclasses.dataclass
@@ -73,6 +79,11 @@ class Head:
         if self.ending.activation:
             self.task = "binary" if isinstance(self.ending.activation, SIGMOID) else "classes"
         shape = self.node.shape
+        self._naive_errors = {
+            key: self._naive_error(metric)
+            for key, metric in self.metrics.items()
+            if isinstance(metric, MASE)
+        }
         self.metrics = {
             key: quantiles.for_loss(self.loss, metric.for_output(self.task, shape), shape)
             for key, metric in self.metrics.items()
@@ -134,12 +145,18 @@ class Head:
 
     def nodes(self) -> list[Node]:
         """The nodes that `read` needs."""
-        return [self.node, self.ending.inner, *self.ending.units]
+        return [self.node, self.ending.inner, *self.ending.units, *self._naive_errors.values()]
 
     def read(self, result: Result) -> HeadValues:
         """Take this head's values from a pass, in full precision."""
-        output, inner, *units = (result.values[node].astype(self.full) for node in self.nodes())
-        return HeadValues(output, inner, result.mask(self.node), tuple(units))
+        values = {node: result.values[node].astype(self.full) for node in self.nodes()}
+        return HeadValues(
+            values[self.node],
+            values[self.ending.inner],
+            result.mask(self.node),
+            tuple(values[node] for node in self.ending.units),
+            {key: values[node] for key, node in self._naive_errors.items()},
+        )
 
     def target(self, score: Score, prediction: Dims, given: Dims) -> Target:
         """What a score needs of the target, or a `ShapeError` that names the score."""
@@ -179,6 +196,8 @@ class Head:
         fits = shape in (outputs.output.shape, (*outputs.output.shape[:-1], 1))
         if outputs.units and self.loss.standardized and fits:
             mean, std = outputs.units
+            if self.ending.naive_error:  # A window of zeros has no scale.
+                std = batch.where_positive(std)
             batch.prediction, batch.target = outputs.inner, (batch.target - mean) / std
         values = fused_loss.values(batch, kernels)
         weights, count = batch.weights(values.shape)
@@ -197,6 +216,8 @@ class Head:
         statistics = {}
         for key, metric in self.metrics.items():
             batch = self._batch_for(metric, outputs, supervision)
+            if key in outputs.naive_errors:
+                batch.divide_by(outputs.naive_errors[key])
             statistics[key] = batch.statistics(metric, keep_as)
             # A bad label makes the metric NaN, unless the loss already reports it.
             if batch.invalid is not None and not (self.loss and self.loss.task == "classes"):
@@ -212,6 +233,14 @@ class Head:
         spec = self.target(score, shape, supervision.y.shape)
         flags = self.flags(score, shape, supervision.y, outputs.mask)
         return ScoredBatch(score, prediction, spec, supervision, flags, outputs.mask)
+
+    def _naive_error(self, metric: MASE) -> Node:
+        if self.ending.naive_error is None:
+            raise ConfigError(
+                f"{metric.label!r} takes its scale from each window, so {self.title} must end in\n"
+                "nn.UnstandardizeWindow()(forecast, window)."
+            )
+        return self.ending.naive_error(metric.season)
 
     def _check_ending(self, score: Score) -> None:
         if not score.undoes:

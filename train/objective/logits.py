@@ -1,6 +1,7 @@
 """How an output's graph ends: where its logits are, and which units it is in."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from axonal import nn
-from axonal.core.errors import AxonalError
+from axonal.core.errors import AxonalError, ShapeError
 from axonal.nn.execution import compiler
 from axonal.nn.execution.lowering import Group
 from axonal.nn.graph.graph import Graph
@@ -18,6 +19,7 @@ from axonal.nn.host_arrays import HostArray
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Arithmetic
 from axonal.nn.layers.combining import is_built_in
+from axonal.nn.layers.window_scaling import window_of
 from axonal.nn.node import Call, Node, Shape
 from axonal.nn.precision import Precision
 from axonal.nn.scope import Scope
@@ -34,16 +36,18 @@ class Ending(NamedTuple):
     """An output's last layer, seen through reshapes.
 
     Attributes:
-        inner: The output before an activation or an `Unstandardize`, and else the output.
+        inner: The output before an activation or a scaler, and else the output.
         activation: A final softmax or sigmoid, or the logarithm of one.
-        units: The mean and standard deviation that a final `Unstandardize` applies.
+        units: The mean and standard deviation that a final scaler applies.
         misaligned: Whether a final softmax is over another axis than the output's last.
+        naive_error: After an `UnstandardizeWindow`, gives the node of MASE's scale for a season.
     """
 
     inner: Node
     activation: Layer | None = None
     units: tuple[Node, ...] = ()
     misaligned: bool = False
+    naive_error: Callable[[int], Node] | None = None
 
 
 class _Units(Layer):
@@ -64,6 +68,26 @@ class _Units(Layer):
         return jnp.broadcast_to(offset + mean, x.shape), jnp.broadcast_to(std, x.shape)
 
 
+class _WindowUnits(Layer):
+    """The same for an `UnstandardizeWindow`. With a season, only the error of repeating that."""
+
+    scaler: nn.UnstandardizeWindow
+    season: int | None = None
+
+    computes_in = "full"
+    mixes_rows = False
+
+    def forward(
+        self, scope: Scope, y: Array, values: Array, observed: Array | None = None
+    ) -> tuple[Array, ...]:
+        window = window_of(scope, 1, values, observed)
+        if self.season and self.season >= values.shape[1]:
+            raise ShapeError(f"MASE needs a window that is longer than its season, {self.season}.")
+        statistics = [window.naive_error(self.season)] if self.season else window.moments()
+        aligned = (self.scaler.aligned(scope, statistic, y) for statistic in statistics)
+        return tuple(jnp.broadcast_to(jax.lax.stop_gradient(s), y.shape) for s in aligned)
+
+
 def find(output: Node) -> Ending:
     """The ending of an output."""
     tail: list[Layer] = []
@@ -82,6 +106,13 @@ def find(output: Node) -> Ending:
     layer = call.layer
     if isinstance(layer, nn.Unstandardize) and not tail:
         return Ending(call.inputs[0], units=tuple(_Units(layer)(*call.inputs)))
+    if isinstance(layer, nn.UnstandardizeWindow):
+        inputs = call.inputs
+        return Ending(
+            rearranged(inputs[0]),
+            units=tuple(map(rearranged, _WindowUnits(layer)(*inputs))),
+            naive_error=lambda season: rearranged(*_WindowUnits(layer, season)(*inputs)),
+        )
     if isinstance(layer, nn.Softmax | nn.LogSoftmax):
         inner, axis = call.inputs[0], end.axis(layer.axis)
         last = axis % len(end.shape) == len(end.shape) - 1

@@ -66,6 +66,21 @@ class ScoredBatch:
         counts = counted(conditions, spec.shape)
         self.target, self.invalid = targets.prepare(y, spec, counts, self._full)
 
+    def where_positive(self, scale: Array) -> Array:
+        """Count only the positions that have a scale, and return it with 1 at the others."""
+        is_positive = scale > 0
+        # Quantiles share a scale, and a metric of them has no axis for them.
+        shares_target = self.target.size < scale.size
+        self._flags = [*self._flags, is_positive[..., 0] if shares_target else is_positive]
+        return jnp.where(is_positive, scale, 1)
+
+    def divide_by(self, scale: Array) -> None:
+        """Score in the units of a scale, which has the prediction's shape."""
+        scale = self.where_positive(scale)
+        self.prediction = self.prediction / scale
+        scale = scale[..., 0] if self.target.size < scale.size else scale
+        self.target = self.target / scale.reshape(self.target.shape)
+
     def values(self) -> Array:
         """The score at each position."""
         values = self._call(self.score)

@@ -21,6 +21,7 @@ from axonal.nn.execution import fit_scalers
 from axonal.nn.model import boundary_of
 from axonal.train.devices import host_batches
 from axonal.train.objective.heads import Head
+from axonal.train.preflight import group_scales
 from axonal.train.preflight.class_weights import ByNumber
 from axonal.train.step.program import Program
 
@@ -105,6 +106,11 @@ def _groups_have_statistics(subject: Subject) -> None:
         fit_scalers.check_groups(objective.model.graph, subject.schema, subject.dataset.unseen)
 
 
+def _targets_keep_their_scale(subject: Subject) -> None:
+    if subject.trains and (objective := subject.program.objective):
+        group_scales.check(objective, subject.schema, subject.dataset)
+
+
 def _classes_are_mixed(subject: Subject) -> None:
     data, objective = pipeline(subject.dataset), subject.program.objective
     is_chosen = subject.dataset.shuffled or data.batching.keeps_order
@@ -145,6 +151,7 @@ CHECKS: Sequence[Callable[[Subject], None]] = (
     _class_numbers_spell_no_label,
     _no_text_as_quantity,
     _groups_have_statistics,
+    _targets_keep_their_scale,
     _classes_are_mixed,
     _hosts_have_the_same_data,
     _some_row_counts,

@@ -31,7 +31,7 @@ def _fill(values: Array, rows: SeriesRows) -> Array:
     """Fill one column in place, and mark where a later value was taken."""
     places, is_known = np.arange(len(values)), ~np.isnan(values)
     first = places - rows.positions
-    end = first + rows.sizes[rows.keys.groups]
+    end = first + rows.group_sizes
     before = np.maximum.accumulate(np.where(is_known, places, -1))
     after = np.minimum.accumulate(np.where(is_known, places, len(values))[::-1])[::-1]
     is_early: Array = (before < first) & (after < end)

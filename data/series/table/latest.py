@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from axonal.codecs.date import CALENDAR
-from axonal.codecs.window import WindowCodec
+from axonal.codecs.window import OBSERVED, WindowCodec
 from axonal.core.errors import ConfigError, DataError, listing
 from axonal.data.batch import Array, Batch, take
 from axonal.data.series import frequency
 from axonal.data.series.frequency import Frequency
-from axonal.data.series.table import series_rows, timeline, windows
+from axonal.data.series.table import padding, series_rows, timeline, windows
 from axonal.data.series.table.carrying import carried
 from axonal.data.series.table.series_rows import SeriesOptions, SeriesRows
+from axonal.data.series.table.windows import Loaded
 from axonal.data.series.windowing import Window, covered
 from axonal.data.sources.indexed import unseen_lines
 from axonal.data.table.infer.convert import Converter
@@ -63,14 +64,11 @@ def latest(
     past = replace(request, spec=Batch(windows.without(features, known)))
     rows, converter, report = _read(history, past, series)
     windows.check_times(history, rows)
-    rows = series_rows.filled(rows, report)
+    rows = series_rows.filled(rows, report, is_masked=codec.padded)
     window = windows.with_roles(window, features, codec)
-    ids = _starts(rows, past, window, report)
-    raw, _ = carried(rows, codec)
-    encoder = _encoder(past, converter, rows, raw, covered(ids, window.length), report)
-    x = replace(window, horizon=None)(encoder.arrays(), ids).x
     origins = np.cumsum(rows.sizes)[rows.sizes > 0] - 1
-    usable = np.isin(origins, ids + window.length - 1)
+    inputs = _padded_inputs if codec.padded else _whole_inputs
+    x, usable = inputs(Loaded(rows, past, codec, converter, report), window, origins)
     ahead = np.array(window.horizon, ndmin=1)
     step = _step(rows, codec)
     times, clocks, is_known = _continued(rows, origins, ahead, step, codec)
@@ -97,6 +95,38 @@ def latest(
         x[CALENDAR] = windows.calendar_of(clocks[usable], parts, series.time)
     report.finish()
     return Latest(x, usable, keys.table(origins, starts, targets))
+
+
+def _whole_inputs(loaded: Loaded, window: Window, origins: Array) -> tuple[Any, Array]:
+    """The inputs of the groups whose latest window is whole, and which groups those are."""
+    rows, request, codec, converter, report = loaded
+    ids = _starts(rows, request, window, report)
+    raw, _ = carried(rows, codec)
+    encoder = _encoder(request, converter, rows, raw, covered(ids, window.length), report)
+    x = replace(window, horizon=None)(encoder.arrays(), ids).x
+    return x, np.isin(origins, ids + window.length - 1)
+
+
+def _padded_inputs(loaded: Loaded, window: Window, origins: Array) -> tuple[Any, Array]:
+    """The same for padded windows, which need only one observed value."""
+    rows, request, codec, converter, report = loaded
+    length = window.length
+    windows.tell_of_gaps(rows, report)
+    raw, _ = carried(rows, codec)
+    places, is_row = padding.latest_places(rows, origins, length)
+    _refuse_missing(rows, request, places, 'Correct it, or leave out missing="raise".')
+    flags = padding.flags(rows, raw, places, is_row)
+    usable = flags[OBSERVED].reshape(-1, length).any(1)
+    lost = [rows.keys.group_names[group] for group in rows.keys.groups[origins[~usable]]]
+    what = f"groups with no value in their latest {length} rows:"
+    report.add("dropped_windows", len(lost), what, lost, _NO_FORECAST)
+    if not usable.any():
+        raise DataError(f"no series has a value of its target in its latest {length} rows.")
+    arrays = take(
+        _encoder(request, converter, rows, raw, np.unique(places), report).arrays(), places
+    )
+    ids = length * np.flatnonzero(usable)
+    return replace(window, horizon=None)(Batch(arrays.x | flags), ids).x, usable
 
 
 def _step(rows: SeriesRows, codec: WindowCodec) -> Frequency | None:

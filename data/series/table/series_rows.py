@@ -84,6 +84,11 @@ class SeriesRows:
         return np.bincount(self.keys.groups, minlength=len(self.keys.group_names))
 
     @property
+    def group_sizes(self) -> Array:
+        """The size of each place's group."""
+        return np.asarray(self.sizes[self.keys.groups])
+
+    @property
     def positions(self) -> Array:
         """Each place's number within its group."""
         sizes = self.sizes
@@ -267,8 +272,11 @@ def gaps(rows: SeriesRows) -> Array:
     return np.asarray(is_long)
 
 
-def filled(rows: SeriesRows, report: ReadReport) -> SeriesRows:
-    """The rows with the last one before each gap repeated across it, if that was asked for."""
+def filled(rows: SeriesRows, report: ReadReport, *, is_masked: bool) -> SeriesRows:
+    """The rows with the last one before each gap repeated across it, if that was asked for.
+
+    `is_masked` says that the model will be told which rows those are.
+    """
     series = rows.series
     if series.gaps != "fill" or series.frequency is None or not len(rows.order):
         return rows
@@ -280,9 +288,10 @@ def filled(rows: SeriesRows, report: ReadReport) -> SeriesRows:
             f"{rows.shown(widest)} to {rows.shown(widest + 1)}{rows.of_group(widest)}.\n"
             'Check those times and the frequency, or pass gaps="drop".'
         )
-    report.add(
-        "filled_rows", added, "missing rows with the row before, in", [series.time], "Filled"
-    )
+    verb, how = ("Took", "as unobserved") if is_masked else ("Filled", "with the row before")
+    report.add("filled_rows", added, f"missing rows {how}, in", [series.time], verb)
+    if is_masked and added:
+        report.advise("If a missing row means zero, add it with that value.")
     places = np.arange(len(steps)).repeat(steps)
     since = np.arange(len(places)) - (np.cumsum(steps) - steps)[places]
     times, clocks, _ = rows.later(places, since, series.frequency)

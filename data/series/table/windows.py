@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from axonal.codecs.date import CALENDAR, CALENDAR_PARTS, calendar_features
 from axonal.codecs.schema import Schema, columns_by_array
-from axonal.codecs.window import WindowCodec
+from axonal.codecs.window import OBSERVED, WindowCodec
 from axonal.core.errors import ConfigError, DataError, listing, unknown
-from axonal.data.batch import Array, Batch, count
+from axonal.data.batch import Array, Batch, count, take
 from axonal.data.series import frequency
 from axonal.data.series.frequency import Frequency
-from axonal.data.series.table import series_rows, timeline
+from axonal.data.series.table import padding, series_rows, timeline
 from axonal.data.series.table.carrying import carried
 from axonal.data.series.table.series_rows import SeriesOptions, SeriesRows
 from axonal.data.series.windowing import Window, Windows, covered
+from axonal.data.table.infer.convert import Converter
+from axonal.data.table.load.encoder import TableEncoder
 from axonal.data.table.load.inputs import InputColumns
 from axonal.data.table.load.loader import as_list, columns_of, missing_mask
 from axonal.data.table.load.report import ReadReport
@@ -58,6 +60,16 @@ def without(features: Any, inputs: Any) -> Any:
     return {k: v for k, v in features.items() if k not in inputs} if inputs else features
 
 
+class Loaded(NamedTuple):
+    """A table's rows in order, with what has been settled in reading them."""
+
+    rows: SeriesRows
+    request: TableRequest
+    codec: WindowCodec
+    converter: Converter
+    report: ReadReport
+
+
 def windows(
     source: TableSource,
     request: TableRequest,
@@ -70,6 +82,33 @@ def windows(
 
     Without `inputs`, the request's encoding has arranged them.
     """
+    loaded = with_gaps_filled(load(source, request, window, series, inputs))
+    loaded = with_time_fields(loaded, calendar) if inputs else loaded
+    if loaded.codec.padded:
+        return padded_windows(loaded, window, beyond_end=False)
+    rows, request, codec, _, report = loaded
+    window = with_roles(window, request.spec.x, codec)
+    ids = _starts(rows, window)
+    raw, is_early = carried(rows, codec)
+    ids = _complete(ids, rows, request, window, report, is_early[ids + window.origin])
+    ids = ids[~broken_by_gaps(ids, rows, window.span, report)]
+    if not len(ids):
+        raise DataError(
+            f"every window spans a gap in {series.time!r}.\n"
+            'Use a shorter window, or pass gaps="keep" to take each gap for one step.'
+        )
+    rows.report_short_groups(window.span, report)
+    return _as_source(loaded, _encoder(loaded, raw, covered(ids, window.span)), ids, window)
+
+
+def load(
+    source: TableSource,
+    request: TableRequest,
+    window: Window,
+    series: SeriesOptions,
+    inputs: InputColumns | None,
+) -> Loaded:
+    """Read the columns that the windows need, and order their rows."""
     converter = request.converter(source.options, series.kinds)
     fragments = converter.read(source, columns_of(list(series.kinds), *request.spec))
     for name in converter.survey.free_text:
@@ -88,36 +127,81 @@ def windows(
         fragments, request.loader(), series, converter.survey, report, strict=strict
     )
     check_times(source, rows)
-    rows = series_rows.filled(rows, report)
-    if inputs:
-        codec = replace(
-            codec, **_time_fields(rows, calendar), carried=_carried(request, rows, codec)
-        )
+    return Loaded(rows, request, codec, converter, report)
+
+
+def with_gaps_filled(loaded: Loaded) -> Loaded:
+    """With a row for each step in a gap, if that was asked for."""
+    rows = series_rows.filled(loaded.rows, loaded.report, is_masked=loaded.codec.padded)
+    return loaded._replace(rows=rows)
+
+
+def with_time_fields(loaded: Loaded, calendar: object) -> Loaded:
+    """With a codec that tells how the rows' times advance, and which columns are carried."""
+    rows, request, codec, *_ = loaded
+    fields = _time_fields(rows, calendar)
+    return loaded._replace(codec=replace(codec, **fields, carried=_carried(request, rows, codec)))
+
+
+def padded_windows(loaded: Loaded, window: Window, *, beyond_end: bool) -> Windows:
+    """The windows that hold an observed value. A target that was not observed has the weight 0.
+
+    Args:
+        beyond_end: Whether a window's later targets may lie beyond the end of its series.
+    """
+    rows, request, codec, _, report = loaded
     window = with_roles(window, request.spec.x, codec)
-    ids = _starts(rows, window)
-    raw, is_early = carried(rows, codec)
-    ids = _complete(ids, rows, request, window, report, is_early[ids + window.origin])
-    ids = ids[~broken_by_gaps(ids, rows, window.span, report)]
-    if not len(ids):
+    tell_of_gaps(rows, report)
+    raw, _ = carried(rows, codec)
+    horizon = window.span - window.length
+    places, is_row = padding.places(rows, window.length - 1, (horizon - 1) * beyond_end)
+    flags = padding.flags(rows, raw, places, is_row)
+    loaded = loaded._replace(rows=rows.at(places))
+    ids = np.flatnonzero(loaded.rows.positions + window.span <= loaded.rows.group_sizes)
+    seen = np.cumsum(np.r_[0, flags[OBSERVED]])
+    if not len(ids := ids[seen[ids + window.length] > seen[ids]]):
         raise DataError(
-            f"every window spans a gap in {series.time!r}.\n"
-            'Use a shorter window, or pass gaps="keep" to take each gap for one step.'
+            f"the longest series has {rows.sizes.max(initial=0)} rows, so no window has a value "
+            f"and all of its {horizon} targets among them.\nTo look beyond the rows, use forecast."
         )
-    rows.report_short_groups(window.span, report)
-    used = covered(ids, window.span)
+    encoder = _encoder(loaded, take(raw, places), np.flatnonzero(is_row))
+    weight = None if raw.y is None else flags[OBSERVED].astype(np.float32)
+    encoder = replace(encoder, derived={**encoder.derived, **flags}, weight=weight)
+    return _as_source(loaded, encoder, ids, window)
+
+
+def tell_of_gaps(rows: SeriesRows, report: ReadReport) -> None:
+    """Warn or raise, as the options say, if padded windows would take a gap for one step."""
+    if rows.series.gaps == "drop":
+        raise ConfigError('a forecaster drops no window. Pass gaps="fill", "keep" or "raise".')
+    if rows.series.gaps != "keep" and (gaps := np.flatnonzero(series_rows.gaps(rows))).size:
+        problem = f"there are {len(gaps):,} gaps in {rows.series.time!r}, {_widest(rows, gaps)}"
+        if rows.series.gaps == "raise":
+            raise DataError(f"{problem}.\nAdd the missing rows, or leave out gaps=.")
+        report.lines.append(
+            f'{problem}. Each is taken for one step.\nState the frequency=, or pass gaps="keep".'
+        )
+
+
+def _encoder(loaded: Loaded, raw: Batch, used: Array) -> TableEncoder:
+    rows, request, codec, converter, _ = loaded
     encoder = request.encoder(converter, rows.loader, raw, used, rows.order, codec)
-    if codec.calendar:
-        calendar_input = calendar_of(rows.clocks, codec.calendar, series.time)
-        encoder = replace(encoder, derived={CALENDAR: calendar_input})
-    arrays = encoder.arrays()
-    report.add_values(encoder, request.filled)
+    if not codec.calendar:
+        return encoder
+    calendar = calendar_of(rows.clocks, codec.calendar, rows.series.time)
+    return replace(encoder, derived={CALENDAR: calendar})
+
+
+def _as_source(loaded: Loaded, encoder: TableEncoder, ids: Array, window: Window) -> Windows:
+    rows, report, arrays = loaded.rows, loaded.report, encoder.arrays()
+    report.add_values(encoder, loaded.request.filled)
     return Windows(
         arrays,
         ids,
         gather=window,
         origin=encoder,
         counts=report.finish(),
-        stride=series.stride,
+        stride=rows.series.stride,
         times=rows.times,
         clocks=rows.clocks if rows.keys.in_utc else None,
         labels=rows.keys,
@@ -227,7 +311,7 @@ def calendar_of(clocks: Array, parts: Sequence[str], time: object) -> Array:
 def _starts(rows: SeriesRows, window: Window) -> Array:
     """The first place of each window that fits within its group."""
     sizes, position = rows.sizes, rows.positions
-    fits = position + window.span <= np.repeat(sizes, sizes)
+    fits = position + window.span <= rows.group_sizes
     ids = np.flatnonzero(fits & (position % rows.series.stride == 0))
     if not len(ids):
         raise DataError(
@@ -296,11 +380,7 @@ def broken_by_gaps(ids: Array, rows: SeriesRows, span: int, report: ReadReport) 
         report.add("dropped_windows", int(broken.sum()), what, [series.time])
         report.advise('To take each gap for one step, pass gaps="keep".')
         return broken
-    widest = inside[np.argmax(rows.times[inside + 1] - rows.times[inside])]
-    problem = (
-        f"{broken.sum():,} windows span a gap in {series.time!r}, such as from "
-        f"{rows.shown(widest)} to {rows.shown(widest + 1)}{rows.of_group(widest)}"
-    )
+    problem = f"{broken.sum():,} windows span a gap in {series.time!r}, {_widest(rows, inside)}"
     if series.gaps == "raise":
         raise DataError(
             f'{problem}.\nAdd the missing rows, or pass gaps="drop" to leave those windows out,\n'
@@ -312,3 +392,9 @@ def broken_by_gaps(ids: Array, rows: SeriesRows, span: int, report: ReadReport) 
             'gaps="keep".'
         )
     return np.zeros(len(ids), bool)
+
+
+def _widest(rows: SeriesRows, gaps: Array) -> str:
+    """Words for the widest of the gaps that follow these places."""
+    at = gaps[np.argmax(rows.times[gaps + 1] - rows.times[gaps])]
+    return f"such as from {rows.shown(at)} to {rows.shown(at + 1)}{rows.of_group(at)}"

@@ -78,6 +78,7 @@ class ColumnSurvey:
         trained: The codec that the training rows gave it, if any.
         code: The first number with a leading zero, or too long for an integer.
         quoted: The first number in a typed source's column of strings.
+        has_blanks: Whether a string is empty, or only spaces.
         exact: For a copy, the types in which all of its strings would keep their value.
     """
 
@@ -88,6 +89,7 @@ class ColumnSurvey:
     types: set[pa.DataType] = field(default_factory=set)
     times: DateSurvey = field(default_factory=DateSurvey)
     whole: bool = True
+    has_blanks: bool = False
     code: str | None = None
     quoted: str | None = None
     exact: list[pa.DataType] = field(default_factory=lambda: [pa.int64(), pa.float64()])
@@ -217,6 +219,7 @@ class Survey:
             if not (column.whole or "." in marks or _all(numbers.matches(strings, ","))):
                 marks.add(".")
             return
+        column.has_blanks |= bool(pc.equal(strings, "").true_count)
         strings = self.present(strings)
         values = numbers.without_missing(numbers.tidy(strings))
         column.counts["NA"] += pc.equal(strings, "NA").true_count
@@ -270,7 +273,9 @@ class Survey:
         # A date is no feature, so there "2023Q3" is a category. So it is among other words.
         if kind == "date" and column.periods:
             return "text" if self.strict or counts["text"] or counts["number"] else "date"
-        ambiguous = column.code or column.quoted
+        # pandas reads amounts as text if one cell is a space. Codes have no fractions.
+        is_explained = column.has_blanks and not column.whole
+        ambiguous = column.code or (None if is_explained and self.strict else column.quoted)
         has_stray_text = self.strict and counts["text"] and not column.code
         if kind == "number" and ambiguous and not has_stray_text:
             if not self.strict or (column.code and column.quoted):

@@ -47,7 +47,7 @@ class TableEncoder:
         used: The rows that examples read.
         order: The loaded row behind each row of `raw`, if they were sorted.
         warns_unseen: Whether to warn where many values are outside the vocabulary.
-        derived: Further inputs, which are not read from a column.
+        derived: Further inputs, which are not read from a column, and `weight` such weights.
         split_rows: After a split, the rows of its first part, on which the encoding was fitted.
     """
 
@@ -60,6 +60,7 @@ class TableEncoder:
     order: Array | None
     warns_unseen: bool
     derived: Mapping[str, Array] = field(default_factory=dict)
+    weight: Array | None = None
     split_rows: Ids | None = None
 
     def fitted(self, rows: Ids) -> "TableEncoder":
@@ -90,6 +91,7 @@ class TableEncoder:
         encoded = each(self._encode, self.loader.spec, self.raw)
         trained = {id(array): self.schema.dtypes.get(label) for label, array in leaves(encoded)}
         arrays = each(lambda array: _in_dtype(array, trained[id(array)]), encoded)
+        arrays = arrays if self.weight is None else arrays._replace(weight=self.weight)
         return arrays._replace(x=arrays.x | self.derived) if self.derived else arrays
 
     def unseen(self, rows: Ids) -> dict[str, Counter[str]]:

@@ -1,0 +1,156 @@
+"""The forecaster's graph: exponential smoothing, and a network that learns what that leaves."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from axonal import nn
+from axonal.codecs.date import CALENDAR
+from axonal.codecs.schema import Schema
+from axonal.codecs.window import NEVER_NEGATIVE, OBSERVED
+from axonal.nn.host_arrays import HostArray
+
+FROZEN = "smoothing"
+_HIDDEN, _DROPOUT = (256, 256), 0.3
+_STEP_FEATURES, _STEP_HIDDEN = 4, 32
+_CATEGORY_FEATURES = 4
+_MOST_RECENT_STEPS, _MOST_RECENT_VALUES = 24, 256
+_COVARIATE_DROPOUT = 0.2
+_SOFT_LIMIT = 4
+
+
+class Start(NamedTuple):
+    """What the untrained graph forecasts, in each window's own units.
+
+    Attributes:
+        smoothing: `(length, horizon)`, from a window to the median.
+        spread: `(horizon,)`, the standard deviation about that.
+    """
+
+    smoothing: HostArray
+    spread: HostArray
+
+
+def quantiles(
+    inputs: Mapping[str, nn.Node], schema: Schema, start: Start, levels: Sequence[float]
+) -> nn.Node:
+    """The forecast `(batch, horizon, levels)`, for sorted levels that have the median."""
+    length, horizon = start.smoothing.shape
+    history = inputs["past"] >> nn.Select(0, name="target")
+    scaled = nn.StandardizeWindow(name="scaled")(history, inputs[OBSERVED])
+    by_step = [inputs[CALENDAR]] if CALENDAR in inputs else []
+    known_effect: nn.Node | float = 0
+    if known := _known_columns(inputs, schema, horizon):
+        effect = known >> _mlp("effect", [_STEP_HIDDEN], 1) >> nn.Reshape(-1)
+        scaled, known_effect = scaled - (effect >> nn.Slice(0, length)), effect >> nn.Slice(length)
+        by_step.append(known >> nn.Slice(length, axis=1))
+
+    smoothed = scaled >> nn.Dense(horizon, use_bias=False, kernel_init=start.smoothing, name=FROZEN)
+    linear = scaled >> nn.Dense(horizon, kernel_init="zeros", name="linear")
+    median = (smoothed + linear + known_effect) >> nn.Reshape((horizon, 1))
+
+    flags = [1.0 - (inputs[name] >> nn.Reshape(-1)) for name in (OBSERVED, NEVER_NEGATIVE)]
+    hidden = nn.Concatenate()(scaled, *flags, *_other_columns(inputs, schema, length))
+    for layer, units in enumerate(_HIDDEN):
+        hidden = hidden >> nn.Dense(units, name=f"hidden_{layer}") >> nn.ReLU()
+        hidden = hidden >> nn.Dropout(_DROPOUT)
+    learnt = hidden >> nn.Dense(horizon * len(levels), kernel_init="zeros", name="head")
+    learnt = learnt >> nn.Reshape((horizon, -1))
+    if by_step:
+        steps = hidden >> nn.Dense(horizon * _STEP_FEATURES, name="steps")
+        steps = nn.Concatenate()(steps >> nn.Reshape((horizon, -1)), *by_step)
+        learnt = learnt + (steps >> _mlp("by_step", [_STEP_HIDDEN], len(levels)))
+    forecast = _about(median, learnt, start.spread, levels)
+    return nn.UnstandardizeWindow(name="forecast")(forecast, history, inputs[OBSERVED])
+
+
+def _about(median: nn.Node, learnt: nn.Node, spread: HostArray, levels: Sequence[float]) -> nn.Node:
+    """Quantiles that cannot cross. Where `learnt` is 0, they are a normal distribution's."""
+    middle, normal = levels.index(0.5), [NormalDist().inv_cdf(level) for level in levels]
+    parts = {middle: median + (learnt >> nn.Slice(middle, middle + 1))}
+    for i in (*range(middle + 1, len(levels)), *range(middle - 1, -1, -1)):
+        inner = i - 1 if i > middle else i + 1
+        gap = spread * (normal[i] - normal[inner]) / math.log(2)
+        factor = learnt >> nn.Slice(i, i + 1) >> nn.Softplus()
+        parts[i] = parts[inner] + factor * nn.Constant(gap.reshape(1, -1, 1))
+    return _joined([parts[i] for i in sorted(parts)])
+
+
+def _known_columns(inputs: Mapping[str, nn.Node], schema: Schema, horizon: int) -> nn.Node | None:
+    """The columns that are known in advance, as `(batch, length + horizon, features)`."""
+    assert schema.windows
+    parts = []
+    for name in schema.windows.future:
+        column, coming = schema.inputs[name][0], inputs[name]
+        if column in schema.categories:
+            ids = nn.Concatenate(1)(inputs[f"past_{column}"], coming)
+            parts.append(_embedded(ids, name, schema.categories[column].size))
+            continue
+        past = inputs["past"] >> nn.Slice(1, 1 + int(coming.shape[-1] or 0))
+        numbers = nn.Concatenate(1)(past, coming)
+        is_past = inputs[OBSERVED] >> nn.Pad((0, horizon), axis=1)
+        parts.append(_softly_clipped(numbers >> nn.Standardize(name="known_scaling")))
+        parts.append(_softly_clipped(nn.StandardizeWindow(name="known_scaled")(numbers, is_past)))
+    return _joined(parts) if parts else None
+
+
+def _other_columns(inputs: Mapping[str, nn.Node], schema: Schema, length: int) -> list[nn.Node]:
+    """The static columns, and the latest steps of the other past ones, each `(batch, width)`."""
+    assert schema.windows
+    known = {column for name in schema.windows.future for column in schema.inputs[name]}
+    parts = []
+    for name, columns in schema.inputs.items():
+        node = inputs[str(name)]
+        if name in schema.windows.future or columns[0] in known:
+            continue
+        if columns[0] in schema.categories:
+            ids = node if len(node.shape) == 1 else node >> nn.Select(-1)
+            parts.append(_embedded(ids, str(name), schema.categories[columns[0]].size))
+        elif name != "past":
+            parts.append(node >> nn.NumberEmbedding(_CATEGORY_FEATURES, 8, name=f"{name}_vectors"))
+        elif others := [column for column in columns[1:] if column not in known]:
+            width = sum(schema.codec(column).encoded_width for column in others)
+            numbers = node >> nn.Slice(-width)
+            recent = min(length, _MOST_RECENT_STEPS, math.ceil(_MOST_RECENT_VALUES / width))
+            scaled = nn.StandardizeWindow(name="past_scaled")(numbers, inputs[OBSERVED])
+            latest = numbers >> nn.Select(-1, axis=1) >> nn.Standardize(name="past_scaling")
+            parts += map(_softly_clipped, (scaled >> nn.Slice(-recent, axis=1), latest))
+    return [part >> nn.Reshape(-1) >> nn.Dropout(_COVARIATE_DROPOUT) for part in parts]
+
+
+def _embedded(ids: nn.Node, name: str, size: int) -> nn.Node:
+    """Vectors that start at zero, where that of an unseen category stays."""
+    label = f"{name.replace('/', '_')}_vectors"
+    return ids >> nn.Embedding(size, _CATEGORY_FEATURES, embedding_init="zeros", name=label)
+
+
+def _mlp(name: str, hidden: Sequence[int], units: int) -> nn.Layer:
+    """Layers whose output starts at zero."""
+    layers = [layer for width in hidden for layer in (nn.Dense(width), nn.ReLU())]
+    return nn.Block(*layers, nn.Dense(units, kernel_init="zeros"), name=name)
+
+
+def _softly_clipped(node: nn.Node) -> nn.Node:
+    return _SOFT_LIMIT * (node / _SOFT_LIMIT >> nn.Tanh())
+
+
+def _joined(parts: Sequence[nn.Node]) -> nn.Node:
+    return parts[0] if len(parts) == 1 else nn.Concatenate()(*parts)
+
+
+def calibrated(
+    forecast: nn.Node, never_negative: nn.Node, factors: HostArray, levels: Sequence[float]
+) -> nn.Node:
+    """The forecast with each quantile's distance from the median multiplied by its factor.
+
+    A series that has had no negative value gets none.
+    """
+    middle = levels.index(0.5)
+    median = forecast >> nn.Slice(middle, middle + 1, name="median")
+    widened = median + (forecast - median) * nn.Constant(factors[np.newaxis], name="calibration")
+    return nn.Where(name="floor")(
+        never_negative >> nn.Reshape((1, 1)), widened >> nn.ReLU(), widened
+    )
