@@ -4,10 +4,9 @@ Each trains a few networks with `train.search`, every one stopped early on a fol
 answers with their ensemble.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,55 +16,29 @@ from axonal.codecs.category import CategoryCodec
 from axonal.codecs.encoding import Encoding, schema_of
 from axonal.codecs.number import NumberCodec
 from axonal.core import frames
-from axonal.core.errors import ConfigError, DataError, listing, lookup, warn
+from axonal.core.errors import ConfigError, listing, lookup, warn
 from axonal.core.extras import require
 from axonal.core.hardware.devices import DeviceSpec
 from axonal.core.options import number, whole
 from axonal.predictor.features import features
 from axonal.predictor.predictor import Predictor
 from axonal.ready import table_training
+from axonal.ready.estimator_rows import (
+    READING,
+    Rows,
+    advice_for_frames,
+    as_table,
+    column_names,
+    free_name,
+)
+from axonal.ready.members import Budget
 from axonal.ready.optimizer import averaged_adamw
 
 base = require("sklearn.base", "sklearn")
 checks = require("sklearn.utils.validation", "sklearn")
 multiclass = require("sklearn.utils.multiclass", "sklearn")
-pa = require("pyarrow", "sklearn")
-pc = require("pyarrow.compute", "sklearn")
 
 __all__ = ["Classifier", "Regressor"]
-
-# Every column is a feature, gaps are filled, and new categories are to be expected.
-_READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True, "skip_footer": 0}
-
-
-class _Rows(NamedTuple):
-    """Features with named columns, their targets `(rows,)` or `(rows, targets)`, and weights."""
-
-    table: Any
-    y: NDArray[Any]
-    weights: NDArray[Any] | None
-
-    def weighted(self, by_class: NDArray[Any]) -> "_Rows":
-        """The rows with a further factor for each class."""
-        weights = by_class[self.y] * (1 if self.weights is None else self.weights)
-        if not weights.any():
-            raise ValueError("class_weight is 0 for every row, so none counts.")
-        return self._replace(weights=weights)
-
-
-@contextlib.contextmanager
-def _advice_for_frames() -> Iterator[None]:
-    """The reader's advice names options that an estimator does not have."""
-    try:
-        yield
-    except DataError as error:
-        cause, _, advice = str(error).partition("\n")
-        if "=" not in advice:
-            raise
-        fix = "Make that column one of floats or, if it holds codes, use .astype('category')."
-        if "date_format" in advice:
-            fix = "Convert it first, as with pandas.to_datetime(column, format=...)."
-        raise DataError(f"{cause}\n{fix}") from None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -80,7 +53,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     batch_size: int | None = None
     epochs: int | None = None
     patience: int | None = None
-    members: int = 5
+    members: int = 8
     precision: str | nn.Precision = "float32"
     device: DeviceSpec = None
     random_state: int | np.random.RandomState | None = 0
@@ -100,43 +73,20 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
                 error.add_note("An array holds numbers alone. For text, pass a dataframe.")
                 raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
-        if frames.is_pandas(X):
-            names = list(map(str, X.columns))
-            arrays = [X.iloc[:, i] for i, dtype in enumerate(X.dtypes) if dtype.kind == "f"]
-            is_infinite = {str(array.name): bool(np.isinf(array).any()) for array in arrays}
-        else:
-            if isinstance(X, np.ndarray):
-                X = pa.table(list(X.T), [f"x{i}" for i in range(X.shape[1])])
-            names = (X := pa.table(X)).column_names
-            floats = [name for name in names if pa.types.is_floating(X[name].type)]
-            is_infinite = {name: bool(pc.any(pc.is_inf(X[name])).as_py()) for name in floats}
-        for name in filter(is_infinite.get, is_infinite):
-            raise ValueError(f"column {name!r} contains infinity. Replace it, or make it NaN.")
+        table = as_table(X, None if reset else self._columns)
         if reset:
-            self._columns = names
-        if frames.is_pandas(X):  # Its index is no feature.
-            return X.set_axis(self._columns, axis=1).reset_index(drop=True)
-        return X.rename_columns(self._columns)
+            self._columns = column_names(table)
+        return table
 
-    def _rows(self, X: Any, y: NDArray[Any], weights: Any, *, reset: bool) -> _Rows:
+    def _rows(self, X: Any, y: NDArray[Any], weights: Any, *, reset: bool) -> Rows:
         table = self._table(X, reset=reset)
         checks.check_consistent_length(np.empty(len(table)), y)
-        if weights is None:
-            return _Rows(table, y, None)
-        weights = np.asarray(weights, np.float64)
-        weights = np.full(len(y), weights) if weights.ndim == 0 else weights
-        if weights.shape != (len(y),) or not (np.isfinite(weights) & (weights >= 0)).all():
-            raise ValueError(
-                f"sample_weight needs a number of 0 or more for each of {len(y)} rows."
-            )
-        if not weights.any():
-            raise ValueError("all sample weights are zero, so no row counts.")
-        return _Rows(table, y, weights)
+        return Rows.checked(table, y, weights)
 
     def _train(
         self,
-        rows: _Rows,
-        held_out: _Rows | None,
+        rows: Rows,
+        held_out: Rows | None,
         stopping: table_training.Stopping,
         targets: Sequence[str],
         head: Sequence[nn.Layer],
@@ -146,64 +96,36 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         counted = np.arange(len(rows.y)) if rows.weights is None else np.flatnonzero(rows.weights)
         if len(counted) < 2:
             raise ValueError("1 sample is too few: one must train, and another validate.")
-        with _advice_for_frames():
+        with advice_for_frames():
             # The folds only stop the training, so they may share one encoding.
-            encoding = self._dataset(rows, targets, **self._first_reading(rows.table)).encoding
-            training = self._dataset(rows, targets, encoding=encoding)
-            validation = held_out and self._dataset(held_out, targets, encoding=encoding)
+            encoding = rows.dataset(targets, **rows.first_reading()).encoding
+            training = rows.dataset(targets, encoding=encoding)
+            validation = held_out and held_out.dataset(targets, encoding=encoding)
         stopping = dataclasses.replace(stopping.of_rows(counted), validation=validation)
 
         model = nn.Model(self._body(features(training)) >> nn.Block(*head), self.precision)
         number("learning_rate", self.learning_rate, 0)
         number("weight_decay", self.weight_decay, 0, includes_low=True)
-        optimizer = averaged_adamw(self.learning_rate, self.weight_decay)
+        # Members that differ more make errors that cancel better.
+        factors = (0.5, 2) if whole("members", self.members) > 1 else (1,)
+        optimizers = (averaged_adamw(self.learning_rate, f * self.weight_decay) for f in factors)
         predictor, self.n_iter_ = table_training.trained(
-            train.Trainer(model, loss, optimizer, device=self.device),
+            [train.Trainer(model, loss, optimizer, device=self.device) for optimizer in optimizers],
             training,
             stopping,
-            table_training.Budget(self.batch_size, self.epochs, self.patience),
-            whole("members", self.members),
+            Budget(self.batch_size, self.epochs, self.patience),
+            self.members,
             int(checks.check_random_state(self.random_state).randint(2**31)),
             bool(self.verbose),
         )
         return predictor
-
-    def _first_reading(self, table: Any) -> dict[str, Any]:
-        """The options for columns that have no value, and for an array's, which are never ids."""
-        if frames.is_pandas(table):
-            empty = list(table.columns[table.isna().all()])
-        else:
-            empty = [n for n in table.column_names if np.all(table[n].is_null(nan_is_null=True))]
-        if self._columns == [f"x{i}" for i in range(len(self._columns))] and _are_numbers(table):
-            return {
-                "types": dict.fromkeys(self._columns, "number"),
-                "fill": dict.fromkeys(empty, 0),
-            }
-        return {"exclude": empty}
-
-    def _dataset(self, rows: _Rows, targets: Sequence[str], **options: Any) -> data.Dataset:
-        """The rows that have a weight above 0."""
-        table, y, weights = rows
-        columns, weight = dict(zip(targets, y.reshape(len(y), -1).T, strict=True)), None
-        if weights is not None:
-            weight = _free_name("weight", [*self._columns, *targets])
-            columns[weight] = weights / weights[weights > 0].mean()
-        if frames.is_pandas(table):
-            table = table.assign(**columns)
-        else:
-            table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
-        table = table if weights is None else table.take(np.flatnonzero(weights))
-        target = targets[0] if y.ndim == 1 else list(targets)
-        return data.from_table(
-            table, None, target, weight=weight, missing="fill", **_READING, **options
-        )
 
     def _target_names(self, y: Any, count: int) -> list[str]:
         """The names that `y` has, or else `target`. None of them is a feature's."""
         given = list(y.columns) if frames.has_columns(y) else [getattr(y, "name", None)]
         if len(set(given)) != count or not all(isinstance(name, str) and name for name in given):
             given = ["target"] if count == 1 else [f"target{i}" for i in range(count)]
-        return [_free_name(name, self._columns) for name in given]
+        return [free_name(str(name), self._columns) for name in given]
 
     def _keep(self, predictor: Predictor) -> None:
         self.predictor_ = predictor
@@ -236,58 +158,10 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     def _answers(self, X: Any) -> list[NDArray[Any]]:
         checks.check_is_fitted(self, "predictor_")
         rows = self._table(X, reset=False)
-        with _advice_for_frames():
-            table = self._exact.predict(rows, **_READING)
+        with advice_for_frames():
+            table = self._exact.predict(rows, **READING)
         self._tell_of_new_categories(rows)
-        names = getattr(table, "column_names", None) or table.columns
-        return [np.array(table[name]) for name in names]
-
-
-def _are_numbers(table: Any) -> bool:
-    if frames.is_pandas(table):
-        return all(dtype.kind in "iuf" for dtype in table.dtypes)
-    return all(pa.types.is_integer(t) or pa.types.is_floating(t) for t in table.schema.types)
-
-
-def _free_name(name: str, taken: Iterable[str]) -> str:
-    """The name, with as many underscores as tell it from the others in any case."""
-    folded = {other.strip().casefold() for other in taken}
-    while name.strip().casefold() in folded:
-        name += "_"
-    return name
-
-
-def _stopping(
-    rows: _Rows, groups: Any, time: Any, X_val: Any, y_val: Any
-) -> table_training.Stopping:
-    """The rows that stop the training, from the options of `fit`. `X_val` joins them later."""
-    if (X_val is None) != (y_val is None):
-        raise ValueError("X_val and y_val go together.")
-    if sum(option is not None for option in (groups, time, X_val)) > 1:
-        raise ValueError("groups, time and X_val each say which rows stop the training. Pass one.")
-    if groups is not None:
-        groups = np.asarray(_column(rows.table, "groups", groups).to_pylist(), object)
-    if time is not None:
-        with _advice_for_frames():
-            times = data.read_table({"time": _column(rows.table, "time", time)}, skip_footer=0)[0]
-        if pa.types.is_string(times.type) or np.any(times.is_null(nan_is_null=True)):
-            raise ValueError("time needs a date or a number for every row.")
-        time = times.to_numpy()
-    return table_training.Stopping(rows.y.ndim == 1, groups, time)
-
-
-def _column(table: Any, option: str, value: Any) -> Any:
-    """An option that is a column's name or has a value for each row, as an Arrow array."""
-    if isinstance(value, str):
-        names = getattr(table, "column_names", None) or list(table.columns)
-        value = table[lookup(f"column for {option}", value, {name: name for name in names})]
-    if len(value) != len(table):
-        raise ValueError(f"{option} has {len(value)} values, but X has {len(table)} rows.")
-    return (
-        pa.chunked_array([value])
-        if isinstance(value, pa.Array | pa.ChunkedArray)
-        else pa.array(value)
-    )
+        return [np.array(table[name]) for name in column_names(table)]
 
 
 def _with_labels(predictor: Predictor, target: str, classes: NDArray[Any]) -> Predictor:
@@ -316,7 +190,7 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
             features to the last hidden one.
         dropout: The rate after each of those widths.
         learning_rate: That of schedule-free AdamW.
-        weight_decay: That of schedule-free AdamW.
+        weight_decay: Half of the members train with half of it, and the others with twice as much.
         batch_size: By default from 64 to 256, by the number of rows.
         epochs: The most that a network trains. By default from 20 to 300, by the number of rows.
         patience: A network stops after this many epochs in which it got no better. By default
@@ -372,7 +246,7 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
             raise ValueError(
                 f"y has 1 class, {classes.tolist()[0]!r:.60}, and a classifier needs two."
             )
-        stopping, held_out = _stopping(rows, groups, time, X_val, y_val), None
+        stopping, held_out = rows.stopping(groups, time, X_val, y_val), None
         if X_val is not None:
             y_val = checks.column_or_1d(y_val)
             if unknown := sorted(set(y_val.tolist()) - set(classes.tolist()), key=str):
@@ -448,7 +322,7 @@ class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-define
         """Train on features `(rows, columns)` and values `(rows,)` or `(rows, targets)`."""
         checked = checks.validate_data(self, y=y, multi_output=True, y_numeric=True)
         rows = self._rows(X, _as_values(checked), sample_weight, reset=True)
-        stopping, held_out = _stopping(rows, groups, time, X_val, y_val), None
+        stopping, held_out = rows.stopping(groups, time, X_val, y_val), None
         if X_val is not None:
             held_out = self._rows(X_val, _as_values(y_val), sample_weight_val, reset=False)
             if held_out.y.shape[1] != rows.y.shape[1]:
@@ -458,7 +332,7 @@ class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-define
         self._target_shape = checked.shape[1:]
         return self
 
-    def _ending(self, rows: _Rows) -> tuple[list[nn.Layer], train.Loss]:
+    def _ending(self, rows: Rows) -> tuple[list[nn.Layer], train.Loss]:
         """The last layers, and the loss."""
         units = rows.y.shape[1]
         if (self.loss == "quantile") != (self.quantile is not None):

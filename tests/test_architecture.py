@@ -27,6 +27,11 @@ ORDER = {
         advice errors options frames extras guidance locks atomic report figures pickling
         hardware
     """,
+    "axonal.ready": """
+        members optimizer
+        table_training forecasting
+        estimator_rows
+    """,
     "axonal.data": """
         batch
         augment prefetch row_hashes

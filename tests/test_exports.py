@@ -7,7 +7,7 @@ import pytest
 EXPORTS = {
     "axonal": """
         AxonalError AxonalWarning CheckpointError ConfigError DataError DeviceError DivergenceError
-        PrecisionError Predictor ShapeError compilation_cache features
+        Forecaster PrecisionError Predictor ShapeError compilation_cache features
     """,
     "axonal.nn": """
         AdaptiveAveragePool AdaptiveLpPool AdaptiveMaxPool Add AlphaDropout ArgMax Attention
@@ -23,6 +23,7 @@ EXPORTS = {
         Transpose Unstandardize Variance Weights Where check_backends compare_precision export
         import_weights load load_weights quantize read_metadata register save save_weights
         StochasticDepth StopGradient add_lora generate merge_lora pretrained
+        EmbeddingBag NumberEmbedding PoolCategories StandardizeWindow UnstandardizeWindow
     """,
     "axonal.train": """
         Accuracy Audit AverageWeights BinaryCrossEntropy BinaryFocal CSVLog CTC CategoricalHinge
@@ -32,7 +33,7 @@ EXPORTS = {
         ReduceOnPlateau RocAuc Run SoftMargin Specificity TensorBoard TimeLimit TopKAccuracy
         TrainState Trainer Validate checkpoint_weights find_learning_rate interrupted_run on
         Coverage Width row_wise tune Study interrupted_study search
-        BinaryDiceLoss Dice DiceLoss IoU JointLoss StepLimit by_layer
+        BinaryDiceLoss Dice DiceLoss IoU JointLoss MASE StepLimit by_layer
     """,
     "axonal.sklearn": """
         Classifier Regressor

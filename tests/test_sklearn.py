@@ -47,7 +47,7 @@ def test_a_dataframe_with_text_and_gaps_goes_in_as_it_is(tmp_path):
 
 
 @pytest.mark.slow
-def test_dates_are_numbers_and_empty_columns_are_no_obstacle():
+def test_dates_and_durations_are_features_and_empty_columns_are_no_obstacle():
     days = pd.Timestamp("2024-01-01", tz="UTC") + pd.to_timedelta(RANDOM.normal(0, 99, 80), "D")
     frame = pd.DataFrame({"day": days, "age": days - days[0], "none": np.nan, "once": np.nan})
     frame.loc[3, "once"], frame.loc[4, "day"] = 1.0, pd.NaT
@@ -84,8 +84,10 @@ def test_a_pipeline_is_searched_in_two_processes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [Classifier, Regressor])
-def test_scikit_learns_checks_pass_at_the_defaults(kind):
-    results = check_estimator(kind(), on_skip=None)
+def test_scikit_learns_checks_pass(kind):
+    # Repeated rows fall into other folds and batches than weighted ones do.
+    expected = {"check_sample_weight_equivalence_on_dense_data": "the training is stochastic"}
+    results = check_estimator(kind(members=2), on_skip=None, expected_failed_checks=expected)
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
@@ -102,3 +104,64 @@ def test_dates_as_text_are_dates_an_infinity_is_refused_and_renamed_categories_a
         regressor.predict(frame.assign(n=np.inf))
     with pytest.warns(axonal.AxonalWarning, match="'town' has none of the categories"):
         regressor.predict(frame.assign(town="c"))
+
+
+ONE = {"hidden": (), "members": 1, "epochs": 100, "patience": 100}
+FLAT = pd.DataFrame({"x": np.ones(1000)})
+SKEWED = np.random.default_rng(1).permutation(np.linspace(0, 1, 1000) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 1 / 3),
+        ({"loss": "absolute_error"}, 1 / 4),
+        ({"loss": "quantile", "quantile": 0.9}, 0.81),
+        ({"loss": "poisson"}, 1 / 3),
+    ],
+    ids=str,
+)
+def test_each_loss_predicts_its_own_statistic(options, expected):
+    regressor = Regressor(**ONE, **options).fit(FLAT, SKEWED, X_val=FLAT, y_val=SKEWED)
+    assert regressor.predict(FLAT[:1]) == pytest.approx([expected], abs=0.02)
+
+
+def test_weights_of_rows_and_of_classes_move_the_probability():
+    y = np.arange(1000) % 10 == 0
+
+    def chance(weights=None, **options):
+        classifier = Classifier(**ONE, **options).fit(FLAT, y, weights)
+        return classifier.predict_proba(FLAT[:1])[0, 1]
+
+    assert chance(np.where(y, 3, 1)) == pytest.approx(0.25, abs=0.03)
+    assert chance(class_weight="balanced") == pytest.approx(0.5, abs=0.03)
+    assert chance(np.where(y, 3, 1), class_weight={True: 9}) == pytest.approx(0.75, abs=0.03)
+
+
+def test_groups_keep_twins_from_prolonging_the_training():
+    random = np.random.default_rng(2)
+    groups = np.arange(100).repeat(4)
+    x, noise = random.normal(size=(100, 8))[groups], random.normal(size=100)[groups]
+    options = {"members": 1, "epochs": 60, "patience": 10}
+    memorised = Regressor(**options).fit(x, noise).score(x, noise)
+    assert memorised > 0.6 > 0.4 > Regressor(**options).fit(x, noise, groups=groups).score(x, noise)
+
+
+def test_with_a_time_order_the_latest_rows_still_train():
+    frame = pd.DataFrame({"day": np.arange(500.0) / 7, "x": RANDOM.normal(size=500)})
+    y = frame["x"] + 5 * (frame.index >= 450)
+    regressor = Regressor(**SMALL).fit(frame, y, time="day")
+    assert (regressor.predict(frame) - frame["x"])[-30:].mean() > 1  # Without them it would be 0.
+    with pytest.raises(ValueError, match="Pass one"):
+        regressor.fit(frame, y, time="day", groups="x")
+
+
+@pytest.mark.parametrize("labels", [["no", "yes"], [10, -3], [False, True]], ids=str)
+def test_the_predictor_takes_the_same_rows_and_gives_the_labels(labels, tmp_path):
+    rows = FRAME.assign(day=pd.date_range("2024-01-01", periods=300).strftime("%d.%m.%Y"))
+    y = pd.Series(np.where(SCORE > 0, *labels), name="verdict")
+    classifier = Classifier(**SMALL | {"epochs": 3}).fit(rows, y)
+    classifier.predictor_.save(tmp_path / "p.safetensors")
+    found = axonal.Predictor.load(tmp_path / "p.safetensors").predict(rows, quiet=True)
+    assert found["verdict"].tolist() == classifier.predict(rows).tolist()
+    np.testing.assert_allclose(found.iloc[:, 1:], classifier.predict_proba(rows), atol=1e-5)

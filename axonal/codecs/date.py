@@ -22,8 +22,8 @@ class DateCodec(ColumnCodec):
     """How the training's dates were written, which settles what new ones leave open.
 
     As a table's feature, a date gives four numbers on its own clock: the days since 1970, the day
-    of the year from 0, the weekday from Monday as 0, and the hour. A missing one gives `fill`, and
-    -1 for the other three.
+    of a common year from 0, the weekday from Monday as 0, and the hour. A missing one gives `fill`,
+    and -1 for the other three.
 
     Attributes:
         date_format: The `strptime` format that the user gave.

@@ -1,6 +1,7 @@
 """Training an ensemble on a table's rows, with each member stopped early."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Stopping:
 
 
 def trained(
-    trainer: train.Trainer,
+    trainers: Sequence[train.Trainer],
     rows: Dataset,
     stopping: Stopping,
     budget: Budget,
@@ -47,23 +48,37 @@ def trained(
     seed: int,
     progress: bool,
 ) -> tuple[Predictor, int]:
-    """The ensemble, and the epochs of the member that trained longest."""
+    """The ensemble, and the epochs of the member that trained longest.
+
+    The members take the trainers in turn.
+    """
     options = budget.settled(len(rows)) | {"stop_on": "validation", "progress": progress}
-    seeds = [(seed + member) % 2**31 for member in range(members)]
-    if stopping.validation is not None:
-        runs = runs_of(trainer, [(rows, stopping.validation)], seeds=seeds, **options)
-    elif stopping.times is not None:
-        earlier, later = _by_time(rows, stopping.times)
-        trials = runs_of(trainer, [(earlier, later)], seeds=seeds[:2], **options)
-        options |= {"epochs": best_epochs(trials), "patience": None}
-        runs = runs_of(trainer, [(rows, later)], seeds=seeds, **options)
-    else:
-        units = len(rows) if stopping.groups is None else len(set(stopping.groups.tolist()))
-        count = max(2, min(max(members, _LEAST_FOLDS), units))
-        folds = rows.folds(count, stratify=stopping.stratify, group=stopping.groups, seed=seed)
-        runs = runs_of(trainer, folds[:members], seeds=[seed], **options)
+    seeds, runs = [(seed + member) % 2**31 for member in range(members)], []
+    folds = _folds(rows, stopping, members, seed)
+    for turn, trainer in enumerate(trainers[: min(members, len(folds) or members)]):
+        own = slice(turn, None, len(trainers))
+        if stopping.validation is not None:
+            runs += runs_of(trainer, [(rows, stopping.validation)], seeds=seeds[own], **options)
+        elif stopping.times is not None:
+            earlier, later = _by_time(rows, stopping.times)
+            trials = runs_of(trainer, [(earlier, later)], seeds=seeds[own][:2], **options)
+            fixed = options | {"epochs": best_epochs(trials), "patience": None}
+            runs += runs_of(trainer, [(rows, later)], seeds=seeds[own], **fixed)
+        else:
+            runs += runs_of(trainer, folds[own], seeds=[seeds[turn]], **options)
     predictor = ensemble.join([run.predictor() for run in runs], spread=False)
     return predictor, max(len(run.history.epochs) for run in runs)
+
+
+def _folds(
+    rows: Dataset, stopping: Stopping, members: int, seed: int
+) -> Sequence[tuple[Dataset, Dataset]]:
+    """A fold for each member, as far as the rows or groups go; none if other rows stop them."""
+    if stopping.validation is not None or stopping.times is not None:
+        return []
+    units = len(rows) if stopping.groups is None else len(set(stopping.groups.tolist()))
+    count = max(2, min(max(members, _LEAST_FOLDS), units))
+    return rows.folds(count, stratify=stopping.stratify, group=stopping.groups, seed=seed)[:members]
 
 
 def _by_time(rows: Dataset, times: HostArray) -> tuple[Dataset, Dataset]:

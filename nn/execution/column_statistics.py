@@ -24,7 +24,7 @@ _MOST_OUTLIERS, _ROWS_PER_OUTLIER = 5, 400  # At each end of a column.
 
 
 class ColumnQuantiles:
-    """The range of each column less its few most extreme values, and its quantiles from evenly spaced rows."""
+    """Each column's range less a few outliers, and its quantiles from evenly spaced rows."""
 
     def __init__(self, layer: NumberEmbedding, fills: HostArray) -> None:
         """`fills` has each column's substitute for a missing value, or NaN if it has none."""
@@ -53,7 +53,7 @@ class ColumnQuantiles:
         if not by_host:
             raise DataError(f"{name!r} cannot be fitted: the dataset has no rows.")
         columns = [
-            _column(*(np.concatenate(part) for part in zip(*hosts, strict=True)), self._layer.bins)
+            _column(self._layer.bins, *map(np.concatenate, zip(*hosts, strict=True)))
             for hosts in zip(*by_host, strict=True)
         ]
         fitted = {key: np.stack([column[key] for column in columns]) for key in columns[0]}
@@ -85,7 +85,7 @@ def fill_state(fills: HostArray, offset: HostArray) -> dict[str, HostArray]:
     return {"fill": np.nan_to_num(fills - offset), "has_fill": np.isfinite(fills)}
 
 
-def _column(values: HostArray, distinct: HostArray, bins: int) -> dict[str, Any]:
+def _column(bins: int, values: HostArray, distinct: HostArray) -> dict[str, Any]:
     distinct = np.unique(distinct) if len(distinct) else np.zeros(1)
     values = np.sort(values) if len(values) else distinct
     edges = np.union1d(_spaced(values, bins + 1)[1:-1], distinct[[0, -1]])
@@ -102,7 +102,7 @@ def _column(values: HostArray, distinct: HostArray, bins: int) -> dict[str, Any]
 
 def _spaced(values: HostArray, count: int) -> HostArray:
     """At most so many of the values, evenly spaced from the first to the last."""
-    return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
+    return values.take(np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int))
 
 
 class IdCounts:

@@ -178,7 +178,7 @@ def _fills(graph: Graph, call: Call, schema: Schema | None) -> HostArray:
 
 def with_fills(graph: Graph, weights: Weights, schema: Schema | None) -> Weights:
     """Fitted weights that flag the gaps of data which is filled as another schema says."""
-    state = dict(weights.state)
+    state: dict[str, Any] = dict(weights.state)
     for call in graph.calls:
         if isinstance(call.layer, NumberEmbedding):
             old = state[graph.name(call)]

@@ -111,7 +111,8 @@ def test_groups_and_padding_keep_their_digits():
 def test_a_table_its_predictor_and_the_export_agree(tmp_path):
     table = pd.DataFrame({"at": TIMES[:, 0], "size": np.cos(range(60)), "y": SCALED[:, 0]})
     rows = data.from_table(table, features=["at", "size"], target="y")
-    trainer = train.Trainer(nn.Model(axonal.features(rows) >> nn.Dense(1)), "mse", optax.sgd(0.2))
+    scaled = nn.Input("features", (None, 2)) >> nn.Standardize()
+    trainer = train.Trainer(nn.Model(scaled >> nn.Dense(1)), "mse", optax.sgd(0.2))
     predictor = trainer.fit(rows.batch(60), 40, progress=False).predictor()
     predictor.export(tmp_path / "p.onnx")
     columns = {name: table[name].to_numpy() for name in ("at", "size")}
@@ -119,6 +120,20 @@ def test_a_table_its_predictor_and_the_export_agree(tmp_path):
     (exported,) = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(None, columns)
     for found in (predictor.predict(table)["y"], exported):
         np.testing.assert_allclose(found, table["y"], atol=1e-3)
+
+
+def test_embedded_timestamps_give_what_the_seconds_since_the_first_give(tmp_path):
+    def predictor_of(at):
+        rows = data.from_table({"at": at, "y": SCALED[:, 0]}, ["at"], "y")
+        trainer = train.Trainer(nn.Model(axonal.features(rows) >> nn.Dense(1)), "mse", "sgd")
+        return trainer.fit(rows.batch(60), 10, progress=False).predictor()
+
+    times, since = TIMES[:, 0], TIMES[:, 0] - TIMES[0, 0]
+    expected, predictor = predictor_of(since).predict({"at": since})["y"], predictor_of(times)
+    predictor.export(tmp_path / "p.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "p.onnx")
+    for found in (predictor.predict({"at": times})["y"], *session.run(None, {"at": times})):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_what_float32_must_round_is_refused():

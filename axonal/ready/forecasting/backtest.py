@@ -79,7 +79,7 @@ class Backtest(Report):
         rival = "the last season" if seasonal < naive else "the last value"
         if not self.is_better:
             return f"The model is no better than repeating {rival}."
-        return f"The model's error is {1 - mase / min(naive, seasonal):.0%} below that of repeating {rival}."
+        return f"The model's error is {_gain(self.overall):.0%} below that of repeating {rival}."
 
 
 def scored(sample: Sample, forecasts: HostArray, levels: Sequence[float], season: int) -> Backtest:

@@ -61,7 +61,7 @@ def quantiles(
     learnt = learnt >> nn.Reshape((horizon, -1))
     if by_step:
         steps = hidden >> nn.Dense(horizon * _STEP_FEATURES, name="steps")
-        steps = nn.Concatenate()(steps >> nn.Reshape((horizon, -1)), *by_step)
+        steps = nn.Concatenate()(steps >> nn.Reshape((horizon, -1)), median, *by_step)
         learnt = learnt + (steps >> _mlp("by_step", [_STEP_HIDDEN], len(levels)))
     forecast = _about(median, learnt, start.spread, levels)
     return nn.UnstandardizeWindow(name="forecast")(forecast, history, inputs[OBSERVED])

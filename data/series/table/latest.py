@@ -116,7 +116,7 @@ def _padded_inputs(loaded: Loaded, window: Window, origins: Array) -> tuple[Any,
     places, is_row = padding.latest_places(rows, origins, length)
     _refuse_missing(rows, request, places, 'Correct it, or leave out missing="raise".')
     flags = padding.flags(rows, raw, places, is_row)
-    usable = flags[OBSERVED].reshape(-1, length).any(1)
+    usable = np.asarray(flags[OBSERVED].reshape(-1, length).any(1))
     lost = [rows.keys.group_names[group] for group in rows.keys.groups[origins[~usable]]]
     what = f"groups with no value in their latest {length} rows:"
     report.add("dropped_windows", len(lost), what, lost, _NO_FORECAST)

@@ -112,8 +112,10 @@ def test_features_default_to_the_other_columns():
     ]
     with pytest.raises(axonal.ConfigError, match="'note'"):
         data.from_table(rows, target="y", exclude="notes")
+    dated = rows | {"on": [date(2024, 1, 1)] * 2}
+    assert data.from_table(dated, target="y").encoding["features"]["dates"] == ["on"]
     with pytest.warns(axonal.AxonalWarning, match=r"leave out 'on' \(with dates"):
-        data.from_table(rows | {"on": [date(2024, 1, 1)] * 2}, target="y")
+        data.windows(dated, 1, target="y", exclude="note", time=False)
 
 
 @pytest.mark.parametrize("ids", [range(7, 47), [f"u{7 * i}" for i in range(40)]], ids=["n", "text"])

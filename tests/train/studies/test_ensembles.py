@@ -82,8 +82,8 @@ def test_each_row_is_answered_by_the_members_that_never_saw_it(study):
 def test_scaling_is_fitted_on_the_folds_training_rows(study):
     fold = study.predictions()["fold"].to_numpy()
     for member in study.members:
-        (scaling,) = member.run.weights.state.values()
-        assert scaling["mean"] == pytest.approx(FRAME["size"][fold != member.fold].mean())
+        (scaling,) = (state for state in member.run.weights.state.values() if "median" in state)
+        assert scaling["median"] == pytest.approx(FRAME["size"][fold != member.fold].median())
 
 
 def test_windows_give_a_backtest_and_an_ensemble_that_forecasts():

@@ -14,4 +14,8 @@ ROWS = [
     Row(nn.Flatten(), [SEQUENCE], (None, "time"), refuses_masks=True),
     Row(nn.Standardize(), [SEQUENCE], SEQUENCE, 12),
     Row(nn.Unstandardize(groups=2), [VECTOR, Typed((None,), "int32")], VECTOR, 24),
+    Row(nn.StandardizeWindow(), [SEQUENCE], SEQUENCE),
+    Row(nn.UnstandardizeWindow(), [VECTOR, SEQUENCE], VECTOR),
+    Row(nn.NumberEmbedding(3, bins=2), [VECTOR], (None, 4, 3), 76),
+    Row(nn.PoolCategories((7, 7), min_count=1), [Typed((None,), "int32")] * 2, (None, 2), 0),
 ]
