@@ -57,6 +57,7 @@ nav:
   - Data:
       - data.md
       - tables.md
+      - estimators.md
       - images.md
       - forecasting.md
       - predictor.md

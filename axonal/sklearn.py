@@ -40,6 +40,9 @@ multiclass = require("sklearn.utils.multiclass", "sklearn")
 
 __all__ = ["Classifier", "Regressor"]
 
+# On the learning rate and the weight decay. The errors of members that differ cancel better.
+_OPTIMIZER_FACTORS = ((0.75, 0.5), (1.25, 2))
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
@@ -106,9 +109,11 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
         model = nn.Model(self._body(features(training)) >> nn.Block(*head), self.precision)
         number("learning_rate", self.learning_rate, 0)
         number("weight_decay", self.weight_decay, 0, includes_low=True)
-        # Members that differ more make errors that cancel better.
-        factors = (0.5, 2) if whole("members", self.members) > 1 else (1,)
-        optimizers = (averaged_adamw(self.learning_rate, f * self.weight_decay) for f in factors)
+        factors = _OPTIMIZER_FACTORS if whole("members", self.members) > 1 else [(1, 1)]
+        optimizers = (
+            averaged_adamw(rate * self.learning_rate, decay * self.weight_decay)
+            for rate, decay in factors
+        )
         predictor, self.n_iter_ = table_training.trained(
             [train.Trainer(model, loss, optimizer, device=self.device) for optimizer in optimizers],
             training,
@@ -189,8 +194,8 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
         hidden: The widths of the hidden layers, or a function from the node of the embedded
             features to the last hidden one.
         dropout: The rate after each of those widths.
-        learning_rate: That of schedule-free AdamW.
-        weight_decay: Half of the members train with half of it, and the others with twice as much.
+        learning_rate: That of schedule-free AdamW. The members take 0.75 and 1.25 of it in turn.
+        weight_decay: The members take half and twice as much in turn.
         batch_size: By default from 64 to 256, by the number of rows.
         epochs: The most that a network trains. By default from 20 to 300, by the number of rows.
         patience: A network stops after this many epochs in which it got no better. By default
