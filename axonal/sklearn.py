@@ -76,9 +76,10 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
                 error.add_note("An array holds numbers alone. For text, pass a dataframe.")
                 raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
-        table = as_table(X, None if reset else self._columns)
-        if reset:
-            self._columns = column_names(table)
+        if not reset:
+            return as_table(X, self._columns)
+        table = as_table(X, None)
+        self._columns: list[str] = column_names(table)
         return table
 
     def _rows(self, X: Any, y: NDArray[Any], weights: Any, *, reset: bool) -> Rows:

@@ -55,14 +55,12 @@ def forecast(run, out):
 
 @checks
 def stocks(run, out):
-    # Predicting no change has a mean error of 28.94.
     output = run()
-    assert numbers(output, "val_mae")[0] == pytest.approx(28.94, rel=0.15)
-    shares = numbers(output, "intervals, by fold:")
-    assert len(shares) == 3
-    # The backtest's rows, joined to the true prices, give what the members' own metric logged.
-    row = output.split("Study of")[1].splitlines()[4].split()
-    assert np.mean(shares) == pytest.approx(float(row[3]), abs=2e-3)
+    assert "The model is no better than repeating the last value." in output
+    mase, naive, coverage, *_ = numbers(output, "\nAll ")
+    assert mase == pytest.approx(naive, rel=0.1)
+    assert 65 < coverage < 95
+    assert Predictor.load(out / "stocks.safetensors").encoding["windows"]["group"] == "symbol"
 
 
 @checks

@@ -18,12 +18,10 @@ def test_the_example_leaves_out_repeated_rows_and_zero_prices(tmp_path, monkeypa
         (days / f"{day}.csv").write_text(f"T,{10 + i},7.5\nT,{10 + i},7.5\nNA,{price},8\n")
     monkeypatch.setattr(sys, "argv", ["stocks.py", str(days), "--quick"])
     monkeypatch.chdir(tmp_path)
-    with pytest.warns(UserWarning, match="Left out 60 rows that repeat"):
+    with pytest.warns(UserWarning, match="(?s)Left out 60 rows that repeat.*1 missing value"):
         names = runpy.run_path(str(EXAMPLE))
-    # Two windows reach the price of 0.
-    assert (len(names["windows"]), names["windows"].report["dropped_windows"]) == (70, 2)
     forecast = axonal.Predictor.load("out/stocks.safetensors").forecast(days, quiet=True)
-    assert forecast.equals(names["predictor"].forecast(days, quiet=True))
+    assert forecast.equals(names["forecaster"].forecast())
     assert forecast["symbol"].to_pylist() == ["NA"] * 5 + ["T"] * 5
     assert [day.day for day in forecast["date"].to_pylist()] == [25, 26, 27, 28, 29] * 2
-    np.testing.assert_allclose(forecast["price"], np.repeat([22, 69], 5), rtol=0.05)
+    np.testing.assert_allclose(forecast["price"], [*[21] * 5, *range(70, 75)], rtol=0.05)

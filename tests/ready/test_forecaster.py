@@ -77,7 +77,7 @@ def test_a_new_short_series_and_one_with_gaps_are_served(forecaster):
     with pytest.warns(axonal.AxonalWarning, match="Took 2 missing rows as unobserved"):
         forecast = forecaster.forecast(rows, coming)
     np.testing.assert_allclose(of_shop(forecast, "holed")["sold"], coming["mean"], rtol=0.35)
-    np.testing.assert_allclose(of_shop(forecast, "new")["sold"], 1000 * coming["mean"], rtol=0.6)
+    np.testing.assert_allclose(of_shop(forecast, "new")["sold"], 1000 * coming["mean"], rtol=0.45)
     assert (of_shop(forecast, "born")["sold"] > 0).all()
     assert not of_shop(forecast, "z")[ANSWERS].to_numpy().any()
 
@@ -137,12 +137,23 @@ def test_share_prices_are_said_to_be_no_better_than_the_last_one():
 def test_the_backtest_has_not_seen_the_latest_stretch_and_the_final_model_has():
     random = np.random.default_rng(0)
     event = (random.random(1000) < 0.3) & (np.arange(1000) >= 800)
-    rows = pd.DataFrame({"y": 10 * event + random.normal(0, 0.5, 1000), "event": event})
-    forecaster = axonal.Forecaster(50, members=1).fit(rows, "y", future="event", progress=False)
+    sale = random.random(1000) < 0.3  # Its effect makes the training go on for long enough.
+    y = 10 * event + 3 * sale + random.normal(0, 0.5, 1000)
+    rows, known = pd.DataFrame({"y": y, "event": event, "sale": sale}), ["event", "sale"]
+    forecaster = axonal.Forecaster(50, members=1).fit(rows, "y", future=known, progress=False)
     assert forecaster.backtest.overall.mase > 0.5 * forecaster.backtest.overall.naive
-    coming = pd.DataFrame({"event": np.arange(50) % 2 == 0})
+    coming = pd.DataFrame({"event": np.arange(50) % 2 == 0, "sale": False})
     found = forecaster.forecast(future=coming)["y"].to_numpy()
-    assert found[::2].mean() > found[1::2].mean() + 0.5
+    assert found[::2].mean() > found[1::2].mean() + 5
+
+
+@pytest.mark.slow
+def test_a_steady_series_gets_narrow_intervals_beside_a_noisy_one():
+    means = np.outer([1, 1000], np.resize([50] * 5 + [20] * 2, 182))
+    rows = {"shop": np.repeat([0, 1], 182), "sold": np.random.default_rng(0).poisson(means).ravel()}
+    forecast = axonal.Forecaster(7, members=1).fit(rows, group="shop", progress=False).forecast()
+    widths = np.subtract(forecast["sold_q90"], forecast["sold_q10"]).reshape(2, 7).mean(1)
+    np.testing.assert_allclose(widths, 2 * 1.2816 * np.sqrt(means).mean(1), rtol=0.35)
 
 
 @pytest.mark.slow
@@ -160,6 +171,7 @@ def test_a_pandas_series_on_a_large_offset_keeps_its_digits_and_its_months():
     [
         (lambda: axonal.Forecaster(0), "horizon"),
         (lambda: axonal.Forecaster(3, [10, 90]), "between 0 and 1"),
+        (lambda: axonal.Forecaster(3, season=7, length=7), "more than a season of 7"),
         (lambda: axonal.Forecaster(3).forecast(), "Call fit"),
         (lambda: axonal.Forecaster(3).fit(HISTORY), "Name it with target="),
         (lambda: axonal.Forecaster(3).fit(HISTORY, ["sold", "promo"]), "one column"),

@@ -77,6 +77,8 @@ class Forecaster:
                 f"a window holds two seasons, and at most {_LONGEST_WINDOW:,} steps.\n"
                 "Resample the series to a longer step."
             )
+        if self.length is not None and self.length <= (self.season or 1):
+            raise ConfigError(f"length must be more than a season of {self.season or 1} steps.")
         levels = np.ravel(self.quantiles).tolist()
         if not all(is_number(level) and 0 < level < 1 for level in levels):
             raise ConfigError(f"quantiles lie between 0 and 1, but got {self.quantiles!r:.60}.")
@@ -145,6 +147,7 @@ class Forecaster:
         self._check_size(int(series.sizes.max(initial=0)))
         season = self.season or seasons.season(series, table.step)
         length = self.length or seasons.window_length(series, season, self.horizon)
+        season = season if season < length else 1  # A given window may be too short to show it.
         windows = table.windows(length, self.horizon)
         predictor, backtest = training.Training(
             stretches.Timeline(windows, length, self.horizon, self.seed),

@@ -13,13 +13,15 @@ from axonal.codecs.schema import Schema
 from axonal.codecs.window import NEVER_NEGATIVE, OBSERVED
 from axonal.nn.host_arrays import HostArray
 
-FROZEN = "smoothing"
+FROZEN = "fixed_*"
 _HIDDEN, _DROPOUT = (256, 256), 0.3
 _STEP_FEATURES, _STEP_HIDDEN = 4, 32
 _CATEGORY_FEATURES = 4
 _MOST_RECENT_STEPS, _MOST_RECENT_VALUES = 24, 256
 _COVARIATE_DROPOUT = 0.2
 _SOFT_LIMIT = 4
+_TINY = 1e-9
+_PRIOR_PAIRS = 2
 
 
 class Start(NamedTuple):
@@ -28,10 +30,14 @@ class Start(NamedTuple):
     Attributes:
         smoothing: `(length, horizon)`, from a window to the median.
         spread: `(horizon,)`, the standard deviation about that.
+        season: The steps of a season, or 1.
+        change: A window's usual mean absolute change in one season.
     """
 
     smoothing: HostArray
     spread: HostArray
+    season: int
+    change: float
 
 
 def quantiles(
@@ -48,7 +54,10 @@ def quantiles(
         scaled, known_effect = scaled - (effect >> nn.Slice(0, length)), effect >> nn.Slice(length)
         by_step.append(known >> nn.Slice(length, axis=1))
 
-    smoothed = scaled >> nn.Dense(horizon, use_bias=False, kernel_init=start.smoothing, name=FROZEN)
+    noise = _relative_noise(scaled, inputs[OBSERVED], start)
+    if start.season > 1:
+        scaled = _filled_by_season(scaled, inputs[OBSERVED], length, start.season)
+    smoothed = scaled >> _fixed("smoothing", start.smoothing)
     linear = scaled >> nn.Dense(horizon, kernel_init="zeros", name="linear")
     median = (smoothed + linear + known_effect) >> nn.Reshape((horizon, 1))
 
@@ -62,15 +71,56 @@ def quantiles(
     if by_step:
         steps = hidden >> nn.Dense(horizon * _STEP_FEATURES, name="steps")
         steps = nn.Concatenate()(steps >> nn.Reshape((horizon, -1)), median, *by_step)
-        learnt = learnt + (steps >> _mlp("by_step", [_STEP_HIDDEN], len(levels)))
-    forecast = _about(median, learnt, start.spread, levels)
+        corrections = steps >> _mlp("by_step", [_STEP_HIDDEN], 1 + len(levels))
+        # A promotion moves a steady series as far as a noisy one.
+        median = median + (corrections >> nn.Slice(0, 1))
+        learnt = learnt + (corrections >> nn.Slice(1))
+    forecast = median + noise * _offsets(learnt, start.spread, levels)
     return nn.UnstandardizeWindow(name="forecast")(forecast, history, inputs[OBSERVED])
 
 
-def _about(median: nn.Node, learnt: nn.Node, spread: HostArray, levels: Sequence[float]) -> nn.Node:
-    """Quantiles that cannot cross. Where `learnt` is 0, they are a normal distribution's."""
+def _filled_by_season(scaled: nn.Node, observed: nn.Node, length: int, season: int) -> nn.Node:
+    """Each step that was not observed takes the like steps of the nearest seasons that were."""
+    count = math.ceil(length / season)
+    nearness = 1 / (1 + np.abs(np.subtract.outer(range(count), range(count)))) ** 2
+    over_seasons = nn.Block(
+        nn.Pad((0, count * season - length), axis=1),
+        nn.Reshape((count, season)),
+        nn.Transpose((2, 1)),
+        _fixed("nearness", nearness),
+        nn.Transpose((2, 1)),
+        nn.Reshape(-1),
+        nn.Slice(0, length),
+        name="fixed_filling",
+    )
+    weights = 1.0 * observed
+    means = over_seasons(weights * scaled) / (over_seasons(weights) + _TINY)
+    return nn.Where(name="filled")(observed, scaled, means)
+
+
+def _relative_noise(scaled: nn.Node, observed: nn.Node, start: Start) -> nn.Node:
+    """`(batch, 1, 1)`: a window's mean change in one season, over the usual one.
+
+    It scales the network's part, so that a steady series gets narrow intervals beside noisy ones.
+    It is near 1 for a window with few observed pairs.
+    """
+    later, earlier, weights = nn.Slice(start.season), nn.Slice(0, -start.season), 1.0 * observed
+    counts = later(weights) * earlier(weights)
+    changes = (later(scaled) - earlier(scaled)) * counts / start.change
+    total = nn.Sum(keepdims=True)(nn.ReLU()(changes) + nn.ReLU()(-changes))
+    noise = (total + _PRIOR_PAIRS) / ((counts >> nn.Sum(keepdims=True)) + _PRIOR_PAIRS)
+    return noise >> nn.Reshape((1, 1), name="noise")
+
+
+def _fixed(name: str, matrix: HostArray) -> nn.Layer:
+    """A product with a matrix that does not train."""
+    return nn.Dense(matrix.shape[1], use_bias=False, kernel_init=matrix, name=f"fixed_{name}")
+
+
+def _offsets(learnt: nn.Node, spread: HostArray, levels: Sequence[float]) -> nn.Node:
+    """Quantiles that cannot cross. Where `learnt` is 0, they are a centred normal's."""
     middle, normal = levels.index(0.5), [NormalDist().inv_cdf(level) for level in levels]
-    parts = {middle: median + (learnt >> nn.Slice(middle, middle + 1))}
+    parts = {middle: learnt >> nn.Slice(middle, middle + 1)}
     for i in (*range(middle + 1, len(levels)), *range(middle - 1, -1, -1)):
         inner = i - 1 if i > middle else i + 1
         gap = spread * (normal[i] - normal[inner]) / math.log(2)

@@ -130,7 +130,10 @@ def _start(sample: Sample, season: int) -> network.Start:
     spread = (
         np.interp(range(counts.shape[1]), steps, typical) if typical else np.ones(counts.shape[1])
     )
-    return network.Start(matrix, np.maximum(_NORMAL_SPREAD * spread, _LEAST_SPREAD))
+    changes = np.abs(windows[:, season:] - windows[:, :-season]).mean(1)[counts.any(1)]
+    change = max(float(np.median(changes)), _LEAST_SPREAD) if changes.size else 1.0
+    spread = np.maximum(_NORMAL_SPREAD * spread, _LEAST_SPREAD)
+    return network.Start(matrix, spread, season, change)
 
 
 def _needs_float64(sample: Sample) -> bool:

@@ -18,7 +18,7 @@ from axonal.data.table.read.sources import TableSource, first_fragment
 
 _FEWEST_ROWS = 20  # In fewer, any column may happen not to repeat.
 _SAMPLE_ROWS, _SAMPLE_FRAGMENTS = 1000, 4
-_PHRASE_WORDS = 3  # Names have fewer, on average.
+_PHRASE_WORDS = 2.5  # The names of people and places have fewer, on average.
 _MOST_PHRASES = 100  # So many may be the choices on a form.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _ID_NAME = re.compile(
@@ -81,7 +81,8 @@ def usable(
     if causes:
         survey.warnings[
             f"The default features leave out {causes}.\n"
-            f"Pass exclude={[*dates, *ids]!r:.200} if that is right, or name the features."
+            f"If that is right, drop them from the table, or pass exclude={[*dates, *ids]!r:.200}. "
+            "If not, name the features."
         ] = None
     return [name for name in columns if name not in survey.unused]
 

@@ -130,7 +130,11 @@ def labelled(**options):
         (lambda: data.from_table(np.ones((2, 2)), ["a"]), DataError, "from_arrays"),
         (lambda: data.from_table({"a": [2**60]}, ["a"]), DataError, "too large"),
         (lambda: data.from_table({"a": ["1", "2"]}, ["a"]), DataError, "number or a code"),
-        (lambda: data.windows({"a": ["2024-01-02"]}, 1, features="a", missing="drop"), DataError, "time="),
+        (
+            lambda: data.windows({"a": ["2024-01-02"]}, 1, features="a", missing="drop"),
+            DataError,
+            "time=",
+        ),
         (lambda: data.from_table({"a": [[1], [2, 3]]}, "a"), DataError, "row 1.*found 2"),
         (lambda: labelled(missing="skip"), ConfigError, "drop"),
         (lambda: labelled().split(at=1), DataError, "row 1, column 'label'.*'no'"),

@@ -33,6 +33,7 @@ class Row:
         wire: `wire(layer, *inputs)` builds the graph, where `layer(*inputs)` is not enough.
         ranges: `(low, high)` by input name, where sample values need a range.
         refuses_masks: Whether a mask on the named axes must raise when the layer is added.
+        flat: Whether the layer takes a table's columns alone, and refuses an axis of positions.
         opaque: Whether the layer says that it mixes rows only because it cannot know.
         saves: False for a layer that holds an unregistered function, which `save` must refuse.
     """
@@ -45,6 +46,7 @@ class Row:
     wire: Callable = lambda layer, *inputs: layer(*inputs)
     ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     refuses_masks: bool = False
+    flat: bool = False
     opaque: bool = False
     saves: bool = True
 

@@ -193,6 +193,11 @@ def test_masked_padding_changes_nothing_or_is_refused(case):
         with pytest.raises(ShapeError, match="mask"):
             row.outputs(masked=True)
         return
+    if row.flat:
+        longer = [(spec._replace(shape=(None, "time", *spec.shape[1:]))) for spec in row.specs]
+        with pytest.raises(ShapeError, match="it takes"):
+            dataclasses.replace(row, inputs=longer).outputs(masked=True)
+        return
     if not row.axes:
         covered = any(other.axes for other in ROWS if type(other.layer) is type(row.layer))
         exempt = isinstance(row.layer, nn.Pointwise | nn.Composite)

@@ -16,6 +16,8 @@ ROWS = [
     Row(nn.Unstandardize(groups=2), [VECTOR, Typed((None,), "int32")], VECTOR, 24),
     Row(nn.StandardizeWindow(), [SEQUENCE], SEQUENCE),
     Row(nn.UnstandardizeWindow(), [VECTOR, SEQUENCE], VECTOR),
-    Row(nn.NumberEmbedding(3, bins=2), [VECTOR], (None, 4, 3), 76),
-    Row(nn.PoolCategories((7, 7), min_count=1), [Typed((None,), "int32")] * 2, (None, 2), 0),
+    Row(nn.NumberEmbedding(3, bins=2), [VECTOR], (None, 4, 3), 76, flat=True),
+    Row(
+        nn.PoolCategories((7, 7), min_count=1), [Typed((None,), "int32")] * 2, (None, 2), flat=True
+    ),
 ]
