@@ -28,6 +28,7 @@ from axonal.ready.estimator_rows import (
     Rows,
     advice_for_frames,
     as_table,
+    check_target,
     column_names,
     free_name,
 )
@@ -57,6 +58,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
     epochs: int | None = None
     patience: int | None = None
     members: int = 8
+    keep: str | Sequence[str] = ()
     precision: str | nn.Precision = "float32"
     device: DeviceSpec = None
     random_state: int | np.random.RandomState | None = 0
@@ -73,7 +75,10 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
             try:
                 X = checks.check_array(X, ensure_all_finite="allow-nan", estimator=self)
             except ValueError as error:
-                error.add_note("An array holds numbers alone. For text, pass a dataframe.")
+                error.add_note(
+                    "X is an array of numbers, or a dataframe. For one column or one row of a "
+                    "dataframe, pass frame[[name]] or frame.iloc[[row]]."
+                )
                 raise
         checks.validate_data(self, X, reset=reset, skip_check_array=True)
         if not reset:
@@ -102,7 +107,7 @@ class _Network(base.BaseEstimator):  # type: ignore[misc,name-defined]
             raise ValueError("1 sample is too few: one must train, and another validate.")
         with advice_for_frames():
             # The folds only stop the training, so they may share one encoding.
-            encoding = rows.dataset(targets, **rows.first_reading()).encoding
+            encoding = rows.encoding(targets, self.keep)
             training = rows.dataset(targets, encoding=encoding)
             validation = held_out and held_out.dataset(targets, encoding=encoding)
         stopping = dataclasses.replace(stopping.of_rows(counted), validation=validation)
@@ -202,6 +207,7 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
         patience: A network stops after this many epochs in which it got no better. By default
             from 4 to 50.
         members: The networks in the ensemble. Each leaves out another fold, of at least five.
+        keep: Columns that are features although they look like ids.
         precision: The policy, as for `nn.Model`.
         device: As for `train.Trainer`.
         random_state: Decides the folds and the training.
@@ -244,6 +250,7 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
             y_val: Their labels.
             sample_weight_val: Their weights.
         """
+        check_target(X, y)
         labels = checks.validate_data(self, y=y)
         multiclass.check_classification_targets(labels)
         classes, numbers = np.unique(labels, return_inverse=True)
@@ -326,6 +333,7 @@ class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-define
         sample_weight_val: Any = None,
     ) -> Self:
         """Train on features `(rows, columns)` and values `(rows,)` or `(rows, targets)`."""
+        check_target(X, y)
         checked = checks.validate_data(self, y=y, multi_output=True, y_numeric=True)
         rows = self._rows(X, _as_values(checked), sample_weight, reset=True)
         stopping, held_out = rows.stopping(groups, time, X_val, y_val), None
@@ -333,6 +341,9 @@ class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-define
             held_out = self._rows(X_val, _as_values(y_val), sample_weight_val, reset=False)
             if held_out.y.shape[1] != rows.y.shape[1]:
                 raise ValueError("y_val needs as many columns as y has.")
+        if self.loss in ("absolute_error", "quantile"):
+            bounds = _far_bounds(rows.y)
+            rows, held_out = rows.clipped(*bounds), held_out and held_out.clipped(*bounds)
         targets = self._target_names(y, rows.y.shape[1])
         self._keep(self._train(rows, held_out, stopping, targets, *self._ending(rows)))
         self._target_shape = checked.shape[1:]
@@ -343,15 +354,16 @@ class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-define
         units = rows.y.shape[1]
         if (self.loss == "quantile") != (self.quantile is not None):
             raise ConfigError("loss='quantile' and a level, as in quantile=0.9, go together.")
+        level = 0.5 if self.quantile is None else number("quantile", self.quantile, 0, 1)
         losses = {
             "squared_error": train.MSE(),
             "absolute_error": train.MAE(),
-            "quantile": train.Quantile(0.5 if self.quantile is None else self.quantile),
+            "quantile": train.Quantile(level),
             "poisson": train.Poisson(log_input=True),
         }
         loss = lookup("loss", self.loss, losses)
         if self.loss != "poisson":
-            return [nn.Dense(units), nn.Unstandardize()], loss
+            return [nn.Dense(units), nn.Unstandardize(robust=self.loss != "squared_error")], loss
         means = np.average(rows.y, 0, rows.weights)
         if (rows.y < 0).any() or not means.all():
             raise ValueError("loss='poisson' needs a y of 0 or more, which is not 0 throughout.")
@@ -372,3 +384,13 @@ class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-define
 def _as_values(y: Any) -> NDArray[Any]:
     values = checks.check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
     return np.asarray(values.reshape(len(values), -1))
+
+
+def _far_bounds(y: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Where a target's error starts to drown all others in a float32 sum, which stops training.
+
+    Clipping there moves no quantile within the bounds.
+    """
+    low, high = np.quantile(y, [0.05, 0.95], 0)
+    margin = np.where(low < high, 1e4 * (high - low), np.inf)
+    return low - margin, high + margin

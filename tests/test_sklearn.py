@@ -165,3 +165,43 @@ def test_the_predictor_takes_the_same_rows_and_gives_the_labels(labels, tmp_path
     found = axonal.Predictor.load(tmp_path / "p.safetensors").predict(rows, quiet=True)
     assert found["verdict"].tolist() == classifier.predict(rows).tolist()
     np.testing.assert_allclose(found.iloc[:, 1:], classifier.predict_proba(rows), atol=1e-5)
+
+
+def test_free_text_alone_is_learnt():
+    words = RANDOM.choice([f"w{i}" for i in range(40)], (400, 4))
+    is_good = RANDOM.random(400) < 0.5
+    words = np.c_[words, np.where(is_good, "good", "poor")]
+    reviews = pd.DataFrame({"review": list(map(" ".join, words))})
+    estimator = Classifier(**SMALL).fit(reviews[:300], is_good[:300])
+    assert estimator.score(reviews[300:], is_good[300:]) > 0.95
+
+
+def test_a_few_huge_targets_do_not_move_the_median():
+    y = np.where(np.arange(300) < 5, 1e9, SCORE)
+    found = Regressor(loss="absolute_error", **SMALL).fit(FRAME, y).predict(FRAME)
+    assert np.abs(found - SCORE).mean() < 0.2
+
+
+def test_a_column_that_looks_like_an_id_is_left_out_unless_it_is_kept():
+    rows = pd.DataFrame({"day": np.arange(300), "rownames": 7 * np.arange(300), "x": SCORE.values})
+    y = np.sin(rows["day"].to_numpy() / 50)
+    with pytest.warns(axonal.AxonalWarning, match=r"pass keep=\['rownames'\]\.$"):
+        estimator = Regressor(keep="day", **SMALL).fit(rows, y)
+    assert estimator.score(rows, y) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Regressor().fit(FRAME, FRAME["price"]), "only copy it"),
+        (lambda: Regressor().fit(pl.from_pandas(FRAME), FRAME[["price"]]), "only copy it"),
+        (lambda: Classifier().fit(FRAME, "town"), "y takes the values"),
+        (lambda: Regressor().fit(FRAME, SCORE, "price"), "the weights themselves"),
+        (lambda: Regressor().fit(FRAME, SCORE, groups=np.zeros(300)), "groups has one value"),
+        (lambda: Regressor(keep="prize").fit(FRAME, SCORE), "prize"),
+        (lambda: Regressor(loss="quantile", quantile=[0.1, 0.9]).fit(FRAME, SCORE), "a number"),
+    ],
+)
+def test_a_mistake_in_the_arguments_names_its_fix(call, message):
+    with pytest.raises((ValueError, axonal.ConfigError), match=message):
+        call()

@@ -1,6 +1,8 @@
 """The rows that a scikit-learn estimator gets, as tables and datasets."""
 
 import contextlib
+import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 
 from axonal import data
 from axonal.core import frames
-from axonal.core.errors import DataError, lookup
+from axonal.core.errors import AxonalWarning, DataError, lookup, warn
 from axonal.core.extras import require
 from axonal.ready.table_training import Stopping
 
@@ -18,6 +20,7 @@ pc = require("pyarrow.compute", "sklearn")
 
 # Every column is a feature, gaps are filled, and new categories are to be expected.
 READING: Mapping[str, Any] = {"unseen": "keep", "quiet": True, "skip_footer": 0}
+_ID_ADVICE = re.compile(r"Pass exclude=(.*) if that is right.*")  # It names the reader's options.
 
 
 class Rows(NamedTuple):
@@ -32,6 +35,8 @@ class Rows(NamedTuple):
         """With a user's `sample_weight`."""
         if weights is None:
             return cls(table, y, None)
+        if isinstance(weights, str):
+            raise ValueError(f"sample_weight takes the weights themselves, as in X[{weights!r}].")
         weights = np.asarray(weights, np.float64)
         weights = np.full(len(y), weights) if weights.ndim == 0 else weights
         if weights.shape != (len(y),) or not (np.isfinite(weights) & (weights >= 0)).all():
@@ -48,6 +53,10 @@ class Rows(NamedTuple):
         if not weights.any():
             raise ValueError("class_weight is 0 for every row, so none counts.")
         return self._replace(weights=weights)
+
+    def clipped(self, low: NDArray[Any], high: NDArray[Any]) -> "Rows":
+        """The rows with each target within its bounds."""
+        return self._replace(y=self.y.clip(low, high))
 
     def dataset(self, targets: Sequence[str], **options: Any) -> data.Dataset:
         """The rows that have a weight above 0. The options are those of `from_table`."""
@@ -66,8 +75,23 @@ class Rows(NamedTuple):
             table, None, target, weight=weight, missing="fill", **READING, **options
         )
 
-    def first_reading(self) -> dict[str, Any]:
-        """The options for columns that have no value, and for an array's, which are never ids."""
+    def encoding(self, targets: Sequence[str], keep: str | Sequence[str]) -> data.Encoding:
+        """The encoding of the features, with a warning of the ids that it leaves out."""
+        options = self._first_reading([keep] if isinstance(keep, str) else keep)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", AxonalWarning)
+            encoding = self.dataset(targets, **options).encoding
+        for warning in caught:
+            warn(
+                _ID_ADVICE.sub(
+                    r"If that is right, drop \1. If not, pass keep=\1.", str(warning.message)
+                )
+            )
+        assert encoding
+        return encoding
+
+    def _first_reading(self, keep: Sequence[str]) -> dict[str, Any]:
+        """The options for columns that have no value, and for those that are no ids."""
         table, names = self.table, column_names(self.table)
         if frames.is_pandas(table):
             empty = list(table.columns[table.isna().all()])
@@ -75,7 +99,12 @@ class Rows(NamedTuple):
             empty = [name for name in names if np.all(table[name].is_null(nan_is_null=True))]
         if names == _array_names(len(names)) and _are_numbers(table):
             return {"types": dict.fromkeys(names, "number"), "fill": dict.fromkeys(empty, 0)}
-        return {"exclude": empty}
+        types = {}
+        for name in keep:
+            kind = self._column("keep", name).type
+            if not pa.types.is_temporal(kind):
+                types[name] = "number" if _is_number(kind) else "text"
+        return {"exclude": empty, "types": types}
 
     def stopping(self, groups: Any, time: Any, X_val: Any, y_val: Any) -> Stopping:
         """The rows that stop the training, from the options of `fit`. `X_val` joins them later."""
@@ -87,6 +116,8 @@ class Rows(NamedTuple):
             )
         if groups is not None:
             groups = np.asarray(self._column("groups", groups).to_pylist(), object)
+            if len(set(groups)) < 2:
+                raise ValueError("groups has one value, but one group must train and another stop.")
         if time is not None:
             with advice_for_frames():
                 times = data.read_table({"time": self._column("time", time)}, skip_footer=0)[0]
@@ -103,6 +134,21 @@ class Rows(NamedTuple):
         if len(value) != len(self.table):
             raise ValueError(f"{option} has {len(value)} values, but X has {len(self.table)} rows.")
         return value if isinstance(value, pa.Array | pa.ChunkedArray) else pa.array(value)
+
+
+def check_target(X: Any, y: Any) -> None:
+    """Refuse a name in place of `y`, and a `y` that is still among the features."""
+    if isinstance(y, str):
+        raise ValueError(f"y takes the values: pass X.drop(columns={y!r}) and X[{y!r}].")
+    if not frames.is_frame(X):
+        return
+    is_table = frames.is_frame(y)
+    for name in y.columns if is_table else [getattr(y, "name", None)]:
+        if name in list(X.columns) and np.array_equal(X[name], y[name] if is_table else y):
+            raise ValueError(
+                f"the target {name!r} is also a column of X, so the model would only copy it.\n"
+                f"Pass X.drop(columns={name!r})."
+            )
 
 
 def as_table(X: Any, names: Sequence[str] | None) -> Any:
@@ -156,4 +202,8 @@ def _array_names(count: int) -> list[str]:
 def _are_numbers(table: Any) -> bool:
     if frames.is_pandas(table):
         return all(dtype.kind in "iuf" for dtype in table.dtypes)
-    return all(pa.types.is_integer(t) or pa.types.is_floating(t) for t in table.schema.types)
+    return all(map(_is_number, table.schema.types))
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))

@@ -13,7 +13,7 @@ from axonal.nn import host_arrays
 from axonal.nn.execution import compiler, unrounded
 from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.column_statistics import ColumnQuantiles, Gather, IdCounts, fill_state
-from axonal.nn.execution.group_moments import GroupMoments, varies
+from axonal.nn.execution.group_moments import GroupMoments, WinsorizedMoments, varies
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.ensemble import Recode
@@ -162,6 +162,8 @@ def _collector(
 ) -> GroupMoments | ColumnQuantiles | IdCounts:
     if isinstance(call.layer, NumberEmbedding):
         return ColumnQuantiles(call.layer, _fills(graph, call, schema))
+    if isinstance(call.layer, Unstandardize) and call.layer.robust:
+        return WinsorizedMoments()
     return IdCounts(call.layer) if isinstance(call.layer, PoolCategories) else GroupMoments()
 
 

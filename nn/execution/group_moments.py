@@ -12,6 +12,8 @@ from axonal.nn import host_arrays
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.scaling import FLOAT32_EPS, OFFSET_BITS
 
+_TAIL = 0.05
+
 
 def varies(mean: HostArray, std: HostArray) -> HostArray:
     """Whether a spread is more than the rounding of a constant in float64."""
@@ -101,3 +103,28 @@ class GroupMoments:
         fitted = {key: np.where(stays, old[key], new[key]) for key in new}
         fitted["fitted"] = np.array(True)
         return {key: fitted[key].reshape(x.shape).astype(x.dtype) for key, x in state.items()}
+
+
+class WinsorizedMoments(GroupMoments):
+    """The moments of one group, after each feature's tails are clipped. It keeps all values."""
+
+    def __init__(self) -> None:
+        self._batches: list[HostArray] = []
+
+    def add(self, x: HostArray, real: HostArray, groups: HostArray, size: int) -> None:
+        self._batches.append(np.where(real, x, np.nan).reshape(-1, x.shape[-1]))
+
+    def of_all_hosts(self, gather: Callable[[Any], list[Any]]) -> GroupMoments:
+        own = GroupMoments()
+        if self._batches:
+            x = np.stack([_winsorized(column) for column in np.concatenate(self._batches).T], -1)
+            own.add(np.nan_to_num(x)[None], np.isfinite(x)[None], np.zeros(1, int), 1)
+        return own.of_all_hosts(gather)
+
+
+def _winsorized(values: HostArray) -> HostArray:
+    """The values with their tails clipped, unless they vary only there."""
+    if np.isnan(values).all():
+        return values
+    low, high = np.nanquantile(values, [_TAIL, 1 - _TAIL], method="nearest")
+    return np.clip(values, low, high) if low < high else values

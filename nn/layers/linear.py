@@ -96,8 +96,8 @@ class Embedding(Pointwise, Storable):
 class EmbeddingBag(Layer):
     """The mean vector of a row's ids, such as its words: `(batch, ids) -> (batch, features)`.
 
-    Id 0 is padding, and a row of nothing else gives zeros. The vectors start at zero, so an id that
-    training never saw adds nothing.
+    Id 0 is padding, and a row of nothing else gives zeros. The vectors start small, so an id that
+    training never saw adds little.
     """
 
     vocabulary: int
@@ -111,7 +111,7 @@ class EmbeddingBag(Layer):
         self.require_positive("vocabulary", "features")
 
     def forward(self, scope: Scope, ids: Array) -> Array:
-        table = scope.param("embedding", (self.vocabulary, self.features), "zeros")
+        table = scope.param("embedding", (self.vocabulary, self.features), "uniform")
         vectors = table.at[scope.index(ids, self.vocabulary)].get(mode="promise_in_bounds")
         mask = scope.mask()
         is_real = (ids != 0 if mask is None else (ids != 0) & mask)[..., None]

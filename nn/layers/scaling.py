@@ -152,7 +152,17 @@ class Unstandardize(Scaling):
     """Scales an output to the target's units; it takes the options of `Standardize`.
 
     The loss is then in standard units, while predictions and metrics are in the target's.
+
+    Attributes:
+        robust: Whether the statistics are of the target clipped at its 5th and 95th percentiles.
+            Use it with an absolute or quantile loss, so that a few outliers do not set the scale.
     """
+
+    robust: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self.require("robust", not (self.robust and self.groups), "False where there are groups")
 
     def forward(self, scope: Scope, x: Array, group: Array | None = None) -> Array:
         offset, mean, std = self.statistics(scope, x, group)

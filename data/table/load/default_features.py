@@ -22,7 +22,8 @@ _PHRASE_WORDS = 2.5  # The names of people and places have fewer, on average.
 _MOST_PHRASES = 100  # So many may be the choices on a form.
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _ID_NAME = re.compile(
-    r"(?i:(^|[-_. ])(idx?|index|row|nr|no|num|number|key|ref|serial|invoice))$|[a-z](I[dD]|No|Key)$"
+    r"(?i:(^|[-_. ])(idx?|index|row(names?|id|num)?|nr|no|num|number|key|ref|serial|invoice))$"
+    r"|[a-z](I[dD]|No|Key)$"
 )
 _UNNAMED_INDEX = re.compile(r"(?i)unnamed: \d+|column_0")
 _FEWEST_WORDS = 5  # So few may well be all that a sparse column has.
@@ -81,8 +82,7 @@ def usable(
     if causes:
         survey.warnings[
             f"The default features leave out {causes}.\n"
-            f"If that is right, drop them from the table, or pass exclude={[*dates, *ids]!r:.200}. "
-            "If not, name the features."
+            f"Pass exclude={[*dates, *ids]!r:.200} if that is right, or name the features."
         ] = None
     return [name for name in columns if name not in survey.unused]
 

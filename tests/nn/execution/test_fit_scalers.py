@@ -72,3 +72,11 @@ def test_prices_are_scaled_before_they_are_rounded_to_half_precision():
         model.adapt(model.init(), prices)
     weights = model.adapt(model.init(), data.from_arrays(prices))
     np.testing.assert_array_equal(model.predict(weights, prices), [[-1], [1]])
+
+
+def test_a_robust_scale_is_that_of_the_clipped_target_unless_only_its_tails_vary():
+    y = np.c_[np.r_[-1e9, 1:20, 1e9], np.r_[np.zeros(20), 21]]
+    model = nn.Model(nn.Input("x", (None, 2)) >> nn.Unstandardize(robust=True, name="out"))
+    state = model.adapt(model.init(), data.from_arrays(np.zeros((21, 2)), y).batch(8)).state["out"]
+    np.testing.assert_allclose(state["mean"], [10, 1])
+    np.testing.assert_allclose(state["std"], [np.r_[1, 1:20, 19].std(), 20**0.5], rtol=1e-6)
