@@ -14,7 +14,8 @@ from axonal.ready.forecasting.stretches import Sample
 
 _MOST_LINES = 12
 _LEAST_GAIN = 0.03
-_PERIODS, _PERIODS_TO_WIN = 3, 2
+_FEWEST_PERIODS, _MOST_PERIODS = 3, 10
+_FAR_OFF_COVERAGE = 0.15
 
 
 class Scores(NamedTuple):
@@ -45,8 +46,8 @@ class Backtest(Report):
     Attributes:
         overall: The scores over all steps, as `mase`, `naive`, `seasonal_naive` and `coverage`.
         by_step: The same for each step ahead.
-        is_better: Whether the MASE is at least 3% below that of both naive forecasts, and below
-            theirs in two thirds of the stretch.
+        is_better: Whether the MASE is at least 3% below that of both naive forecasts, and steadily
+            so through the stretch, by a t-test.
     """
 
     overall: Scores
@@ -67,9 +68,10 @@ class Backtest(Report):
         header = ["Steps ahead", *(t for t, show in zip(titles, shown, strict=True) if show)]
         rows = [row(*band) for band in (*self._bands, ("All", self.overall))]
         season = f"a season of {self._season}" if self._season > 1 else "no season"
-        return Table(
-            f"Backtest on the latest stretch, with {season}", header, rows, [self._verdict]
-        )
+        notes = [self._verdict]
+        if self._interval and self.overall.coverage < self._interval - _FAR_OFF_COVERAGE:
+            notes.append("Its intervals were too narrow. The final ones allow for these errors.")
+        return Table(f"Backtest on the latest stretch, with {season}", header, rows, notes)
 
     @property
     def _verdict(self) -> str:
@@ -77,9 +79,13 @@ class Backtest(Report):
         if math.isnan(mase):
             return "The series never change, so there is no error to compare."
         rival = "the last season" if seasonal < naive else "the last value"
-        if not self.is_better:
-            return f"The model is no better than repeating {rival}."
-        return f"The model's error is {_gain(self.overall):.0%} below that of repeating {rival}."
+        gain = _gain(self.overall)
+        if self.is_better:
+            return f"The model's error is {gain:.0%} below that of repeating {rival}."
+        verdict = f"The model is no better than repeating {rival}."
+        if gain >= _LEAST_GAIN:
+            return f"{verdict[:-1]}, beyond chance: its gain of {gain:.0%} is not steady."
+        return verdict + f" Its error is {-gain:.0%} higher." * (gain <= -_LEAST_GAIN)
 
 
 def scored(sample: Sample, forecasts: HostArray, levels: Sequence[float], season: int) -> Backtest:
@@ -105,11 +111,13 @@ def scored(sample: Sample, forecasts: HostArray, levels: Sequence[float], season
     bands = np.array_split(steps, min(horizon, _MOST_LINES))
     labels = [f"{band[0]}" if len(band) == 1 else f"{band[0]}-{band[-1]}" for band in bands]
     overall, periods = scores(np.array(True)), _periods(rows, counts, series.groups)
-    wins = sum(_gain(scores(periods == period)) > 0 for period in range(_PERIODS))
+    by_period = [scores(periods == period) for period in np.unique(periods[counts])]
+    is_seasonal = overall.seasonal_naive < overall.naive
+    gains = [(part.seasonal_naive if is_seasonal else part.naive) - part.mase for part in by_period]
     return Backtest(
         overall,
         [scores(steps == step) for step in steps],
-        _gain(overall) >= _LEAST_GAIN and wins >= _PERIODS_TO_WIN,
+        _gain(overall) >= _LEAST_GAIN and _is_beyond_chance(np.array(gains)),
         [(label, scores(np.isin(steps, band))) for label, band in zip(labels, bands, strict=True)],
         season,
         max(levels) - min(levels),
@@ -117,12 +125,22 @@ def scored(sample: Sample, forecasts: HostArray, levels: Sequence[float], season
 
 
 def _periods(rows: HostArray, counts: HostArray, groups: HostArray) -> HostArray:
-    """In which third of its series' stretch each of these rows lies."""
+    """In which period of its series' stretch each row lies. A period is about a horizon long."""
     first, last = np.full(groups.max() + 1, len(groups)), np.zeros(groups.max() + 1, int)
     np.minimum.at(first, groups[rows[counts]], rows[counts])
     np.maximum.at(last, groups[rows[counts]], rows[counts])
     start, end = first[groups[rows]], last[groups[rows]]
-    return np.asarray(_PERIODS * (rows - start) // (end - start + 1))
+    count = np.clip((last - first + 1).max() // rows.shape[1], _FEWEST_PERIODS, _MOST_PERIODS)
+    return np.asarray(count * (rows - start) // (end - start + 1))
+
+
+def _is_beyond_chance(gains: HostArray) -> bool:
+    """Whether the periods' gains are above 0, by a one-sided t-test at about 2.5%."""
+    gains = gains[np.isfinite(gains)]
+    if len(gains) < 2:
+        return False
+    critical = 1.96 + 4.7 / (len(gains) - 1)
+    return bool(gains.mean() > critical * gains.std(ddof=1) / math.sqrt(len(gains)))
 
 
 def _gain(scores: Scores) -> float:

@@ -16,12 +16,12 @@ from axonal.nn.host_arrays import HostArray
 FROZEN = "fixed_*"
 _HIDDEN, _DROPOUT = (256, 256), 0.3
 _STEP_FEATURES, _STEP_HIDDEN = 4, 32
-_CATEGORY_FEATURES = 4
+_CATEGORY_FEATURES, _MOST_ONE_HOT = 4, 16
 _MOST_RECENT_STEPS, _MOST_RECENT_VALUES = 24, 256
 _COVARIATE_DROPOUT = 0.2
 _SOFT_LIMIT = 4
 _TINY = 1e-9
-_PRIOR_PAIRS = 2
+_PRIOR_PAIRS, _FEW_VALUES = 2, 6
 
 
 class Start(NamedTuple):
@@ -32,12 +32,14 @@ class Start(NamedTuple):
         spread: `(horizon,)`, the standard deviation about that.
         season: The steps of a season, or 1.
         change: A window's usual mean absolute change in one season.
+        effects: `(features, 1)`, the effect on the target of each feature of `known_columns`.
     """
 
     smoothing: HostArray
     spread: HostArray
     season: int
     change: float
+    effects: HostArray | float = 0.0
 
 
 def quantiles(
@@ -49,8 +51,11 @@ def quantiles(
     scaled = nn.StandardizeWindow(name="scaled")(history, inputs[OBSERVED])
     by_step = [inputs[CALENDAR]] if CALENDAR in inputs else []
     known_effect: nn.Node | float = 0
-    if known := _known_columns(inputs, schema, horizon):
-        effect = known >> _mlp("effect", [_STEP_HIDDEN], 1) >> nn.Reshape(-1)
+    if known := known_columns(inputs, schema, horizon):
+        regression = known >> nn.Dense(
+            1, use_bias=False, kernel_init=start.effects, name="regression"
+        )
+        effect = regression + (known >> _mlp("effect", [_STEP_HIDDEN], 1)) >> nn.Reshape(-1)
         scaled, known_effect = scaled - (effect >> nn.Slice(0, length)), effect >> nn.Slice(length)
         by_step.append(known >> nn.Slice(length, axis=1))
 
@@ -102,13 +107,16 @@ def _relative_noise(scaled: nn.Node, observed: nn.Node, start: Start) -> nn.Node
     """`(batch, 1, 1)`: a window's mean change in one season, over the usual one.
 
     It scales the network's part, so that a steady series gets narrow intervals beside noisy ones.
-    It is near 1 for a window with few observed pairs.
+    A window with few observed values understates its spread, so it counts as very noisy.
     """
     later, earlier, weights = nn.Slice(start.season), nn.Slice(0, -start.season), 1.0 * observed
     counts = later(weights) * earlier(weights)
     changes = (later(scaled) - earlier(scaled)) * counts / start.change
     total = nn.Sum(keepdims=True)(nn.ReLU()(changes) + nn.ReLU()(-changes))
-    noise = (total + _PRIOR_PAIRS) / ((counts >> nn.Sum(keepdims=True)) + _PRIOR_PAIRS)
+    pairs, values = nn.Sum(keepdims=True)(counts), nn.Sum(keepdims=True)(weights)
+    # The change that is to be expected before any pair is seen, and how many pairs that is worth.
+    prior, worth = (1 + _FEW_VALUES / (1 + values)) / start.change, _PRIOR_PAIRS / (1 + pairs)
+    noise = (total + worth * prior) / (pairs + worth)
     return noise >> nn.Reshape((1, 1), name="noise")
 
 
@@ -129,7 +137,7 @@ def _offsets(learnt: nn.Node, spread: HostArray, levels: Sequence[float]) -> nn.
     return _joined([parts[i] for i in sorted(parts)])
 
 
-def _known_columns(inputs: Mapping[str, nn.Node], schema: Schema, horizon: int) -> nn.Node | None:
+def known_columns(inputs: Mapping[str, nn.Node], schema: Schema, horizon: int) -> nn.Node | None:
     """The columns that are known in advance, as `(batch, length + horizon, features)`."""
     assert schema.windows
     parts = []
@@ -137,13 +145,18 @@ def _known_columns(inputs: Mapping[str, nn.Node], schema: Schema, horizon: int) 
         column, coming = schema.inputs[name][0], inputs[name]
         if column in schema.categories:
             ids = nn.Concatenate(1)(inputs[f"past_{column}"], coming)
-            parts.append(_embedded(ids, name, schema.categories[column].size))
+            size = schema.categories[column].size
+            one_hot = np.eye(size, min(max(size - 1, 1), _MOST_ONE_HOT), -1)
+            label = f"{name.replace('/', '_')}_vectors"
+            parts.append(ids >> nn.Embedding(*one_hot.shape, embedding_init=one_hot, name=label))
             continue
         past = inputs["past"] >> nn.Slice(1, 1 + int(coming.shape[-1] or 0))
         numbers = nn.Concatenate(1)(past, coming)
         is_past = inputs[OBSERVED] >> nn.Pad((0, horizon), axis=1)
-        parts.append(_softly_clipped(numbers >> nn.Standardize(name="known_scaling")))
-        parts.append(_softly_clipped(nn.StandardizeWindow(name="known_scaled")(numbers, is_past)))
+        overall = _softly_clipped(numbers >> nn.Standardize(name="known_scaling"))
+        own = _softly_clipped(nn.StandardizeWindow(name="known_scaled")(numbers, is_past))
+        # The square lets a regression bend, as the demand for power does with the temperature.
+        parts += [overall, overall * overall / 2, own]
     return _joined(parts) if parts else None
 
 

@@ -15,7 +15,7 @@ _LEVEL_RATES = (0.0, 0.05, 0.15, 0.3, 0.5, 0.75, 1.0)
 _TREND_RATES = (None, 0.0, 0.1)
 _SEASON_RATES = (None, 0.0, 0.3, 1.0)
 _DAMPING = 0.98
-_PRICE_OF_A_PART = 1.01  # A trend or a season must lower the error by more than this factor.
+_LEAST_GAIN = 0.01  # By which a trend or a season must lower the error.
 
 
 class Rates(NamedTuple):
@@ -52,13 +52,17 @@ def matrix(rates: Rates, length: int, season: int, horizon: int) -> HostArray:
 
 
 def best(windows: HostArray, targets: HostArray, weights: HostArray, season: int) -> HostArray:
-    """The matrix with the least weighted absolute error on these windows and their targets."""
+    """The matrix with the least weighted absolute error on these windows and their targets.
+
+    The fewer the windows, the more a trend or a season must gain, as by Akaike's criterion.
+    """
+    price = 1 + max(_LEAST_GAIN, 2 / max(1, np.count_nonzero(weights.any(1))))
     length, horizon = windows.shape[1], targets.shape[1]
 
     def error(rates: Rates) -> float:
         errors = np.abs(windows @ matrix(rates, length, season, horizon) - targets)
         parts = (rates.trend is not None) + (rates.season is not None)
-        return float((errors * weights).sum() * _PRICE_OF_A_PART**parts)
+        return float((errors * weights).sum() * price**parts)
 
     season_rates = _SEASON_RATES if season > 1 else (None,)
     choices = itertools.starmap(Rates, itertools.product(_LEVEL_RATES, _TREND_RATES, season_rates))

@@ -22,7 +22,7 @@ from axonal.predictor import ensemble
 from axonal.predictor.features import input_nodes
 from axonal.predictor.outputs import Output
 from axonal.predictor.predictor import Predictor
-from axonal.ready.forecasting import backtest, calibration, network, seasons, smoothing
+from axonal.ready.forecasting import backtest, calibration, network, seasons, start
 from axonal.ready.forecasting.stretches import Sample, Stretch, Timeline
 from axonal.ready.members import Budget, best_epochs, runs_of
 from axonal.ready.optimizer import averaged_adamw
@@ -30,8 +30,6 @@ from axonal.train.run import Run
 
 _MOST_TRAINING, _MOST_STOPPING, _MOST_TESTED, _MOST_SMOOTHED = 65_536, 8192, 16_384, 2048
 _LEARNING_RATE, _WEIGHT_DECAY = 2e-3, 0.1
-_NORMAL_SPREAD = 1.48  # A normal distribution's deviation, over its median absolute error.
-_LEAST_SPREAD = 0.01
 
 
 @dataclass(frozen=True)
@@ -58,12 +56,12 @@ class Training:
                 "Pass more rows, or resample them to a longer step."
             )
         options = Budget(None, self.epochs, None).settled(len(earliest.ids))
-        first = self._runs(earliest, stopping, options)
+        first = self._runs(Stretch.TRAINING, stopping, options)
         options |= {"epochs": best_epochs(first), "patience": None}
         # The later trainings follow no validation, so a few windows will do for it.
         few = replace(stopping, ids=stopping.ids[:1])
-        second = self._runs(timeline.through(Stretch.STOPPING, _MOST_TRAINING), few, options)
-        final = self._runs(timeline.through(Stretch.BACKTEST, _MOST_TRAINING), few, options)
+        second = self._runs(Stretch.STOPPING, few, options)
+        final = self._runs(Stretch.BACKTEST, few, options)
 
         trials = [self._trial(first, stopping), self._trial(second, tested)]
         judged = self._predictor(second, calibration.factors(trials[:1], self.levels))
@@ -74,28 +72,38 @@ class Training:
         )
 
     @cached_property
-    def _trainer(self) -> train.Trainer:
+    def _start(self) -> network.Start:
+        return start.smoothed(self.timeline.through(Stretch.STOPPING, _MOST_SMOOTHED), self.season)
+
+    @cached_property
+    def _precision(self) -> str:
         sample = self.timeline.through(Stretch.STOPPING, _MOST_SMOOTHED)
+        return "float64" if _needs_float64(sample) else "float32"
+
+    def _model(self, last: Stretch) -> nn.Model:
+        """The network for a training up to the end of this stretch."""
+        sample = self.timeline.through(last, _MOST_SMOOTHED)
         schema = schema_of(sample.dataset.encoding)
         assert schema
-        inputs = input_nodes(sample.dataset)
-        forecast = network.quantiles(inputs, schema, _start(sample, self.season), self.levels)
-        return train.Trainer(
-            nn.Model(forecast, "float64" if _needs_float64(sample) else "float32"),
+        first = start.with_effects(self._start, sample, self._precision)
+        forecast = network.quantiles(input_nodes(sample.dataset), schema, first, self.levels)
+        return nn.Model(forecast, self._precision)
+
+    def _runs(self, last: Stretch, validation: Sample, options: dict[str, Any]) -> list[Run]:
+        trainer = train.Trainer(
+            self._model(last),
             train.Quantile(tuple(self.levels)),
             averaged_adamw(_LEARNING_RATE, _WEIGHT_DECAY),
             frozen=network.FROZEN,
             device=self.device,
         )
-
-    def _runs(self, training: Sample, validation: Sample, options: dict[str, Any]) -> list[Run]:
         seeds = [(self.timeline.seed + member) % 2**31 for member in range(self.members)]
-        pair = training.dataset, validation.dataset
+        pair = self.timeline.through(last, _MOST_TRAINING).dataset, validation.dataset
         options = options | {"seeds": seeds, "stop_on": "validation", "progress": self.progress}
-        return runs_of(self._trainer, [pair], **options)
+        return runs_of(trainer, [pair], **options)
 
     def _trial(self, runs: Sequence[Run], sample: Sample) -> calibration.Trial:
-        model, rows = self._trainer.model, sample.target_rows
+        model, rows = runs[0].predictor().model, sample.target_rows
         forecasts = np.mean([model.predict(run.weights, sample.dataset) for run in runs], 0)
         actual = np.where(sample.counts[rows], self.timeline.series.values[rows], np.nan)
         return calibration.Trial(forecasts, actual)
@@ -108,32 +116,6 @@ class Training:
         forecast = network.calibrated(forecast, never_negative, factors, self.levels)
         output = Output(None, "quantiles", levels=tuple(self.levels))
         return Predictor(nn.Model(forecast, joined.model.precision), joined.weights, [output])
-
-
-def _start(sample: Sample, season: int) -> network.Start:
-    """The smoothing that suits the windows best, and the spread of its errors."""
-    series = sample.timeline.series
-    past = np.ma.array(series.values[sample.past_rows], mask=~series.observed[sample.past_rows])
-    mean, std = (np.asarray(moment(past, 1, keepdims=True)) for moment in (np.ma.mean, np.ma.std))
-    has_scale = std > 1e-12 * np.abs(mean)
-    windows, targets = (
-        (series.values[rows] - mean) / np.where(has_scale, std, np.inf)
-        for rows in (sample.past_rows, sample.target_rows)
-    )
-    # A forecast starts from a whole window where it can, so those decide.
-    share = series.observed[sample.past_rows].mean(1, keepdims=True)
-    counts = sample.counts[sample.target_rows] & has_scale & (share >= np.median(share))
-    matrix = smoothing.best(windows, targets, counts, season)
-    steps = np.flatnonzero(counts.any(0))
-    errors = np.abs(windows @ matrix - targets)
-    typical = [np.median(errors[counts[:, step], step]) for step in steps]
-    spread = (
-        np.interp(range(counts.shape[1]), steps, typical) if typical else np.ones(counts.shape[1])
-    )
-    changes = np.abs(windows[:, season:] - windows[:, :-season]).mean(1)[counts.any(1)]
-    change = max(float(np.median(changes)), _LEAST_SPREAD) if changes.size else 1.0
-    spread = np.maximum(_NORMAL_SPREAD * spread, _LEAST_SPREAD)
-    return network.Start(matrix, spread, season, change)
 
 
 def _needs_float64(sample: Sample) -> bool:
