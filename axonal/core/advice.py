@@ -29,6 +29,10 @@ ATTRIBUTES = {
         "train": "Use trainer.fit(dataset, epochs).",
         "save": "Use nn.save(path, model, run.weights), or fit(..., resume=directory).",
     },
+    "Forecaster": {
+        "predict": "Use forecaster.forecast().",
+        "save export plot": "forecaster.predictor has save, export and plot.",
+    },
     "Dataset": {
         "take skip": "Use dataset.split(fraction), or next(iter(dataset)) for one batch.",
         "repeat": "Pass epochs= to fit.",

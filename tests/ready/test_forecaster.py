@@ -127,6 +127,7 @@ def test_the_export_takes_nan_for_what_was_not_observed(forecaster, tmp_path):
 def test_share_prices_are_said_to_be_no_better_than_the_last_one():
     steps = np.random.default_rng(0).normal(0, 0.02, (20, 250))
     rows = {"share": np.arange(20).repeat(250), "price": 50 * np.exp(steps.cumsum(1)).ravel()}
+    rows["notes"] = np.full(5000, np.nan)  # An empty column is left out.
     backtest = axonal.Forecaster(5, **QUICK).fit(rows, group="share", progress=False).backtest
     assert "The model is no better than repeating the last value." in str(backtest)
     assert backtest.overall.mase == pytest.approx(backtest.overall.naive, rel=0.05)
@@ -145,6 +146,19 @@ def test_the_backtest_has_not_seen_the_latest_stretch_and_the_final_model_has():
     coming = pd.DataFrame({"event": np.arange(50) % 2 == 0, "sale": False})
     found = forecaster.forecast(future=coming)["y"].to_numpy()
     assert found[::2].mean() > found[1::2].mean() + 5
+
+
+@pytest.mark.slow
+def test_known_columns_have_their_effect_after_one_epoch_on_a_short_series():
+    random = np.random.default_rng(0)
+    heat, is_open = random.normal(20, 5, 122), random.random(122) < 0.7
+    heat[-2:], is_open[-2:] = [15, 25], [False, True]
+    mean = 100 + 2 * heat + 30 * is_open
+    rows = pd.DataFrame({"heat": heat, "open": np.where(is_open, "yes", "no")})
+    history = rows[:120].assign(y=mean[:120] + random.normal(0, 1, 120))
+    forecaster = axonal.Forecaster(2, members=1, epochs=1)
+    forecaster.fit(history, "y", future=["heat", "open"], progress=False)
+    np.testing.assert_allclose(forecaster.forecast(future=rows[120:])["y"], mean[120:], atol=5)
 
 
 @pytest.mark.slow
@@ -172,6 +186,9 @@ def test_a_pandas_series_on_a_large_offset_keeps_its_digits_and_its_months():
         (lambda: axonal.Forecaster(0), "horizon"),
         (lambda: axonal.Forecaster(3, [10, 90]), "between 0 and 1"),
         (lambda: axonal.Forecaster(3, season=7, length=7), "more than a season of 7"),
+        (lambda: axonal.Forecaster(3).fit(HISTORY, season=7), "option of Forecaster"),
+        (lambda: axonal.Forecaster(3).save, "forecaster.predictor"),
+        (lambda: axonal.Forecaster(3).fit(HISTORY, "sold", group=["shop", "kind"]), "Join"),
         (lambda: axonal.Forecaster(3).forecast(), "Call fit"),
         (lambda: axonal.Forecaster(3).fit(HISTORY), "Name it with target="),
         (lambda: axonal.Forecaster(3).fit(HISTORY, ["sold", "promo"]), "one column"),

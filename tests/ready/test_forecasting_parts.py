@@ -5,7 +5,7 @@ import pytest
 
 from axonal.data.series.frequency import Frequency
 from axonal.data.series.table.panel import Series
-from axonal.ready.forecasting import calibration, seasons, smoothing, stretches
+from axonal.ready.forecasting import calibration, regression, seasons, smoothing, stretches
 
 T = np.arange(600)
 LEVELS = [0.1, 0.5, 0.9]
@@ -87,3 +87,10 @@ def test_calibration_widens_each_step_until_it_covers(bias):
     np.testing.assert_allclose(held.mean(0), 0.8, atol=0.005)
     if not bias:
         np.testing.assert_allclose(bounds[:, 2], [2.563, 6.408], rtol=0.03)
+
+
+def test_a_regression_finds_real_effects_and_none_in_noise():
+    features = noise(0, (600, 3))
+    found = regression.effects(features, features @ [2, 0, -1] + noise(1))
+    np.testing.assert_allclose(found, [2, 0, -1], atol=0.15)
+    assert not regression.effects(features, noise(1)).any()

@@ -130,6 +130,8 @@ class Forecaster:
         from axonal.ready.forecasting import seasons, stretches, training
 
         self.__post_init__()
+        for name in options.keys() & {field.name for field in dataclasses.fields(self)}:
+            raise ConfigError(f"{name}= is an option of Forecaster(...), and not of fit.")
         source = _as_table(source, target)
         if time is None and frames.has_time_index(source):
             time = source.index.name or "index"
@@ -184,6 +186,11 @@ class Forecaster:
     def backtest(self) -> "Backtest":
         """How the forecaster did on the latest stretch. It prints as a table."""
         return self._require_fit().backtest
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            guidance.missing("Forecaster", name)
 
     def _require_fit(self) -> _Fitted:
         if self._fitted is None:

@@ -56,7 +56,7 @@ def best(windows: HostArray, targets: HostArray, weights: HostArray, season: int
 
     The fewer the windows, the more a trend or a season must gain, as by Akaike's criterion.
     """
-    price = 1 + max(_LEAST_GAIN, 2 / max(1, np.count_nonzero(weights.any(1))))
+    price = 1 + max(_LEAST_GAIN, 2 / max(1, int(weights.any(1).sum())))
     length, horizon = windows.shape[1], targets.shape[1]
 
     def error(rates: Rates) -> float:

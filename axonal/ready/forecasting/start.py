@@ -1,5 +1,7 @@
 """What the untrained network forecasts: exponential smoothing, and a regression on top."""
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from axonal.ready.forecasting.stretches import Sample
 
 _NORMAL_SPREAD = 1.48  # A normal distribution's deviation, over its median absolute error.
 _LEAST_SPREAD = 0.01
+_MOST_VALUES = 1 << 25  # Of the known columns, in all windows of a regression.
 
 
 class _Scaled(NamedTuple):
@@ -40,8 +43,10 @@ def with_effects(start: network.Start, sample: Sample, precision: str) -> networ
     assert schema
     if not (known := network.known_columns(input_nodes(dataset), schema, horizon)):
         return start
+    size = len(sample.ids) * (length + horizon) * int(known.shape[-1] or 1)
+    sample = replace(sample, ids=sample.ids[:: math.ceil(size / _MOST_VALUES)])
     model = nn.Model(known, precision)
-    x = next(iter(dataset.batch(len(sample.ids)))).x
+    x = next(iter(sample.dataset.batch(len(sample.ids)))).x
     x = {name: x[name] for name in model.graph.inputs}
     values = model.predict(model.adapt(model.init(), data.from_arrays(x)), x)
     # The smoothing carries on what the columns did to the window, so only the rest is new.

@@ -240,7 +240,8 @@ def _note_unknown_times(
     groups = [f"{rows.keys.group_names[group]!r:.30}" for group in rows.keys.groups[origins]]
     whose = f" for {listing(groups)}" * bool(rows.series.group)
     problem = f"the times in {rows.series.time!r}{whose} have no regular step to continue"
-    fix = "Pass future=, a table of the times to come, or train with frequency=."
+    fix = "Pass future=, a table of the times to come."
+    fix += " If the series never rests, train with frequency=."
     if timeline.spells_dates(rows.times):
         fix += " Read dates such as 20240131 with date_format='%Y%m%d'."
     if codec.calendar:

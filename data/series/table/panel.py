@@ -119,7 +119,10 @@ def read(
     check_choices(duplicates, gaps or "keep", step or Frequency(1, "number"))
     for option, name in roles._asdict().items():
         if option in ("target", "time", "group") and name and not isinstance(name, str):
-            raise ConfigError(f"{option} must be the name of one column, got {name!r:.60}.")
+            join = "\nJoin the columns into one, with a value for each series." * (
+                option == "group"
+            )
+            raise ConfigError(f"{option} must be the name of one column, got {name!r:.60}.{join}")
     if (step or calendar) and not roles.time:
         raise ConfigError("frequency= and calendar= need the column of times: pass time=.")
     table = sources.opened(source, reading)
@@ -148,6 +151,8 @@ def _columns(table: sources.TableSource, roles: Roles) -> tuple[str, InputColumn
     if roles.features is None:
         keys = [key for key in (roles.time, roles.group) if key]
         others = default_features.other_columns(table, Batch(keys or None, static), roles.exclude)
+        empty = default_features.empty(table, others)
+        others = [name for name in others if name not in empty] or others
     else:
         others = columns_of(selection(roles.features, "features"))
     candidates = [name for name in others if name not in (future or ())]

@@ -47,6 +47,21 @@ def other_columns(source: TableSource, taken: Batch, exclude: object) -> list[st
     return rest
 
 
+def empty(source: TableSource, columns: Sequence[str]) -> list[str]:
+    """Those of the columns that have no value in any row."""
+    rest = list(columns)
+    for fragment in source.fragments(columns):
+        if not (rest := [name for name in rest if _is_blank(fragment.columns[name])]):
+            break
+    return rest
+
+
+def _is_blank(values: pa.Array) -> bool:
+    if pa.types.is_string(values.type):
+        return not len(_present([values]))
+    return bool(pc.all(values.is_null(nan_is_null=True)).as_py() is not False)
+
+
 def usable(
     columns: Sequence[str], source: TableSource, survey: Survey, *, is_series: bool
 ) -> list[str]:
