@@ -196,7 +196,7 @@ def _with_labels(predictor: Predictor, target: str, classes: NDArray[Any]) -> Pr
 class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defined]
     """A neural classifier for arrays, and for dataframes with text, dates and missing values.
 
-    Args:
+    Attributes:
         hidden: The widths of the hidden layers, or a function from the node of the embedded
             features to the last hidden one.
         dropout: The rate after each of those widths.
@@ -213,8 +213,6 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
         random_state: Decides the folds and the training.
         verbose: Whether to show the progress.
         class_weight: A factor on the loss by label, or "balanced" for the same weight in all.
-
-    Attributes:
         predictor_: The ensemble, as an `axonal.Predictor`. It takes the rows that `fit` took, and
             answers with the labels, under the name that `y` had.
         n_iter_: The epochs of the network that trained longest.
@@ -304,7 +302,7 @@ class Classifier(base.ClassifierMixin, _Network):  # type: ignore[misc,name-defi
 class Regressor(base.RegressorMixin, _Network):  # type: ignore[misc,name-defined]
     """A neural regressor for one target or several, in any units. See `Classifier` for the rest.
 
-    Args:
+    Attributes:
         loss: "squared_error" predicts the mean, "absolute_error" the median, and "quantile" any
             quantile. "poisson" predicts the mean of counts, and is never negative.
         quantile: The level for that loss, between 0 and 1.

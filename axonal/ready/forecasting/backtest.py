@@ -135,11 +135,11 @@ def _periods(rows: HostArray, counts: HostArray, groups: HostArray) -> HostArray
 
 
 def _is_beyond_chance(gains: HostArray) -> bool:
-    """Whether the periods' gains are above 0, by a one-sided t-test at about 2.5%."""
+    """Whether the periods' gains are above 0, by a one-sided t-test at about 5%."""
     gains = gains[np.isfinite(gains)]
     if len(gains) < 2:
         return False
-    critical = 1.96 + 4.7 / (len(gains) - 1)
+    critical = 1.645 + 2.5 / (len(gains) - 1)
     return bool(gains.mean() > critical * gains.std(ddof=1) / math.sqrt(len(gains)))
 
 

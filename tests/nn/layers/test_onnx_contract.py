@@ -35,7 +35,8 @@ def test_a_layer_gives_the_same_in_onnx_runtime(row, tmp_path):
             inputs[axis] = np.arange(length) < length - 2 + np.arange(batch)[:, None]
         expected = model.predict(weights, inputs, plan=nn.Plan())
         wide = [each.name for each in session.get_inputs() if each.type == "tensor(double)"]
-        assert bool(wide) == (row.layer.op == "standardize")  # Its disturbed offset is not 0.
+        # Their disturbed offsets are not 0.
+        assert bool(wide) == (row.layer.op in ("standardize", "number_embedding"))
         inputs |= {name: np.float64(inputs[name]) for name in wide}
         for name, found in zip(expected, session.run(list(expected), inputs), strict=True):
             assert found.dtype == expected[name].dtype

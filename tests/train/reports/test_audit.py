@@ -139,7 +139,8 @@ def test_the_loss_and_the_optimizer_are_audited_but_its_scalars_are_exempt():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
-    [row for row in ROWS if not isinstance(row.layer, nn.ArgMax)],  # It has no way back.
+    # Whole numbers have no way back.
+    [row for row in ROWS if not isinstance(row.layer, nn.ArgMax | nn.PoolCategories)],
     ids=lambda row: type(row.layer).__name__,
 )
 @pytest.mark.parametrize("preset", ["float64", "mixed_bfloat16"])
