@@ -74,8 +74,9 @@ def test_a_new_short_series_and_one_with_gaps_are_served(forecaster):
     holed["sold"] = holed["sold"].mask(holed.index == holed.index[-5])
     rows = pd.concat([new, holed, known[-1:].assign(shop="born"), new.assign(shop="z", sold=0)])
     coming = of_shop(COMING, "medium").drop(columns="shop")
-    with pytest.warns(axonal.AxonalWarning, match="Took 2 missing rows as unobserved"):
+    with pytest.warns(axonal.AxonalWarning, match="Took 2 missing rows as unobserved") as told:
         forecast = forecaster.forecast(rows, coming)
+    assert "Took 1 missing values as unobserved, in 'sold'" in str(told[0].message)
     np.testing.assert_allclose(of_shop(forecast, "holed")["sold"], coming["mean"], rtol=0.35)
     np.testing.assert_allclose(of_shop(forecast, "new")["sold"], 1000 * coming["mean"], rtol=0.45)
     assert (of_shop(forecast, "born")["sold"] > 0).all()
@@ -195,6 +196,7 @@ def test_a_pandas_series_on_a_large_offset_keeps_its_digits_and_its_months():
         (lambda: axonal.Forecaster(3).fit(HISTORY, "sold", time="day"), "group="),
         (lambda: axonal.Forecaster(3).fit(HISTORY, **ROLES | {"target": "kind"}), "holds text"),
         (lambda: axonal.Forecaster(3).fit(HISTORY, **ROLES | {"future": "sold"}), "the answer"),
+        (lambda: axonal.Forecaster(3).fit(HISTORY, **ROLES | {"future": "Sold"}), "the answer"),
         (lambda: axonal.Forecaster(12).fit(np.arange(10.0)), "10 values.*at least 13"),
         (lambda: axonal.Forecaster(3).fit(HISTORY.drop(3), **ROLES, gaps="raise"), "1 gaps"),
     ],

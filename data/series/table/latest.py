@@ -122,9 +122,9 @@ def _padded_inputs(loaded: Loaded, window: Window, origins: Array) -> tuple[Any,
     report.add("dropped_windows", len(lost), what, lost, _NO_FORECAST)
     if not usable.any():
         raise DataError(f"no series has a value of its target in its latest {length} rows.")
-    arrays = take(
-        _encoder(request, converter, rows, raw, np.unique(places), report).arrays(), places
-    )
+    target = padding.target_name(rows)
+    encoder = _encoder(request, converter, rows, raw, np.unique(places), report, target)
+    arrays = take(encoder.arrays(), places)
     ids = length * np.flatnonzero(usable)
     return replace(window, horizon=None)(Batch(arrays.x | flags), ids).x, usable
 
@@ -183,10 +183,11 @@ def _encoder(
     raw: Batch,
     used: Array,
     report: ReadReport,
+    masked: str | None = None,
 ) -> TableEncoder:
     encoder = request.encoder(converter, rows.loader, raw, used, rows.order)
     lacking = {name: int(np.isin(rows.order[used], at).sum()) for name, at in rows.lacking.items()}
-    report.add_filled(lacking, request.filled)
+    report.add_filled(lacking, request.filled, masked)
     report.lines += unseen_lines(encoder.unseen(used)) if request.warns_unseen else []
     return encoder
 

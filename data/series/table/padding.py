@@ -25,10 +25,14 @@ def latest_places(rows: SeriesRows, origins: Array, length: int) -> tuple[Array,
     return (origins[:, None] - np.minimum(back, available)).ravel(), (back <= available).ravel()
 
 
+def target_name(rows: SeriesRows) -> str:
+    """The target is the first column of `past`."""
+    return str(rows.loader.spec.x["past"][0])
+
+
 def target_of(rows: SeriesRows, raw: Batch) -> tuple[Array, Array]:
-    """The target at each place, and whether it was observed. It is the first column of `past`."""
-    name = rows.loader.spec.x["past"][0]
-    is_missing = missing_mask(count(rows.raw), rows.lacking, [name])[rows.order]
+    """The target at each place, and whether it was observed."""
+    is_missing = missing_mask(count(rows.raw), rows.lacking, [target_name(rows)])[rows.order]
     return raw.x["past"][:, 0], ~is_missing & ~rows.is_filler
 
 

@@ -155,14 +155,14 @@ def _columns(table: sources.TableSource, roles: Roles) -> tuple[str, InputColumn
         others = [name for name in others if name not in empty] or others
     else:
         others = columns_of(selection(roles.features, "features"))
-    candidates = [name for name in others if name not in (future or ())]
+    candidates = sources.other_than(table, others, future or ())
     if roles.target is None and len(candidates) != 1:
         raise ConfigError(
             f"the column to forecast could be any of {listing(map(repr, candidates))}.\n"
             "Name it with target=, the column of times with time=, and that of series with group=."
         )
     target = roles.target or candidates[0]
-    past = list(dict.fromkeys([target, *(future or ()), *others]))
+    past = [target, *sources.other_than(table, [*(future or ()), *candidates], [target])]
     return target, InputColumns(past, roles.features is not None, static, future, calendar=True)
 
 

@@ -24,7 +24,7 @@ from axonal.data.table.load.loader import as_list, columns_of, missing_mask
 from axonal.data.table.load.report import ReadReport
 from axonal.data.table.load.request import TableRequest
 from axonal.data.table.read.fragments import fold_name
-from axonal.data.table.read.sources import TableSource, first_fragment
+from axonal.data.table.read.sources import TableSource, among, first_fragment
 
 _FEWEST_STEPS = 4  # Fewer say too little of a series' step.
 
@@ -121,7 +121,7 @@ def load(
     if inputs:
         features, roles = inputs.arranged(source, converter.survey, "past")
         codec = replace(codec, **roles)  # type: ignore[arg-type]
-        request = _with_features(request, features, inputs, window)
+        request = _with_features(source, request, features, inputs, window)
     report, strict = ReadReport(converter.survey, request.quiet), request.missing == "raise"
     rows = series_rows.load(
         fragments, request.loader(), series, converter.survey, report, strict=strict
@@ -194,7 +194,8 @@ def _encoder(loaded: Loaded, raw: Batch, used: Array) -> TableEncoder:
 
 def _as_source(loaded: Loaded, encoder: TableEncoder, ids: Array, window: Window) -> Windows:
     rows, report, arrays = loaded.rows, loaded.report, encoder.arrays()
-    report.add_values(encoder, loaded.request.filled)
+    masked = padding.target_name(rows) if loaded.codec.padded else None
+    report.add_values(encoder, loaded.request.filled, masked)
     return Windows(
         arrays,
         ids,
@@ -246,7 +247,7 @@ def _carried(request: TableRequest, rows: SeriesRows, codec: WindowCodec) -> Seq
 
 
 def _with_features(
-    request: TableRequest, features: Any, inputs: InputColumns, window: Window
+    source: TableSource, request: TableRequest, features: Any, inputs: InputColumns, window: Window
 ) -> TableRequest:
     """The request with its inputs arranged. The target is by default the plain features."""
     target = request.spec.y
@@ -254,14 +255,15 @@ def _with_features(
         target = features.get("past") if isinstance(features, dict) else features
         if target is None or isinstance(inputs.features, dict):
             raise ConfigError("windows with several inputs need target=, or horizon=None for none.")
-    if leaked := set(columns_of(inputs.future)) & set(columns_of(target)):
+    if leaked := among(source, columns_of(target), columns_of(inputs.future)):
         raise ConfigError(
             f"the target {listing(map(repr, sorted(leaked)))} is also in future=, so the model "
             "would be handed the answer.\nThose are the columns that are known in advance."
         )
-    given = set(columns_of(request.spec.y)) if window.reads_target else set()
+    given = columns_of(request.spec.y) if window.reads_target else []
     # Reconstructing all of the inputs is an autoencoder's work.
-    if (leaked := given & set(columns_of(features))) and leaked != set(columns_of(features)):
+    leaked = among(source, columns_of(features), given)
+    if leaked and leaked != columns_of(features):
         raise ConfigError(
             f"with a horizon of 0, the target {listing(map(repr, sorted(leaked)))} is also an "
             "input, so the model would be handed the answer.\nTake it out of the features."

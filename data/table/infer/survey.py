@@ -12,7 +12,7 @@ from axonal.codecs.date import DateCodec
 from axonal.codecs.number import NumberCodec
 from axonal.core.errors import ConfigError, DataError, unknown
 from axonal.data.table.infer import dates, numbers
-from axonal.data.table.read.fragments import Fragment, ReadOptions, fold_name
+from axonal.data.table.read.fragments import Fragment, ReadOptions, fold_name, is_same_column
 
 TRUTHS = pa.array(["true", "false"])
 _NANOSECOND_YEARS = range(1678, 2262)
@@ -133,7 +133,9 @@ class Survey:
         strict: bool = False,
     ) -> None:
         self.options, self.trained, self.strict = options, trained, strict
-        self.kinds = {fold_name(name): kind for name, kind in {**kinds, **options.types}.items()}
+        self._kinds: dict[str, dict[str, str]] = defaultdict(dict)  # By folded name, and spelling.
+        for name, kind in {**kinds, **options.types}.items():
+            self._kinds[fold_name(name)][name] = kind
         self.columns: dict[str, ColumnSurvey] = {}
         self.marks: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self.warnings: dict[str, None] = {}
@@ -201,7 +203,9 @@ class Survey:
         known_format = trained.date_format if isinstance(trained, DateCodec) else None
         date_format = self.options.date_format or known_format
         text = name in fragment.text and (self.strict or not is_dated(fragment.columns[name].type))
-        kind = self.kinds.get(fold_name(name)) or ("text" if text else None)
+        kind = "text" if text else None
+        for spelling, stated in self._kinds.get(fold_name(name), {}).items():
+            kind = stated if is_same_column(spelling, name, fragment.names) else kind
         kind = "date" if kind == "time" and date_format else kind
         if kind == "words":
             kind = "text"

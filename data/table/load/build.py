@@ -18,7 +18,7 @@ from axonal.data.table.load.loader import as_list, columns_of, missing_mask, sel
 from axonal.data.table.load.report import ReadReport
 from axonal.data.table.load.request import TableRequest
 from axonal.data.table.read.fragments import TEXT, fold_name
-from axonal.data.table.read.sources import TableSource
+from axonal.data.table.read.sources import TableSource, among
 
 
 def table(source: TableSource, columns: object) -> pa.Table:
@@ -37,7 +37,7 @@ def rows(
     source: TableSource, request: TableRequest, stream: bool | None, *, chosen: bool
 ) -> Indexed:
     """One example for each row. Features that were not `chosen` are arranged by their types."""
-    if both := set(columns_of(request.spec.x)) & set(columns_of(request.spec.y)):
+    if both := among(source, columns_of(request.spec.y), columns_of(request.spec.x)):
         raise ConfigError(
             f"the target {listing(map(repr, sorted(both)))} is also a feature, so the model "
             "would be handed the answer.\nTake it out of features, or copy it under another name."

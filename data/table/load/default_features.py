@@ -14,7 +14,7 @@ from axonal.data.table.infer import numbers
 from axonal.data.table.infer.survey import Survey
 from axonal.data.table.load.loader import columns_of, selection
 from axonal.data.table.read.fragments import fold_name
-from axonal.data.table.read.sources import TableSource, first_fragment
+from axonal.data.table.read.sources import TableSource, first_fragment, other_than
 
 _FEWEST_ROWS = 20  # In fewer, any column may happen not to repeat.
 _SAMPLE_ROWS, _SAMPLE_FRAGMENTS = 1000, 4
@@ -39,10 +39,10 @@ def other_columns(source: TableSource, taken: Batch, exclude: object) -> list[st
         if fold_name(name) not in map(fold_name, start.columns):
             raise ConfigError(f"exclude: {unknown('column', name, names)}")
     others = (selection(part, "target") for part in taken if part is not None)
-    folded = set(map(fold_name, [*columns_of(*others), *excluded]))
-    if start.ambiguity and not folded:
+    named = [*columns_of(*others), *excluded]
+    if start.ambiguity and not named:
         raise DataError(start.ambiguity)
-    if not (rest := [name for name in names if fold_name(name) not in folded]):
+    if not (rest := other_than(source, names, named)):
         raise DataError(f"{source.name} has only {listing(map(repr, names))}: no feature is left.")
     return rest
 

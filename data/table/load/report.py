@@ -32,14 +32,25 @@ class ReadReport:
         """Add a line about what was just counted."""
         self.lines += [] if self._quiet else [advice]
 
-    def add_filled(self, missing: Mapping[str, int], filled: frozenset[str]) -> None:
-        """Add the missing values, counted by column, of the columns that are filled."""
+    def add_filled(
+        self, missing: Mapping[str, int], filled: frozenset[str], masked: str | None = None
+    ) -> None:
+        """Add the missing values, counted by column, of the columns that are filled.
+
+        Args:
+            masked: The column whose missing values the model is told of, and does not read.
+        """
         counts = {name: n for name, n in missing.items() if name in filled and n}
+        if masked in counts:
+            what = "missing values as unobserved, in"
+            self.add("filled_values", counts.pop(masked), what, [masked], "Took")
         self.add("filled_values", sum(counts.values()), "missing values in", counts, "Filled")
 
-    def add_values(self, encoder: TableEncoder, filled: frozenset[str]) -> None:
+    def add_values(
+        self, encoder: TableEncoder, filled: frozenset[str], masked: str | None = None
+    ) -> None:
         """Add the values that were filled, look alike or are not in the encoding."""
-        self.add_filled(encoder.loader.missing_counts, filled)
+        self.add_filled(encoder.loader.missing_counts, filled, masked)
         for name, words in encoder.loader.categories.items():
             loose = {word: _TRAILING.sub("", fold_name(word)) for word in words}
             forms = Counter(loose.values())

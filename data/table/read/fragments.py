@@ -138,6 +138,14 @@ def fold_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def is_same_column(name: str, other: str, header: Sequence[str]) -> bool:
+    """A name finds its column in any case, unless the header has both, as with `t` and `T`."""
+    if fold_name(name) != fold_name(other):
+        return False
+    spellings = {name.strip(), other.strip()}
+    return len(spellings) == 1 or not spellings <= {column.strip() for column in header}
+
+
 def are_alike(names: Sequence[str], others: Sequence[str]) -> bool:
     """Whether two headers share most of their names, and so belong to parts of one table."""
     ours, theirs = ({fold_name(name) for name in part} - {""} for part in (names, others))

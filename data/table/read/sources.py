@@ -21,6 +21,7 @@ from axonal.data.table.read.fragments import (
     find,
     fold_name,
     from_arrow,
+    is_same_column,
     require_columns,
 )
 
@@ -127,12 +128,13 @@ class Frame:
             fragment = from_arrow(table, wanted, span)
         else:
             names = list(map(str, table.columns))
-            series = {n: table.iloc[:, i] for n, i in find(wanted, names, self.name).items()}
+            positions = find(wanted, names, self.name)
+            series = {names[i]: table.iloc[:, i] for i in positions.values()}
             if frames.has_time_index(table) and table.index.name is None and "index" not in names:
                 names.append("index")
                 series |= {"index": table.index.to_series()} if "index" in (wanted or ()) else {}
             columns = pa.table({name: _from_pandas(column) for name, column in series.items()})
-            fragment = replace(from_arrow(columns, list(series), span), names=names)
+            fragment = replace(from_arrow(columns, wanted, span), names=names)
         yield replace(require_columns(fragment, wanted), reread=self.fragments)
 
 
@@ -197,6 +199,27 @@ def first_fragment(source: TableSource, wanted: Sequence[str] | None) -> Fragmen
     for fragment in source.fragments(wanted, preview=True):
         return fragment
     raise no_rows(source)
+
+
+def among(source: TableSource, names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Those of the names that find the same column as one of the others."""
+    alike: dict[str, list[str]] = {}
+    for other in others:
+        alike.setdefault(fold_name(other), []).append(other)
+    return [
+        name
+        for name in names
+        if any(
+            name == other or is_same_column(name, other, first_fragment(source, [name]).names)
+            for other in alike.get(fold_name(name), ())
+        )
+    ]
+
+
+def other_than(source: TableSource, names: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The names that are not `among` the others."""
+    taken = set(among(source, names, others))
+    return [name for name in names if name not in taken]
 
 
 def no_rows(source: TableSource) -> DataError:

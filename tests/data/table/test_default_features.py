@@ -96,3 +96,26 @@ def test_a_split_of_rows_that_are_sorted_by_class_is_refused(y):
         assert [part.examples for part in parts] == [120, 30]
     for innocent in (np.arange(600) // 30 % 2, np.arange(600), np.arange(600) // 100 / 7):
         data.from_arrays(np.zeros(600), innocent).split(0.8)
+
+
+@pytest.mark.parametrize("spelling", ["Y", "y ", " Y"])
+def test_the_target_is_no_input_under_another_spelling(spelling):
+    with pytest.raises(ConfigError, match="handed the answer"):
+        data.from_table(ROWS, ["x", spelling], "y")
+    with pytest.raises(ConfigError, match="handed the answer"):
+        data.windows(ROWS, 3, features="x", target="y", future=spelling)
+    with pytest.raises(ConfigError, match="handed the answer"):
+        data.windows(ROWS, 3, features=["x", spelling], target="y", horizon=0)
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_columns_that_differ_only_in_case_stay_apart(in_file, tmp_path):
+    warmth, power = RNG.normal(size=(2, 30)).round(3)
+    days = pd.date_range("2024-01-01", periods=30)
+    rows = pd.DataFrame({"t": days, "T": warmth, "P": power, "p": 2 * power})
+    if in_file:
+        rows.to_csv(rows := tmp_path / "weather.csv", index=False)
+    table = next(iter(data.from_table(rows, target="p", exclude="t").batch(30)))
+    np.testing.assert_allclose(table.x, np.c_[warmth, power], rtol=1e-6)
+    windows = next(iter(data.windows(rows, 29, target="p", time="t").batch(1)))
+    np.testing.assert_allclose(windows.x[0], np.c_[warmth, power, 2 * power][:29], rtol=1e-6)
