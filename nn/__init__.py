@@ -53,7 +53,15 @@ from axonal.nn.layers.dropout import (
 )
 from axonal.nn.layers.flax import FlaxLayer
 from axonal.nn.layers.indexing import Gather, Scatter
-from axonal.nn.layers.linear import Bias, Bilinear, Dense, Embedding, EmbeddingBag, TiedProjection
+from axonal.nn.layers.linear import (
+    Bias,
+    Bilinear,
+    Dense,
+    Embedding,
+    EmbeddingBag,
+    Scale,
+    TiedProjection,
+)
 from axonal.nn.layers.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from axonal.nn.layers.pooling import (
     AdaptiveAveragePool,
@@ -67,7 +75,7 @@ from axonal.nn.layers.pooling import (
     LpPool,
     MaxPool,
 )
-from axonal.nn.layers.positions import LearnedPositions, RotaryPositions
+from axonal.nn.layers.positions import LearnedPositions, RelativePositionBias, RotaryPositions
 from axonal.nn.layers.recurrent import GRU, LSTM, Bidirectional, ConvLSTM, SimpleRNN
 from axonal.nn.layers.reductions import ArgMax, Max, Mean, Min, Product, Sum, Variance
 from axonal.nn.layers.residual import Residual
@@ -169,10 +177,12 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "ReLU6",
+    "RelativePositionBias",
     "Reshape",
     "Residual",
     "Resize",
     "RotaryPositions",
+    "Scale",
     "Scatter",
     "Scope",
     "Select",

@@ -24,6 +24,7 @@ EXPORTS = {
         import_weights load load_weights quantize read_metadata register save save_weights
         StochasticDepth StopGradient add_lora generate merge_lora pretrained
         EmbeddingBag NumberEmbedding PoolCategories StandardizeWindow UnstandardizeWindow
+        RelativePositionBias Scale
     """,
     "axonal.train": """
         Accuracy Audit AverageWeights BinaryCrossEntropy BinaryFocal CSVLog CTC CategoricalHinge

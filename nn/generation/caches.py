@@ -79,11 +79,10 @@ def _attention(site: Site[Attention], cache: Cache, chunk: TokenChunk) -> tuple[
     # Without the barrier XLA repeats the update in each reader, and copies the cache for that.
     keys, values = jax.lax.optimization_barrier((keys, values))
     query /= math.sqrt(query.shape[-1])
-    if is_native and length == 1:
+    if is_native and length == 1 and not site.layer.slides(capacity):
         y = on_cache(query, keys, values, chunk.starts)
     else:
-        query_positions = chunk.positions(length)[..., None]
-        allowed = query_positions >= jnp.arange(capacity, dtype=jnp.int32)[None, None]
+        allowed = site.layer.earlier(chunk.positions(length), capacity)
         key, value = keys.transpose(0, 2, 1, 3), values.transpose(0, 3, 1, 2)
         key, value = key.astype(query.dtype), value.astype(query.dtype)
         y = site.layer.mix(site.scope, query, key, value, allowed)

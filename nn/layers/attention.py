@@ -1,5 +1,6 @@
 """Attention, on sequences of shape `(batch, time, features)`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -70,15 +71,22 @@ class Attention(OnSequences, TakesPairs):
     Attributes:
         causal: Whether a position sees only itself and earlier ones.
         dropout: The share of attention weights that training drops.
+        window: For a causal layer, how many of the latest positions one sees, with its own.
     """
 
     heads: int
     causal: bool = False
     dropout: float = 0.0
+    window: int | None = dataclasses.field(default=None, kw_only=True)
 
     def check(self) -> None:
-        self.require_positive("heads")
+        self.require_positive("heads", "window")
         self.require("dropout", 0 <= self.dropout < 1, "at least 0 and below 1")
+        self.require("window", self.causal or not self.window, "left out unless causal=True")
+
+    def slides(self, keys: int) -> bool:
+        """Whether the window may hide any of so many keys. In an export, that number varies."""
+        return self.window is not None and not (isinstance(keys, int) and keys <= self.window)
 
     def forward(self, scope: Scope, query: Array, key: Array, value: Array, *pairs: Array) -> Array:
         return self.run(scope, query, key, value, *pairs, attend=self.attend)
@@ -148,12 +156,17 @@ class Attention(OnSequences, TakesPairs):
         self, real: Array | None, queries: Array, keys: int, segments: Array | None = None
     ) -> Array | None:
         """Which keys the queries at these positions see, as `(batch, queries, keys)`, or all."""
-        earlier = queries[None, :, None] >= jnp.arange(keys)[None, None] if self.causal else None
+        earlier = self.earlier(queries[None], keys) if self.causal else None
         allowed = _both(earlier, None if real is None else real[:, None])
         if segments is None:
             return allowed
         query_segments = segments.take(queries, 1, mode="clip")
         return _both(allowed, query_segments[:, :, None] == segments[:, None, :keys])
+
+    def earlier(self, queries: Array, keys: int) -> Array:
+        """The keys that a causal layer lets the positions `(batch or 1, queries)` see."""
+        distances = queries[..., None] - jnp.arange(keys, dtype=jnp.int32)[None, None]
+        return (distances >= 0) & (distances < self.window) if self.window else distances >= 0
 
     def mix(
         self,
@@ -184,7 +197,7 @@ class Attention(OnSequences, TakesPairs):
                 hidden = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, hidden)
             logits = jnp.where(allowed, logits, hidden)
         weights = jax.nn.softmax(logits).astype(scope.dtype)
-        if pairs.given and allowed is not None:  # Any query may be left without a key.
+        if (pairs.given or self.window) and allowed is not None:  # A query may have no key.
             weights = jnp.where(allowed, weights, 0)
         if kept is not None:
             weights = jnp.where(kept, weights / (1 - self.dropout), 0)

@@ -71,6 +71,17 @@ class Bias(Pointwise):
         return x + scope.param("bias", x.shape[-1:], self.bias_init)
 
 
+class Scale(Pointwise):
+    """Multiplies by a learned vector along the last axis."""
+
+    scale_init: Init = "ones"
+
+    floats_only = True
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        return x * scope.param("scale", x.shape[-1:], self.scale_init)
+
+
 class Embedding(Pointwise, Storable):
     """A vector for each id: `(...) -> (..., features)`, for ids from 0 to `vocabulary - 1`."""
 

@@ -1,5 +1,6 @@
 """Layers that tell the positions of `(batch, time, features)` apart."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 
 from axonal.core.errors import ShapeError
 from axonal.core.options import is_number
+from axonal.nn.host_arrays import HostArray
 from axonal.nn.initializers import Init
 from axonal.nn.layers import attention_pairs
 from axonal.nn.layers.attention import OnSequences
@@ -35,15 +37,20 @@ class LearnedPositions(Positions):
     """Adds a learned vector for each position, counting real positions only.
 
     With `layer(x, segments=numbers)`, each of the sequences that are packed in a row starts at 0.
+
+    Attributes:
+        offset: The rows of the table before that of the first position, as RoBERTa has two.
     """
 
     max_length: int
     embedding_init: Init = "uniform"
+    offset: int = dataclasses.field(default=0, kw_only=True)
 
     computes_in = "full"
 
     def check(self) -> None:
         self.require_positive("max_length")
+        self.require("offset", self.offset >= 0, "at least 0")
 
     def __call__(self, *inputs: Node, segments: Node | None = None) -> Node:
         """Add this layer to the graph. `segments` is as for `Attention`."""
@@ -64,7 +71,8 @@ class LearnedPositions(Positions):
         return self.at(scope, x, positions)
 
     def at(self, scope: Scope, x: Array, positions: Array) -> Array:
-        table = scope.param("embedding", (self.max_length, x.shape[2]), self.embedding_init)
+        shape = self.offset + self.max_length, x.shape[2]
+        table = scope.param("embedding", shape, self.embedding_init)[self.offset :]
         return x + table.at[positions].get(mode="promise_in_bounds")
 
     def _in_segments(self, scope: Scope, x: Array, segments: Array) -> Array:
@@ -121,3 +129,49 @@ class RotaryPositions(Positions):
         a, b = jnp.unstack(split, axis=axis)
         rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis)
         return rotated.reshape(x.shape).astype(scope.dtype)
+
+
+class RelativePositionBias(OnSequences):
+    """A learned `bias=` for attention, by the distance from each query to each key.
+
+    It gives `(1, heads, time, time)` for a sequence, of which it reads only the length.
+
+    Attributes:
+        buckets: The learned numbers of a head, half for each direction. Of those, half are for one
+            distance each, and the rest for ranges that grow geometrically.
+        max_distance: All distances from here on share a bucket.
+
+    References:
+        Raffel et al., 2020: <https://arxiv.org/abs/1910.10683>
+    """
+
+    heads: int
+    buckets: int = 32
+    max_distance: int = 128
+    embedding_init: Init = "uniform"
+
+    computes_in = "full"
+    mixed_axes = ()
+
+    def check(self) -> None:
+        self.require_positive("heads", "buckets")
+        self.require("buckets", self.buckets % 4 == 0, "a multiple of 4")
+        self.require("max_distance", self.max_distance > self.buckets // 4, "above buckets / 4")
+
+    def forward(self, scope: Scope, x: Array) -> Array:
+        self.real_steps(scope, x)
+        table = scope.param("embedding", (self.buckets, self.heads), self.embedding_init)
+        steps, far = jnp.arange(x.shape[1], dtype=jnp.int32), self.max_distance
+        offsets = jnp.clip(steps[None] - steps[:, None], -far, far)
+        by_offset = table.take(self._buckets(), 0, mode="clip").T
+        return by_offset.take(offsets + far, 1, mode="clip")[None]
+
+    def _buckets(self) -> HostArray:
+        """The bucket of each key from `max_distance` before its query to as far after it."""
+        offsets = np.arange(-self.max_distance, self.max_distance + 1)
+        distances, exact = np.abs(offsets), self.buckets // 4
+        reach = np.log(np.maximum(distances / exact, 1)) / np.log(self.max_distance / exact)
+        # A distance at the very start of a range must not be rounded into the one before.
+        ranges = np.minimum(np.floor(reach * exact + 1e-9), exact - 1)
+        buckets = np.minimum(distances, exact) + ranges + 2 * exact * (offsets > 0)
+        return np.asarray(buckets, np.int32)

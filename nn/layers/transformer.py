@@ -12,9 +12,10 @@ from axonal.nn.layers.arithmetic import Add, Multiply
 from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.attention_pairs import TakesPairs, kind_of, pairs_among
 from axonal.nn.layers.dropout import Dropout, StochasticDepth
-from axonal.nn.layers.linear import Dense
+from axonal.nn.layers.linear import Dense, Scale
 from axonal.nn.layers.normalization import LayerNorm, RMSNorm
 from axonal.nn.layers.positions import RotaryPositions
+from axonal.nn.layers.shape import Reshape
 from axonal.nn.node import Node
 
 _ACTIVATIONS: dict[str, type[Layer]] = {"gelu": GELU, "relu": ReLU, "silu": SiLU}
@@ -26,9 +27,12 @@ class _Attending(Composite, TakesPairs):
     heads: int
     kv_heads: int | None = dataclasses.field(default=None, kw_only=True)
     rotary: bool | RotaryPositions = dataclasses.field(default=False, kw_only=True)
+    window: int | None = dataclasses.field(default=None, kw_only=True)
+    qkv_bias: bool | None = dataclasses.field(default=None, kw_only=True)
 
-    def check_attention(self, dropout: float) -> None:
-        self.require_positive("heads", "kv_heads")
+    def check_attention(self, causal: bool, dropout: float) -> None:
+        self.require_positive("heads", "kv_heads", "window")
+        self.require("window", causal or not self.window, "left out unless causal=True")
         self.require("kv_heads", self.heads % (self.kv_heads or 1) == 0, "a divisor of heads")
         self.require("dropout", 0 <= dropout < 1, "at least 0 and below 1")
         valid = isinstance(self.rotary, bool | RotaryPositions)
@@ -81,6 +85,10 @@ class MultiHeadAttention(_Attending):
         kv_heads: Fewer heads for keys and values, which groups of query heads then share.
         rotary: Whether queries and keys pass through `RotaryPositions`, or one to take the options
             from, as in `rotary=nn.RotaryPositions(base=500_000)`.
+        window: A sliding window, as in `Attention`.
+        qkv_bias: Whether `query`, `key` and `value` have biases, where `use_bias` says otherwise.
+        qk_norm: An `RMSNorm` or a `LayerNorm`, of which each head's queries and keys pass through
+            a copy.
 
     References:
         Vaswani et al., 2017: <https://arxiv.org/abs/1706.03762>
@@ -91,9 +99,12 @@ class MultiHeadAttention(_Attending):
     dropout: float = 0.0
     units: int | None = None
     use_bias: bool = True
+    qk_norm: RMSNorm | LayerNorm | None = dataclasses.field(default=None, kw_only=True)
 
     def check(self) -> None:
-        self.check_attention(self.dropout)
+        self.check_attention(self.causal, self.dropout)
+        is_norm = isinstance(self.qk_norm, RMSNorm | LayerNorm | None)
+        self.require("qk_norm", is_norm, "an nn.RMSNorm or an nn.LayerNorm")
         self.require_positive("head_size", "units")
 
     def build(
@@ -108,15 +119,26 @@ class MultiHeadAttention(_Attending):
         size = self.head_size or self.width(x, self.heads) // self.heads
         units = self.units or self.width(x)
         groups = self.kv_heads or self.heads
-        query = x >> Dense(self.heads * size, self.use_bias, name="query")
-        key = key >> Dense(groups * size, self.use_bias, name="key")
-        value = value >> Dense(groups * size, self.use_bias, name="value")
+        use_bias = self.use_bias if self.qkv_bias is None else self.qkv_bias
+        query = x >> Dense(self.heads * size, use_bias, name="query")
+        key = key >> Dense(groups * size, use_bias, name="key")
+        value = value >> Dense(groups * size, use_bias, name="value")
+        if self.qk_norm:
+            query = _by_head(query, self.heads, size, self.qk_norm, "query")
+            key = _by_head(key, groups, size, self.qk_norm, "key")
         if self.rotary:
             rotary = RotaryPositions() if self.rotary is True else self.rotary
             query = query >> dataclasses.replace(rotary, heads=self.heads, name="query_rotary")
             key = key >> dataclasses.replace(rotary, heads=groups, name="key_rotary")
-        attend = Attention(self.heads, self.causal, self.dropout, name="attend")
+        attend = Attention(self.heads, self.causal, self.dropout, window=self.window, name="attend")
         return attend(query, key, value, **pairs) >> Dense(units, self.use_bias, name="output")
+
+
+def _by_head(x: Node, heads: int, size: int, norm: Layer, name: str) -> Node:
+    """A norm over each head's features, with one set of weights for all heads."""
+    x >>= Reshape((-1, heads, size), name=f"{name}_heads")
+    x >>= dataclasses.replace(norm, name=f"{name}_norm")
+    return x >> Reshape((-1, heads * size), name=f"{name}_joined")
 
 
 class TransformerBlock(_Attending):
@@ -140,9 +162,12 @@ class TransformerBlock(_Attending):
             `mlp_gate`. With `"silu"`, that is SwiGLU.
         use_bias: Whether the dense layers and a `LayerNorm` have biases.
         attention_dropout: The rate on the attention weights, where it differs from `dropout`.
+        mlp_dropout: The same for the perceptron's result.
         stochastic_depth: The chance that training leaves a branch out for an example.
-        causal, kv_heads, rotary: As in `MultiHeadAttention`, for the self-attention.
-        head_size: As in `MultiHeadAttention`.
+        layer_scale: The first value of a learned factor on each feature of a branch's result.
+        qk_norm: Whether the self-attention norms each head's queries and keys.
+        causal, kv_heads, rotary, window: As in `MultiHeadAttention`, for the self-attention.
+        head_size, qkv_bias: As in `MultiHeadAttention`.
     """
 
     hidden: int
@@ -157,12 +182,15 @@ class TransformerBlock(_Attending):
     use_bias: bool = True
     head_size: int | None = None
     attention_dropout: float | None = None
+    mlp_dropout: float | None = None
     stochastic_depth: float = 0.0
+    layer_scale: float | None = None
+    qk_norm: bool = False
 
     def check(self) -> None:
-        self.check_attention(self.dropout)
+        self.check_attention(self.causal, self.dropout)
         self.require_positive("hidden", "head_size")
-        for option in "attention_dropout", "stochastic_depth":
+        for option in "attention_dropout", "mlp_dropout", "stochastic_depth":
             rate = getattr(self, option)
             valid = rate is None or (isinstance(rate, int | float) and 0 <= rate < 1)
             self.require(option, valid, "at least 0 and below 1")
@@ -176,10 +204,21 @@ class TransformerBlock(_Attending):
             raise ShapeError(f"{self!r} takes a sequence, and at most one more as its context.")
         rate = self.dropout if self.attention_dropout is None else self.attention_dropout
         cross = MultiHeadAttention(
-            self.heads, self.head_size, dropout=rate, use_bias=self.use_bias, name="cross_attention"
+            self.heads,
+            self.head_size,
+            dropout=rate,
+            use_bias=self.use_bias,
+            qkv_bias=self.qkv_bias,
+            name="cross_attention",
         )
         attention = dataclasses.replace(
-            cross, causal=self.causal, kv_heads=self.kv_heads, rotary=self.rotary, name="attention"
+            cross,
+            causal=self.causal,
+            kv_heads=self.kv_heads,
+            rotary=self.rotary,
+            window=self.window,
+            qk_norm=self._norm() if self.qk_norm else None,
+            name="attention",
         )
         x = self._residual("attention", x, lambda y: attention(y, **pairs))
         if contexts:
@@ -199,12 +238,19 @@ class TransformerBlock(_Attending):
             return lookup("activation", self.activation, _ACTIVATIONS)(name="mlp_activation")
         return as_layer(self.activation)
 
+    def _norm(self, name: str | None = None) -> RMSNorm | LayerNorm:
+        if self.norm == "rms":
+            return RMSNorm(epsilon=self.epsilon, name=name)
+        return LayerNorm(epsilon=self.epsilon, use_bias=self.use_bias, name=name)
+
     def _residual(self, name: str, x: Node, branch: Callable[[Node], Node]) -> Node:
-        kind, norm_bias = (RMSNorm, False) if self.norm == "rms" else (LayerNorm, self.use_bias)
-        norm = kind(epsilon=self.epsilon, use_bias=norm_bias, name=f"{name}_norm")
+        norm = self._norm(f"{name}_norm")
         y = branch(norm(x) if self.norm_first else x)
-        if self.dropout:
-            y = y >> Dropout(self.dropout, name=f"{name}_dropout")
+        if self.layer_scale is not None:
+            y = y >> Scale(self.layer_scale, name=f"{name}_scale")
+        has_own_rate = name == "mlp" and self.mlp_dropout is not None
+        if rate := self.mlp_dropout if has_own_rate else self.dropout:
+            y = y >> Dropout(rate, name=f"{name}_dropout")
         if self.stochastic_depth:
             y = y >> StochasticDepth(self.stochastic_depth, name=f"{name}_depth")
         y = Add(name=f"{name}_residual")(x, y)

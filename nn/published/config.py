@@ -59,6 +59,11 @@ class Config:
         """Accept settings, separated by spaces, that do not change what the model computes."""
         self._seen.update(keys.split())
 
+    def assume(self, **defaults: object) -> None:
+        """Take these values for settings that are absent. One that is null stays so."""
+        self._values = {**defaults, **self._values}
+        self._seen.update(defaults)
+
     def section(self, key: str) -> "Config":
         """A nested object of settings."""
         self._sections.append(Config(self.get(key, {}), f"{key} in {self._source}"))

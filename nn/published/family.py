@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
 from axonal.nn.layers.dropout import Dropout
 from axonal.nn.layers.linear import Dense, Embedding, TiedProjection
 from axonal.nn.layers.padding_ids import ApplyMask, IsNotPadding
-from axonal.nn.layers.shape import Select
+from axonal.nn.layers.shape import Select, as_tuple
+from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.node import Input, Node
 from axonal.nn.published.config import Config
 from axonal.nn.published.pixels import Pixels
@@ -40,7 +41,7 @@ class FamilyRequest:
     """A published model, and what the user wants of it.
 
     Attributes:
-        tensors: The names of the published tensors, which only a new head may depend on.
+        tensors: The names of the published tensors, on which only the head may depend.
         classes: The size of a new head, in place of the published one.
         pixels: How an image model's input is prepared, if that is published.
     """
@@ -60,8 +61,12 @@ class FamilyRequest:
 
     def head(self, *, use_bias: bool = True) -> Layer:
         """The classifier: a new one, or the published one."""
+        return Dense(self.outputs(), use_bias, name="head")
+
+    def outputs(self) -> int:
+        """The size of that classifier."""
         labels = len(self.config.get("id2label", {})) or self.config.get("num_labels", 2)
-        return Dense(self.classes or labels, use_bias, name="head")
+        return self.classes or labels
 
     def has_tensor(self, pattern: str) -> bool:
         return any(re.search(pattern, name) for name in self.tensors)
@@ -84,6 +89,21 @@ class Blueprint(NamedTuple):
                 names = (new,) if isinstance(new, str) else new
                 return [match.expand(name) + bare[match.end() :] for name in names]
         return [f"unexpected.{tensor}"]
+
+
+def in_blocks(prefix: str, names: Names) -> Names:
+    """The names within one block, for all the blocks that are numbered after a prefix."""
+    return {
+        rf"{prefix}.(\d+).{old}": tuple(rf"h\1.{name}" for name in as_tuple(new))
+        for old, new in names.items()
+    }
+
+
+def numbered(block: TransformerBlock, number: int, **changes: Any) -> TransformerBlock:
+    """The block `h<number>`, with layers of its own."""
+    activation = block.activation
+    activation = dataclasses.replace(activation) if isinstance(activation, Layer) else activation
+    return dataclasses.replace(block, name=f"h{number}", activation=activation, **changes)
 
 
 def ids_input() -> Input:

@@ -1,4 +1,7 @@
-"""Llama, and the models that are published under its name."""
+"""Llama, and the decoder that its descendants share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -7,18 +10,24 @@ from axonal.nn.layers.normalization import RMSNorm
 from axonal.nn.layers.positions import RotaryPositions
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published.config import Config
-from axonal.nn.published.family import Blueprint, FamilyRequest, Names, decoder_output, ids_input
+from axonal.nn.published.family import (
+    Blueprint,
+    FamilyRequest,
+    Names,
+    decoder_output,
+    ids_input,
+    in_blocks,
+    numbered,
+)
 
-_TASKS = {
-    "LlamaForCausalLM": "ids",
-    "LlamaModel": "states",
-    "LlamaForSequenceClassification": "class",
-}
+_TASKS = {"ForCausalLM": "ids", "Model": "states", "ForSequenceClassification": "class"}
 _BLOCK = {
     "input_layernorm": "attention_norm",
     "self_attn.q_proj": "attention.query",
     "self_attn.k_proj": "attention.key",
     "self_attn.v_proj": "attention.value",
+    "self_attn.q_norm": "attention.query_norm",
+    "self_attn.k_norm": "attention.key_norm",
     "self_attn.o_proj": "attention.output",
     "post_attention_layernorm": "mlp_norm",
     "mlp.gate_proj": "mlp_gate",
@@ -27,7 +36,7 @@ _BLOCK = {
 }
 _NAMES: Names = {
     "embed_tokens": "embedding",
-    **{rf"layers.(\d+).{old}": rf"h\1.{new}" for old, new in _BLOCK.items()},
+    **in_blocks("layers", _BLOCK),
     r".*rotary_emb.inv_freq": (),
     "norm": "norm",
     "lm_head|score": "head",
@@ -36,37 +45,49 @@ _NAMES: Names = {
 
 def build(request: FamilyRequest) -> Blueprint:
     config = request.config
-    task = request.task(_TASKS)
     use_bias = config.get("attention_bias", False)
     if config.get("mlp_bias", False) != use_bias:
         config.refuse("mlp_bias", "It must equal attention_bias.")
     config.require(rope_interleaved=False)
-    # Rotary positions have no end, and pretraining_tp only ordered the sums.
-    config.ignore("max_position_embeddings pretraining_tp is_llama_config")
+    config.ignore("pretraining_tp is_llama_config")  # The first only ordered the sums.
+    return decoder(request, "Llama", lambda _: {"use_bias": use_bias})
+
+
+def decoder(
+    request: FamilyRequest, prefix: str, changes: Callable[[int], Mapping[str, Any]]
+) -> Blueprint:
+    """A model with Llama's settings and names of tensors.
+
+    Args:
+        prefix: That of its classes in `transformers`.
+        changes: For a block's number, the options in which it differs from Llama's.
+    """
+    config = request.config
+    task = request.task({prefix + suffix: task for suffix, task in _TASKS.items()})
+    config.ignore("max_position_embeddings")  # Rotary positions have no end.
     width = config.get("hidden_size", 4096)
     heads = config.get("num_attention_heads", 32)
     head_size = config.get("head_dim", width // (heads or 1))
     epsilon = config.get("rms_norm_eps", 1e-6)
     embedding = Embedding(config.get("vocab_size", 32000), width, name="embedding")
-    rotary = _rotary(config, head_size)
+    block = TransformerBlock(
+        heads,
+        config.get("intermediate_size", 11008),
+        causal=True,
+        activation=request.activation("hidden_act", "silu"),
+        epsilon=epsilon,
+        norm="rms",
+        gated=True,
+        use_bias=False,
+        head_size=head_size,
+        kv_heads=config.get("num_key_value_heads", heads),
+        rotary=_rotary(config, head_size),
+        attention_dropout=config.get("attention_dropout", 0.0),
+    )
     ids = ids_input()
     x = ids >> embedding
     for number in range(config.get("num_hidden_layers", 32)):
-        x >>= TransformerBlock(
-            heads,
-            config.get("intermediate_size", 11008),
-            causal=True,
-            activation=request.activation("hidden_act", "silu"),
-            epsilon=epsilon,
-            norm="rms",
-            gated=True,
-            use_bias=use_bias,
-            head_size=head_size,
-            kv_heads=config.get("num_key_value_heads", heads),
-            rotary=rotary,
-            attention_dropout=config.get("attention_dropout", 0.0),
-            name=f"h{number}",
-        )
+        x >>= numbered(block, number, **changes(number))
     x >>= RMSNorm(epsilon=epsilon, name="norm")
     tied = config.get("tie_word_embeddings", False)
     output = decoder_output(request, task, ids, x, embedding, tied=tied)

@@ -17,7 +17,21 @@ from axonal.nn import initializers
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.model import Model
 from axonal.nn.precision import Precision
-from axonal.nn.published import bert, gpt2, hub, llama, pixels, resnet, vit
+from axonal.nn.published import (
+    bert,
+    dinov2,
+    distilbert,
+    gpt2,
+    hub,
+    llama,
+    mistral,
+    mpnet,
+    pixels,
+    qwen,
+    resnet,
+    roberta,
+    vit,
+)
 from axonal.nn.published.config import Config
 from axonal.nn.published.family import Blueprint, FamilyRequest
 from axonal.nn.published.targets import with_published_targets
@@ -27,10 +41,18 @@ from axonal.nn.weights import PUBLISHED, Weights
 
 _FAMILIES: dict[str, Callable[[FamilyRequest], Blueprint]] = {
     "bert": bert.build,
+    "dinov2": dinov2.build,
+    "distilbert": distilbert.build,
     "gpt2": gpt2.build,
     "llama": llama.build,
+    "mistral": mistral.build,
+    "mpnet": mpnet.build,
+    "qwen2": qwen.build_qwen2,
+    "qwen3": qwen.build_qwen3,
     "resnet": resnet.from_transformers,
+    "roberta": roberta.build,
     "vit": vit.build,
+    "xlm-roberta": roberta.build,
 }
 _HEAD = "head"
 
@@ -43,7 +65,7 @@ def pretrained(
     classes: int | None = None,
     revision: str | None = None,
 ) -> tuple[Model, Weights]:
-    """A published ResNet, ViT, BERT, GPT-2 or Llama as ordinary layers, with its weights.
+    """A published model, such as a ResNet, BERT or Llama, as ordinary layers with its weights.
 
     A text model takes `ids` and an optional `mask`. An image model takes `image`, with its channels
     last, and normalises pixels from 0 to 255 as its publisher says. The output is the logits, or a
@@ -69,7 +91,7 @@ def pretrained(
     blueprint = build(FamilyRequest(config, (), classes, images))
     config.refuse_unread()
     tensors = source.tensors()
-    if classes:
+    if classes or "ForMaskedLM" in str(config.raw("architectures")):  # A file may lack that head.
         blueprint = build(FamilyRequest(config, tensors, classes, images))
     if classes and policy.params.itemsize == 2:
         policy = policy.widen(_HEAD)
@@ -113,11 +135,21 @@ def _family(
         return resnet.from_timm, pixels.from_timm(config.section("pretrained_cfg"))
     build = config.choice("model_type", "", _FAMILIES)
     kind = config.get("model_type", "")
-    if kind not in ("resnet", "vit") or (processor := _settings(source, hub.PROCESSOR)) is None:
+    if kind not in pixels.PROCESSORS or (processor := _settings(source, hub.PROCESSOR)) is None:
         return build, None
     images = pixels.from_processor(processor, kind, config.get("num_channels", 3))
     processor.refuse_unread()
     return build, images
+
+
+def _fresh_head(model: Model) -> dict[str, Any]:
+    """The first values of the variables of `head`, which is one layer or a block of them."""
+    return {
+        f"{layer}.{key}": initializers.draw(variable.init, variable.shape, 0, f"{layer}.{key}")
+        for layer, variables in model.graph.params.items()
+        if layer.partition("/")[0] == _HEAD
+        for key, variable in variables.items()
+    }
 
 
 def _weights(
@@ -132,9 +164,7 @@ def _weights(
         head.remove("lm_head.weight")
     fresh: dict[str, Any] = {}
     if new_head:
-        for key, variable in model.graph.params[_HEAD].items():
-            tensor_name = f"{_HEAD}.{key}"
-            fresh[tensor_name] = initializers.draw(variable.init, variable.shape, 0, tensor_name)
+        fresh = _fresh_head(model)
         names |= dict.fromkeys(head, ()) | {tensor_name: [tensor_name] for tensor_name in fresh}
     elif _HEAD not in model.graph.params:  # A file may hold a tied table twice.
         copies = (t for t in head if table and np.array_equal(tensors[t], tensors[table]))

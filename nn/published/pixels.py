@@ -9,6 +9,7 @@ from axonal.nn.layers.scaling import ScalePixels
 from axonal.nn.node import Input, Node
 from axonal.nn.published.config import Config
 
+PROCESSORS = {"vit": "ViT", "resnet": "ConvNext", "dinov2": "Bit"}  # Each family's usual one.
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _CLASSES = {"feature_extractor_type": "FeatureExtractor", "image_processor_type": "ImageProcessor"}
 _LARGEST_CROPPED = 383  # Above this size, ConvNeXt's processor stretches an image.
@@ -50,23 +51,21 @@ def from_timm(config: Config) -> Pixels | None:
 
 
 def from_processor(config: Config, model_type: str, channels: int) -> Pixels:
-    """From transformers' `preprocessor_config.json`: ViT's, or ConvNeXt's, which a ResNet has."""
-    crops = model_type == "resnet"
+    """From transformers' `preprocessor_config.json`."""
+    kind = PROCESSORS[model_type]
     for key, suffix in _CLASSES.items():
         ends = ("", "Fast", "Pil")
-        known = {f"{k}{suffix}{end}": k != "ViT" for k in ("ViT", "ConvNext") for end in ends}
-        crops = config.choice(key, "", known) if config.raw(key) else crops
-    config.require(do_resize=True, do_center_crop=False, do_pad=False)
+        known = {f"{name}{suffix}{end}": name for name in PROCESSORS.values() for end in ends}
+        kind = config.choice(key, "", known) if config.raw(key) else kind
+    config.require(do_resize=True, do_center_crop=kind == "Bit", do_pad=False)
     config.ignore("do_convert_rgb default_to_square data_format processor_class")
-    size = _size(config, crops)
-    resize = int(size[0] / _crop_fraction(config)) if crops else size
+    size, resize = _sizes(config, kind)
     factor = config.get("rescale_factor", 1 / 255)
     factor = factor if config.get("do_rescale", True) else 1
     mean, std = (_by_channel(config, key, channels) for key in ("image_mean", "image_std"))
     if not config.get("do_normalize", True):
         mean, std = (0.0,) * len(mean), (1.0,) * len(mean)
-    resample = config.choice("resample", 3 if crops else 2, _FILTERS)
-    resize = resize if size[0] <= _LARGEST_CROPPED else size
+    resample = config.choice("resample", 2 if kind == "ViT" else 3, _FILTERS)
     return Pixels(
         ImageCodec(size, resize, resample, "down", channels),
         tuple(value / factor for value in mean),
@@ -83,13 +82,34 @@ def _by_channel(config: Config, key: str, channels: int) -> tuple[float, ...]:
     return values
 
 
-def _size(config: Config, crops: bool) -> tuple[int, int]:
-    match config.raw("size") or (384 if crops else 224), crops:
-        case (int(side), _) | ({"shortest_edge": int(side)}, True):
+def _sizes(config: Config, kind: str) -> tuple[tuple[int, int], int | tuple[int, int]]:
+    """An image's final size, and the size or the shorter side to which it is resized first."""
+    if kind == "ViT":
+        size = _height_and_width(config, "size")
+        return size, size
+    if kind == "Bit":
+        crop, side = _height_and_width(config, "crop_size"), _shorter_side(config, 224)
+        if max(crop) > side:
+            config.refuse("crop_size", f"It must fit in the resized image, of {side} pixels.")
+        return crop, side
+    side, fraction = _shorter_side(config, 384), _crop_fraction(config)
+    return (side, side), int(side / fraction) if side <= _LARGEST_CROPPED else (side, side)
+
+
+def _height_and_width(config: Config, key: str) -> tuple[int, int]:
+    match config.raw(key) or 224:
+        case int(side):
             return side, side
-        case {"height": int(height), "width": int(width)}, False:
+        case {"height": int(height), "width": int(width)}:
             return height, width
-    config.refuse("size", f"Give {'a shortest_edge' if crops else 'a height and a width'}.")
+    config.refuse(key, "Give a height and a width.")
+
+
+def _shorter_side(config: Config, default: int) -> int:
+    match config.raw("size") or default:
+        case int(side) | {"shortest_edge": int(side)}:
+            return side
+    config.refuse("size", "Give a shortest_edge.")
 
 
 def _crop_fraction(config: Config) -> float:

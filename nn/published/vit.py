@@ -6,8 +6,9 @@ from axonal.nn.layers.convolution import Conv
 from axonal.nn.layers.normalization import LayerNorm
 from axonal.nn.layers.shape import Reshape, Select
 from axonal.nn.layers.transformer import TransformerBlock
+from axonal.nn.node import Node
 from axonal.nn.published.config import Config
-from axonal.nn.published.family import Blueprint, FamilyRequest, Names, with_dropout
+from axonal.nn.published.family import Blueprint, FamilyRequest, Names, in_blocks, with_dropout
 from axonal.nn.published.pixels import image_input
 
 _TASKS = {"ViTModel": False, "ViTForImageClassification": True}
@@ -19,15 +20,15 @@ _BLOCK = {
     "intermediate.dense": "mlp_in",
     "output.dense": "mlp_out",
 }
-_NAMES: Names = {
+OUTSIDE_BLOCKS: Names = {
     "embeddings.patch_embeddings.projection": "patches",
     "embeddings.cls_token": "token.value",
     "embeddings.position_embeddings": "positions.value",
-    **{rf"encoder.layer.(\d+).{old}": rf"h\1.{new}" for old, new in _BLOCK.items()},
     "layernorm": "norm",
     "classifier": "head",
     "pooler": (),  # Neither the hidden states nor the classifier use it.
 }
+_NAMES: Names = {**OUTSIDE_BLOCKS, **in_blocks("encoder.layer", _BLOCK)}
 
 
 def build(request: FamilyRequest) -> Blueprint:
@@ -37,12 +38,10 @@ def build(request: FamilyRequest) -> Blueprint:
     config.ignore("encoder_stride pooler_act pooler_output_size")
     width = config.get("hidden_size", 768)
     epsilon = config.get("layer_norm_eps", 1e-12)
-    size, patch = _pair(config, "image_size", 224), _pair(config, "patch_size", 16)
+    size, patch = pair(config, "image_size", 224), pair(config, "patch_size", 16)
     if request.pixels and request.pixels.codec.size != size:
         config.refuse("image_size", f"Its processor makes images of {request.pixels.codec.size}.")
-    x = image_input(request.pixels, (*size, config.get("num_channels", 3)))
-    x = x >> Conv(width, patch, patch, name="patches") >> Reshape((-1, width), name="sequence")
-    x = Concatenate(1, name="with_token")(Parameter((1, 1, width), name="token"), x)
+    x = tokens(request, size, patch, width)
     positions = Parameter((1, int(x.shape[1] or 0), width), name="positions")
     rate = config.get("hidden_dropout_prob", 0.0)
     x = with_dropout(Add(name="with_positions")(x, positions), rate, "dropout")
@@ -62,7 +61,17 @@ def build(request: FamilyRequest) -> Blueprint:
     return Blueprint(x, _NAMES, "vit.")
 
 
-def _pair(config: Config, key: str, default: int) -> tuple[int, ...]:
+def tokens(
+    request: FamilyRequest, size: tuple[int, ...], patch: tuple[int, ...], width: int
+) -> Node:
+    """The class token, and then a vector for each patch of the image."""
+    x = image_input(request.pixels, (*size, request.config.get("num_channels", 3)))
+    x = x >> Conv(width, patch, patch, name="patches") >> Reshape((-1, width), name="sequence")
+    return Concatenate(1, name="with_token")(Parameter((1, 1, width), name="token"), x)
+
+
+def pair(config: Config, key: str, default: int) -> tuple[int, ...]:
+    """A height and a width, of which a configuration may give one for both."""
     if isinstance(config.raw(key), list):
         return config.get(key, (default, default))
     return (config.get(key, default),) * 2

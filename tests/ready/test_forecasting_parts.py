@@ -68,7 +68,7 @@ def test_the_best_smoothing_continues_a_trend_with_a_season():
 
 
 def test_series_that_run_side_by_side_are_cut_at_the_same_times():
-    days = np.datetime64("2024-01-01") + np.r_[0:100, 60:100, 0:50]
+    days = np.datetime64("2024-01-01") + np.r_[0:100, 60:100, 0:50].astype("timedelta64[D]")
     found = stretches.stretch_of_rows(series_of(T[:100], T[:40], T[:50], times=days), 5)
     np.testing.assert_array_equal(found, np.digitize(np.r_[0:100, 60:100, 0:50], [60, 80]))
 

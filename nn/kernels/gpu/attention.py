@@ -18,13 +18,15 @@ _WIDEST_HEAD = 128
 def _accepts(site: Site[Attention]) -> bool:
     """Half precision, and heads of a size that cuDNN has.
 
-    Not with masks, which it takes only as a quadratic array, nor with a bias, nor with dropout, for
-    which it would draw other bits than the plain definition.
+    Not with masks, which it takes only as a quadratic array, nor with a bias or a sliding window.
+    Nor with dropout, for which it would draw other bits than the plain definition.
     """
     layer, scope, (query, key, value, *pairs) = site.layer, site.scope, site.inputs
     size, masked = query.shape[-1] // layer.heads, any(scope.mask(n) is not None for n in (1, 2))
     fits = size <= _WIDEST_HEAD and size % 8 == 0 and key.shape == value.shape and key.shape[1] > 1
-    plain = not (masked or pairs or (scope.training and layer.dropout))
+    plain = not (
+        masked or pairs or layer.slides(key.shape[1]) or (scope.training and layer.dropout)
+    )
     return scope.dtype.itemsize == 2 and fits and plain and cards.are_ampere_or_later()
 
 

@@ -95,7 +95,8 @@ def on_cache(query: Array, keys: Array, values: Array, positions: Array) -> Arra
 
 
 def _accepts(site: Site[Attention]) -> bool:
-    return has_native_dtype(dataclasses.replace(site, inputs=site.inputs[:3]))
+    sequences = dataclasses.replace(site, inputs=site.inputs[:3])
+    return has_native_dtype(sequences) and not site.layer.slides(site.inputs[1].shape[1])
 
 
 def _run(site: Site[Attention]) -> Array:

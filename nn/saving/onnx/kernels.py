@@ -57,6 +57,10 @@ def _zeroed(x: Array, real: Array) -> Array:
     return jnp.take(rows, numbers * real, 0, mode="clip")
 
 
+def _is_plain(site: Site[Attention]) -> bool:
+    return len(site.inputs) == 3 and not site.layer.window
+
+
 def _attention(site: Site[Attention]) -> Array:
     layer, (query, key, value) = site.layer, site.inputs
     shaped_query, _, _, real = layer.by_head(site.scope, query, key, value)
@@ -87,9 +91,7 @@ def _product(a: Array, b: Array) -> Array:
 _KERNELS: dict[type[Layer], Kernel] = {
     GELU: Kernel("onnx_gelu", Chain(GELU), _gelu, lambda site: not site.layer.approximate),
     LayerNorm: Kernel("onnx_layer_norm", Chain(LayerNorm), _layer_norm, _is_over_features),
-    Attention: Kernel(
-        "onnx_attention", Chain(Attention), _attention, lambda site: len(site.inputs) == 3
-    ),
+    Attention: Kernel("onnx_attention", Chain(Attention), _attention, _is_plain),
 }
 
 

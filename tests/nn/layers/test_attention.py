@@ -29,6 +29,28 @@ def test_grouped_causal_attention_matches_numpy_and_gives_zeros_without_keys():
     assert_equal(y, expected.reshape(3, 4, 12))
 
 
+@pytest.mark.parametrize("length", [3, 4, 600])  # The native kernel, the plain one, and by blocks.
+def test_a_sliding_window_sees_only_the_latest_positions(length):
+    x, node = normal(1, length, 4), nn.Input("x", SEQUENCE)
+    expected = np.zeros((length, 4))
+    for step in range(length):
+        seen = x[0, max(0, step - 2) : step + 1]
+        scores = np.exp(seen @ x[0, step] / 2)
+        expected[step] = scores / scores.sum() @ seen
+    model = nn.Model(nn.Attention(1, causal=True, window=3)(node, node, node))
+    assert_equal(model.predict(model.init(), x)[0], expected, 1e-5)
+
+
+def test_relative_positions_have_a_bucket_for_each_near_key_and_ranges_beyond():
+    layer = nn.RelativePositionBias(1, 8, 8, embedding_init=np.arange(8.0)[:, None])
+    x, v = nn.Input("x", (None, 12, 1)), nn.Input("v", (None, 12, 12))
+    inputs = {"x": np.zeros((1, 12, 1)), "v": np.eye(12)[None]}
+    model = nn.Model(nn.Attention(1)(x, x, v, bias=layer(x)))
+    scores = np.log(model.predict(model.init(), inputs)[0])
+    assert_equal(scores[0] - scores[0, 0], [0, 5, 6, 6, *[7] * 8], 1e-4)
+    assert_equal(scores[-1] - scores[-1, -1], [*[3] * 8, 2, 2, 1, 0], 1e-4)
+
+
 def test_float16_survives_large_scores_overflowed_padding_and_an_empty_row():
     x = masked("x", SEQUENCE)
     model = nn.Model(nn.Attention(1)(nn.Input("q", (None, 1, 4)), x, x), "mixed_float16")
@@ -128,6 +150,9 @@ def test_head_size_and_units_are_free_of_the_width():
         (lambda: nn.TransformerBlock(2, 0), "hidden"),
         (lambda: nn.TransformerBlock(2, 4, activation="gellu"), "Did you mean 'gelu'"),
         (lambda: nn.TransformerBlock(2, 4, activation=nn.Mish), "with parentheses"),
+        (lambda: nn.Attention(2, window=4), "unless causal"),
+        (lambda: nn.TransformerBlock(2, 4, causal=True, window=0), "window"),
+        (lambda: nn.RelativePositionBias(2, buckets=6), "multiple of 4"),
         (lambda: nn.LearnedPositions(0), "max_length"),
         (lambda: nn.RotaryPositions(base=0), "base"),
     ],

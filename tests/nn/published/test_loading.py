@@ -70,7 +70,7 @@ def test_a_new_head_reads_the_last_real_position_and_stays_in_float32(write):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "t5"}, "model_type='t5'.*\nSupported: 'bert', 'gpt2'"),
+        ({"model_type": "t5"}, "model_type='t5'.*\nSupported: 'bert', 'dinov2'"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling in .* has rope_type='yarn'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),

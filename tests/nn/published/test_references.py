@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from axonal import nn
+from axonal import data, nn
 from axonal.core.errors import CheckpointError
 
 pytestmark = pytest.mark.slow
@@ -18,6 +18,11 @@ TEXT = SIZES | {"intermediate_size": 24, "vocab_size": 30, "pad_token_id": 0}
 GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 4, "vocab_size": 30, "pad_token_id": 0}
 GPT2 |= {"bos_token_id": 1, "eos_token_id": 1}
 VIT = SIZES | {"intermediate_size": 24, "image_size": 12, "patch_size": 4}
+DINO = SIZES | {"image_size": 12, "patch_size": 4}
+ROBERTA = TEXT | {"pad_token_id": 1}
+DISTILBERT = {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 24, "vocab_size": 30}
+GROUPED = TEXT | {"num_key_value_heads": 2}
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -33,6 +38,20 @@ TINY = [
     ("BertForMaskedLM", TEXT),
     ("BertForSequenceClassification", TEXT | {"num_labels": 3}),
     ("BertForTokenClassification", TEXT),
+    ("RobertaForMaskedLM", ROBERTA),
+    ("RobertaForSequenceClassification", ROBERTA),
+    ("XLMRobertaForTokenClassification", ROBERTA | {"pad_token_id": 2}),
+    ("DistilBertForMaskedLM", DISTILBERT),
+    ("DistilBertForSequenceClassification", DISTILBERT | {"sinusoidal_pos_embds": True}),
+    ("DistilBertForTokenClassification", DISTILBERT),
+    ("MPNetForMaskedLM", ROBERTA),
+    ("MPNetForSequenceClassification", ROBERTA),
+    ("MistralForCausalLM", GROUPED | {"sliding_window": 3}),
+    ("MistralModel", GROUPED | {"sliding_window": None}),
+    ("Qwen2ForCausalLM", GROUPED | SLIDING | {"tie_word_embeddings": True}),
+    ("Qwen3ForCausalLM", GROUPED | {"head_dim": 6}),
+    ("Dinov2ForImageClassification", DINO),
+    ("Dinov2Model", DINO | {"use_swiglu_ffn": True}),
     ("ViTForImageClassification", VIT),
     ("ViTModel", VIT | {"num_channels": 1}),
     ("ResNetForImageClassification", RESNET | {"downsample_in_bottleneck": True}),
@@ -169,7 +188,7 @@ def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
         batch = text(peer, model)
     else:
         batch = images(peer, (12, 12, peer.config.num_channels))
-    if kind in ("GPT2LMHeadModel", "LlamaForCausalLM"):
+    if kind.endswith(("LMHeadModel", "ForCausalLM")):
         assert_generates_alike(peer, model, weights, [[5, 9, 2, 7, 7], [3]])
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
 
@@ -214,7 +233,8 @@ def test_the_published_resnet_matches_pytorch(tmp_path):
 def assert_generates_alike(peer, model, weights, prompts):
     import torch
 
-    for prompt, own in zip(prompts, nn.generate(model, weights, prompts, 12), strict=True):
+    written = nn.generate(model, weights, prompts, 12, stop=())
+    for prompt, own in zip(prompts, written, strict=True):
         ids = torch.tensor([prompt])
         options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
         theirs = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
@@ -233,6 +253,68 @@ def test_a_published_language_model_matches_transformers(name, tmp_path):
     assert_generates_alike(peer, model, weights, prompts)
     batch = text(peer, model)
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "ForSequenceClassification"),
+        ("FacebookAI/roberta-base", "ForMaskedLM"),
+        ("sentence-transformers/all-mpnet-base-v2", ""),  # It names a head that its file lacks.
+    ],
+)
+def test_a_published_encoder_matches_transformers(name, kind):
+    import torch
+    import transformers
+
+    model, weights = downloaded(name)
+    peer = getattr(transformers, f"AutoModel{kind}").from_pretrained(name).eval()
+    # Not one sentence many times: on that, RoBERTa in float32 is off by 0.3 in PyTorch too.
+    texts = ["Café 😀", "", f"The squares are {[n * n for n in range(60)]}."]
+    given = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True)
+    ids, mask = np.array(given["input_ids"]), np.array(given["attention_mask"], bool)
+    expected = peer(torch.tensor(ids), torch.tensor(mask))[0].detach().numpy()
+    gap = np.abs(model.predict(weights, ids) - expected)
+    assert (gap[mask] if gap.ndim == 3 else gap).max() < 2e-4 * np.abs(expected).max()
+
+
+def test_the_published_dinov2_matches_transformers_from_an_image_file(tmp_path):
+    import transformers
+    from PIL import Image
+
+    model, weights = downloaded(name := "facebook/dinov2-small")
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 14, 3), dtype="uint8"))
+    (tmp_path / "noise").mkdir()
+    (image := image.resize((451, 300))).save(tmp_path / "noise" / "image.png")
+    pixels = transformers.BitImageProcessorPil.from_pretrained(name)(image, return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(name)(**pixels)[0].detach().numpy()
+    (batch,) = data.from_images(tmp_path, encoding=weights.encoding).batch(1)
+    assert np.abs(model.predict(weights, batch.x) - expected).max() < 2e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("MPNetForMaskedLM", ROBERTA), ("Qwen3ForCausalLM", GROUPED | SLIDING), ("Dinov2Model", DINO)],
+)
+def test_a_family_takes_a_new_head_and_then_saves_and_exports(kind, settings, tmp_path):
+    import onnxruntime
+    import transformers
+
+    peer = getattr(transformers, kind)
+    randomised(peer(peer.config_class(**settings))).save_pretrained(tmp_path)
+    model, weights = nn.pretrained(tmp_path, classes=3)
+    rng = np.random.default_rng(0)
+    inputs = {"image": rng.normal(size=(2, 12, 12, 3)).astype("float32")}
+    if "ids" in model.graph.inputs:
+        inputs = {"ids": rng.integers(3, 30, (2, 9), "int32"), "mask": np.arange(9) < np.c_[[9, 2]]}
+    expected = model.predict(weights, inputs)
+    assert expected.shape == (2, 3)
+    nn.save(tmp_path / "ours", model, weights)
+    loaded, loaded_weights = nn.load(tmp_path / "ours")
+    np.testing.assert_array_equal(loaded.predict(loaded_weights, inputs), expected)
+    nn.export(tmp_path / "ours.onnx", model, weights)
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "ours.onnx").run(None, inputs)
+    np.testing.assert_allclose(exported, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["BertForSequenceClassification", "BertModel"])
