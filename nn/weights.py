@@ -29,6 +29,9 @@ _log = logging.getLogger("axonal")
 PUBLISHED: weakref.WeakSet[Layer] = weakref.WeakSet()
 """The layers that `pretrained` made, in whatever graph. To draw them afresh is likely a slip."""
 
+NEW_HEADS: weakref.WeakSet[Layer] = weakref.WeakSet()
+"""The layers that `pretrained` put on for `classes=`, which have yet to train."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Weights(KeepsDtypes):

@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 
 from axonal.core.errors import ConfigError, unknown
 from axonal.nn.graph.graph import Graph
+from axonal.nn.storage import storage_of
+from axonal.nn.transforms.quantization import ADAPTERS
 from axonal.nn.weights import Tree
 
 Parameter = tuple[str, str]
@@ -33,6 +35,7 @@ class Frozen:
         all_params = frozenset(parameters(graph.params))
         if trainable is not None:
             free_layers, free_params = select(graph, trainable)
+            _refuse_quantized(graph, trainable)
             layers |= {*graph.params, *graph.state} - free_layers
             params |= all_params - free_params
         if (layers or params) and params == all_params:
@@ -94,6 +97,18 @@ def select(
         layers |= graph.matching(pattern) if single else graph.select([pattern])
         params |= single
     return frozenset(layers), frozenset(params | {p for p in all_params if p[0] in layers})
+
+
+def _refuse_quantized(graph: Graph, trainable: str | Sequence[str]) -> None:
+    """Raise if a layer or a block is named to train, but its weights are int8 with no adapter."""
+    int8 = {name for layer, name in graph.names.items() if storage_of(layer) == "int8"}
+    for name in [trainable] if isinstance(trainable, str) else trainable:
+        layers = {layer for layer in graph.matching(name) if f"{layer}/".startswith(f"{name}/")}
+        if layers & int8 and not layers & graph.matching(ADAPTERS):
+            raise ConfigError(
+                f"trainable names {name!r}, but its weights are int8, and those do not train.\n"
+                "Leave it out of nn.quantize with layers=, or give it an adapter with nn.add_lora."
+            )
 
 
 def _hint_at_parameters(pattern: str, all_params: Sequence[Parameter]) -> None:

@@ -162,7 +162,7 @@ def _infer(layer: Layer, inputs: Sequence[Node], names: list[str], unit: int) ->
             resized |= {axis for axis in named if sizes[axis] != size}
             shape.append("*".join(named) if named else None if causes else size)
         is_like_bias = len(shape) == 4 and shape[0] == 1
-        is_shared_bias = is_like_bias and (shape[-1] in names or not layer.mixes_rows)
+        is_shared_bias = is_like_bias and (shape[-1] in names if names else not layer.mixes_rows)
         if batched and shape[:1] != [None] and not is_shared_bias:
             raise ShapeError("its output has lost the batch axis, which must stay first.")
         outputs.append((tuple(shape), None if is_float(output.dtype) else np.dtype(output.dtype)))

@@ -58,7 +58,8 @@ def require(kind: str, value: T) -> T:
     """`value`, if it has the dtype and rank of this field of `Pairs`."""
     rank, form = _FORMS[kind]
     if not hasattr(value, "shape") or kind_of(value) != kind or len(value.shape) != rank:
-        actual = repr(value) if isinstance(value, Node) else f"shape {np.shape(value)}"
+        actual = repr(value) if isinstance(value, Node | Layer) else f"shape {np.shape(value)}"
+        actual += ". Apply that to the sequence: x >> layer" * isinstance(value, Layer)
         raise ShapeError(f"{kind}= must be {form}, but is {actual}.{_PADDING * (kind == 'mask')}")
     return value
 
@@ -72,6 +73,8 @@ def check_sizes(pairs: Pairs[Array], batch: int, heads: int, queries: int, keys:
         else:
             sizes = zip(value.shape, expected[kind], strict=True)
             fits = value.shape[-1] == keys and all(size in (1, full) for size, full in sizes)
+        if kind == "bias" and value.shape[1] not in (1, heads):
+            raise ShapeError(f"bias= is for {value.shape[1]} heads, but the layer has {heads}.")
         if not fits:
             raise ShapeError(
                 f"{kind}= must be {_FORMS[kind][1]}, to fit the query and the key.\n"

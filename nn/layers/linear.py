@@ -1,5 +1,7 @@
 """Linear maps and lookup tables."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -74,7 +76,7 @@ class Bias(Pointwise):
 class Scale(Pointwise):
     """Multiplies by a learned vector along the last axis."""
 
-    scale_init: Init = "ones"
+    scale_init: Init = dataclasses.field(default="ones", kw_only=True)
 
     floats_only = True
 

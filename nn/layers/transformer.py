@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from axonal.core.errors import ShapeError, lookup
+from axonal.core.options import is_number
 from axonal.nn.graph.composite import Composite
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
@@ -29,6 +30,7 @@ class _Attending(Composite, TakesPairs):
     rotary: bool | RotaryPositions = dataclasses.field(default=False, kw_only=True)
     window: int | None = dataclasses.field(default=None, kw_only=True)
     qkv_bias: bool | None = dataclasses.field(default=None, kw_only=True)
+    qk_norm: bool | RMSNorm | LayerNorm = dataclasses.field(default=False, kw_only=True)
 
     def check_attention(self, causal: bool, dropout: float) -> None:
         self.require_positive("heads", "kv_heads", "window")
@@ -37,6 +39,8 @@ class _Attending(Composite, TakesPairs):
         self.require("dropout", 0 <= dropout < 1, "at least 0 and below 1")
         valid = isinstance(self.rotary, bool | RotaryPositions)
         self.require("rotary", valid, "True, False or an nn.RotaryPositions")
+        valid = isinstance(self.qk_norm, bool | RMSNorm | LayerNorm)
+        self.require("qk_norm", valid, "True, False, an nn.RMSNorm or an nn.LayerNorm")
 
     def __call__(self, *inputs: Node, **pairs: Node | None) -> Node:
         """Add this layer to the graph, with any `bias`, `mask` and `segments` for `Attention`."""
@@ -87,8 +91,8 @@ class MultiHeadAttention(_Attending):
             from, as in `rotary=nn.RotaryPositions(base=500_000)`.
         window: A sliding window, as in `Attention`.
         qkv_bias: Whether `query`, `key` and `value` have biases, where `use_bias` says otherwise.
-        qk_norm: An `RMSNorm` or a `LayerNorm`, of which each head's queries and keys pass through
-            a copy.
+        qk_norm: Whether each head's queries and keys pass through an `RMSNorm`, or a norm to take
+            the options from, as in `qk_norm=nn.LayerNorm()`.
 
     References:
         Vaswani et al., 2017: <https://arxiv.org/abs/1706.03762>
@@ -99,12 +103,9 @@ class MultiHeadAttention(_Attending):
     dropout: float = 0.0
     units: int | None = None
     use_bias: bool = True
-    qk_norm: RMSNorm | LayerNorm | None = dataclasses.field(default=None, kw_only=True)
 
     def check(self) -> None:
         self.check_attention(self.causal, self.dropout)
-        is_norm = isinstance(self.qk_norm, RMSNorm | LayerNorm | None)
-        self.require("qk_norm", is_norm, "an nn.RMSNorm or an nn.LayerNorm")
         self.require_positive("head_size", "units")
 
     def build(
@@ -124,8 +125,9 @@ class MultiHeadAttention(_Attending):
         key = key >> Dense(groups * size, use_bias, name="key")
         value = value >> Dense(groups * size, use_bias, name="value")
         if self.qk_norm:
-            query = _by_head(query, self.heads, size, self.qk_norm, "query")
-            key = _by_head(key, groups, size, self.qk_norm, "key")
+            norm = RMSNorm() if self.qk_norm is True else self.qk_norm
+            query = _by_head(query, self.heads, size, norm, "query")
+            key = _by_head(key, groups, size, norm, "key")
         if self.rotary:
             rotary = RotaryPositions() if self.rotary is True else self.rotary
             query = query >> dataclasses.replace(rotary, heads=self.heads, name="query_rotary")
@@ -165,8 +167,8 @@ class TransformerBlock(_Attending):
         mlp_dropout: The same for the perceptron's result.
         stochastic_depth: The chance that training leaves a branch out for an example.
         layer_scale: The first value of a learned factor on each feature of a branch's result.
-        qk_norm: Whether the self-attention norms each head's queries and keys.
-        causal, kv_heads, rotary, window: As in `MultiHeadAttention`, for the self-attention.
+        causal, kv_heads, rotary, window, qk_norm: As in `MultiHeadAttention`, for the
+            self-attention.
         head_size, qkv_bias: As in `MultiHeadAttention`.
     """
 
@@ -185,7 +187,6 @@ class TransformerBlock(_Attending):
     mlp_dropout: float | None = None
     stochastic_depth: float = 0.0
     layer_scale: float | None = None
-    qk_norm: bool = False
 
     def check(self) -> None:
         self.check_attention(self.causal, self.dropout)
@@ -195,6 +196,8 @@ class TransformerBlock(_Attending):
             valid = rate is None or (isinstance(rate, int | float) and 0 <= rate < 1)
             self.require(option, valid, "at least 0 and below 1")
         self.require("epsilon", self.epsilon > 0, "above 0")
+        is_factor = self.layer_scale is None or is_number(self.layer_scale)
+        self.require("layer_scale", is_factor, "a first value such as 1e-5, or None")
         self._activation()
 
     def build(self, x: Node, context: Node | None = None, *more: Node) -> Node:
@@ -217,7 +220,7 @@ class TransformerBlock(_Attending):
             kv_heads=self.kv_heads,
             rotary=self.rotary,
             window=self.window,
-            qk_norm=self._norm() if self.qk_norm else None,
+            qk_norm=self.qk_norm,
             name="attention",
         )
         x = self._residual("attention", x, lambda y: attention(y, **pairs))
@@ -238,16 +241,12 @@ class TransformerBlock(_Attending):
             return lookup("activation", self.activation, _ACTIVATIONS)(name="mlp_activation")
         return as_layer(self.activation)
 
-    def _norm(self, name: str | None = None) -> RMSNorm | LayerNorm:
-        if self.norm == "rms":
-            return RMSNorm(epsilon=self.epsilon, name=name)
-        return LayerNorm(epsilon=self.epsilon, use_bias=self.use_bias, name=name)
-
     def _residual(self, name: str, x: Node, branch: Callable[[Node], Node]) -> Node:
-        norm = self._norm(f"{name}_norm")
+        kind, norm_bias = (RMSNorm, False) if self.norm == "rms" else (LayerNorm, self.use_bias)
+        norm = kind(epsilon=self.epsilon, use_bias=norm_bias, name=f"{name}_norm")
         y = branch(norm(x) if self.norm_first else x)
         if self.layer_scale is not None:
-            y = y >> Scale(self.layer_scale, name=f"{name}_scale")
+            y = y >> Scale(scale_init=self.layer_scale, name=f"{name}_scale")
         has_own_rate = name == "mlp" and self.mlp_dropout is not None
         if rate := self.mlp_dropout if has_own_rate else self.dropout:
             y = y >> Dropout(rate, name=f"{name}_dropout")

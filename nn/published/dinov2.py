@@ -3,8 +3,9 @@
 import math
 
 from axonal.nn.layers.combining import Concatenate
-from axonal.nn.layers.grid_positions import GridPositions
+from axonal.nn.layers.convolution import Conv
 from axonal.nn.layers.normalization import LayerNorm
+from axonal.nn.layers.patch_tokens import PatchTokens
 from axonal.nn.layers.reductions import Mean
 from axonal.nn.layers.shape import Select, Slice
 from axonal.nn.layers.transformer import TransformerBlock
@@ -17,6 +18,7 @@ from axonal.nn.published.family import (
     numbered,
     with_dropout,
 )
+from axonal.nn.published.pixels import image_input
 
 _TASKS = {"Dinov2Model": False, "Dinov2ForImageClassification": True}
 _BLOCK: Names = {
@@ -31,7 +33,11 @@ _BLOCK: Names = {
     "layer_scale2.lambda1": "mlp_scale.scale",
 }
 _NAMES: Names = {
-    **vit.OUTSIDE_BLOCKS,
+    "embeddings.patch_embeddings.projection": "patches",
+    "embeddings.cls_token": "tokens.token",
+    "embeddings.position_embeddings": "tokens.positions",
+    "layernorm": "norm",
+    "classifier": "head",
     **in_blocks("encoder.layer", _BLOCK),
     "embeddings.mask_token": (),  # Only pretraining hides patches.
 }
@@ -45,9 +51,9 @@ def build(request: FamilyRequest) -> Blueprint:
     config.ignore("use_mask_token")
     width = config.get("hidden_size", 768)
     trained, patch = vit.pair(config, "image_size", 224), vit.pair(config, "patch_size", 14)
-    size = request.pixels.codec.size if request.pixels else trained
-    x = vit.tokens(request, size, patch, width)
-    x >>= GridPositions(_grid(trained, patch), _grid(size, patch), name="positions")
+    grid = tuple(pixels // side for pixels, side in zip(trained, patch, strict=True))
+    x = image_input(request.pixels, ("height", "width", config.get("num_channels", 3)))
+    x = x >> Conv(width, patch, patch, name="patches") >> PatchTokens(grid, name="tokens")
     x = with_dropout(x, config.get("hidden_dropout_prob", 0.0), "dropout")
     block = _block(request, width)
     for number in range(config.get("num_hidden_layers", 12)):
@@ -57,10 +63,6 @@ def build(request: FamilyRequest) -> Blueprint:
         mean = x >> Slice(1, axis=1, name="patch_states") >> Mean(1, name="mean")
         x = Concatenate(name="pooled")(x >> Select(0, 1, name="first"), mean) >> request.head()
     return Blueprint(x, _NAMES, "dinov2.")
-
-
-def _grid(size: tuple[int, ...], patch: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(pixels // side for pixels, side in zip(size, patch, strict=True))
 
 
 def _block(request: FamilyRequest, width: int) -> TransformerBlock:

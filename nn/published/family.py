@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from axonal.core.errors import listing
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
 from axonal.nn.layers.dropout import Dropout
@@ -53,8 +54,10 @@ class FamilyRequest:
 
     def task(self, known: Mapping[str, T]) -> T:
         """The task of the class in `architectures`. The first of those known is the default."""
-        by_list = {(name,): task for name, task in known.items()}
-        return self.config.choice("architectures", next(iter(by_list)), by_list)
+        names = self.config.get("architectures", (next(iter(known)),))
+        if len(names) != 1 or names[0] not in known:
+            self.config.refuse("architectures", f"Supported: {listing(map(repr, known), 20)}.")
+        return known[names[0]]
 
     def activation(self, key: str, default: str, name: str | None = "mlp_activation") -> Layer:
         return self.config.choice(key, default, _ACTIVATIONS)(name=name)

@@ -49,7 +49,7 @@ def build(request: FamilyRequest) -> Blueprint:
     if config.get("mlp_bias", False) != use_bias:
         config.refuse("mlp_bias", "It must equal attention_bias.")
     config.require(rope_interleaved=False)
-    config.ignore("pretraining_tp is_llama_config")  # The first only ordered the sums.
+    config.ignore("is_llama_config")
     return decoder(request, "Llama", lambda _: {"use_bias": use_bias})
 
 
@@ -64,7 +64,8 @@ def decoder(
     """
     config = request.config
     task = request.task({prefix + suffix: task for suffix, task in _TASKS.items()})
-    config.ignore("max_position_embeddings")  # Rotary positions have no end.
+    # Rotary positions have no end, and pretraining_tp only ordered the sums.
+    config.ignore("max_position_embeddings pretraining_tp")
     width = config.get("hidden_size", 4096)
     heads = config.get("num_attention_heads", 32)
     head_size = config.get("head_dim", width // (heads or 1))

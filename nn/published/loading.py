@@ -37,7 +37,7 @@ from axonal.nn.published.family import Blueprint, FamilyRequest
 from axonal.nn.published.targets import with_published_targets
 from axonal.nn.saving import shards
 from axonal.nn.saving.foreign import import_weights
-from axonal.nn.weights import PUBLISHED, Weights
+from axonal.nn.weights import NEW_HEADS, PUBLISHED, Weights
 
 _FAMILIES: dict[str, Callable[[FamilyRequest], Blueprint]] = {
     "bert": bert.build,
@@ -86,6 +86,8 @@ def pretrained(
         raise CheckpointError(f"cannot load {source.name}: it has no {hub.CONFIG}.")
     source.refuse_adapter()
     config.require(is_encoder_decoder=False)
+    if config.raw("quantization_config"):
+        config.refuse("quantization_config", "Load the unquantized model, and use nn.quantize.")
     build, images = _family(source, config)
     # Building comes before the download, so that what is not supported is refused first.
     blueprint = build(FamilyRequest(config, (), classes, images))
@@ -98,6 +100,9 @@ def pretrained(
     model = Model(blueprint.output, policy)
     weights = _weights(source.name, model, blueprint, tensors, new_head=bool(classes))
     PUBLISHED.update(model.graph.names)
+    if classes:
+        head = model.graph.matching(_HEAD)
+        NEW_HEADS.update(layer for layer, name in model.graph.names.items() if name in head)
     if blueprint.generates:
         return model, weights.with_encoding(Encoding(Schema(text=_text(source, config))))
     if images is None:

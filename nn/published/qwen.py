@@ -1,5 +1,6 @@
 """Qwen2 and Qwen3: Llama with a bias, or with a norm, on its queries and keys."""
 
+from axonal.nn.layers.normalization import RMSNorm
 from axonal.nn.published import llama
 from axonal.nn.published.config import Config
 from axonal.nn.published.family import Blueprint, FamilyRequest
@@ -20,10 +21,11 @@ def build_qwen2(request: FamilyRequest) -> Blueprint:
 
 def build_qwen3(request: FamilyRequest) -> Blueprint:
     request.config.assume(head_dim=128)
-    return _decoder(request, "Qwen3", qk_norm=True, qkv_bias=False)
+    norm = RMSNorm(epsilon=request.config.get("rms_norm_eps", 1e-6))
+    return _decoder(request, "Qwen3", qk_norm=norm)
 
 
-def _decoder(request: FamilyRequest, prefix: str, **options: bool) -> Blueprint:
+def _decoder(request: FamilyRequest, prefix: str, **options: object) -> Blueprint:
     request.config.assume(**_DEFAULTS)
     request.config.require(attention_bias=False)
     windows = _windows(request.config)

@@ -6,7 +6,6 @@ from axonal.nn.layers.convolution import Conv
 from axonal.nn.layers.normalization import LayerNorm
 from axonal.nn.layers.shape import Reshape, Select
 from axonal.nn.layers.transformer import TransformerBlock
-from axonal.nn.node import Node
 from axonal.nn.published.config import Config
 from axonal.nn.published.family import Blueprint, FamilyRequest, Names, in_blocks, with_dropout
 from axonal.nn.published.pixels import image_input
@@ -20,15 +19,15 @@ _BLOCK = {
     "intermediate.dense": "mlp_in",
     "output.dense": "mlp_out",
 }
-OUTSIDE_BLOCKS: Names = {
+_NAMES: Names = {
     "embeddings.patch_embeddings.projection": "patches",
     "embeddings.cls_token": "token.value",
     "embeddings.position_embeddings": "positions.value",
+    **in_blocks("encoder.layer", _BLOCK),
     "layernorm": "norm",
     "classifier": "head",
     "pooler": (),  # Neither the hidden states nor the classifier use it.
 }
-_NAMES: Names = {**OUTSIDE_BLOCKS, **in_blocks("encoder.layer", _BLOCK)}
 
 
 def build(request: FamilyRequest) -> Blueprint:
@@ -41,7 +40,9 @@ def build(request: FamilyRequest) -> Blueprint:
     size, patch = pair(config, "image_size", 224), pair(config, "patch_size", 16)
     if request.pixels and request.pixels.codec.size != size:
         config.refuse("image_size", f"Its processor makes images of {request.pixels.codec.size}.")
-    x = tokens(request, size, patch, width)
+    x = image_input(request.pixels, (*size, config.get("num_channels", 3)))
+    x = x >> Conv(width, patch, patch, name="patches") >> Reshape((-1, width), name="sequence")
+    x = Concatenate(1, name="with_token")(Parameter((1, 1, width), name="token"), x)
     positions = Parameter((1, int(x.shape[1] or 0), width), name="positions")
     rate = config.get("hidden_dropout_prob", 0.0)
     x = with_dropout(Add(name="with_positions")(x, positions), rate, "dropout")
@@ -59,15 +60,6 @@ def build(request: FamilyRequest) -> Blueprint:
     if classifies or request.classes:
         x = x >> Select(0, 1, name="first") >> request.head()
     return Blueprint(x, _NAMES, "vit.")
-
-
-def tokens(
-    request: FamilyRequest, size: tuple[int, ...], patch: tuple[int, ...], width: int
-) -> Node:
-    """The class token, and then a vector for each patch of the image."""
-    x = image_input(request.pixels, (*size, request.config.get("num_channels", 3)))
-    x = x >> Conv(width, patch, patch, name="patches") >> Reshape((-1, width), name="sequence")
-    return Concatenate(1, name="with_token")(Parameter((1, 1, width), name="token"), x)
 
 
 def pair(config: Config, key: str, default: int) -> tuple[int, ...]:

@@ -9,8 +9,14 @@ from jax import Array
 
 from axonal.core.errors import AxonalError, ConfigError, ShapeError, brief, unknown
 from axonal.nn.execution import unrounded
+from axonal.nn.graph.graph import Graph
+from axonal.nn.layer import Pointwise
+from axonal.nn.layers.convolution import Conv
 from axonal.nn.model import Model, boundary_of
+from axonal.nn.node import Node
 from axonal.nn.weights import Weights
+
+_LARGE = 1 << 16
 
 Size = int | tuple[int, int | None]
 
@@ -29,7 +35,7 @@ def inputs(
     for number, axis in enumerate(axes):
         # The number keeps apart names that JAX could not parse, or would take for its own.
         symbols[axis] = f"{axis if axis.isascii() and axis.isidentifier() else 'axis'}_{number}"
-        match sizes.get(axis, (1, None)):
+        match sizes.get(axis, (_least(model.graph, axis), None)):
             case int(size) if size > 0:
                 symbols[axis] = str(size)
             case (int(least), int() | None as most) if 0 < least <= (most or least):
@@ -47,6 +53,22 @@ def inputs(
         )
         for name, node in nodes.items()
     }
+
+
+def _least(graph: Graph, axis: str) -> int:
+    """The widest window of an unpadded convolution that reads an input's axis, or else 1."""
+    unchanged: set[Node] = set(graph.inputs.values())
+    least = 1
+    for call in graph.calls:
+        if not (call.inputs and call.inputs[0] in unchanged):
+            continue
+        layer, shape = call.layer, call.inputs[0].shape
+        if isinstance(layer, Pointwise):
+            unchanged.update(call.outputs)
+        elif type(layer) is Conv and layer.padding == "valid" and axis in shape[1:-1]:
+            spans = layer.geometry([s if isinstance(s, int) else _LARGE for s in shape]).spans
+            least = max(least, spans[shape.index(axis) - 1])
+    return least
 
 
 def rounded(x: Array) -> tuple[Array, Array]:

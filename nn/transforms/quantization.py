@@ -83,8 +83,9 @@ def quantize(
     Args:
         model: A trained model.
         weights: Its weights.
-        layers: Names of layers or blocks, or glob patterns. By default all, except adapters and a
-            layer that reads unscaled inputs and would lose the small weights of one.
+        layers: Names of layers or blocks, or glob patterns. By default all, except adapters, the
+            new head of a pretrained model, and a layer that reads unscaled inputs and would lose
+            the small weights of one.
 
     Examples:
         >>> model = nn.Model(nn.Input("x", (None, 64)) >> nn.Dense(64, name="fc"))
@@ -97,6 +98,7 @@ def quantize(
     names = graph.select(layers) if layers is not None else frozenset(graph.names.values())
     if layers is None:
         names -= graph.matching(ADAPTERS)
+        names -= {name for layer, name in graph.names.items() if layer in _weights.NEW_HEADS}
     chosen = {
         layer: name
         for layer, name in graph.names.items()

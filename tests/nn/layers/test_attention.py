@@ -153,6 +153,7 @@ def test_head_size_and_units_are_free_of_the_width():
         (lambda: nn.Attention(2, window=4), "unless causal"),
         (lambda: nn.TransformerBlock(2, 4, causal=True, window=0), "window"),
         (lambda: nn.RelativePositionBias(2, buckets=6), "multiple of 4"),
+        (lambda: nn.TransformerBlock(2, 4, layer_scale=False), "layer_scale"),
         (lambda: nn.LearnedPositions(0), "max_length"),
         (lambda: nn.RotaryPositions(base=0), "base"),
     ],

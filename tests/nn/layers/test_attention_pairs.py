@@ -109,7 +109,10 @@ def test_packed_sequences_give_what_each_gives_alone(lengths, monkeypatch):
     [
         (lambda b: b(X, mask=nn.Input("m", (None, "time"), bool)), "padding goes on the input"),
         (lambda b: b(X, mask=nn.Input("m", (None, "time", "time"))), "mask= must be bool"),
-        (lambda b: b(X, bias=nn.Input("m", (None, 3, "time", "time"))), "heads or 1"),
+        (
+            lambda b: b(X, bias=nn.Input("m", (None, 3, "time", "time"))),
+            "for 3 heads, but the layer has 2",
+        ),
         (lambda b: b(X, segments=nn.Input("m", (None, 7), "int32")), "segments= must be"),
         (lambda b: b(X, SEGMENTS), "by name"),
     ],

@@ -103,6 +103,14 @@ def test_weights_that_do_not_fit_their_configuration_are_refused(write, tensors,
         nn.pretrained(write(tensors=tensors))
 
 
+def test_a_new_head_is_not_quantized_and_one_that_is_cannot_be_named_to_train(write):
+    model, weights = nn.pretrained(write(), classes=3)
+    assert list(nn.quantize(model, weights).layers) == ["embedding"]
+    small, _ = nn.quantize(model, weights, "head")
+    with pytest.raises(ConfigError, match="'head', but its weights are int8"):
+        train.Trainer(small, "cross_entropy", trainable=["norm", "head"])
+
+
 def test_training_without_the_published_weights_is_refused(write):
     model, _ = nn.pretrained(write(), classes=2)
     trainer = train.Trainer(model, "cross_entropy")

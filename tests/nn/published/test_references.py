@@ -187,7 +187,8 @@ def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
     if "ids" in model.graph.inputs:
         batch = text(peer, model)
     else:
-        batch = images(peer, (12, 12, peer.config.num_channels))
+        size = (21, 8) if kind.startswith("Dinov2") else (12, 12)  # More rows, and fewer columns.
+        batch = images(peer, (*size, peer.config.num_channels))
     if kind.endswith(("LMHeadModel", "ForCausalLM")):
         assert_generates_alike(peer, model, weights, [[5, 9, 2, 7, 7], [3]])
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
@@ -304,7 +305,7 @@ def test_a_family_takes_a_new_head_and_then_saves_and_exports(kind, settings, tm
     randomised(peer(peer.config_class(**settings))).save_pretrained(tmp_path)
     model, weights = nn.pretrained(tmp_path, classes=3)
     rng = np.random.default_rng(0)
-    inputs = {"image": rng.normal(size=(2, 12, 12, 3)).astype("float32")}
+    inputs = {"image": rng.normal(size=(2, 21, 8, 3)).astype("float32")}
     if "ids" in model.graph.inputs:
         inputs = {"ids": rng.integers(3, 30, (2, 9), "int32"), "mask": np.arange(9) < np.c_[[9, 2]]}
     expected = model.predict(weights, inputs)
