@@ -82,7 +82,7 @@ def _attention(site: Site[Attention], cache: Cache, chunk: TokenChunk) -> tuple[
     if is_native and length == 1 and not site.layer.slides(capacity):
         y = on_cache(query, keys, values, chunk.starts)
     else:
-        allowed = site.layer.earlier(chunk.positions(length), capacity)
+        allowed = site.layer.causal_mask(chunk.positions(length), capacity)
         key, value = keys.transpose(0, 2, 1, 3), values.transpose(0, 3, 1, 2)
         key, value = key.astype(query.dtype), value.astype(query.dtype)
         y = site.layer.mix(site.scope, query, key, value, allowed)

@@ -156,14 +156,14 @@ class Attention(OnSequences, TakesPairs):
         self, real: Array | None, queries: Array, keys: int, segments: Array | None = None
     ) -> Array | None:
         """Which keys the queries at these positions see, as `(batch, queries, keys)`, or all."""
-        earlier = self.earlier(queries[None], keys) if self.causal else None
+        earlier = self.causal_mask(queries[None], keys) if self.causal else None
         allowed = _both(earlier, None if real is None else real[:, None])
         if segments is None:
             return allowed
         query_segments = segments.take(queries, 1, mode="clip")
         return _both(allowed, query_segments[:, :, None] == segments[:, None, :keys])
 
-    def earlier(self, queries: Array, keys: int) -> Array:
+    def causal_mask(self, queries: Array, keys: int) -> Array:
         """The keys that a causal layer lets the positions `(batch or 1, queries)` see."""
         distances = queries[..., None] - jnp.arange(keys, dtype=jnp.int32)[None, None]
         return (distances >= 0) & (distances < self.window) if self.window else distances >= 0

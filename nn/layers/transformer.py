@@ -223,11 +223,12 @@ class TransformerBlock(_Attending):
             qk_norm=self.qk_norm,
             name="attention",
         )
-        x = self._residual("attention", x, lambda y: attention(y, **pairs))
+        x = self._residual("attention", x, lambda y: attention(y, **pairs), self.dropout)
         if contexts:
-            x = self._residual("cross_attention", x, lambda y: cross(y, *contexts))
+            x = self._residual("cross_attention", x, lambda y: cross(y, *contexts), self.dropout)
         out = Dense(width, self.use_bias, name="mlp_out")
-        return self._residual("mlp", x, lambda y: self._hidden(y) >> out)
+        mlp_rate = self.dropout if self.mlp_dropout is None else self.mlp_dropout
+        return self._residual("mlp", x, lambda y: self._hidden(y) >> out, mlp_rate)
 
     def _hidden(self, x: Node) -> Node:
         y = x >> Dense(self.hidden, self.use_bias, name="mlp_in")
@@ -241,15 +242,14 @@ class TransformerBlock(_Attending):
             return lookup("activation", self.activation, _ACTIVATIONS)(name="mlp_activation")
         return as_layer(self.activation)
 
-    def _residual(self, name: str, x: Node, branch: Callable[[Node], Node]) -> Node:
+    def _residual(self, name: str, x: Node, branch: Callable[[Node], Node], dropout: float) -> Node:
         kind, norm_bias = (RMSNorm, False) if self.norm == "rms" else (LayerNorm, self.use_bias)
         norm = kind(epsilon=self.epsilon, use_bias=norm_bias, name=f"{name}_norm")
         y = branch(norm(x) if self.norm_first else x)
         if self.layer_scale is not None:
             y = y >> Scale(scale_init=self.layer_scale, name=f"{name}_scale")
-        has_own_rate = name == "mlp" and self.mlp_dropout is not None
-        if rate := self.mlp_dropout if has_own_rate else self.dropout:
-            y = y >> Dropout(rate, name=f"{name}_dropout")
+        if dropout:
+            y = y >> Dropout(dropout, name=f"{name}_dropout")
         if self.stochastic_depth:
             y = y >> StochasticDepth(self.stochastic_depth, name=f"{name}_depth")
         y = Add(name=f"{name}_residual")(x, y)

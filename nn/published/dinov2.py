@@ -15,7 +15,7 @@ from axonal.nn.published.family import (
     FamilyRequest,
     Names,
     in_blocks,
-    numbered,
+    numbered_block,
     with_dropout,
 )
 from axonal.nn.published.pixels import image_input
@@ -57,7 +57,7 @@ def build(request: FamilyRequest) -> Blueprint:
     x = with_dropout(x, config.get("hidden_dropout_prob", 0.0), "dropout")
     block = _block(request, width)
     for number in range(config.get("num_hidden_layers", 12)):
-        x >>= numbered(block, number)
+        x >>= numbered_block(block, number)
     x >>= LayerNorm(epsilon=block.epsilon, name="norm")
     if classifies or request.classes:
         mean = x >> Slice(1, axis=1, name="patch_states") >> Mean(1, name="mean")

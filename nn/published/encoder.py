@@ -16,7 +16,7 @@ from axonal.nn.published.family import (
     FamilyRequest,
     Names,
     ids_input,
-    numbered,
+    numbered_block,
     with_dropout,
     without_padding,
 )
@@ -115,7 +115,7 @@ class Encoder:
         x = with_dropout(x, self.dropout, "dropout")
         bias = x >> relative_positions if relative_positions else None
         for number in range(self.depth):
-            x = numbered(self.block, number)(x, bias=bias)
+            x = numbered_block(self.block, number)(x, bias=bias)
         return x
 
     def masked_lm_head(self, x: Node, activation: Layer) -> Node:

@@ -102,7 +102,7 @@ def in_blocks(prefix: str, names: Names) -> Names:
     }
 
 
-def numbered(block: TransformerBlock, number: int, **changes: Any) -> TransformerBlock:
+def numbered_block(block: TransformerBlock, number: int, **changes: Any) -> TransformerBlock:
     """The block `h<number>`, with layers of its own."""
     activation = block.activation
     activation = dataclasses.replace(activation) if isinstance(activation, Layer) else activation

@@ -10,6 +10,7 @@ from axonal.nn.published.family import (
     Names,
     decoder_output,
     ids_input,
+    in_blocks,
     with_dropout,
 )
 
@@ -18,16 +19,19 @@ _FUSED = "query", "key", "value"
 _DENSE = {"attn.c_proj": "attention.output", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
 
 # Its matrices are (in, out) already, and a tensor called `kernel` is not transposed.
+_BLOCK: Names = {
+    "ln_1": "attention_norm",
+    "ln_2": "mlp_norm",
+    "attn.c_attn.weight": tuple(f"attention.{part}.kernel" for part in _FUSED),
+    "attn.c_attn": tuple(f"attention.{part}" for part in _FUSED),
+    **{f"{old}.weight": f"{new}.kernel" for old, new in _DENSE.items()},
+    **_DENSE,
+    "attn.(masked_)?bias": (),  # The causal mask.
+}
 _NAMES: Names = {
     "wte": "embedding",
     "wpe": "positions",
-    r"h.(\d+).ln_1": r"h\1.attention_norm",
-    r"h.(\d+).ln_2": r"h\1.mlp_norm",
-    r"h.(\d+).attn.c_attn.weight": tuple(rf"h\1.attention.{part}.kernel" for part in _FUSED),
-    r"h.(\d+).attn.c_attn": tuple(rf"h\1.attention.{part}" for part in _FUSED),
-    **{rf"h.(\d+).{old}.weight": rf"h\1.{new}.kernel" for old, new in _DENSE.items()},
-    **{rf"h.(\d+).{old}": rf"h\1.{new}" for old, new in _DENSE.items()},
-    r"h.\d+.attn.(masked_)?bias": (),  # The causal mask.
+    **in_blocks("h", _BLOCK),
     "ln_f": "norm",
     "lm_head|score": "head",
 }

@@ -17,7 +17,7 @@ from axonal.nn.published.family import (
     decoder_output,
     ids_input,
     in_blocks,
-    numbered,
+    numbered_block,
 )
 
 _TASKS = {"ForCausalLM": "ids", "Model": "states", "ForSequenceClassification": "class"}
@@ -88,7 +88,7 @@ def decoder(
     ids = ids_input()
     x = ids >> embedding
     for number in range(config.get("num_hidden_layers", 32)):
-        x >>= numbered(block, number, **changes(number))
+        x >>= numbered_block(block, number, **changes(number))
     x >>= RMSNorm(epsilon=epsilon, name="norm")
     tied = config.get("tie_word_embeddings", False)
     output = decoder_output(request, task, ids, x, embedding, tied=tied)

@@ -149,10 +149,11 @@ def _family(
 
 def _fresh_head(model: Model) -> dict[str, Any]:
     """The first values of the variables of `head`, which is one layer or a block of them."""
+    head = model.graph.matching(_HEAD)
     return {
         f"{layer}.{key}": initializers.draw(variable.init, variable.shape, 0, f"{layer}.{key}")
         for layer, variables in model.graph.params.items()
-        if layer.partition("/")[0] == _HEAD
+        if layer in head
         for key, variable in variables.items()
     }
 

@@ -1,6 +1,7 @@
 """A model's inputs with symbols for the batch size and the named axes, as an export traces it."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -10,13 +11,14 @@ from jax import Array
 from axonal.core.errors import AxonalError, ConfigError, ShapeError, brief, unknown
 from axonal.nn.execution import unrounded
 from axonal.nn.graph.graph import Graph
+from axonal.nn.graph.shape_inference import concrete
 from axonal.nn.layer import Pointwise
 from axonal.nn.layers.convolution import Conv
 from axonal.nn.model import Model, boundary_of
 from axonal.nn.node import Node
 from axonal.nn.weights import Weights
 
-_LARGE = 1 << 16
+_LARGE = 1 << 16  # A size for the axes that vary, in which any window fits.
 
 Size = int | tuple[int, int | None]
 
@@ -35,7 +37,7 @@ def inputs(
     for number, axis in enumerate(axes):
         # The number keeps apart names that JAX could not parse, or would take for its own.
         symbols[axis] = f"{axis if axis.isascii() and axis.isidentifier() else 'axis'}_{number}"
-        match sizes.get(axis, (_least(model.graph, axis), None)):
+        match sizes.get(axis, (_smallest_size(model.graph, axis), None)):
             case int(size) if size > 0:
                 symbols[axis] = str(size)
             case (int(least), int() | None as most) if 0 < least <= (most or least):
@@ -55,7 +57,7 @@ def inputs(
     }
 
 
-def _least(graph: Graph, axis: str) -> int:
+def _smallest_size(graph: Graph, axis: str) -> int:
     """The widest window of an unpadded convolution that reads an input's axis, or else 1."""
     unchanged: set[Node] = set(graph.inputs.values())
     least = 1
@@ -66,7 +68,7 @@ def _least(graph: Graph, axis: str) -> int:
         if isinstance(layer, Pointwise):
             unchanged.update(call.outputs)
         elif type(layer) is Conv and layer.padding == "valid" and axis in shape[1:-1]:
-            spans = layer.geometry([s if isinstance(s, int) else _LARGE for s in shape]).spans
+            spans = layer.geometry(concrete(shape, defaultdict(lambda: _LARGE))).spans
             least = max(least, spans[shape.index(axis) - 1])
     return least
 

@@ -206,14 +206,11 @@ def among(source: TableSource, names: Sequence[str], others: Sequence[str]) -> l
     alike: dict[str, list[str]] = {}
     for other in others:
         alike.setdefault(fold_name(other), []).append(other)
-    return [
-        name
-        for name in names
-        if any(
-            name == other or is_same_column(name, other, first_fragment(source, [name]).names)
-            for other in alike.get(fold_name(name), ())
-        )
-    ]
+    pairs = [(name, other) for name in names for other in alike.get(fold_name(name), ())]
+    # Only the header tells whether two spellings are one column, so it is read for those alone.
+    respelt = [name for name, other in pairs if name != other]
+    header = first_fragment(source, respelt[:1]).names if respelt else ()
+    return list(dict.fromkeys(name for name, other in pairs if is_same_column(name, other, header)))
 
 
 def other_than(source: TableSource, names: Sequence[str], others: Sequence[str]) -> list[str]:
