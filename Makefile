@@ -74,7 +74,7 @@ $(VENV)/.extra-%: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@ $(if $(filter dev,$*),$(VENV)/.extra-test)
 
-# PyTorch is only a reference for tests and benchmarks, so no extra asks for it.
+# These are only references for tests and benchmarks, so no extra asks for them.
 $(VENV)/.peers: $(VENV)/.extra-dev
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0 peft sentence-transformers
 	@touch $@

@@ -7,6 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from axonal import __version__
 from axonal.core import extras
@@ -19,8 +20,23 @@ _READING = dict.fromkeys(("charset", "date_format", "decimal", "delimiter", "she
     "skip": int,
     "skip_footer": int,
 }
+# As "owner/model". A mistyped file, which has such an ending, is not looked for on the hub.
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)")
 _LISTS = ("names", "missing_values")
-_PASSED = ("missing", "unseen", "quiet", "duplicates", "gaps", "column", "root", *_READING, *_LISTS)
+_PASSED = (
+    "missing",
+    "unseen",
+    "quiet",
+    "duplicates",
+    "gaps",
+    "column",
+    "root",
+    "steps",
+    "temperature",
+    "seed",
+    *_READING,
+    *_LISTS,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,10 +67,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     predict = commands.add_parser(
         "predict",
-        help="write a saved predictor's answers for a table or for images",
+        help="write a saved predictor's answers for a table, for images or for texts",
         description="Write a row of answers for each row or, for a model of windows, its forecast.",
     )
-    predict.add_argument("model", help="a file written by Predictor.save")
+    predict.add_argument(
+        "model", help="a file written by Predictor.save, or a published model's folder or name"
+    )
     predict.add_argument("rows", nargs="+", help="files, folders or globs")
     predict.add_argument("-o", "--output", required=True, help="a .csv or .parquet file")
     predict.add_argument("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy")
@@ -64,8 +82,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     predict.add_argument("--quiet", action="store_true", help="do not tell of filled values")
     predict.add_argument("--duplicates", help="for a repeated time: first or last")
     predict.add_argument("--gaps", help="for missing rows: raise, warn, keep, drop or fill")
-    predict.add_argument("--column", help="for a table of images, the column of their paths")
+    predict.add_argument(
+        "--column", nargs="+", help="the column of paths or of texts, or two for pairs of texts"
+    )
     predict.add_argument("--root", metavar="FOLDER", help="where those paths start")
+    writing = predict.add_argument_group("generating", "as the options of Predictor.generate")
+    for name, kind in {"steps": int, "temperature": float, "seed": int}.items():
+        writing.add_argument(f"--{name}", type=kind)
     reading = predict.add_argument_group("reading", "as the options of data.read_table")
     for name, kind in _READING.items():
         reading.add_argument(f"--{name.replace('_', '-')}", type=kind)
@@ -104,6 +127,8 @@ def _predict(options: argparse.Namespace) -> int:
     from axonal.predictor.predictor import Predictor
 
     given = {name: value for name in _PASSED if (value := getattr(options, name)) is not None}
+    if options.column and not options.column[1:]:
+        given["column"] = options.column[0]
     # As an exception, the signal lets the unfinished file be removed.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -111,7 +136,11 @@ def _predict(options: argparse.Namespace) -> int:
             warnings.showwarning = lambda text, *_: print(
                 f"Warning: {_with_flags(text)}", file=sys.stderr
             )
-            predictor, path = Predictor.load(options.model), options.output
+            path, model = options.output, Path(options.model).expanduser()
+            is_published = model.is_dir() or (
+                not model.exists() and _HUB_NAME.fullmatch(options.model)
+            )
+            predictor = (Predictor.pretrained if is_published else Predictor.load)(options.model)
             rows = writing.write(
                 predictor, options.rows, path, options.keep, options.future, **given
             )

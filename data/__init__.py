@@ -1,4 +1,4 @@
-"""Datasets: arrays, tables, images, time series and streams, as NumPy batches on the host."""
+"""Datasets: arrays, tables, images, texts, time series and streams, as NumPy batches."""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -15,6 +15,8 @@ from axonal.data.sources.array_files import read_array
 from axonal.data.sources.arrays_and_loaders import from_arrays, from_generator
 from axonal.data.sources.sequences import from_sequences
 from axonal.data.tables import from_table, read_table
+from axonal.data.texts.chats import from_chats
+from axonal.data.texts.text_dataset import from_texts
 
 __all__ = [
     "Batch",
@@ -23,10 +25,12 @@ __all__ = [
     "color_jitter",
     "cutmix",
     "from_arrays",
+    "from_chats",
     "from_generator",
     "from_images",
     "from_sequences",
     "from_table",
+    "from_texts",
     "mixup",
     "random_crop",
     "random_erasing",

@@ -29,8 +29,8 @@ from axonal.data.source import (
 class Dataset:
     """An immutable, re-iterable series of `Batch(x, y, weight)`.
 
-    Make one with `from_arrays`, `from_table`, `from_images`, `windows`, `from_sequences` or
-    `from_generator`. Its order depends only on the shuffle seed and the epoch.
+    Make one with `from_arrays`, `from_table`, `from_images`, `from_texts`, `from_chats`, `windows`,
+    `from_sequences` or `from_generator`. Its order depends only on the shuffle seed and the epoch.
     """
 
     _source: Source
@@ -70,7 +70,7 @@ class Dataset:
 
     @cached_property
     def encoding(self) -> Encoding | None:
-        """How columns or image files became numbers; None where the columns had no names.
+        """How columns, images or texts became numbers; None where the columns had no names.
 
         After a crop that changes the size of images, it has the size that training sees.
         """

@@ -25,7 +25,8 @@ def released_checksum(dataset: Dataset) -> str | None:
                 sizes[place] = os.path.getsize(source.paths[id])
         return _crc32(sizes, np.frombuffer(_of_indexed(source).encode(), np.uint8))
     if isinstance(source, Sequences):
-        return _of_batches(source.ids, Batch(source.values, source.step_targets), source.arrays)
+        inputs, targets, _ = source.axes[0].values
+        return _of_batches(source.ids, Batch(next(iter(inputs.values())), targets), source.arrays)
     return _of_indexed(source) if isinstance(source, Indexed) else None
 
 

@@ -89,6 +89,7 @@ from axonal.nn.node import Input, Node
 from axonal.nn.plan import Plan
 from axonal.nn.precision import Precision
 from axonal.nn.published.loading import pretrained
+from axonal.nn.published.writing import save_pretrained
 from axonal.nn.reports.summary import Summary
 from axonal.nn.saving.export import export
 from axonal.nn.saving.files import load, load_weights, read_metadata, save, save_weights
@@ -226,6 +227,7 @@ __all__ = [
     "read_metadata",
     "register",
     "save",
+    "save_pretrained",
     "save_weights",
 ]
 

@@ -1,11 +1,11 @@
 """How the encoding of `Weights` rides in their pytree, and what stays of it in another graph."""
 
+import dataclasses
 import inspect
 from collections.abc import Collection, Iterable, Mapping
 
 from axonal.codecs import compare
 from axonal.codecs.encoding import Encoding, schema_of
-from axonal.codecs.schema import Schema
 from axonal.nn.graph.graph import Graph
 from axonal.nn.node import Node
 
@@ -62,15 +62,12 @@ def after_reuse(encoding: Encoding | None, graph: Graph, fresh: Collection[str])
         features = {name: part for name, part in features.items() if name not in forgotten} or None
     elif forgotten and not schema.images:  # Images are best resized as before, whatever reads them.
         features = None
-    target = schema.target if _union(layers, graph.outputs.values()).isdisjoint(fresh) else None
-    is_known = features or target or (schema.text and not forgotten)
+    keeps_head = _union(layers, graph.outputs.values()).isdisjoint(fresh)
+    target = schema.target if keeps_head else None
+    if schema.text and not keeps_head:
+        schema = dataclasses.replace(schema, text=dataclasses.replace(schema.text, task="states"))
+    is_known = features or target or ((schema.text or schema.published) and not forgotten)
     return Encoding(schema.narrowed(features, target)) if is_known else None
-
-
-def text_only(encoding: Encoding | None) -> Encoding | None:
-    """What training on bare arrays keeps of an encoding: a language model's ids stay the same."""
-    schema = schema_of(encoding)
-    return Encoding(Schema(text=schema.text)) if schema and schema.text else None
 
 
 def _union(by_node: Mapping[Node, set[str]], nodes: Iterable[Node]) -> set[str]:

@@ -42,7 +42,7 @@ ORDER = {
         sources
         table
         tables series
-        images trained
+        images texts trained
         released_checksums
     """,
     "axonal.data.table": """
@@ -86,7 +86,7 @@ ORDER = {
     """,
     "axonal.train": """
         state totals targets scores user_scores progress provenance selection first_weights
-        fixed_weights
+        fixed_weights run_encoding
         display devices losses
         run metrics
         objective events

@@ -24,7 +24,7 @@ EXPORTS = {
         import_weights load load_weights quantize read_metadata register save save_weights
         StochasticDepth StopGradient add_lora generate merge_lora pretrained
         EmbeddingBag NumberEmbedding PoolCategories StandardizeWindow UnstandardizeWindow
-        RelativePositionBias Scale
+        RelativePositionBias Scale save_pretrained
     """,
     "axonal.train": """
         Accuracy Audit AverageWeights BinaryCrossEntropy BinaryFocal CSVLog CTC CategoricalHinge
@@ -43,6 +43,7 @@ EXPORTS = {
         Batch Dataset Encoding from_arrays from_generator from_sequences from_table random_crop
         random_flip read_array read_table windows
         color_jitter cutmix from_images mixup random_erasing random_resized_crop
+        from_chats from_texts
     """,
 }
 

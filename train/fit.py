@@ -30,6 +30,7 @@ from axonal.train.progress import Progress
 from axonal.train.provenance import Provenance
 from axonal.train.resuming import RunIdentity
 from axonal.train.run import Run
+from axonal.train.run_encoding import after_training
 from axonal.train.state import TrainState, for_program, provenance_of
 from axonal.train.step.program import Program
 
@@ -104,8 +105,9 @@ def fit(
         for each in filter(None, (feed, held_out)):
             each.read_for(state.weights)
         state = continuing.retuned(state, before.hyperparameters, given)
+        outputs = trained.outputs if (trained := program.trained()) else ()
         so_far.provenance = Provenance(
-            dataset.encoding or before.encoding or encoding,
+            after_training(dataset.encoding, before.encoding or encoding, outputs),
             (before.hyperparameters or {}) | given,
             frozen=program.frozen,
             run_id=run_id,

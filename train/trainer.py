@@ -24,7 +24,6 @@ from axonal.nn.precision import entering, is_compiling, is_traced
 from axonal.nn.reports.program_text import Form, program_text
 from axonal.nn.transforms.quantization import ADAPTERS
 from axonal.nn.weights import PUBLISHED, without_encodings
-from axonal.nn.weights_encoding import text_only
 from axonal.train.devices.placement import Placement
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler
@@ -41,6 +40,7 @@ from axonal.train.reports import sample_batches, what_fits
 from axonal.train.reports.audit import Audit, audit
 from axonal.train.reports.summary import TrainingSummary, summarize_step
 from axonal.train.run import Run
+from axonal.train.run_encoding import of_model_alone
 from axonal.train.selection import Frozen
 from axonal.train.state import TrainState, encoding_of, with_encoding
 from axonal.train.step import dtype_proof, optimizers
@@ -250,7 +250,7 @@ class Trainer:
             progress=progress,
             mode=mode,
             advice=trainer._advice,
-            encoding=text_only(encoding) if state is None else encoding,
+            encoding=of_model_alone(encoding) if state is None else encoding,
             is_drawn=state is None and weights is None,
         )
 

@@ -22,6 +22,7 @@ _FOR_WINDOWS = "Leave out length= and horizon=, and give windows the training's 
 _FOR_IMAGES = (
     "Give from_images the encoding= of the model's weights, and no other size or resizing."
 )
+_FOR_TEXTS = "Read them with the encoding= of this model's weights."
 _HOLDS: dict[type, str] = {NumberCodec: "numbers", DateCodec: "dates", WordsCodec: "free text"}
 
 
@@ -70,6 +71,10 @@ def check(
         images = [*given.images.mismatches(expected)]
         fix = _FOR_IMAGES if images else fix
         mismatches += images
+    if trained.text and given.text:
+        texts = [*given.text.mismatches(trained.text)]
+        fix = _FOR_TEXTS if texts else fix
+        mismatches += texts
     if mismatches:
         mismatches.sort(key=lambda mismatch: -mismatch.harm)
         lines = "".join(f"  {mismatch.text}\n" for mismatch in mismatches[:5])

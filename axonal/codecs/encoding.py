@@ -11,6 +11,7 @@ from axonal.codecs.column import ColumnCodec
 from axonal.codecs.date import DateCodec
 from axonal.codecs.image import ImageCodec
 from axonal.codecs.number import NumberCodec
+from axonal.codecs.published import Published
 from axonal.codecs.schema import Schema
 from axonal.codecs.text import TextCodec
 from axonal.codecs.upgrade import VERSION, upgraded
@@ -44,6 +45,7 @@ def _to_json(schema: Schema) -> dict[str, Any]:
         "images": schema.images and schema.images.save(),
         "mapped": schema.mapped,
         "text": schema.text and schema.text.save(),
+        "published": schema.published and vars(schema.published),
     }
 
 
@@ -66,7 +68,8 @@ def _from_json(value: Mapping[str, Any]) -> Schema:
         value["windows"] and WindowCodec(**value["windows"]),
         value["images"] and ImageCodec.checked(**value["images"]),
         value["mapped"],
-        value["text"] and TextCodec(**value["text"]),
+        value["text"] and TextCodec.load(value["text"]),
+        value["published"] and Published(**value["published"]),
     )
 
 
@@ -103,7 +106,7 @@ def _freeze(value: Any) -> Any:
 
 
 class Encoding(_FrozenDict):
-    """How columns or image files become numbers: an immutable dict that `json` can write.
+    """How columns, image files or texts become numbers: an immutable dict that `json` can write.
 
     A text feature has id 0 for any value outside its vocabulary, and ids from 1 for the rest.
     Labels have ids from 0. `Encoding(value)` restores one from its JSON, of any version. The

@@ -8,6 +8,7 @@ from axonal.codecs.category import CategoryCodec
 from axonal.codecs.column import ColumnCodec
 from axonal.codecs.image import ImageCodec
 from axonal.codecs.number import NumberCodec
+from axonal.codecs.published import Published
 from axonal.codecs.text import TextCodec
 from axonal.codecs.window import WindowCodec
 
@@ -16,6 +17,8 @@ Selection: TypeAlias = str | list[str] | Mapping[str, str | list[str]] | None
 
 IMAGE, LABEL = "image", "label"
 """The names of the input and the target of images, where no column gives one."""
+SCORE = "score"
+"""The name of a text model's only output, where no column gives one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Schema:
     images: ImageCodec | None = None
     mapped: bool = False
     text: TextCodec | None = None
+    published: Published | None = None
 
     @property
     def inputs(self) -> dict[str | None, list[str]]:

@@ -11,7 +11,7 @@ _FIRST_KEYS = {"version", "features", "target", "vocabularies", "sizes", "fills"
 _ADDED: Mapping[int, Mapping[str, Any]] = {
     2: {"columns": {}, "dtypes": {}, "missing_values": [], "files": {}, "windows": None},
     3: {"images": None},
-    4: {"mapped": False, "text": None},
+    4: {"mapped": False, "text": None, "published": None},
 }
 
 

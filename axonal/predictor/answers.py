@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from axonal.codecs.number import NumberCodec
-from axonal.codecs.schema import Schema
+from axonal.codecs.schema import SCORE, Schema
 from axonal.core.errors import ConfigError, listing
 from axonal.nn.node import Shape
 from axonal.predictor.outputs import DECISIONS, Output
 
 Labels = Sequence[str] | Sequence[int] | Sequence[bool]
+_BY_TASK: Mapping[object, str] = {"embedding": "embedding", "similarity": SCORE}
 
 
 class AnswerColumn(NamedTuple):
@@ -65,8 +66,13 @@ class Answer:
             elif kind == "quantiles":
                 yield from self._quantiles(target.name, values, xp)
             else:
-                values = xp.exp(values[..., 0]) if self.output.form == "log" else values[..., 0]
-                yield from self._numbers(target.name, values, xp)
+                yield from self._numbers(target.name, self._plain(values[..., 0], xp), xp)
+
+    def _plain(self, y: Any, xp: ModuleType) -> Any:
+        """Values from their logarithms, or probabilities from their logits."""
+        if self.output.form == "logits":
+            return xp.exp(xp.minimum(y, 0)) / (1 + xp.exp(-xp.abs(y)))
+        return xp.exp(y) if self.output.form == "log" else y
 
     def _by_member(self, y: Any) -> Any:
         members = self.output.members
@@ -124,7 +130,7 @@ def planned(
             f"the model has the outputs {listing(shapes)}, but the meanings are those of "
             f"{listing(output.name for output in outputs)}.\nTake both from one predictor."
         )
-    columns = schema.targets
+    columns = {} if schema.text and schema.text.task == "embedding" else schema.targets
     trained = [output.name for output in outputs if output.kind != "raw"]
     if len(columns) == len(trained) == 1:
         columns = dict(zip(trained, columns.values(), strict=True))
@@ -140,7 +146,8 @@ def planned(
 
 def _answer(output: Output, shape: Shape, columns: list[str], schema: Schema) -> Answer:
     windows, text = schema.windows, schema.categories
-    default, kind, axes = output.name or "prediction", output.kind, list(shape[1:])
+    default = output.name or _BY_TASK.get(schema.text and schema.text.task, "prediction")
+    kind, axes = output.kind, list(shape[1:])
     if output.members and (size := axes.pop(0) if axes else None) != output.members:
         raise ConfigError(
             f"{default!r} is meant for an ensemble of {output.members}, but the model's axis of "

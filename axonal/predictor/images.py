@@ -10,7 +10,6 @@ from axonal.codecs.image import ImageCodec
 from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError, ShapeError
 from axonal.core.extras import require
-from axonal.data import read_table
 from axonal.data.images import image_files
 from axonal.data.images.image_dataset import ImageRows, of_files, printable
 from axonal.predictor import tables
@@ -52,10 +51,7 @@ def parts(
     if image_files.is_table(rows):
         column, root = reading.pop("column", None), reading.pop("root", None)
         files = image_files.in_table(rows, schema, column, root, reading)
-        if keep:
-            text = {"types": dict.fromkeys(keep, "text")} if image_files.is_path(rows) else {}
-            table = read_table(rows, columns=keep, **{**text, **reading})
-            kept = dict(zip(keep, table.columns, strict=True))
+        kept = tables.kept_columns(rows, keep, reading)
     elif keep or reading:
         raise ConfigError(f"{[*reading, 'keep'][0]}= is not an option for images without a table.")
     else:

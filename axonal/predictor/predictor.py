@@ -10,7 +10,6 @@ import numpy as np
 
 from axonal import nn
 from axonal.codecs.encoding import Encoding, schema_of
-from axonal.codecs.number import NumberCodec
 from axonal.codecs.schema import Schema
 from axonal.core import frames, pickling
 from axonal.core.errors import CheckpointError, ConfigError, DataError
@@ -21,7 +20,17 @@ from axonal.nn.execution import fit_scalers
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.saving import container, files
 from axonal.nn.saving.container import FilePath
-from axonal.predictor import answers, images, outputs, plot, tables
+from axonal.predictor import (
+    answers,
+    completions,
+    images,
+    outputs,
+    plot,
+    published,
+    tables,
+    text_rows,
+    texts,
+)
 from axonal.predictor.outputs import Output
 from axonal.predictor.records import RecordEncoder
 
@@ -70,11 +79,13 @@ class Predictor:
         return pickling.by_fields(self)
 
     def __repr__(self) -> str:
+        if self._texts:
+            return f"<Predictor of texts, for {self._texts.text.task}>"
         targets = [target.name for answer in self.answers for target in answer.targets]
         features = self._schema.features if self._schema else list(self.model.graph.inputs)
         return f"<Predictor of {targets} from {features!r:.200}>"
 
-    def predict(self, rows: object, keep: str | Sequence[str] = (), **options: Any) -> Any:
+    def predict(self, rows: Any, keep: str | Sequence[str] = (), **options: Any) -> Any:
         """The answers, with a row for each row: pandas for pandas, Polars for Polars, else Arrow.
 
         A model of windows answers from every origin whose targets lie within the rows, in the
@@ -83,10 +94,13 @@ class Predictor:
         Args:
             rows: Any source of `from_table`, records, or one dict; a dataset; or the arrays of a
                 model that was trained on arrays. A model of images takes their paths, folders or
-                globs, or a table of paths with the `column` and `root` of `from_images`.
+                globs, or a table of paths with the `column` and `root` of `from_images`. A
+                model of text takes strings, pairs of them, or a table with a `column` of them. For
+                it a string is always a text, and a file is a `Path`.
             keep: Columns to copy into the result; for windows, numbers at the target's time.
             **options: `missing="drop"` gives nulls for a row that lacks a value. `unseen`, `quiet`
-                and the options of `read_table` are as in `from_table`.
+                and the options of `read_table` are as in `from_table`. A language model also
+                takes those of `generate`.
         """
         keep = [keep] if isinstance(keep, str) else list(keep)
         plain = set(options) <= {"missing", "unseen", "quiet"} and not keep
@@ -109,7 +123,35 @@ class Predictor:
             return tables.as_frame(rows, tables.beside(kept, table), aligned=False)
         parts = self.parts(rows, [name for name in keep if name not in in_frame], **options)
         table = require("pyarrow", "tables").concat_tables(part for part, _ in parts)
-        return tables.as_frame(rows, table, in_frame)
+        is_column = self.reads_texts and hasattr(rows, "to_frame")  # A series of texts.
+        return tables.as_frame(rows.to_frame() if is_column else rows, table, in_frame)
+
+    def generate(self, prompts: Any, steps: int | None = None, **options: Any) -> Any:
+        """A language model's text: a string for one prompt, or a list for a list of them.
+
+        Each string also has the `ids` of its tokens, their `logprobs`, and a `finish_reason`, which
+        is "length" if it was broken off and else "stop".
+
+        Args:
+            prompts: A string is continued as it stands. A chat is a list of messages like
+                `{"role": "user", "content": "Hello"}`, and goes through the model's template.
+            steps: The most tokens to write. By default the published number, or else 256.
+            **options: `stop` is a string, or several, before which the text ends. `temperature`,
+                `top_k`, `top_p`, `repetition_penalty`, `no_repeat_ngram`, `beams`,
+                `length_penalty` and `seed` are as in `nn.generate`, but default to what the model
+                publishes.
+        """
+        is_one = completions.is_one_prompt(prompts)
+        listed = [prompts] if is_one else completions.as_list(prompts)
+        written = self._completer.complete(listed, {"steps": steps, **options})
+        return written[0] if is_one else written
+
+    def stream(self, prompt: Any, steps: int | None = None, **options: Any) -> Iterator[str]:
+        """The text of `generate` for one prompt, a piece at a time as it is written.
+
+        A piece never ends inside a character, and no part of a stop string is given.
+        """
+        return self._completer.stream(prompt, {"steps": steps, **options})
 
     def forecast(self, history: object, future: object = None, **options: Any) -> Any:
         """The answers beyond the end of each group's history, with a row for each step.
@@ -156,22 +198,14 @@ class Predictor:
         name_or_folder: FilePath,
         precision: str | nn.Precision = "float32",
         *,
+        task: str | None = None,
         revision: str | None = None,
     ) -> "Predictor":
-        """A published image classifier, ready for paths. The arguments are `nn.pretrained`'s."""
-        model, weights = nn.pretrained(name_or_folder, precision, revision=revision)
-        (name, node), *_ = model.graph.outputs.items()
-        schema = schema_of(weights.encoding)
-        if not (schema and schema.images) or len(node.shape) != 2:
-            raise ConfigError(
-                f"{name_or_folder} is not an image classifier that says how to resize its images.\n"
-                "Open it with nn.pretrained, and use model.predict or train a head."
-            )
-        output = Output(name, "classes", "logits")
-        if isinstance(schema.target, list):  # A column for each output.
-            is_yes_or_no = schema.codec(schema.target[0]) == NumberCodec("bool")
-            output = Output(name, "binary", "logits") if is_yes_or_no else Output(name, "values")
-        return cls(model, weights, [output])
+        """A published model, ready for texts or for images' paths.
+
+        The arguments are `nn.pretrained`'s. A model of Sentence Transformers gives embeddings.
+        """
+        return cls(*published.load(name_or_folder, precision, task, revision))
 
     @classmethod
     def load(cls, path: FilePath) -> "Predictor":
@@ -189,21 +223,29 @@ class Predictor:
     def export(self, path: FilePath, *, sizes: Mapping[str, Any] = {}) -> None:
         """Write ONNX with an input for each raw column and an output for each answer.
 
-        A model of images takes pixels that are already resized, and no other size.
+        A model of images takes pixels that are already resized, and no other size. A model of text
+        takes ids, and for `name.onnx` its tokenizer is written to `name.tokenizer.json`.
 
         Args:
             path: The file, whose name ends in `.onnx`.
             sizes: As for `nn.export`.
         """
         require("onnx", "onnx")
+        if self._texts and self._texts.text.task == "generation":
+            raise ConfigError(
+                "ONNX has no loop that generates text.\nFor the scores of the next id, use "
+                "nn.export. For vLLM or Ollama, use nn.save_pretrained."
+            )
         from axonal.predictor import to_onnx
 
         to_onnx.export(path, self.model, self.weights, self._schema, self.answers, sizes)
+        if self._texts:
+            to_onnx.write_tokenizer(path, self._texts.text)
 
     @property
     def encoding(self) -> Encoding | None:
         """How rows are read; None if the model's inputs did not all come straight from a table."""
-        return self.weights.encoding if self._schema else None
+        return self.weights.encoding if self._schema or self._texts else None
 
     @property
     def forecasts(self) -> bool:
@@ -214,6 +256,11 @@ class Predictor:
     def reads_images(self) -> bool:
         """Whether the model takes image files."""
         return bool(self._schema and self._schema.images)
+
+    @property
+    def reads_texts(self) -> bool:
+        """Whether the model takes strings."""
+        return self._texts is not None
 
     @cached_property
     def answers(self) -> tuple[answers.Answer, ...]:
@@ -227,6 +274,9 @@ class Predictor:
         """The answers as Arrow tables, a part at a time, each with the number of all rows."""
         if self._schema and self._schema.images:
             yield from images.parts(rows, keep, self._schema, self._table, options)
+            return
+        if self._texts:
+            yield from self._texts.parts(rows, keep, options)
             return
         first_row, schema = 0, None
         for chunk in self._opened(rows, options).chunks(keep):
@@ -248,6 +298,22 @@ class Predictor:
         known = len(schema.inputs) + len(schema.windows.derived_inputs if schema.windows else ())
         needed = [node for node in self.model.graph.inputs.values() if node.default is None]
         return schema if known >= max(1, len(needed)) else None
+
+    @cached_property
+    def _texts(self) -> texts.TextAnswers | None:
+        schema = schema_of(self.weights.encoding)
+        if not (schema and schema.text) or schema.mapped:
+            return None
+        return texts.TextAnswers(self.model, self.weights, schema, schema.text, self.answers)
+
+    @property
+    def _completer(self) -> completions.Completer:
+        if self._texts is None or self._texts.text.task != "generation":
+            raise ConfigError(
+                "this is not a pretrained language model, so it writes no text.\n"
+                "Use predict or, for ids from a model of your own, nn.generate."
+            )
+        return self._texts.completer
 
     def _refuse_unmapped(self, rows: object) -> None:
         """Raise for raw rows, if the model was trained on what a `map` made of them."""
@@ -300,6 +366,8 @@ class Predictor:
     def _are_arrays(self, rows: object) -> bool:
         if self.reads_images:
             return images.are_pixels(rows)
+        if self.reads_texts:
+            return not text_rows.are_texts(rows, self.model.graph.inputs)
         if isinstance(rows, Mapping) and self._schema:
             columns = {n for names in self._schema.inputs.values() for n in names}
             return set(rows) == set(self.model.graph.inputs) and not columns <= set(rows)

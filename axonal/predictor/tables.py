@@ -1,6 +1,7 @@
 """Answers as an Arrow table, and that table in the kind of frame that was given."""
 
 import functools
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import numpy as np
 from axonal.core import frames
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.extras import require
+from axonal.data import read_table
 from axonal.nn.host_arrays import HostArray
 from axonal.predictor.answers import Answer
 from axonal.predictor.outputs import DECISIONS
@@ -33,7 +35,7 @@ class Tabulator:
         for answer in self._answers:
             y = predictions if answer.output.name is None else predictions[answer.output.name]
             y = y.astype(np.float32) if y.dtype.itemsize == 2 and y.dtype.kind in "fV" else y
-            _check_finite(y, answer, first_row)
+            check_finite(y, answer, first_row)
             for name, values, labels in answer.columns(y):
                 if steps and answer.stepped:
                     values = values.reshape(-1, *values.shape[2:])
@@ -49,7 +51,8 @@ class Tabulator:
         return self._pa.Table.from_arrays(list(columns.values()), list(columns))
 
 
-def _check_finite(y: HostArray, answer: Answer, first_row: int) -> None:
+def check_finite(y: HostArray, answer: Answer, first_row: int) -> None:
+    """Raise for an output that is not finite."""
     if np.isfinite(y).all():
         return
     # A class that is ruled out has a logit of -inf.
@@ -90,6 +93,16 @@ def beside(columns: Mapping[str, Any], answers: "pa.Table") -> "pa.Table":
     for position, (name, column) in enumerate(columns.items()):
         answers = answers.add_column(position, _free_name(name, answers.column_names), column)
     return answers
+
+
+def kept_columns(rows: object, keep: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Columns to copy from a table whose inputs are read in another way. A file's stay text."""
+    if not keep:
+        return {}
+    first = rows[0] if isinstance(rows, list | tuple) else rows
+    types = {"types": dict.fromkeys(keep, "text")} if isinstance(first, str | os.PathLike) else {}
+    table = read_table(rows, columns=keep, **{**types, **options})
+    return dict(zip(keep, table.columns, strict=True))
 
 
 def with_null_rows(answers: "pa.Table", usable: HostArray) -> "pa.Table":

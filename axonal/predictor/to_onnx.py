@@ -16,6 +16,7 @@ from axonal.codecs.column import TracedEncoder
 from axonal.codecs.date import CALENDAR, calendar_features
 from axonal.codecs.image import look_scaled
 from axonal.codecs.schema import Schema
+from axonal.codecs.text import TextCodec
 from axonal.codecs.window import NEVER_NEGATIVE, OBSERVED
 from axonal.core.errors import ConfigError
 from axonal.nn.execution import fit_scalers
@@ -76,6 +77,13 @@ def export(
             graph.free_name(name), values if classes is None else _decoded(graph, values, classes)
         )
     graph.write(path)
+
+
+def write_tokenizer(path: container.FilePath, text: TextCodec) -> None:
+    """Write beside an exported model the tokenizer that makes its inputs, if it has one."""
+    if text.tokenizer:
+        with container.writing(Path(path).with_suffix(".tokenizer.json")) as temporary:
+            temporary.write_text(text.tokenizer.standalone(text.max_length), "utf-8")
 
 
 class _Columns:

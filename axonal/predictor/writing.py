@@ -39,7 +39,8 @@ def write(
         raise ConfigError(f"{path} is also an input, and would be lost. Choose another name.")
     if keep if predictor.forecasts else future:
         raise ConfigError("--future is for a model of windows, and --keep for any other.")
-    source = rows if rows[1:] else rows[0]
+    files: Sequence[Any] = list(map(local, rows)) if predictor.reads_texts else rows
+    source = files if files[1:] else files[0]
     if predictor.forecasts:
         table = predictor.forecast(source, future, **options)
         parts: Iterator[tuple[pa.Table, int]] = iter([(table, len(table))])

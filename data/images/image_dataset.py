@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from axonal.codecs import compare
 from axonal.codecs.category import CategoryCodec
 from axonal.codecs.encoding import schema_of
 from axonal.codecs.image import ImageCodec
@@ -17,10 +16,11 @@ from axonal.codecs.schema import IMAGE, Schema
 from axonal.core.errors import ConfigError, DataError, unknown
 from axonal.core.extras import require
 from axonal.core.options import pair, whole
-from axonal.data.batch import Array, Batch, each
+from axonal.data.batch import Array, Batch
 from axonal.data.dataset import Dataset
 from axonal.data.images import image_files
 from axonal.data.source import Batches, Batching, Share, Splitting
+from axonal.data.sources import labels
 from axonal.data.sources.indexed import Indexed
 from axonal.data.splits import Ids, expand
 from axonal.data.tables import Columns
@@ -131,12 +131,14 @@ def of_files(
 
 def _with_image_options(schema: Schema | None, size: Any, chosen: Mapping[str, Any]) -> Schema:
     """A schema whose `images` hold the checked options."""
+    if schema and schema.published and not (schema.images or schema.text):
+        schema = None  # That of a model which does not say how to resize.
     if schema is None and size is None:
         raise ConfigError("from_images needs a size, as in from_images(folder, 224), or encoding=.")
     schema = schema or Schema(IMAGE, images=ImageCodec.checked(size, size))
     if schema.images is None:
         raise ConfigError(
-            "this encoding is a table's, and says nothing of images.\n"
+            "this encoding says nothing of images.\n"
             "Pass that of an image model's weights, or a size in its place."
         )
     codec = schema.images if size is None else schema.images.at_size(pair("size", size))
@@ -144,23 +146,23 @@ def _with_image_options(schema: Schema | None, size: Any, chosen: Mapping[str, A
     return replace(schema, images=ImageCodec.checked(**options))
 
 
-def _folder_rows(labels: list[str] | None, schema: Schema) -> ImageRows:
-    if labels is None:
+def _folder_rows(folders: list[str] | None, schema: Schema) -> ImageRows:
+    if folders is None:
         return ImageRows(schema)
     if schema.target is None:
-        schema = schema.with_classes(sorted(set(labels)))
+        schema = schema.with_classes(sorted(set(folders)))
     if (classes := _classes(schema)) is None:
         raise ConfigError(
             f"the encoding's target is {schema.target!r:.100}, which class folders cannot give.\n"
             "Pass a table of paths and targets, or a list of the paths alone."
         )
-    if (unseen := next((label for label in labels if label not in classes.ids), None)) is not None:
+    if (unseen := next((name for name in folders if name not in classes.ids), None)) is not None:
         raise DataError(
             f"a folder is not named after one of the encoding's classes: "
             f"{unknown('class', unseen, classes.words)}\n"
             "Rename it or, to learn new classes, load the model with nn.pretrained(..., classes=n)."
         )
-    return ImageRows(schema, np.array([classes.ids[label] for label in labels], np.int32))
+    return ImageRows(schema, np.array([classes.ids[name] for name in folders], np.int32))
 
 
 def _classes(schema: Schema) -> CategoryCodec | None:
@@ -209,23 +211,9 @@ class Images(Indexed):
 
     def recoded(self, trained: Schema) -> Self:
         assert self.names
-        schema = compare.adopted(trained, self.names)
-        old, new = self.names.categories, schema.categories
-        if self.arrays.y is None or old == new:
-            return self
-        if any(word not in new[name].ids for name in old for word in old[name].words):
-            return self  # A label that the training lacks has no id. The comparison tells of it.
-
-        def recode(names: str | list[str], ids: Array) -> Array:
-            columns = [names] if isinstance(names, str) else names
-            if columns[0] not in old:
-                return ids
-            pairs = zip(columns, ids.reshape(len(ids), -1).T, strict=True)
-            parts = [new[name].table_from(old[name])[part] for name, part in pairs]
-            return np.stack(parts, 1).reshape(ids.shape)
-
-        y = each(recode, Batch(schema.target), Batch(self.arrays.y)).x
-        return replace(self, arrays=self.arrays._replace(y=y), names=schema)
+        names, y = labels.recoded(self.names, self.arrays.y, trained)
+        arrays = self.arrays._replace(y=y)
+        return self if names is self.names else replace(self, arrays=arrays, names=names)
 
     def divide(self, cut: Splitting) -> tuple[Ids, Ids]:
         # Class folders always come sorted by class, and in no order that means anything.

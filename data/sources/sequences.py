@@ -1,17 +1,19 @@
 """Sequences of unequal length, padded to one of a few lengths."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from axonal.codecs.schema import Schema
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.options import whole
-from axonal.data.batch import Array, Batch, as_array, as_batch, checksum, portion, take
+from axonal.data.batch import Array, Batch, as_array, as_batch, checksum, each, portion, take
 from axonal.data.dataset import Dataset
 from axonal.data.source import Batches, Batching, Share
+from axonal.data.sources import labels
 from axonal.data.sources.indexed import Indexed
 from axonal.data.splits import expand
 from axonal.identity.digests import digest
@@ -61,9 +63,8 @@ def from_sequences(
         raise DataError("with per_step=True, weight must hold one number for each sequence.")
     ids = np.arange(len(lengths))
     edges = _edges(lengths, buckets)
-    return Dataset(
-        Sequences(rows, ids, values=values, step_targets=steps, edges=edges, name=name, mask=mask)
-    )
+    axis, bucket = Steps(lengths, Batch({name: values}, steps), mask), edges.searchsorted(lengths)
+    return Dataset(Sequences(rows, ids, axes=[axis], bucket=bucket, widths=edges[:, None]))
 
 
 def _flatten(sequences: Any, label: str) -> tuple[Array, Array]:
@@ -97,30 +98,79 @@ def _edges(lengths: Array, buckets: Any) -> Array:
     return edges
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Sequences(Indexed):
-    """Sequences stored end to end. `arrays` holds each one's length, target and weight."""
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """The arrays that share one axis of steps, with all their sequences end to end.
 
-    values: Array
-    step_targets: Array | None
-    edges: Array
-    name: str
+    Attributes:
+        values: Inputs by name and, where each step has one, its target and its weight.
+        mask: The name of the input that is true at the real steps.
+    """
+
+    lengths: Array
+    values: Batch
     mask: str
 
-    @cached_property
-    def starts(self) -> Array:
-        return np.asarray(np.cumsum(self.arrays.x) - self.arrays.x)
+    @classmethod
+    def of(
+        cls, inputs: Mapping[str, Sequence[Array]], mask: str, *supervision: Sequence[Array]
+    ) -> Self:
+        """From an array for each example: of each input, and then of any targets and weights."""
+        lengths = np.array([len(array) for array in next(iter(inputs.values()))])
+        joined = {name: np.concatenate(arrays) for name, arrays in inputs.items()}
+        return cls(lengths, Batch(joined, *map(np.concatenate, supervision)), mask)
 
     @cached_property
-    def bucket(self) -> Array:
-        return np.asarray(np.searchsorted(self.edges, self.arrays.x))
+    def _starts(self) -> Array:
+        return np.asarray(np.cumsum(self.lengths) - self.lengths)
+
+    def padded(self, ids: Array, length: int) -> Batch:
+        """Some sequences, with zeros up to a length. Padded targets have weight 0."""
+        real = np.arange(length) < self.lengths[ids, None]
+        steps = (self._starts[ids, None] + np.arange(length))[real]
+
+        def pad(values: Array) -> Array:
+            result = np.zeros((*real.shape, *values.shape[1:]), values.dtype)
+            result[real] = values[steps]
+            return result
+
+        x, y, weight = each(pad, self.values)
+        if y is not None:
+            weight = (real if weight is None else weight).astype(np.float32)
+        return Batch(x | {self.mask: real}, y, weight)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sequences(Indexed):
+    """Examples whose `arrays` hold, in place of the inputs, their length.
+
+    Attributes:
+        bucket: The number of each example's bucket.
+        widths: `(buckets, axes)`: the lengths to pad to, which grow from one bucket to the next.
+    """
+
+    axes: Sequence[Steps]
+    bucket: Array
+    widths: Array
+
+    def recoded(self, trained: Schema) -> Self:
+        if self.names is None:
+            return self
+        *others, last = self.axes
+        if last.values.y is None:
+            names, y = labels.recoded(self.names, self.arrays.y, trained)
+            arrays = self.arrays._replace(y=y)
+            return self if names is self.names else replace(self, names=names, arrays=arrays)
+        names, y = labels.recoded(self.names, last.values.y, trained)
+        axes = [*others, replace(last, values=last.values._replace(y=y))]
+        return self if names is self.names else replace(self, names=names, axes=axes)
 
     def signature(self, batching: Batching) -> dict[str, Any]:
-        return {"buckets": self.edges.tolist()}
+        return {"buckets": self.widths.T.ravel().tolist()}
 
     def checksum(self) -> str:
-        steps, ids = Batch(self.values, self.step_targets), expand(self.ids).tolist()
-        return digest(checksum(steps), checksum(self.arrays), ids, self.name, self.mask)
+        axes = [(checksum(axis.values), axis.lengths.tolist(), axis.mask) for axis in self.axes]
+        return digest(axes, checksum(self.arrays), expand(self.ids).tolist())
 
     def resident(self, batching: Batching) -> None:
         return None
@@ -135,19 +185,12 @@ class Sequences(Indexed):
             order[:full] = random.permutation(alike.reshape(-1, batching.size)).ravel()
         for step in range(start, batching.steps(len(order))):
             ids = order[step * batching.size : (step + 1) * batching.size]
-            yield self._pad(ids[portion(len(ids), share)], self.edges[self.bucket[ids].max()])
+            yield self._pad(ids[portion(len(ids), share)], self.widths[self.bucket[ids].max()])
 
-    def _pad(self, ids: Array, length: int) -> Batch:
-        lengths, y, weight = take(self.arrays, ids)
-        real = np.arange(length) < lengths[:, None]
-        steps = (self.starts[ids, None] + np.arange(length))[real]
-
-        def padded(values: Array) -> Array:
-            result = np.zeros((*real.shape, *values.shape[1:]), values.dtype)
-            result[real] = values[steps]
-            return result
-
-        if self.step_targets is not None:
-            y = padded(self.step_targets)
-            weight = real.astype(np.float32) if weight is None else real * weight[:, None]
-        return Batch({self.name: padded(self.values), self.mask: real}, y, weight)
+    def _pad(self, ids: Array, widths: Array) -> Batch:
+        """A batch. Only the last axis may have a target at each step."""
+        _, y, weight = take(self.arrays, ids)
+        parts = [axis.padded(ids, width) for axis, width in zip(self.axes, widths, strict=True)]
+        if (last := parts[-1]).y is not None:
+            y, weight = last.y, last.weight if weight is None else last.weight * weight[:, None]
+        return Batch({name: x for part in parts for name, x in part.x.items()}, y, weight)

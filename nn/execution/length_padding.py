@@ -60,7 +60,9 @@ class LengthPadding:
     def _pad(self, batch: _Batch, lengths: Mapping[str, int]) -> _Batch:
         """A batch with its last positions repeated, and masked."""
         rows, padded = len(next(iter(batch.values()))), {}
-        added = {axis: max(0, min(_rounded(n), self._longest) - n) for axis, n in lengths.items()}
+        added = {
+            axis: max(0, min(rounded_length(n), self._longest) - n) for axis, n in lengths.items()
+        }
         for name, node in self._graph.inputs.items():
             x, is_mask = batch.get(name), node in self._graph.masks
             if x is None and is_mask and node.shape[1] in lengths:
@@ -86,7 +88,7 @@ class LengthPadding:
         return cut(outputs, None)
 
 
-def _rounded(length: int) -> int:
+def rounded_length(length: int) -> int:
     """One of eight lengths up to 128, and then of four in each doubling."""
     step = 1 << max(0, (length - 1).bit_length() - 3)
     return next((short for short in _SHORT_LENGTHS if short >= length), -(-length // step) * step)

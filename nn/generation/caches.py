@@ -6,7 +6,7 @@ padding, and what padding writes to a cache is overwritten before it can be read
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from axonal.nn.kernels.native.attention import on_cache
 from axonal.nn.kernels.native.operation import has_native_dtype
 from axonal.nn.layer import Layer
 from axonal.nn.layers.attention import Attention
+from axonal.nn.layers.attention_pairs import pairs_among
 from axonal.nn.layers.convolution import Conv, DepthwiseConv, convolve
 from axonal.nn.layers.positions import LearnedPositions, Positions, RotaryPositions
 from axonal.nn.layers.recurrent import Carry, Recurrent
@@ -79,14 +80,36 @@ def _attention(site: Site[Attention], cache: Cache, chunk: TokenChunk) -> tuple[
     # Without the barrier XLA repeats the update in each reader, and copies the cache for that.
     keys, values = jax.lax.optimization_barrier((keys, values))
     query /= math.sqrt(query.shape[-1])
-    if is_native and length == 1 and not site.layer.slides(capacity):
+    pairs = pairs_among(site.inputs[3:])._replace(segments=None)  # Those are all one.
+    if is_native and length == 1 and not (site.layer.slides(capacity) or pairs.given):
         y = on_cache(query, keys, values, chunk.starts)
     else:
         allowed = site.layer.causal_mask(chunk.positions(length), capacity)
         key, value = keys.transpose(0, 2, 1, 3), values.transpose(0, 3, 1, 2)
         key, value = key.astype(query.dtype), value.astype(query.dtype)
-        y = site.layer.mix(site.scope, query, key, value, allowed)
+        y = site.layer.mix(site.scope, query, key, value, allowed, pairs=pairs)
     return y.reshape(batch, length, -1), (keys, values)
+
+
+def pair_rows(time_axes: Sequence[int | None]) -> Step:
+    """The step of a layer that scores pairs of positions, given its inputs' axes of time.
+
+    It gives the rows of the chunk's queries, for all the keys that a cache has room for.
+    """
+
+    def step(site: Site[Layer], cache: Cache, chunk: TokenChunk) -> tuple[Array, Cache]:
+        inputs, length = list(site.inputs), 1
+        for number, (x, axis) in enumerate(zip(site.inputs, time_axes, strict=True)):
+            if axis is not None:
+                length = x.shape[axis]
+                shape = *x.shape[:axis], chunk.capacity, *x.shape[axis + 1 :]
+                inputs[number] = jnp.zeros(shape, x.dtype)
+        # XLA fuses the choice of rows into the layer, so the whole square is never made.
+        square = site.layer.forward(site.scope, *inputs)[0]
+        rows = square.take(chunk.positions(length), -2, mode="clip")
+        return jnp.moveaxis(rows, -3, 0), ()
+
+    return step
 
 
 def _positions(site: Site[Positions], cache: Cache, chunk: TokenChunk) -> tuple[Array, Cache]:

@@ -8,10 +8,12 @@ from axonal.nn.generation.caches import step_of
 from axonal.nn.graph import building, surgery
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.graph.shape_inference import concrete
+from axonal.nn.layer import Pointwise
 from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.attention_pairs import kind_of
 from axonal.nn.layers.combining import is_built_in
 from axonal.nn.layers.convolution import Conv, DepthwiseConv
+from axonal.nn.layers.positions import RelativePositionBias
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.layers.shape import Select
 from axonal.nn.node import Call, Input, Node, aliases
@@ -36,6 +38,7 @@ class CausalGraph:
         cached: The calls that need more than their own position.
         tail: The calls that no cached one depends on, which only the last position needs.
         unverified: The calls that must be probed, as they may mix positions without saying so.
+        encoded: The inputs that an encoder has made, which stay the same at every step.
     """
 
     graph: Graph
@@ -44,17 +47,18 @@ class CausalGraph:
     cached: tuple[Call, ...]
     tail: frozenset[Call]
     unverified: tuple[Call, ...]
+    encoded: frozenset[Input]
 
     @classmethod
-    def of(cls, graph: Graph) -> "CausalGraph":
+    def of(cls, graph: Graph, encoded: frozenset[Input] = frozenset()) -> "CausalGraph":
         """The analysis of a graph, or an error that names the layer which is not causal."""
         if len(graph.outputs) > 1:
             raise ConfigError(
                 f"generate needs one output, but this model has {listing(graph.outputs)}.\n"
                 "Take the one with the scores, as with model.up_to(name)."
             )
-        graph = _of_any_length(graph)
-        ids = _ids(graph)
+        graph = of_any_length(graph, _ids(graph, encoded), "time")
+        ids = _ids(graph, encoded)
         (output,) = graph.outputs.values()
         time = str(ids.shape[1])
         cached, unverified = [], []
@@ -67,7 +71,10 @@ class CausalGraph:
                 summaries.update(call.outputs)
             elif sequences:
                 summaries.update(node for node in call.outputs if time not in node.shape)
-                if _needs_cache(graph, call, time):
+                if scores_pairs(call, time):
+                    cached.append(call)
+                    unverified += [] if type(call.layer) is RelativePositionBias else [call]
+                elif _needs_cache(graph, call, time):
                     cached.append(call)
                 elif _needs_probe(graph, call, time):
                     unverified.append(call)
@@ -78,7 +85,7 @@ class CausalGraph:
             )
         body = walk(node for call in cached for node in call.outputs)[1]
         tail = frozenset(graph.calls).difference(body)
-        return cls(graph, ids, time, tuple(cached), tail, tuple(unverified))
+        return cls(graph, ids, time, tuple(cached), tail, tuple(unverified), encoded)
 
 
 def refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
@@ -90,8 +97,14 @@ def refuse(graph: Graph, call: Call, problem: str) -> NoReturn:
     raise error from None
 
 
-def _ids(graph: Graph) -> Input:
-    data = [node for node in graph.inputs.values() if node not in graph.masks]
+def scores_pairs(call: Call, time: str) -> bool:
+    """Whether a call makes `(..., queries, keys)` of a sequence, as for attention's bias."""
+    is_pairwise = [node.shape[-2:] == (time, time) for node in call.outputs] == [True]
+    return is_pairwise and all(node.shape.count(time) < 2 for node in call.inputs)
+
+
+def _ids(graph: Graph, encoded: frozenset[Input]) -> Input:
+    data = [node for node in graph.inputs.values() if node not in graph.masks | encoded]
     match [node for node in data if node.default is None] or data:
         case [ids] if len(ids.shape) == 2 and ids.dtype is not None and ids.dtype.kind in "iu":
             if not any(mask.call for mask in graph.masks):
@@ -102,9 +115,8 @@ def _ids(graph: Graph) -> Input:
     )
 
 
-def _of_any_length(graph: Graph) -> Graph:
+def of_any_length(graph: Graph, ids: Input, time: str) -> Graph:
     """The same layers on ids of any length, so that each node shows where its time axis is."""
-    ids = _ids(graph)
     if isinstance(ids.shape[1], str):
         return graph
 
@@ -114,7 +126,7 @@ def _of_any_length(graph: Graph) -> Graph:
         except AxonalError:
             refuse(graph, call, f"it works on exactly {ids.shape[1]} positions, all at once.")
 
-    outputs = surgery.rebuild(graph, {ids: Input(ids.name, (None, "time"), ids.dtype)}, connect)
+    outputs = surgery.rebuild(graph, {ids: Input(ids.name, (None, time), ids.dtype)}, connect)
     return Graph(outputs, graph.names)
 
 
@@ -136,8 +148,13 @@ def _needs_cache(graph: Graph, call: Call, time: str) -> bool:
         geometry = layer.geometry(concrete(first.shape, {None: 1, time: 1 << 16}))
         if geometry.strides[0] > 1 or geometry.padding[0] != (geometry.spans[0] - 1, 0):
             refuse(graph, call, "it needs padding='causal' and a stride of 1.")
-    if sum(has_time) != (3 if isinstance(layer, Attention) else 1) or has_time[3:]:
+    sequences = 3 if isinstance(layer, Attention) else 1
+    # A bias or a mask that was made of the positions has a row for each query.
+    pairs = [node for node in call.inputs[sequences:] if node.shape[-2:] == (time, time)]
+    if sum(has_time) != sequences + len(pairs) or not all(node.call for node in pairs):
         refuse(graph, call, "its bias, mask or segments cannot be continued.")
+    if isinstance(layer, Attention) and len(has_time) != sum(has_time):
+        refuse(graph, call, "its bias or mask must have an axis of queries and one of keys.")
     return True
 
 
@@ -149,6 +166,10 @@ def _needs_probe(graph: Graph, call: Call, time: str) -> bool:
     """Whether a call must be probed. One that is known to mix positions is refused."""
     layer = call.layer
     if type(layer) is Select and layer.index == -1:
+        return False
+    if type(layer).forward is Attention.forward and len(call.inputs) == 3:  # On other sequences.
+        return False
+    if isinstance(layer, Pointwise) and all(n.shape.count(time) in (0, 2) for n in call.inputs):
         return False
     if any(node.shape.count(time) != 1 for node in call.outputs):
         refuse(graph, call, MIXES_POSITIONS)

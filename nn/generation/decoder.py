@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,10 @@ from axonal.nn.execution.boundary import Boundary
 from axonal.nn.execution.graph_pass import Taps
 from axonal.nn.execution.lowering import lower
 from axonal.nn.execution.xla import compiler_options
-from axonal.nn.generation.caches import Cache, TokenChunk, step_of
-from axonal.nn.generation.causality import CausalGraph
-from axonal.nn.graph.graph import Graph
+from axonal.nn.generation.caches import Cache, TokenChunk, pair_rows, step_of
+from axonal.nn.generation.causality import CausalGraph, scores_pairs
 from axonal.nn.graph.shape_inference import concrete
-from axonal.nn.host_arrays import HostArray
+from axonal.nn.host_arrays import HostArray, Locate
 from axonal.nn.kernels.kernel import Arrays, Kernel, Site
 from axonal.nn.kernels.native import library
 from axonal.nn.kernels.patterns import Chain
@@ -33,59 +33,82 @@ from axonal.nn.weights import Weights, abstract
 # Prompts go in by chunks of this length, so their own lengths compile nothing.
 CHUNK = 64
 
+T = TypeVar("T")
 _Caches = list[Cache]
+_Fixed = tuple[list[Array], dict[str, Array]]
+"""What no step changes: the weights, and the encoder's outputs by name."""
+_Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class Decoder:
     """A graph's step, compiled for each number of rows, length of chunk and size of cache."""
 
-    def __init__(self, graph: Graph, precision: Precision, platform: str) -> None:
-        self.causal = CausalGraph.of(graph)
-        self._precision = precision
-        self.boundary = Boundary(self.causal.graph, precision)
-        self._platform = platform
+    def __init__(self, causal: CausalGraph, precision: Precision, platform: str) -> None:
+        self.causal, self.precision, self._platform = causal, precision, platform
+        self._boundary = Boundary(causal.graph, precision)
         # Weights go in as a flat list, which costs less in each of the many calls.
-        self._specs, self._structure = jax.tree.flatten(abstract(self.causal.graph, precision))
-        self.attends = any(isinstance(call.layer, Attention) for call in self.causal.cached)
+        self._specs, self._structure = jax.tree.flatten(abstract(causal.graph, precision))
+        self.attends = any(isinstance(call.layer, Attention) for call in causal.cached)
         self._empty = functools.cache(self._cache_specs)
         self._program = functools.cache(self._compile)
 
-    def start(self, weights: Weights, rows: int, length: int) -> "DecodeState":
-        """Empty caches for so many sequences, of up to this length."""
+    def checked_ids(self, ids: HostArray, locate: Callable[[str], Locate]) -> HostArray:
+        """A prompt in the dtype of the graph's input, if every layer can take its ids."""
+        name, graph = self.causal.ids.name, self.causal.graph
+        sizes = collections.defaultdict[str | None, int](lambda: 1, {None: len(ids)})
+        others = (node for node in graph.inputs.values() if node.default is None)
+        inputs = {node.name: np.ones(concrete(node.shape, sizes), bool) for node in others}
+        return self._boundary.on_host(inputs | {name: ids[:, None]}, locate)[name].ravel()
+
+    def start(
+        self, weights: Weights, rows: int, length: int, encoded: Mapping[str, HostArray]
+    ) -> "DecodeState":
+        """Empty caches for so many sequences, of up to this length, with the encoder's outputs."""
+        rows = 1 << (rows - 1).bit_length()  # So that few sizes compile.
         capacity = max(CHUNK, 1 << (length - 1).bit_length()) * self.attends
-        caches = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self._empty(rows, capacity))
-        program = functools.partial(self._program, capacity, rows)
-        return DecodeState(program, jax.tree.leaves(weights), caches, np.zeros(rows, np.int32))
+        dtypes = self._boundary.dtypes
+        encoded = {n: x[np.arange(rows) % len(x)].astype(dtypes[n]) for n, x in encoded.items()}
+        shapes = tuple((name, x.shape) for name, x in encoded.items())
+        specs = self._empty(rows, capacity, shapes)
+        caches = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), specs)
+        program = functools.partial(self._program, capacity, rows, shapes)
+        fixed = jax.tree.leaves(weights), jax.device_put(encoded)
+        return DecodeState(program, fixed, caches, np.zeros(rows, np.int32))
 
-    def _arguments(self, caches: object, rows: int, length: int) -> tuple[object, ...]:
-        ids = jax.ShapeDtypeStruct((rows, length), np.int32)
-        return self._specs, caches, ids, jax.ShapeDtypeStruct((2, rows), np.int32)
+    def _arguments(self, caches: object, rows: int, shapes: _Shapes, length: int) -> list[object]:
+        encoded = {n: jax.ShapeDtypeStruct(shape, self._boundary.dtypes[n]) for n, shape in shapes}
+        ids, extents = (jax.ShapeDtypeStruct(s, np.int32) for s in ((rows, length), (2, rows)))
+        return [(self._specs, encoded), caches, ids, extents]
 
-    def _cache_specs(self, rows: int, capacity: int) -> _Caches:
-        arguments = self._arguments([()] * len(self.causal.cached), rows, 1)
+    def _cache_specs(self, rows: int, capacity: int, shapes: _Shapes) -> _Caches:
+        arguments = self._arguments([()] * len(self.causal.cached), rows, shapes, 1)
         caches: _Caches = jax.eval_shape(functools.partial(self._step, capacity), *arguments)[1]
         return caches
 
-    def _compile(self, capacity: int, rows: int, length: int) -> "_Program":
+    def _compile(self, capacity: int, rows: int, shapes: _Shapes, length: int) -> "_Program":
         step = jax.jit(functools.partial(self._step, capacity), inline=True)
-        jaxpr = step.trace(*self._arguments(self._empty(rows, capacity), rows, length)).jaxpr.jaxpr
-        options = compiler_options(jaxpr, self._platform)
+        arguments = self._arguments(self._empty(rows, capacity, shapes), rows, shapes, length)
+        options = compiler_options(step.trace(*arguments).jaxpr.jaxpr, self._platform)
         return jax.jit(step, donate_argnums=1, compiler_options=options)
 
     def _step(
-        self, capacity: int, arrays: list[Array], caches: _Caches, ids: Array, extents: Array
+        self, capacity: int, fixed: _Fixed, caches: _Caches, ids: Array, extents: Array
     ) -> tuple[Array, _Caches]:
         """The next id's scores, `(batch, vocabulary)`, and the new caches.
 
         `ids` is `(batch, length)`. `extents`, `(2, batch)`, has the chunk's `starts` and `counts`.
         """
-        causal = self.causal
+        causal, (arrays, encoded) = self.causal, fixed
         is_native = self._platform == "cpu" and library.available()
         chunk = TokenChunk(extents[0], extents[1], capacity, is_native)
         by_call = dict(zip(causal.cached, caches, strict=True))
 
         def from_cache(call: Call, site: Site[Layer]) -> Arrays:
             step = step_of(call.layer)
+            if scores_pairs(call, causal.time):
+                step = pair_rows(
+                    [n.axis(causal.time) if causal.time in n.shape else None for n in call.inputs]
+                )
             assert step
             outputs, by_call[call] = step(site, by_call[call], chunk)
             return outputs
@@ -102,17 +125,17 @@ class Decoder:
         }
         result = compiler.run(
             causal.graph,
-            self._precision,
+            self.precision,
             jax.tree.unflatten(self._structure, arrays),
-            self._inputs(ids),
+            self._inputs(ids) | encoded,
             lowering=lower(
                 causal.graph, Plan(fast="*"), self._platform, "inference", required=steps
             ),
             taps=Taps(inputs=lambda c, i, x: last(c.inputs[i], x) if c in causal.tail else x),
         )
         (output,) = causal.graph.outputs.values()
-        (scores,) = jax.tree.leaves(result.outputs(causal.graph, self._precision))
-        scores = last(output, scores).reshape(len(ids), -1).astype(self._precision.full)
+        (scores,) = jax.tree.leaves(result.outputs(causal.graph, self.precision))
+        scores = last(output, scores).reshape(len(ids), -1).astype(self.precision.full)
         return scores, list(by_call.values())
 
     def _inputs(self, ids: Array) -> dict[str, Array]:
@@ -121,29 +144,37 @@ class Decoder:
         inputs = {}
         sizes = collections.defaultdict(lambda: 1, {None: len(ids), causal.time: ids.shape[1]})
         for name, node in causal.graph.inputs.items():
+            if node in causal.encoded:
+                continue
             if node in causal.graph.masks:
                 inputs[name] = jnp.ones((len(ids), 1), bool)
             elif node is not causal.ids:
-                dtype = self.boundary.dtypes[name]
+                dtype = self._boundary.dtypes[name]
                 inputs[name] = jnp.full(concrete(node.shape, sizes), node.default or 0, dtype)
         return inputs | {causal.ids.name: ids}
 
 
-_Program = Callable[[list[Array], _Caches, HostArray, HostArray], tuple[Array, _Caches]]
+_Program = Callable[[_Fixed, _Caches, HostArray, HostArray], tuple[Array, _Caches]]
 
 
 @dataclasses.dataclass
 class DecodeState:
-    """The caches and lengths of a batch of sequences that are being generated."""
+    """The caches and lengths of a batch of sequences that are being generated.
+
+    Its methods take a value for each of its first rows. The spare rows repeat the first.
+    """
 
     _program: Callable[[int], _Program]
-    _weights: list[Array]
+    _fixed: _Fixed
     _caches: _Caches
     _lengths: HostArray
 
-    def prefill(self, prompts: list[HostArray]) -> HostArray:
+    def prefill(self, prompts: Sequence[HostArray]) -> HostArray:
         """Take in a prompt for each row, and give the scores for the id after it."""
+        prompts = self._for_all_rows(prompts)
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        if lengths.max() == 1:  # As for an encoder-decoder, which so compiles one program.
+            return self.append([prompt[0] for prompt in prompts])
         total = -(-lengths.max() // CHUNK) * CHUNK
         ids = np.stack([np.pad(prompt, (0, total - len(prompt)), "edge") for prompt in prompts])
         scores = None
@@ -156,13 +187,26 @@ class DecodeState:
         self._lengths = lengths
         return scores
 
-    def append(self, ids: HostArray) -> HostArray:
+    def append(self, ids: Sequence[int]) -> HostArray:
         """Take in one more id for each row, and give the scores for the next."""
         starts, self._lengths = self._lengths, self._lengths + 1
-        return self._advance(ids[:, None], starts, np.ones_like(starts))
+        column = np.array(self._for_all_rows(ids))[:, None]
+        return self._advance(column, starts, np.ones_like(starts))
+
+    def reorder(self, rows: Sequence[int]) -> None:
+        """Let each row go on from the cache of another, of the same length."""
+        self._caches = _take_rows(self._caches, np.array(self._for_all_rows(rows), np.int32))
+
+    def _for_all_rows(self, values: Sequence[T]) -> list[T]:
+        return [*values, *[values[0]] * (len(self._lengths) - len(values))]
 
     def _advance(self, ids: HostArray, starts: HostArray, counts: HostArray) -> HostArray:
         program = self._program(ids.shape[1])
         extents = np.stack([starts, counts])
-        scores, self._caches = program(self._weights, self._caches, ids.astype(np.int32), extents)
+        scores, self._caches = program(self._fixed, self._caches, ids.astype(np.int32), extents)
         return np.asarray(scores)
+
+
+@jax.jit
+def _take_rows(caches: _Caches, rows: Array) -> _Caches:
+    return [tuple(array[rows] for array in cache) for cache in caches]

@@ -8,7 +8,7 @@ import numpy as np
 
 from axonal.core.errors import ConfigError
 from axonal.nn.execution import compiler
-from axonal.nn.generation.causality import CausalGraph
+from axonal.nn.generation.encoder import Halves
 from axonal.nn.graph.graph import Graph, walk
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.positions import Positions
@@ -40,8 +40,8 @@ def sight(
     positions changed. Its weights are random, since those that start at 0 would hide a path.
     """
     try:
-        causal = CausalGraph.of(graph)
-        if not causal.unverified:
+        encoder, causal = Halves.of(graph)
+        if not (causal.unverified or (encoder and encoder.inputs.keys() & sequences)):
             return Sight(any(not isinstance(c.layer, Positions) for c in causal.cached), None)
     except ConfigError:
         pass

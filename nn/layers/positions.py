@@ -140,6 +140,7 @@ class RelativePositionBias(OnSequences):
         buckets: The learned numbers of a head, half for each direction. Of those, half are for one
             distance each, and the rest for ranges that grow geometrically.
         max_distance: All distances from here on share a bucket.
+        causal: Whether all the buckets are for earlier keys, which alone causal attention sees.
 
     References:
         Raffel et al., 2020: <https://arxiv.org/abs/1910.10683>
@@ -149,6 +150,7 @@ class RelativePositionBias(OnSequences):
     buckets: int = 32
     max_distance: int = 128
     embedding_init: Init = "uniform"
+    causal: bool = dataclasses.field(default=False, kw_only=True)
 
     computes_in = "full"
     mixed_axes = ()
@@ -156,7 +158,12 @@ class RelativePositionBias(OnSequences):
     def check(self) -> None:
         self.require_positive("heads", "buckets")
         self.require("buckets", self.buckets % 4 == 0, "a multiple of 4")
-        self.require("max_distance", self.max_distance > self.buckets // 4, "above buckets / 4")
+        self.require("max_distance", self.max_distance > self._exact, f"above {self._exact}")
+
+    @property
+    def _exact(self) -> int:
+        """How many distances in a direction have a bucket to themselves."""
+        return self.buckets // (2 if self.causal else 4)
 
     def forward(self, scope: Scope, x: Array) -> Array:
         self.real_steps(scope, x)
@@ -169,7 +176,8 @@ class RelativePositionBias(OnSequences):
     def _buckets(self) -> HostArray:
         """The bucket of each key from `max_distance` before its query to as far after it."""
         offsets = np.arange(-self.max_distance, self.max_distance + 1)
-        distances, exact = np.abs(offsets), self.buckets // 4
+        offsets = np.minimum(offsets, 0) if self.causal else offsets
+        distances, exact = np.abs(offsets), self._exact
         reach = np.log(np.maximum(distances / exact, 1)) / np.log(self.max_distance / exact)
         # A distance at the very start of a range must not be rounded into the one before.
         ranges = np.minimum(np.floor(reach * exact + 1e-9), exact - 1)

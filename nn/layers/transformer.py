@@ -1,6 +1,7 @@
 """Multi-head attention and the transformer block, both made of ordinary layers."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -9,7 +10,7 @@ from axonal.core.options import is_number
 from axonal.nn.graph.composite import Composite
 from axonal.nn.layer import Layer, as_layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
-from axonal.nn.layers.arithmetic import Add, Multiply
+from axonal.nn.layers.arithmetic import Add, Arithmetic, Multiply
 from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.attention_pairs import TakesPairs, kind_of, pairs_among
 from axonal.nn.layers.dropout import Dropout, StochasticDepth
@@ -31,6 +32,7 @@ class _Attending(Composite, TakesPairs):
     window: int | None = dataclasses.field(default=None, kw_only=True)
     qkv_bias: bool | None = dataclasses.field(default=None, kw_only=True)
     qk_norm: bool | RMSNorm | LayerNorm = dataclasses.field(default=False, kw_only=True)
+    scaled: bool = dataclasses.field(default=True, kw_only=True)
 
     def check_attention(self, causal: bool, dropout: float) -> None:
         self.require_positive("heads", "kv_heads", "window")
@@ -93,6 +95,7 @@ class MultiHeadAttention(_Attending):
         qkv_bias: Whether `query`, `key` and `value` have biases, where `use_bias` says otherwise.
         qk_norm: Whether each head's queries and keys pass through an `RMSNorm`, or a norm to take
             the options from, as in `qk_norm=nn.LayerNorm()`.
+        scaled: Whether scores are divided by the root of the head's size, which T5 leaves out.
 
     References:
         Vaswani et al., 2017: <https://arxiv.org/abs/1706.03762>
@@ -132,6 +135,8 @@ class MultiHeadAttention(_Attending):
             rotary = RotaryPositions() if self.rotary is True else self.rotary
             query = query >> dataclasses.replace(rotary, heads=self.heads, name="query_rotary")
             key = key >> dataclasses.replace(rotary, heads=groups, name="key_rotary")
+        if not self.scaled:  # This undoes the division, so that every kernel of attention applies.
+            query >>= Arithmetic("*", math.sqrt(size), name="query_scale")
         attend = Attention(self.heads, self.causal, self.dropout, window=self.window, name="attend")
         return attend(query, key, value, **pairs) >> Dense(units, self.use_bias, name="output")
 
@@ -165,11 +170,12 @@ class TransformerBlock(_Attending):
         use_bias: Whether the dense layers and a `LayerNorm` have biases.
         attention_dropout: The rate on the attention weights, where it differs from `dropout`.
         mlp_dropout: The same for the perceptron's result.
+        hidden_dropout: A rate on the perceptron's hidden units.
         stochastic_depth: The chance that training leaves a branch out for an example.
         layer_scale: The first value of a learned factor on each feature of a branch's result.
         causal, kv_heads, rotary, window, qk_norm: As in `MultiHeadAttention`, for the
             self-attention.
-        head_size, qkv_bias: As in `MultiHeadAttention`.
+        head_size, qkv_bias, scaled: As in `MultiHeadAttention`.
     """
 
     hidden: int
@@ -185,13 +191,14 @@ class TransformerBlock(_Attending):
     head_size: int | None = None
     attention_dropout: float | None = None
     mlp_dropout: float | None = None
+    hidden_dropout: float = 0.0
     stochastic_depth: float = 0.0
     layer_scale: float | None = None
 
     def check(self) -> None:
         self.check_attention(self.causal, self.dropout)
         self.require_positive("hidden", "head_size")
-        for option in "attention_dropout", "mlp_dropout", "stochastic_depth":
+        for option in "attention_dropout", "mlp_dropout", "hidden_dropout", "stochastic_depth":
             rate = getattr(self, option)
             valid = rate is None or (isinstance(rate, int | float) and 0 <= rate < 1)
             self.require(option, valid, "at least 0 and below 1")
@@ -212,6 +219,7 @@ class TransformerBlock(_Attending):
             dropout=rate,
             use_bias=self.use_bias,
             qkv_bias=self.qkv_bias,
+            scaled=self.scaled,
             name="cross_attention",
         )
         attention = dataclasses.replace(
@@ -232,10 +240,14 @@ class TransformerBlock(_Attending):
 
     def _hidden(self, x: Node) -> Node:
         y = x >> Dense(self.hidden, self.use_bias, name="mlp_in")
-        if not self.gated:
-            return y >> self._activation()
-        gate = x >> Dense(self.hidden, self.use_bias, name="mlp_gate") >> self._activation()
-        return Multiply(name="mlp_product")(gate, y)
+        if self.gated:
+            gate = x >> Dense(self.hidden, self.use_bias, name="mlp_gate") >> self._activation()
+            y = Multiply(name="mlp_product")(gate, y)
+        else:
+            y >>= self._activation()
+        return (
+            y >> Dropout(self.hidden_dropout, name="hidden_dropout") if self.hidden_dropout else y
+        )
 
     def _activation(self) -> Layer:
         if isinstance(self.activation, str):

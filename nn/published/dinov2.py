@@ -14,24 +14,24 @@ from axonal.nn.published.family import (
     Blueprint,
     FamilyRequest,
     Names,
+    image_tasks,
     in_blocks,
     numbered_block,
     with_dropout,
 )
 from axonal.nn.published.pixels import image_input
 
-_TASKS = {"Dinov2Model": False, "Dinov2ForImageClassification": True}
+_TASKS = image_tasks("Dinov2")
 _BLOCK: Names = {
     "norm1": "attention_norm",
     "attention.attention": "attention",
     "attention.output.dense": "attention.output",
     "layer_scale1.lambda1": "attention_scale.scale",
     "norm2": "mlp_norm",
-    "mlp.fc1": "mlp_in",
-    "mlp.weights_in": ("mlp_gate", "mlp_in"),
-    "mlp.(?:fc2|weights_out)": "mlp_out",
     "layer_scale2.lambda1": "mlp_scale.scale",
 }
+_MLP: Names = {"mlp.fc1": "mlp_in", "mlp.fc2": "mlp_out"}
+_GATED_MLP: Names = {"mlp.weights_in": ("mlp_gate", "mlp_in"), "mlp.weights_out": "mlp_out"}
 _NAMES: Names = {
     "embeddings.patch_embeddings.projection": "patches",
     "embeddings.cls_token": "tokens.token",
@@ -45,7 +45,7 @@ _NAMES: Names = {
 
 def build(request: FamilyRequest) -> Blueprint:
     config = request.config
-    classifies = request.task(_TASKS)
+    task = request.task(_TASKS)
     # Only the backbone, a class that is refused, reads these.
     config.ignore("apply_layernorm reshape_hidden_states out_features out_indices stage_names")
     config.ignore("use_mask_token")
@@ -59,10 +59,11 @@ def build(request: FamilyRequest) -> Blueprint:
     for number in range(config.get("num_hidden_layers", 12)):
         x >>= numbered_block(block, number)
     x >>= LayerNorm(epsilon=block.epsilon, name="norm")
-    if classifies or request.classes:
+    if task == "classification":
         mean = x >> Slice(1, axis=1, name="patch_states") >> Mean(1, name="mean")
         x = Concatenate(name="pooled")(x >> Select(0, 1, name="first"), mean) >> request.head()
-    return Blueprint(x, _NAMES, "dinov2.")
+    mlp = in_blocks("encoder.layer", _GATED_MLP if block.gated else _MLP)
+    return Blueprint(x, {**_NAMES, **mlp}, task, _TASKS, "dinov2.")
 
 
 def _block(request: FamilyRequest, width: int) -> TransformerBlock:

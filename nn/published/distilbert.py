@@ -8,6 +8,7 @@ from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published import encoder
 from axonal.nn.published.family import Blueprint, FamilyRequest, Names, in_blocks, with_dropout
 
+_TASKS = encoder.tasks("DistilBert")
 _BLOCK = {
     "attention.q_lin": "attention.query",
     "attention.k_lin": "attention.key",
@@ -25,25 +26,25 @@ _MASKED_LM: Names = {
     "vocab_projector.bias": "output_bias.bias",
     "vocab_projector.weight": "head.weight",
 }
-_OTHER_TASKS: Names = {r"vocab_\w+": ()}
+_OTHER_TASKS: Names = {r"vocab_\w+|(pre_)?classifier": ()}
 
 
 def build(request: FamilyRequest) -> Blueprint:
-    task = request.task(encoder.tasks("DistilBert"))
+    task = request.task(_TASKS)
     body = _encoder(request)
     x, names = body.states(), dict(_BODY)
     class_rate = request.config.get("seq_classif_dropout", 0.2)
-    if task == "tags":
+    if task == "tagging":
         x = with_dropout(x, body.dropout, "head_dropout") >> request.head()
         names["classifier"] = "head"
-    elif request.classes or task == "class":
+    elif task == "classification":
         x >>= Select(0, "time", name="first")
         x >>= body.two_layer_head(ReLU(name="activation"), class_rate)
         names |= {"pre_classifier": "head.hidden", "classifier": "head.output"}
-    elif task == "ids" and request.has_tensor("vocab_transform"):
+    elif task == "masked_ids" and request.has_tensor("vocab_transform"):
         x = body.masked_lm_head(x, request.activation("activation", "gelu", "transform_activation"))
         names |= _MASKED_LM
-    return Blueprint(x, {**names, **_OTHER_TASKS}, "distilbert.")
+    return Blueprint(x, {**names, **_OTHER_TASKS}, task, _TASKS, "distilbert.")
 
 
 def _encoder(request: FamilyRequest) -> encoder.Encoder:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+from axonal.codecs.text import TYPES
 from axonal.nn.graph.composite import Block
 from axonal.nn.layer import Layer
 from axonal.nn.layers.arithmetic import Add
@@ -13,6 +14,7 @@ from axonal.nn.layers.positions import LearnedPositions
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.node import Input, Node
 from axonal.nn.published.family import (
+    Architectures,
     FamilyRequest,
     Names,
     ids_input,
@@ -28,23 +30,22 @@ EMBEDDINGS: Names = {
     "embeddings.LayerNorm": "embedding_norm",
     "embeddings.position_ids": (),
 }
+MLP = {"intermediate.dense": "mlp_in", "output.dense": "mlp_out", "output.LayerNorm": "mlp_norm"}
 BLOCK = {
     "attention.self": "attention",
     "attention.output.dense": "attention.output",
     "attention.output.LayerNorm": "attention_norm",
-    "intermediate.dense": "mlp_in",
-    "output.dense": "mlp_out",
-    "output.LayerNorm": "mlp_norm",
+    **MLP,
 }
 
 
-def tasks(prefix: str) -> dict[str, str]:
+def tasks(prefix: str) -> Architectures:
     """The task of each of a family's classes."""
     return {
         f"{prefix}Model": "states",
-        f"{prefix}ForMaskedLM": "ids",
-        f"{prefix}ForSequenceClassification": "class",
-        f"{prefix}ForTokenClassification": "tags",
+        f"{prefix}ForMaskedLM": "masked_ids",
+        f"{prefix}ForSequenceClassification": "classification",
+        f"{prefix}ForTokenClassification": "tagging",
     }
 
 
@@ -107,7 +108,7 @@ class Encoder:
         ids = ids_input()
         x = ids >> self.embedding
         if self.types:
-            types = Input("types", (None, "time"), "int32", default=0)
+            types = Input(TYPES, (None, "time"), "int32", default=0)
             type_embedding = Embedding(self.types, self.width, name="type_embedding")
             x = Add(name="embedding_sum")(x, types >> type_embedding)
         x = without_padding(self.request, x, ids, self.padding_id) >> self.positions

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from axonal.core.errors import listing
+from axonal.codecs.text import IDS, MASK, Task
+from axonal.core.errors import ConfigError, listing
 from axonal.nn.layer import Layer
 from axonal.nn.layers.activations import GELU, ReLU, SiLU
 from axonal.nn.layers.dropout import Dropout
@@ -18,12 +19,16 @@ from axonal.nn.node import Input, Node
 from axonal.nn.published.config import Config
 from axonal.nn.published.pixels import Pixels
 
-T = TypeVar("T")
+HEAD = "head"
+
+Architectures = Mapping[str, Task]
+"""The task of each of a family's classes in `transformers`. The first is the default."""
 
 Names = Mapping[str, str | tuple[str, ...]]
 """Maps a regular expression for the start of a tensor's name to a layer's or a variable's name.
 
-A tuple of names splits a fused tensor, and an empty one skips the tensor.
+A tuple of names splits a fused tensor, and an empty one skips the tensor. Saving reads the map
+backwards, so an expression that is not skipped holds only literal text and groups of digits.
 """
 
 _TANH_GELU = functools.partial(GELU, approximate=True)
@@ -45,26 +50,36 @@ class FamilyRequest:
         tensors: The names of the published tensors, on which only the head may depend.
         classes: The size of a new head, in place of the published one.
         pixels: How an image model's input is prepared, if that is published.
+        wanted: A task in place of the published one.
     """
 
     config: Config
     tensors: Collection[str]
     classes: int | None
     pixels: Pixels | None
+    wanted: Task | None = None
 
-    def task(self, known: Mapping[str, T]) -> T:
-        """The task of the class in `architectures`. The first of those known is the default."""
+    def task(self, known: Architectures) -> Task:
+        """The task of the graph to build: the published one, unless the user changes it."""
         names = self.config.get("architectures", (next(iter(known)),))
         if len(names) != 1 or names[0] not in known:
             self.config.refuse("architectures", f"Supported: {listing(map(repr, known), 20)}.")
-        return known[names[0]]
+        published = known[names[0]]
+        if not (self.wanted or self.classes):
+            return published
+        task = self.wanted or ("tagging" if published == "tagging" else "classification")
+        if task not in known.values():
+            raise ConfigError(
+                f"Axonal has no head for {task} on a {names[0]}. Choose another model."
+            )
+        return task
 
     def activation(self, key: str, default: str, name: str | None = "mlp_activation") -> Layer:
         return self.config.choice(key, default, _ACTIVATIONS)(name=name)
 
     def head(self, *, use_bias: bool = True) -> Layer:
         """The classifier: a new one, or the published one."""
-        return Dense(self.outputs(), use_bias, name="head")
+        return Dense(self.outputs(), use_bias, name=HEAD)
 
     def outputs(self) -> int:
         """The size of that classifier."""
@@ -80,9 +95,10 @@ class Blueprint(NamedTuple):
 
     output: Node
     names: Names
+    task: Task
+    architectures: Architectures
     prefix: str = ""  # An optional prefix of every tensor's name.
     tied: bool = False  # Whether the published head is the embedding's table.
-    generates: bool = False  # Whether it scores the next id.
 
     def rename(self, tensor: str) -> Sequence[str]:
         """The variables that a tensor fills. One that nothing expects keeps its name."""
@@ -94,10 +110,10 @@ class Blueprint(NamedTuple):
         return [f"unexpected.{tensor}"]
 
 
-def in_blocks(prefix: str, names: Names) -> Names:
+def in_blocks(prefix: str, names: Names, stack: str = "") -> Names:
     """The names within one block, for all the blocks that are numbered after a prefix."""
     return {
-        rf"{prefix}.(\d+).{old}": tuple(rf"h\1.{name}" for name in as_tuple(new))
+        rf"{prefix}.(\d+).{old}": tuple(rf"{stack}h\1.{name}" for name in as_tuple(new))
         for old, new in names.items()
     }
 
@@ -109,10 +125,15 @@ def numbered_block(block: TransformerBlock, number: int, **changes: Any) -> Tran
     return dataclasses.replace(block, name=f"h{number}", activation=activation, **changes)
 
 
-def ids_input() -> Input:
+def image_tasks(prefix: str) -> Architectures:
+    """The task of each class of a family of image models."""
+    return {f"{prefix}Model": "states", f"{prefix}ForImageClassification": "classification"}
+
+
+def ids_input(prefix: str = "") -> Input:
     """The ids of a text model, with a mask that may be left out."""
-    mask = Input("mask", (None, "time"), bool, default=True)
-    return Input("ids", (None, "time"), "int32", mask=mask)
+    shape = None, f"{prefix}time"
+    return Input(prefix + IDS, shape, "int32", mask=Input(prefix + MASK, shape, bool, default=True))
 
 
 def without_padding(request: FamilyRequest, x: Node, ids: Node, default: int | None) -> Node:
@@ -128,19 +149,28 @@ def without_padding(request: FamilyRequest, x: Node, ids: Node, default: int | N
 
 
 def decoder_output(
-    request: FamilyRequest, task: str, ids: Node, x: Node, embedding: Embedding, *, tied: bool
+    request: FamilyRequest, task: Task, ids: Node, x: Node, embedding: Embedding, *, tied: bool
 ) -> Node:
     """A causal model's hidden states, its class by the last real position, or its next ids."""
-    if request.classes or task == "class":
-        # Where none is published, as for GPT-2, people pad with the id that ends a text.
-        end = request.config.raw("eos_token_id")
-        x = without_padding(request, x, ids, end if request.classes and type(end) is int else None)
+    if task == "classification":
+        x = without_padding(request, x, ids, padding_for_new_head(request))
         return x >> Select(-1, "time", name="last") >> request.head(use_bias=False)
     if task == "states":
         return x
     if tied:
         return x >> TiedProjection(embedding)
     return x >> Dense(embedding.vocabulary, use_bias=False, name="head")
+
+
+def padding_for_new_head(request: FamilyRequest) -> int | None:
+    """Where no padding id is published, as for GPT-2, people pad with the id that ends a text."""
+    end = request.config.raw("eos_token_id")
+    return end if request.classes and type(end) is int else None
+
+
+def decoder_heads(task: Task) -> Names:
+    """The names of the tensors of a causal model's heads."""
+    return {"lm_head": "head"} if task == "generation" else {"score": "head", "lm_head": ()}
 
 
 def with_dropout(x: Node, rate: float, name: str) -> Node:

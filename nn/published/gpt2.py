@@ -5,16 +5,22 @@ from axonal.nn.layers.normalization import LayerNorm
 from axonal.nn.layers.positions import LearnedPositions
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published.family import (
+    Architectures,
     Blueprint,
     FamilyRequest,
     Names,
+    decoder_heads,
     decoder_output,
     ids_input,
     in_blocks,
     with_dropout,
 )
 
-_TASKS = {"GPT2LMHeadModel": "ids", "GPT2Model": "states", "GPT2ForSequenceClassification": "class"}
+_TASKS: Architectures = {
+    "GPT2LMHeadModel": "generation",
+    "GPT2Model": "states",
+    "GPT2ForSequenceClassification": "classification",
+}
 _FUSED = "query", "key", "value"
 _DENSE = {"attn.c_proj": "attention.output", "mlp.c_fc": "mlp_in", "mlp.c_proj": "mlp_out"}
 
@@ -33,7 +39,6 @@ _NAMES: Names = {
     "wpe": "positions",
     **in_blocks("h", _BLOCK),
     "ln_f": "norm",
-    "lm_head|score": "head",
 }
 
 
@@ -70,4 +75,4 @@ def build(request: FamilyRequest) -> Blueprint:
     x >>= LayerNorm(epsilon=epsilon, name="norm")
     tied = config.get("tie_word_embeddings", True)
     output = decoder_output(request, task, ids, x, embedding, tied=tied)
-    return Blueprint(output, _NAMES, "transformer.", tied, task == "ids" and not request.classes)
+    return Blueprint(output, {**_NAMES, **decoder_heads(task)}, task, _TASKS, "transformer.", tied)

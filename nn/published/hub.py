@@ -3,15 +3,17 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from axonal.core import extras
 from axonal.core.atomic import local
 from axonal.core.errors import CheckpointError, ConfigError, brief
+from axonal.nn.published.config import Config
 from axonal.nn.saving import shards
 
 CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 GENERATION = "generation_config.json"
-_ADAPTER = "adapter_config.json"
+ADAPTER = "adapter_config.json"
 
 
 class Repository:
@@ -20,7 +22,7 @@ class Repository:
     def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise ConfigError(f"pretrained takes a name or a folder, not {name_or_folder!r:.100}.")
-        self.name, self._revision = os.fspath(name_or_folder), revision
+        self.name, self.revision = os.fspath(name_or_folder), revision
         path = local(name_or_folder)
         self._folder = path if path.is_dir() else None
         if self._folder and revision is not None:
@@ -44,13 +46,13 @@ class Repository:
         hub = extras.require("huggingface_hub", "pretrained")
         errors = extras.require("huggingface_hub.errors", "pretrained")
         try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:
             absent = isinstance(error, errors.EntryNotFoundError)
             if absent and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
             # Offline, trust the cache's record that the file does not exist.
-            cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
+            cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
             if absent and (optional or cached is not None):
                 return None
             raise CheckpointError(
@@ -59,14 +61,30 @@ class Repository:
                 "private model needs `hf auth login`."
             ) from error
 
-    def refuse_adapter(self) -> None:
-        """Refuse a PEFT adapter beside the weights, without which they are the untuned base."""
-        if self.file(_ADAPTER, optional=True):
-            raise CheckpointError(
-                f"{self.name} holds a PEFT adapter, which Axonal does not read.\n"
-                "For the tuned model, save the result of PEFT's merge_and_unload(). For the base, "
-                f"load a copy of the folder without {_ADAPTER}."
-            )
+    @property
+    def address(self) -> str:
+        """What finds this model again, from any working directory."""
+        return str(self._folder.absolute()) if self._folder else self.name
+
+    def json(self, name: str, *, optional: bool = True) -> dict[str, Any] | None:
+        """The object in a JSON file, if the model has that."""
+        path = self.file(name, optional=optional)
+        return shards.read_json(path) if path else None
+
+    def settings(self, name: str) -> Config:
+        """The settings in a JSON file, which are none if the model lacks it."""
+        return Config(self.json(name) or {}, f"the {name} of {self.name}")
+
+    def text(self, name: str) -> str | None:
+        """The text of a file, if the model has that."""
+        path = self.file(name, optional=True)
+        try:
+            return path.read_text("utf-8") if path else None
+        except (OSError, UnicodeError) as error:
+            raise CheckpointError(f"cannot load {path}: {brief(error)}") from None
+
+    def has_weights(self) -> bool:
+        return any(self.file(name, optional=True) for name in (shards.INDEX, shards.SINGLE))
 
     def tensors(self) -> shards.Shards:
         """The weights, from one file or from all shards."""

@@ -11,16 +11,22 @@ from axonal.nn.layers.positions import RotaryPositions
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published.config import Config
 from axonal.nn.published.family import (
+    Architectures,
     Blueprint,
     FamilyRequest,
     Names,
+    decoder_heads,
     decoder_output,
     ids_input,
     in_blocks,
     numbered_block,
 )
 
-_TASKS = {"ForCausalLM": "ids", "Model": "states", "ForSequenceClassification": "class"}
+_TASKS: Architectures = {
+    "ForCausalLM": "generation",
+    "Model": "states",
+    "ForSequenceClassification": "classification",
+}
 _BLOCK = {
     "input_layernorm": "attention_norm",
     "self_attn.q_proj": "attention.query",
@@ -39,7 +45,6 @@ _NAMES: Names = {
     **in_blocks("layers", _BLOCK),
     r".*rotary_emb.inv_freq": (),
     "norm": "norm",
-    "lm_head|score": "head",
 }
 
 
@@ -63,7 +68,8 @@ def decoder(
         changes: For a block's number, the options in which it differs from Llama's.
     """
     config = request.config
-    task = request.task({prefix + suffix: task for suffix, task in _TASKS.items()})
+    architectures = {prefix + suffix: task for suffix, task in _TASKS.items()}
+    task = request.task(architectures)
     # Rotary positions have no end, and pretraining_tp only ordered the sums.
     config.ignore("max_position_embeddings pretraining_tp")
     width = config.get("hidden_size", 4096)
@@ -92,7 +98,7 @@ def decoder(
     x >>= RMSNorm(epsilon=epsilon, name="norm")
     tied = config.get("tie_word_embeddings", False)
     output = decoder_output(request, task, ids, x, embedding, tied=tied)
-    return Blueprint(output, _NAMES, "model.", tied, task == "ids" and not request.classes)
+    return Blueprint(output, {**_NAMES, **decoder_heads(task)}, task, architectures, "model.", tied)
 
 
 def _rotary(config: Config, head_size: int) -> RotaryPositions:

@@ -4,7 +4,8 @@ from axonal.nn.layers.positions import RelativePositionBias
 from axonal.nn.published import encoder, roberta
 from axonal.nn.published.family import Blueprint, FamilyRequest, Names, in_blocks
 
-_BLOCK = encoder.BLOCK | {
+_TASKS = encoder.tasks("MPNet")
+_BLOCK = encoder.MLP | {
     "attention.attn.q": "attention.query",
     "attention.attn.k": "attention.key",
     "attention.attn.v": "attention.value",
@@ -19,10 +20,10 @@ _BODY: Names = {
 
 
 def build(request: FamilyRequest) -> Blueprint:
-    task = request.task(encoder.tasks("MPNet"))
+    task = request.task(_TASKS)
     # transformers computes with these two values, whatever the configuration says.
     request.config.require(pad_token_id=1, relative_attention_num_buckets=32)
     body = encoder.Encoder.like_bert(request, types=0, padding_id=1)
     states = body.states(RelativePositionBias(body.block.heads, name="relative_positions"))
     output, heads = roberta.with_head(body, states, task)
-    return Blueprint(output, {**_BODY, **heads}, "mpnet.")
+    return Blueprint(output, {**_BODY, **heads}, task, _TASKS, "mpnet.")

@@ -12,7 +12,7 @@ from axonal.nn.layers.linear import Dense
 from axonal.nn.layers.normalization import BatchNorm
 from axonal.nn.layers.pooling import GlobalAveragePool, MaxPool
 from axonal.nn.node import Node
-from axonal.nn.published.family import Blueprint, FamilyRequest, Names
+from axonal.nn.published.family import Blueprint, FamilyRequest, Names, image_tasks
 from axonal.nn.published.pixels import image_input
 
 
@@ -25,6 +25,7 @@ class _Architecture(NamedTuple):
     groups: int = 1
 
 
+_TASKS = image_tasks("ResNet")
 _DEPTHS_50, _DEPTHS_101 = (3, 4, 6, 3), (3, 4, 23, 3)
 _TIMM = {
     "resnet18": _Architecture((2, 2, 2, 2), False),
@@ -68,12 +69,12 @@ def from_timm(request: FamilyRequest) -> Blueprint:
     classes = config.get("num_classes", 1000)
     if classes := request.classes or classes:
         x >>= Dense(classes, name="head")
-    return Blueprint(x, _TIMM_NAMES)
+    return Blueprint(x, _TIMM_NAMES, "classification" if classes else "states", {})
 
 
 def from_transformers(request: FamilyRequest) -> Blueprint:
     config = request.config
-    classifies = request.task({"ResNetModel": False, "ResNetForImageClassification": True})
+    task = request.task(_TASKS)
     config.require(hidden_act="relu")
     config.ignore("out_features out_indices stage_names")
     depths = config.get("depths", _DEPTHS_50)
@@ -89,7 +90,7 @@ def from_transformers(request: FamilyRequest) -> Blueprint:
         first_stride=1 + config.get("downsample_in_first_stage", False),
         strides_early=config.get("downsample_in_bottleneck", False),
     )
-    if classifies or request.classes:
+    if task == "classification":
         x = x >> GlobalAveragePool(name="pool") >> request.head()
     names = {f"embedder.embedder.{old}": f"stem.{new}" for old, new in _PARTS.items()}
     names |= {
@@ -98,7 +99,7 @@ def from_transformers(request: FamilyRequest) -> Blueprint:
         for step, n in _STEPS.items()
         for old, new in _PARTS.items()
     }
-    return Blueprint(x, {**_SKIPPED, **names, "classifier.1": "head"}, "resnet.")
+    return Blueprint(x, {**_SKIPPED, **names, "classifier.1": "head"}, task, _TASKS, "resnet.")
 
 
 def _body(

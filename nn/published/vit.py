@@ -7,10 +7,17 @@ from axonal.nn.layers.normalization import LayerNorm
 from axonal.nn.layers.shape import Reshape, Select
 from axonal.nn.layers.transformer import TransformerBlock
 from axonal.nn.published.config import Config
-from axonal.nn.published.family import Blueprint, FamilyRequest, Names, in_blocks, with_dropout
+from axonal.nn.published.family import (
+    Blueprint,
+    FamilyRequest,
+    Names,
+    image_tasks,
+    in_blocks,
+    with_dropout,
+)
 from axonal.nn.published.pixels import image_input
 
-_TASKS = {"ViTModel": False, "ViTForImageClassification": True}
+_TASKS = image_tasks("ViT")
 _BLOCK = {
     "layernorm_before": "attention_norm",
     "attention.attention": "attention",
@@ -32,7 +39,7 @@ _NAMES: Names = {
 
 def build(request: FamilyRequest) -> Blueprint:
     config = request.config
-    classifies = request.task(_TASKS)
+    task = request.task(_TASKS)
     config.require(qkv_bias=True)
     config.ignore("encoder_stride pooler_act pooler_output_size")
     width = config.get("hidden_size", 768)
@@ -57,9 +64,9 @@ def build(request: FamilyRequest) -> Blueprint:
             name=f"h{number}",
         )
     x >>= LayerNorm(epsilon=epsilon, name="norm")
-    if classifies or request.classes:
+    if task == "classification":
         x = x >> Select(0, 1, name="first") >> request.head()
-    return Blueprint(x, _NAMES, "vit.")
+    return Blueprint(x, _NAMES, task, _TASKS, "vit.")
 
 
 def pair(config: Config, key: str, default: int) -> tuple[int, ...]:

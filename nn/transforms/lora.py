@@ -93,20 +93,13 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
     would round away is kept, and computed, in float32.
     """
     check_pair("merge_lora", model, weights)
-    adapters = _adapters(model.graph)
+    adapters = factors(model.graph)
     if not adapters:
         raise ConfigError("this model has no adapters. merge_lora takes what add_lora gave.")
     gone = {name for base in adapters for name in model.graph.select([f"{base}/lora"])}
     # Rounding the sum to int8 would lose much of a small change.
     model, weights = dequantized(model, weights, {*adapters, *gone})
-    graph = model.graph
-
-    def step(call: Call, inputs: tuple[Node, ...]) -> Any:
-        return inputs[0] if graph.name(call) in gone else building.connect(call.layer, inputs)
-
-    # The names are not retired, so that the merged model can take adapters again.
-    names = {layer: name for layer, name in graph.names.items() if name not in gone}
-    plain = Graph(surgery.rebuild(graph, {}, step), names, graph.retired)
+    plain = without_adapters(model.graph)
     policy = surgery.surviving_pins(model.precision, plain)
     params: dict[str, Any] = {
         name: parts for name, parts in weights.params.items() if name not in gone
@@ -125,6 +118,18 @@ def merge_lora(model: Model, weights: Weights) -> tuple[Model, Weights]:
         params[base] = params[base] | {"kernel": _weights.converted(base, total, dtype)}
     merged = _weights.on_device(weights.replace(params=params), policy)
     return Model(plain, policy), merged
+
+
+def without_adapters(graph: Graph) -> Graph:
+    """The graph as it was before `add_lora`."""
+    gone = graph.select(f"{base}/lora" for base in factors(graph))
+
+    def step(call: Call, inputs: tuple[Node, ...]) -> Any:
+        return inputs[0] if graph.name(call) in gone else building.connect(call.layer, inputs)
+
+    # The names are not retired, so that the merged model can take adapters again.
+    names = {layer: name for layer, name in graph.names.items() if name not in gone}
+    return Graph(surgery.rebuild(graph, {}, step), names, graph.retired)
 
 
 def _is_lost(change: HostArray, total: HostArray, policy: Precision) -> bool:
@@ -152,29 +157,29 @@ def _chosen(graph: Graph, patterns: list[str]) -> list[Dense]:
                 f"This model has {listing(dense) or 'none'}."
             )
     names = graph.select(patterns) & dense.keys()
-    if again := sorted(names & _adapters(graph).keys()):
+    if again := sorted(names & factors(graph).keys()):
         raise ConfigError(
             f"there are adapters on {listing(again, 4)} already. Merge them with nn.merge_lora."
         )
     return [layer for name, layer in dense.items() if name in names]
 
 
-def _adapters(graph: Graph) -> dict[str, float]:
+def factors(graph: Graph) -> dict[str, float]:
     """The factor of each adapter, by the name of its layer."""
-    factors = {}
+    by_layer = {}
     for call in graph.calls:
         base, _, part = graph.name(call).rpartition("/lora/")
         if not (base and part == "add"):
             continue
         match [each.layer for each in _branch(call)]:
             case [Dense(), Dense(), Arithmetic(symbol="*") as scale, Dense()]:
-                factors[base] = scale.scalar
+                by_layer[base] = scale.scalar
             case _:
                 raise ConfigError(
                     f"layer {base!r} or its adapter was changed after add_lora, so the two no "
                     "longer make one product.\nMerge first, and then change the model."
                 )
-    return factors
+    return by_layer
 
 
 def _branch(add: Call) -> list[Call]:

@@ -181,6 +181,12 @@ def dequantized(model: Model, weights: Weights, names: Collection[str]) -> tuple
     return wide, wide.cast(weights.replace(params=params, state=state))
 
 
+def as_float(graph: Graph) -> Graph:
+    """The graph as it was before `quantize`."""
+    packed = [layer for layer in graph.names if storage_of(layer) != "float"]
+    return _with_layers(graph, {x: stored_as(x, "float") for x in packed}) if packed else graph
+
+
 def _with_layers(graph: Graph, new: dict[Layer, Layer]) -> Graph:
     """The graph with some layers exchanged under their own names. Tied layers follow them."""
     for layer in (call.layer for call in graph.calls):

@@ -252,7 +252,7 @@ def test_an_encodings_classes_keep_their_ids(folder):
         ({"channels": 4}, ConfigError, "1 for grey"),
         ({"threads": 0}, ConfigError, "threads"),
         ({"target": "label"}, ConfigError, "target= is not an option"),
-        ({"encoding": data.Encoding(Schema("a", "b"))}, ConfigError, "a table's"),
+        ({"encoding": data.Encoding(Schema("a", "b"))}, ConfigError, "says nothing of images"),
         ({"source": "absent"}, DataError, "no file or folder absent"),
         ({"source": []}, DataError, "no images"),
         ({"source": PIXELS}, DataError, "as arrays"),

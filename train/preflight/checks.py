@@ -65,10 +65,11 @@ def _no_regression_on_text(subject: Subject) -> None:
 
 
 def _every_unit_has_a_class(subject: Subject) -> None:
-    for head, _, words in subject.text_targets() if subject.trains else ():
-        if subject.schema.images and head.has_classes and 1 < (labels := len(words)) < head.classes:
+    examples = "images" if subject.schema.images else "texts" if subject.schema.text else None
+    for head, _, words in subject.text_targets() if subject.trains and examples else ():
+        if head.has_classes and 1 < (labels := len(words)) < head.classes:
             warn(
-                f"the images have {labels} classes, but the model scores {head.classes}.\n"
+                f"the {examples} have {labels} classes, but the model scores {head.classes}.\n"
                 f"Give its last layer {labels} units, as with nn.pretrained(..., classes={labels})."
             )
 

@@ -52,8 +52,9 @@ def _balanced(objective: Objective, head: Head, dataset: Dataset) -> dict[int, f
     """As in scikit-learn: all the counted labels, over the classes present times the class's."""
     assert head.loss
     counts = np.zeros(head.classes)
-    has_images = (schema := schema_of(dataset.encoding)) and schema.images
-    small_rows = dataset.examples and dataset.batched and not has_images
+    schema = schema_of(dataset.encoding)
+    has_large_rows = schema and (schema.images or schema.text)
+    small_rows = dataset.examples and dataset.batched and not has_large_rows
     for batch in dataset.batch(4096) if small_rows else dataset:
         y = as_numbers(objective.part(batch.y, head, "y"), "the target")
         weight = objective.part(batch.weight, head, "weight")

@@ -12,12 +12,12 @@ from axonal.core.errors import DataError, DivergenceError
 from axonal.data import Dataset
 from axonal.nn import Weights
 from axonal.nn.execution import fit_scalers
-from axonal.nn.weights_encoding import text_only
 from axonal.train.handlers.monitor import Monitor
 from axonal.train.preflight.stage import checked_feed
 from axonal.train.progress import Columns
 from axonal.train.provenance import Provenance
 from axonal.train.run import History, Run
+from axonal.train.run_encoding import after_training, of_model_alone
 from axonal.train.state import TrainState, encoding_of, for_user, start
 from axonal.train.studies.fold import Fold
 from axonal.train.studies.study import Member
@@ -136,8 +136,9 @@ class Trial:
         counts = {"step": np.array(steps, np.int32), "epoch": np.array(self.epoch, np.int32)}
         state = start(copied, None, self.seed, program.precision.full).replace(**counts)
         history = History(self.history, epochs=self.epoch, kept_epoch=self.kept_epoch)
-        encoding = training.encoding or text_only(encoding_of(self.first_weights))
-        run = Run(for_user(state, Provenance(encoding, of_study=True)), history, program.trained())
+        trained, earlier = program.trained(), of_model_alone(encoding_of(self.first_weights))
+        encoding = after_training(training.encoding, earlier, trained.outputs)
+        run = Run(for_user(state, Provenance(encoding, of_study=True)), history, trained)
         scores = {}
         if self.data.held_out:
             if not program.key(trains=False):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from axonal.core.errors import ConfigError, DataError, listing
-from axonal.data.batch import Array, count
+from axonal.data.batch import Array, Batch, count
 from axonal.data.sources.indexed import Indexed
 from axonal.data.splits import Ids
 from axonal.data.table.infer.convert import Converter
@@ -59,8 +59,27 @@ def rows(
     arrays, report = encoder.arrays(), ReadReport(converter.survey, request.quiet)
     report.add_values(encoder, request.filled)
     report.add("dropped_rows", count(raw) - len(ids), "rows that lack a value in", lost)
-    column = partial(_column, source.for_later())
+    column = column_reader(source)
     return Indexed(arrays, ids, origin=encoder, counts=report.finish(), column=column)
+
+
+def targets(source: TableSource, spec: Batch, labels: Iterable[str], missing: str) -> Indexed:
+    """The targets and weights alone, for inputs that are read in another way.
+
+    Args:
+        labels: Columns that are text, if they are among those, whatever their values look like.
+    """
+    y = None if spec.y is None else selection(spec.y, "target")
+    weight = None if spec.weight is None else selection(spec.weight, "weight")
+    types = {name: "text" for name in labels if name in columns_of(y)} | dict(source.options.types)
+    source = replace(source, options=replace(source.options, types=types))
+    request = TableRequest(Batch(None, y, weight), None, missing, None, False, quiet=True)
+    return rows(source, request, False, chosen=True)
+
+
+def column_reader(source: TableSource) -> Callable[[str], Array]:
+    """A function that reads any one column later on."""
+    return partial(_column, source.for_later())
 
 
 def _refuse_na_as_class(survey: Survey, targets: Iterable[str]) -> None:

@@ -30,6 +30,8 @@ def as_trained(options: ReadOptions, trained: Schema | None) -> ReadOptions:
         return options
     if trained.images:
         raise ConfigError("this encoding is one of images. Pass it to data.from_images.")
+    if trained.text:
+        raise ConfigError("this encoding is a text model's. Pass it to data.from_texts.")
     words = dict.fromkeys([*trained.missing_values, *options.missing_values])
     return replace(options, missing_values=list(words), trained=trained.file_options)
 

@@ -70,7 +70,7 @@ def test_a_new_head_reads_the_last_real_position_and_stays_in_float32(write):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "t5"}, "model_type='t5'.*\nSupported: 'bert', 'dinov2'"),
+        ({"model_type": "bart"}, "model_type='bart'.*\nSupported: 'bert', 'dinov2'"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling in .* has rope_type='yarn'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
@@ -182,7 +182,7 @@ def test_a_tied_table_may_be_stored_as_the_head_alone(write, classes):
 
 def test_the_base_is_not_loaded_in_place_of_its_adapter(write):
     (write() / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(CheckpointError, match="holds a PEFT adapter"):
+    with pytest.raises(CheckpointError, match="has no adapter_model.safetensors"):
         nn.pretrained(write())
 
 

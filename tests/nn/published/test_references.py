@@ -23,6 +23,14 @@ ROBERTA = TEXT | {"pad_token_id": 1}
 DISTILBERT = {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 24, "vocab_size": 30}
 GROUPED = TEXT | {"num_key_value_heads": 2}
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+T5 = {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": 3, "vocab_size": 30}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 7}
+T5 |= {"decoder_start_token_id": 0}
+FLAN = T5 | {
+    "feed_forward_proj": "gated-gelu",
+    "tie_word_embeddings": False,
+    "num_decoder_layers": 1,
+}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -50,6 +58,9 @@ TINY = [
     ("MistralModel", GROUPED | {"sliding_window": None}),
     ("Qwen2ForCausalLM", GROUPED | SLIDING | {"tie_word_embeddings": True}),
     ("Qwen3ForCausalLM", GROUPED | {"head_dim": 6}),
+    ("T5ForConditionalGeneration", T5),
+    ("T5ForConditionalGeneration", FLAN),
+    ("T5EncoderModel", T5),
     ("Dinov2ForImageClassification", DINO),
     ("Dinov2Model", DINO | {"use_swiglu_ffn": True}),
     ("ViTForImageClassification", VIT),
@@ -79,6 +90,10 @@ def text(peer, model):
     ours = {"ids": rng.integers(3, 30, mask.shape) * mask, "mask": mask}
     ours |= {"types": rng.integers(2, size=mask.shape)} if "types" in model.graph.inputs else {}
     names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
+    if "decoder_ids" in model.graph.inputs:
+        mask = np.arange(11) < np.array([[2], [11], [5]])
+        ours |= {"decoder_ids": rng.integers(30, size=mask.shape), "decoder_mask": mask}
+        names |= {"decoder_ids": "decoder_input_ids", "decoder_mask": "decoder_attention_mask"}
     output = peer(**{names[name]: torch.tensor(x).long() for name, x in ours.items()})[0]
     return ours, output, mask[..., None] if output.ndim == 3 else 1
 
@@ -189,8 +204,14 @@ def test_a_tiny_random_model_matches_transformers(kind, settings, tmp_path):
     else:
         size = (21, 8) if kind.startswith("Dinov2") else (12, 12)  # More rows, and fewer columns.
         batch = images(peer, (*size, peer.config.num_channels))
-    if kind.endswith(("LMHeadModel", "ForCausalLM")):
+    if peer.can_generate():
         assert_generates_alike(peer, model, weights, [[5, 9, 2, 7, 7], [3]])
+    nn.save_pretrained(tmp_path / "back", model, weights)
+    returned, report = type(peer).from_pretrained(tmp_path / "back", output_loading_info=True)
+    assert not report["unexpected_keys"]
+    for name, tensor in returned.state_dict().items():
+        is_unused = name.startswith("pooler") or "mask_token" in name
+        assert is_unused or torch.equal(tensor, peer.state_dict()[name]), name
     assert_alike(peer, model, weights, batch, lambda: through_transformers(peer, tmp_path)[1])
 
 
@@ -216,6 +237,10 @@ def test_a_grouped_bottleneck_matches_pytorch(tmp_path):
     torch.manual_seed(0)
     peer = randomised(timm_resnet((256, 512, 1024, 2048), (3, 4, 6, 3), 3, inner=2, groups=32))
     model, weights = as_timm(peer, "resnext50_32x4d", tmp_path)
+    nn.save_pretrained(tmp_path / "back", model, weights)
+    returned = safetensors.numpy.load_file(tmp_path / "back" / "model.safetensors")
+    for name, tensor in peer.state_dict().items():
+        assert "num_batches" in name or np.array_equal(returned[name], tensor)
     x, output, _ = images(peer, (33, 40, 3))
     np.testing.assert_allclose(model.predict(weights, x), output.detach(), rtol=2e-4, atol=1e-4)
 
@@ -231,15 +256,164 @@ def test_the_published_resnet_matches_pytorch(tmp_path):
     assert_alike(peer, model, weights, batch, lambda: as_timm(peer, "resnet18", tmp_path)[1])
 
 
-def assert_generates_alike(peer, model, weights, prompts):
+def assert_generates_alike(peer, model, weights, prompts, stop=(), **options):
     import torch
 
-    written = nn.generate(model, weights, prompts, 12, stop=())
-    for prompt, own in zip(prompts, written, strict=True):
+    written = nn.generate(model, weights, prompts, 12, stop=stop, logprobs=True, **options)
+    names = {"beams": "num_beams", "no_repeat_ngram": "no_repeat_ngram_size"}
+    options = {names.get(name, name): value for name, value in options.items()}
+    options |= {"max_new_tokens": 12, "do_sample": False, "eos_token_id": list(stop) or None}
+    for prompt, (own, logprobs) in zip(prompts, written, strict=True):
         ids = torch.tensor([prompt])
-        options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
         theirs = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        assert own.tolist() == theirs[0, len(prompt) :].tolist()
+        has_encoder = peer.config.is_encoder_decoder
+        assert own.tolist() == theirs[0, 1 if has_encoder else len(prompt) :].tolist()
+        logits = (peer(ids, decoder_input_ids=theirs) if has_encoder else peer(theirs)).logits
+        expected = logits[0, -len(own) - 1 : -1].log_softmax(-1)[range(len(own)), own]
+        np.testing.assert_allclose(logprobs, expected.detach(), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("LlamaForCausalLM", GROUPED), ("T5ForConditionalGeneration", FLAN)]
+)
+def test_beams_and_penalties_choose_as_in_transformers(kind, settings, tmp_path):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    peer = getattr(transformers, kind)
+    peer = randomised(peer(peer.config_class(**settings)))
+    model, weights = through_transformers(peer, tmp_path)
+    prompts = [[5, 9, 2, 7, 7], [3], [11, 4, 20], [8, 8]]
+    for options in (
+        {"repetition_penalty": 1.7},
+        {"no_repeat_ngram": 2},
+        {"beams": 3},
+        {"beams": 3, "stop": (4, 7, 19)},
+        {"beams": 4, "stop": (6, 13), "length_penalty": 0.3, "repetition_penalty": 1.3},
+        {"beams": 4, "stop": (6, 13, 21), "length_penalty": 2.0, "no_repeat_ngram": 1},
+    ):
+        assert_generates_alike(peer, model, weights, prompts, **options)
+
+
+NEW_HEADS = [
+    ("BertForMaskedLM", TEXT, None, "SequenceClassification"),  # It has no pooler.
+    ("BertModel", TEXT, None, "SequenceClassification"),
+    ("BertForSequenceClassification", TEXT, "tagging", "TokenClassification"),
+    ("XLMRobertaForMaskedLM", ROBERTA, None, "SequenceClassification"),
+    ("DistilBertForSequenceClassification", DISTILBERT, "tagging", "TokenClassification"),
+    ("GPT2LMHeadModel", GPT2 | {"pad_token_id": None}, None, "SequenceClassification"),
+    ("Qwen2ForCausalLM", GROUPED, None, "SequenceClassification"),
+    ("ViTModel", VIT, None, "ImageClassification"),
+    ("ResNetModel", RESNET, None, "ImageClassification"),
+]
+
+
+def assert_answers_alike(peer, model, weights):
+    if "ids" in model.graph.inputs:
+        inputs, output, real = text(peer, model)
+    else:
+        inputs, output, real = images(peer, (12, 12, 3))
+    gap = np.abs(model.predict(weights, inputs) - output.detach().numpy()) * real
+    assert gap.max() < 2e-4 * output.abs().max().item()
+
+
+def saved_base(kind, settings, folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    peer = getattr(transformers, kind)
+    peer = randomised(peer(peer.config_class(**settings)))
+    peer.save_pretrained(folder)
+    return peer
+
+
+@pytest.mark.parametrize(("kind", "settings", "task", "head"), NEW_HEADS)
+def test_transformers_opens_a_model_with_a_new_head(kind, settings, task, head, tmp_path):
+    import transformers
+
+    saved_base(kind, settings, tmp_path)
+    model, weights = nn.pretrained(tmp_path, classes=3, task=task)
+    nn.save(tmp_path / "file", model, weights)
+    nn.save_pretrained(tmp_path / "back", *nn.load(tmp_path / "file"))
+    opener = getattr(transformers, f"AutoModelFor{head}")
+    peer, report = opener.from_pretrained(tmp_path / "back", output_loading_info=True)
+    assert not (report["missing_keys"] or report["unexpected_keys"])
+    assert peer.config.architectures == [type(peer).__name__]
+    if peer.config.pad_token_id == 1 and kind.startswith("GPT2"):
+        peer.config.pad_token_id = 0  # With which `text` pads.
+    assert_answers_alike(peer, model, weights)
+
+
+def with_random(weights, suffix):
+    """Weights in which the layers whose names end so have other values."""
+    rng = np.random.default_rng(0)
+    params = {
+        layer: {name: np.float32(rng.normal(0, 0.3, x.shape)) for name, x in arrays.items()}
+        for layer, arrays in weights.params.items()
+        if layer.endswith(suffix)
+    }
+    return weights.replace(params=weights.params | params)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "classes", "opener"),
+    [
+        ("GPT2LMHeadModel", GPT2, None, "CausalLM"),  # Its query, key and value are one module.
+        ("LlamaForCausalLM", GROUPED, None, "CausalLM"),
+        ("LlamaForCausalLM", GROUPED, 3, "SequenceClassification"),
+        ("T5ForConditionalGeneration", FLAN, None, "Seq2SeqLM"),
+        ("RobertaForMaskedLM", ROBERTA, 3, "SequenceClassification"),
+        ("DistilBertForMaskedLM", DISTILBERT, 3, "SequenceClassification"),
+        ("BertForMaskedLM", TEXT, 3, "SequenceClassification"),
+        ("ViTModel", VIT, 3, "ImageClassification"),
+    ],
+)
+def test_peft_opens_our_adapters_and_so_do_we(kind, settings, classes, opener, tmp_path):
+    import peft
+    import transformers
+
+    saved_base(kind, settings, base := tmp_path / "base")
+    model, weights = nn.add_lora(*nn.pretrained(base, classes=classes), "*/query", 2, alpha=5)
+    model, weights = nn.add_lora(model, weights, ["*/value", "*/mlp_out"], 3, alpha=4)
+    weights = with_random(weights, ("lora/up", "h0/attention_norm"))
+    nn.save_pretrained(tmp_path / "adapter", model, weights)
+    assert not (tmp_path / "adapter" / "model.safetensors").exists()
+    opener = getattr(transformers, f"AutoModelFor{opener}")
+    peer = opener.from_pretrained(base, **{"num_labels": classes} if classes else {})
+    peer = peft.PeftModel.from_pretrained(peer, tmp_path / "adapter").eval()
+    assert_answers_alike(peer, model, weights)
+    assert_answers_alike(peer, *nn.pretrained(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "opener", "options"),
+    [
+        ("GPT2LMHeadModel", GPT2, "CausalLM", {"task_type": "CAUSAL_LM", "use_rslora": True}),
+        (
+            "Qwen2ForCausalLM",
+            GROUPED,
+            "CausalLM",
+            {"target_modules": "all-linear", "alpha_pattern": {"k_proj": 20}, "bias": "lora_only"},
+        ),
+        ("DistilBertForMaskedLM", DISTILBERT, "SequenceClassification", {"task_type": "SEQ_CLS"}),
+        ("BertModel", TEXT, "TokenClassification", {"task_type": "TOKEN_CLS"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_we_open_the_adapters_of_peft(kind, settings, opener, options, tmp_path):
+    import peft
+    import transformers
+
+    saved_base(kind, settings, base := tmp_path / "base")
+    peer = getattr(transformers, f"AutoModelFor{opener}").from_pretrained(base, num_labels=3)
+    modules = {"target_modules": ["q_lin"]} if "Distil" in kind else {}
+    peer = peft.get_peft_model(peer, peft.LoraConfig(r=3, lora_alpha=7, **options, **modules))
+    for parameter in (p for p in peer.parameters() if p.requires_grad):
+        parameter.data.normal_(0, 0.3)
+    peer.eval().save_pretrained(tmp_path / "adapter")
+    assert_answers_alike(peer, *nn.pretrained(tmp_path / "adapter"))
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

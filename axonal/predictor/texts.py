@@ -1,0 +1,129 @@
+"""Answers for texts, a part at a time."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from axonal import nn
+from axonal.codecs import tags
+from axonal.codecs.schema import Schema
+from axonal.codecs.text import IDS, EncodedTexts, TextCodec, warn_of_cuts
+from axonal.codecs.tokenizer import Text
+from axonal.core.errors import ConfigError, DataError
+from axonal.core.extras import require
+from axonal.data.sources.sequences import Steps
+from axonal.nn.execution.length_padding import rounded_length
+from axonal.nn.host_arrays import HostArray
+from axonal.predictor import completions, tables, text_rows
+from axonal.predictor.answers import Answer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ROWS_IN_A_PART = 4096  # They are sorted by length, so that their batches have little padding.
+_TOKENS_IN_A_BATCH = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class TextAnswers:
+    """A text model with what its predictor knows of it."""
+
+    model: nn.Model
+    weights: nn.Weights
+    schema: Schema
+    text: TextCodec
+    answers: Sequence[Answer]
+
+    @cached_property
+    def completer(self) -> completions.Completer:
+        """What writes text, for a language model."""
+        return completions.Completer(self.model, self.weights, self.text)
+
+    def parts(
+        self, rows: object, keep: Sequence[str], options: Mapping[str, Any]
+    ) -> Iterator[tuple["pa.Table", int]]:
+        """See `Predictor.parts`."""
+        reading = dict(options)
+        column, missing = reading.pop("column", None), reading.pop("missing", "raise")
+        quiet, writes = reading.pop("quiet", False), self.text.task == "generation"
+        writing = {n: reading.pop(n) for n in completions.OPTIONS if writes and n in reading}
+        if keep and not text_rows.is_table(rows):
+            raise ConfigError("keep= is for a table, and these are texts alone.")
+        cells = text_rows.read(rows, self.schema, column, reading)
+        text_rows.check_sides(cells, self.schema)
+        kept = tables.kept_columns(rows, keep, reading)
+        usable = np.zeros(total := len(next(iter(cells.columns.values()))), bool)
+        usable[cells.complete_rows(missing)] = True
+        cut: list[int] = []
+        for first in range(0, max(total, 1), _ROWS_IN_A_PART):
+            span = slice(first, first + _ROWS_IN_A_PART)
+            numbers = (first + np.flatnonzero(usable[span])).tolist()
+            # Even without a row, the answers have their types.
+            texts = cells.texts(list(cells.columns), numbers) or [self._any_text]
+            if writes:
+                table = self._written(texts, {**writing, "quiet": quiet})
+            else:
+                encoded = self.text.encode(texts)
+                cut += [numbers[place] for place in encoded.cut]
+                table = self._read(texts, encoded, numbers)
+            table = tables.with_null_rows(table[: len(numbers)], usable[span])
+            yield tables.beside({name: values[span] for name, values in kept.items()}, table), total
+        warn_of_cuts([] if quiet else cut, total, self.text.max_length)
+
+    @property
+    def _any_text(self) -> Text:
+        return ("a", "a") if self.text.task == "similarity" else "a"
+
+    def _written(self, texts: Sequence[Text], options: Mapping[str, Any]) -> "pa.Table":
+        name = self.schema.target if isinstance(self.schema.target, str) else "generated"
+        written = self.completer.complete(texts, options)
+        return require("pyarrow", "text").table({name: list(map(str, written))})
+
+    def _read(self, texts: Sequence[Text], encoded: EncodedTexts, rows: list[int]) -> "pa.Table":
+        """The answers of a model that reads each text once."""
+        for row, ids in zip(rows, encoded.axes[0].inputs[IDS], strict=False):
+            if not len(ids):
+                raise DataError(f"the text at row {row} has no tokens. Leave it out.")
+        if self.text.task == "tagging":
+            return self._entities(texts, encoded)
+        outputs = self.model.graph.outputs.values()
+        if any(isinstance(axis, str) for node in outputs for axis in node.shape):
+            raise ConfigError(
+                "this model has an output for each token, which makes no answer for a text.\n"
+                "Load it with classes= or task=, or pass a dataset of the texts to model.predict."
+            )
+        places, predictions = zip(*self._predictions(encoded), strict=True)
+        order = np.argsort(np.concatenate(places))
+        whole = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *predictions)
+        return tables.Tabulator(self.answers)(whole, None, rows[0] if rows else 0)
+
+    def _entities(self, texts: Sequence[Text], encoded: EncodedTexts) -> "pa.Table":
+        pa, (answer,) = require("pyarrow", "text"), self.answers
+        names = list(map(str, answer.targets[0].labels))
+        tokens, found = list(self.text.tokens(texts)), {}
+        for places, scores in self._predictions(encoded):
+            tables.check_finite(scores := scores.astype(np.float32), answer, places[0])
+            # The first column has the likeliest tags, and the others have each one's probability.
+            _, *columns = answer.columns(scores)
+            probabilities = np.stack([c.values.reshape(len(places), -1) for c in columns], -1)
+            for place, row in zip(places, probabilities, strict=True):
+                found[place] = tags.entities(str(texts[place]), tokens[place], row, names)
+        kinds = pa.string(), pa.float32(), pa.string(), pa.int64(), pa.int64()
+        entity = pa.struct(list(zip(tags.Entity._fields, kinds, strict=True)))
+        return pa.table({"entities": pa.array([found[n] for n in sorted(found)], pa.list_(entity))})
+
+    def _predictions(self, encoded: EncodedTexts) -> Iterator[tuple[HostArray, Any]]:
+        """Some texts' places with the model's outputs for them, from the longest texts down."""
+        axes = [Steps.of(axis.inputs, axis.mask) for axis in encoded.axes]
+        lengths = np.max([axis.lengths for axis in axes], 0)
+        left = np.argsort(-lengths, kind="stable")
+        while len(left):
+            length = int(lengths[left[0]])
+            rows = 1 << max(0, (_TOKENS_IN_A_BATCH // rounded_length(length)).bit_length() - 1)
+            places, left = left[:rows], left[rows:]
+            batch = {name: x for axis in axes for name, x in axis.padded(places, length).x.items()}
+            yield places, self.model.predict(self.weights, batch, rows)

@@ -1,0 +1,1 @@
+"""Datasets of texts and chats, which go through a published tokenizer."""
