@@ -1,9 +1,12 @@
 """Runs every script in examples/ in its quick mode, as a user would, and checks what it gives."""
 
 import ast
+import csv
+import json
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import matplotlib.image
@@ -126,24 +129,41 @@ def char_transformer(run, out):
     assert sum(len(text[17:].split()) for text in written) > 25
 
 
-@checks
-def minilm_lora(run, out):
-    assert numbers(run(), "held-out docstrings:")[0] > 50
-    tuned = nn.load_weights(out / "minilm-lora.safetensors").params
-    published = nn.pretrained("sentence-transformers/all-MiniLM-L6-v2")[1].under("bert").params
-    ups = [own["kernel"] for name, own in tuned.items() if name.endswith("/lora/up")]
-    assert [bool(np.any(kernel)) for kernel in ups] == [True] * 12
-    for layer, arrays in published.items():
-        assert all(np.array_equal(tuned[layer][name], x) for name, x in arrays.items()), layer
+def docstrings(package):
+    """The distinct first lines, of five words or more, of a standard package's functions."""
+    lines = set()
+    for file in Path(sysconfig.get_path("stdlib"), package).glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                lines.add((ast.get_docstring(node) or "").partition("\n")[0])
+    return sorted(line for line in lines if len(line.split()) >= 5)
 
 
 @checks
-def language_lora(run, out):
-    output = run()
-    before, after = numbers(output, "Held-out loss in nats")
-    assert 1 < after < before < 6
-    assert len(output.rpartition("Held-out")[2].partition("|")[2]) > 50
-    assert not any("lora" in name for name in nn.load_weights(out / "language.safetensors").params)
+def text_classifier(run, out):
+    rows = [(text, name) for name in ("asyncio", "email") for text in docstrings(name)[::2]]
+    out.mkdir()
+    with (out / "texts.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    output = run(out / "texts.csv", out / "model.safetensors", quick=False)
+    assert numbers(output.rpartition("epoch 3/")[2], "val_accuracy")[0] > 0.8
+    texts = ["Parse the headers of a message.", "Cancel the task and stop the event loop."]
+    labels = Predictor.load(out / "model.safetensors").predict(texts)["label"]
+    assert labels.to_pylist() == ["email", "asyncio"]
+
+
+@checks
+def chat_lora(run, out):
+    def chat(a, b):
+        turns = {"user": f"What is {a} plus {b}?", "assistant": f"Arr, that be {a + b}."}
+        return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+    out.mkdir()
+    chats = (json.dumps(chat(a, b)) for a in range(1, 6) for b in range(1, 5))
+    (out / "chats.jsonl").write_text("\n".join(chats))
+    output = run(out / "chats.jsonl", out / "adapter", "What is 2 plus 6?", quick=False)
+    assert output.splitlines()[-1].startswith("Arr, that be ")
+    assert (out / "adapter" / "adapter_model.safetensors").stat().st_size < 2e6
 
 
 @checks
@@ -176,16 +196,16 @@ def test_every_example_has_a_check_and_a_row_in_the_manual():
     assert sorted(set(rows)) == SCRIPTS
 
 
-def launch(script, folder, *arguments):
-    command = [sys.executable, ROOT / "examples" / f"{script}.py", "--quick", *arguments]
+def launch(script, folder, *arguments, quick=True):
+    command = [sys.executable, ROOT / "examples" / f"{script}.py", *["--quick"] * quick, *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_quick_mode_gives_a_real_result(script, tmp_path):
-    def run(*arguments, warns=()):
-        done = launch(script, tmp_path, *arguments)
+    def run(*arguments, warns=(), quick=True):
+        done = launch(script, tmp_path, *arguments, quick=quick)
         if "apt install dataset-fashion-mnist" in done.stderr:
             pytest.skip("needs Debian's dataset-fashion-mnist")
         assert done.returncode == 0, done.stderr

@@ -1,7 +1,7 @@
 """A model's LoRA adapters in PEFT's format."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -18,9 +18,11 @@ from axonal.nn.published.adapter_reading import DOWN, PREFIX, TASK_TYPES, UP
 from axonal.nn.published.family import HEAD, Blueprint
 from axonal.nn.published.tensor_names import Tensor, by_published_name, variables_of
 from axonal.nn.storage import storage_of
+from axonal.nn.transforms.quantization import as_float
 from axonal.nn.weights import Weights
 
 _MERGE = "Save the whole model: nn.save_pretrained(folder, *nn.merge_lora(model, weights))."
+_OF_MODULES = ".weight", ".bias", ".running_mean", ".running_var"
 _HALF = ml_dtypes.bfloat16, np.float16
 
 
@@ -37,7 +39,7 @@ def contents(
         base: The graph without its adapters.
         factors: Each adapter's `alpha / rank`, by the name of its layer.
     """
-    tensors = by_published_name(blueprint, variables_of(base.params, base.state))
+    tensors = by_published_name(blueprint.for_adapters(), variables_of(as_float(base)))
     arrays: dict[str, HostArray] = {}
     ranks, alphas, in_out = {}, {}, False
     for name, tensor in tensors.items():
@@ -48,8 +50,12 @@ def contents(
             arrays |= {module + DOWN: down, module + UP: up}
             ranks[module], alphas[module] = len(down), factor * len(down)
             in_out |= not tensor.is_transposed
-    whole = _trained_in_full(base, weights, tensors, blueprint, published, set(ranks))
-    arrays |= {name: t.array(weights) for name, t in tensors.items() if _module(name) in whole}
+    changed = _changed_layers(base, weights, blueprint, published)
+    changed |= base.matching(HEAD) if blueprint.task in TASK_TYPES.values() else set()
+    whole = {n: t for n, t in tensors.items() if any(layer in changed for layer, _ in t.variables)}
+    for name, tensor in whole.items():
+        _check_whole(name, tensor, ranks, published.name)
+        arrays[name] = tensor.array(weights)
     (rank, _), (alpha, _) = (Counter(each.values()).most_common(1)[0] for each in (ranks, alphas))
     settings = {
         "peft_type": "LORA",
@@ -64,7 +70,7 @@ def contents(
         "target_modules": list(ranks),
         "fan_in_fan_out": in_out,
         # PEFT takes a classifier whole, also one of several layers.
-        "modules_to_save": sorted({_outermost_head(module) for module in whole}) or None,
+        "modules_to_save": sorted({_outermost_head(_module(name)) for name in whole}) or None,
     }
     return settings, {PREFIX + name: array for name, array in arrays.items()}
 
@@ -98,38 +104,34 @@ def _joined(
     return np.ascontiguousarray(np.concatenate(downs)), scipy.linalg.block_diag(*ups), factor
 
 
-def _trained_in_full(
-    graph: Graph,
-    weights: Weights,
-    tensors: Mapping[str, Tensor],
-    blueprint: Blueprint,
-    published: Published,
-    adapted: set[str],
+def _changed_layers(
+    graph: Graph, weights: Weights, blueprint: Blueprint, published: Published
 ) -> set[str]:
-    """The modules that an adapter must hold whole: a classifier, and those unlike the base's."""
+    """The layers that are not those of the base model. One in int8 cannot have trained."""
     try:
         stored = hub.Repository(published.name, published.revision).tensors()
     except CheckpointError as error:
         raise CheckpointError(f"an adapter needs its base model, but {error}\n{_MERGE}") from None
     originals = {_canonical(name, blueprint): name for name in stored}
-    head = graph.matching(HEAD) if blueprint.task in TASK_TYPES.values() else set()
     packed = {name for layer, name in graph.names.items() if storage_of(layer) != "float"}
-    whole = set()
-    for name, tensor in tensors.items():
-        layer, original = tensor.variables[0][0], originals.get(_canonical(name, blueprint))
-        if layer not in head and (
-            layer in packed or (original and _is_cast(tensor.array(weights), stored[original]))
+    changed = set[str]()
+    for name, tensor in by_published_name(blueprint, variables_of(as_float(graph))).items():
+        layers = {layer for layer, _ in tensor.variables}
+        original = originals.get(_canonical(name, blueprint))
+        if not (
+            layers & packed or (original and _is_cast(tensor.array(weights), stored[original]))
         ):
-            continue
-        # PEFT cannot hold a whole layer beside its adapter, nor a table that may be tied.
-        is_module = name.endswith((".weight", ".bias")) and tensor.variables[0][1] != "embedding"
-        if _module(name) in adapted or layer in packed or not is_module:
-            raise ConfigError(
-                f"layer {layer!r} is not that of {published.name}, and an adapter cannot hold it.\n"
-                f"{_MERGE}"
-            )
-        whole.add(_module(name))
-    return whole
+            changed |= layers
+    return changed
+
+
+def _check_whole(name: str, tensor: Tensor, adapted: Collection[str], base: str) -> None:
+    """PEFT cannot hold a whole layer beside its adapter, nor a table that may be tied."""
+    layer, variable = tensor.variables[0]
+    if _module(name) in adapted or variable == "embedding" or not name.endswith(_OF_MODULES):
+        raise ConfigError(
+            f"layer {layer!r} is not that of {base}, and an adapter cannot hold it.\n{_MERGE}"
+        )
 
 
 def _is_cast(ours: HostArray, original: HostArray) -> bool:

@@ -32,6 +32,7 @@ _BLOCK: Names = {
 }
 _MLP: Names = {"mlp.fc1": "mlp_in", "mlp.fc2": "mlp_out"}
 _GATED_MLP: Names = {"mlp.weights_in": ("mlp_gate", "mlp_in"), "mlp.weights_out": "mlp_out"}
+_GATED_MODULES = {"mlp.gate_proj": "mlp_gate", "mlp.up_proj": "mlp_in", "mlp.down_proj": "mlp_out"}
 _NAMES: Names = {
     "embeddings.patch_embeddings.projection": "patches",
     "embeddings.cls_token": "tokens.token",
@@ -63,7 +64,10 @@ def build(request: FamilyRequest) -> Blueprint:
         mean = x >> Slice(1, axis=1, name="patch_states") >> Mean(1, name="mean")
         x = Concatenate(name="pooled")(x >> Select(0, 1, name="first"), mean) >> request.head()
     mlp = in_blocks("encoder.layer", _GATED_MLP if block.gated else _MLP)
-    return Blueprint(x, {**_NAMES, **mlp}, task, _TASKS, "dinov2.")
+    modules = in_blocks(
+        "encoder.layer", vit.ATTENTION_MODULES | (_GATED_MODULES if block.gated else {})
+    )
+    return Blueprint(x, {**_NAMES, **mlp}, task, _TASKS, "dinov2.", modules=modules)
 
 
 def _block(request: FamilyRequest, width: int) -> TransformerBlock:

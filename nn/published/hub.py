@@ -23,6 +23,7 @@ class Repository:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise ConfigError(f"pretrained takes a name or a folder, not {name_or_folder!r:.100}.")
         self.name, self.revision = os.fspath(name_or_folder), revision
+        self._is_offline = False
         path = local(name_or_folder)
         self._folder = path if path.is_dir() else None
         if self._folder and revision is not None:
@@ -45,15 +46,19 @@ class Repository:
             return self._folder / name if (self._folder / name).is_file() else None
         hub = extras.require("huggingface_hub", "pretrained")
         errors = extras.require("huggingface_hub.errors", "pretrained")
+        options = {"revision": self.revision, "local_files_only": self._is_offline}
         try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+            return Path(hub.hf_hub_download(self.name, name, **options))
         except Exception as error:
             absent = isinstance(error, errors.EntryNotFoundError)
             if absent and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
             # Offline, trust the cache's record that the file does not exist.
             cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
-            if absent and (optional or cached is not None):
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            self._is_offline |= absent and status is None  # Each try would wait for the network.
+            # A mirror may answer with a bare 404. A server's failure says nothing of the file.
+            if absent and (cached is not None or (optional and status in (None, 403, 404))):
                 return None
             raise CheckpointError(
                 f"{self.name!r} is no folder, and its {name} cannot be downloaded "

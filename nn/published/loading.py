@@ -89,7 +89,9 @@ def pretrained(
         head = model.graph.matching(HEAD)
         NEW_HEADS.update(layer for layer, name in model.graph.names.items() if name in head)
     if adapter:
-        model, weights = adapter.applied(model, weights, blueprint, with_head=not classes)
+        model, weights = adapter.applied(
+            model, weights, blueprint.for_adapters(), with_head=not classes
+        )
     if blueprint.task in ("classification", "tagging") and not classes:
         labels = adapter.labels(published) if adapter else source.settings(hub.CONFIG)
         schema = with_published_targets(schema, labels, int(blueprint.output.shape[-1] or 0))

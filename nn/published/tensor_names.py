@@ -2,11 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.layers.shape import as_tuple
 from axonal.nn.published.family import Blueprint
@@ -78,8 +79,9 @@ def by_published_name(
     }
 
 
-def variables_of(*tables: Mapping[str, Iterable[str]]) -> list[tuple[str, str]]:
-    """Each variable in tables by layer, such as a graph's `params` and `state`."""
+def variables_of(graph: Graph) -> list[tuple[str, str]]:
+    """Each of a graph's variables, with its layer."""
+    tables = graph.params, graph.state
     return [(layer, name) for table in tables for layer, names in table.items() for name in names]
 
 

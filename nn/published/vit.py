@@ -18,14 +18,19 @@ from axonal.nn.published.family import (
 from axonal.nn.published.pixels import image_input
 
 _TASKS = image_tasks("ViT")
+_NORMS = {"layernorm_before": "attention_norm", "layernorm_after": "mlp_norm"}
 _BLOCK = {
-    "layernorm_before": "attention_norm",
+    **_NORMS,
     "attention.attention": "attention",
     "attention.output.dense": "attention.output",
-    "layernorm_after": "mlp_norm",
     "intermediate.dense": "mlp_in",
     "output.dense": "mlp_out",
 }
+ATTENTION_MODULES = {
+    f"attention.{layer[0]}_proj": f"attention.{layer}"
+    for layer in ("query", "key", "value", "output")
+}
+_MODULES = {**_NORMS, **ATTENTION_MODULES, "mlp.fc1": "mlp_in", "mlp.fc2": "mlp_out"}
 _NAMES: Names = {
     "embeddings.patch_embeddings.projection": "patches",
     "embeddings.cls_token": "token.value",
@@ -66,7 +71,7 @@ def build(request: FamilyRequest) -> Blueprint:
     x >>= LayerNorm(epsilon=epsilon, name="norm")
     if task == "classification":
         x = x >> Select(0, 1, name="first") >> request.head()
-    return Blueprint(x, _NAMES, task, _TASKS, "vit.")
+    return Blueprint(x, _NAMES, task, _TASKS, "vit.", modules=in_blocks("layers", _MODULES))
 
 
 def pair(config: Config, key: str, default: int) -> tuple[int, ...]:

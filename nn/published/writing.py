@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from axonal.codecs.encoding import schema_of
@@ -27,7 +28,7 @@ from axonal.nn.published import (
     sentences,
     tokenizer_files,
 )
-from axonal.nn.published.family import Blueprint, FamilyRequest, padding_for_new_head
+from axonal.nn.published.family import HEAD, Blueprint, FamilyRequest, padding_for_new_head
 from axonal.nn.published.tensor_names import by_published_name, variables_of
 from axonal.nn.saving import container, shards
 from axonal.nn.transforms import lora
@@ -66,14 +67,18 @@ def save_pretrained(folder: container.FilePath, model: Model, weights: Weights) 
     documents = _input_files(schema, published, blueprint, request)
     if factors:
         _refuse_stale(target, _WHOLE_MODEL, "a whole model")
+        model, weights = dequantized(model, weights, graph.matching(HEAD))
+        graph = lora.without_adapters(model.graph)
         settings, tensors = adapter_writing.contents(graph, weights, factors, blueprint, published)
         documents |= {adapter_reading.TUNED_CONFIG: config, hub.ADAPTER: settings}
         _write(target, adapter_reading.TENSORS, tensors, documents)
         return
     _refuse_stale(target, (hub.ADAPTER, shards.INDEX), "an adapter or shards")
     model, weights = dequantized(model, weights, set(graph.names.values()))
-    names = by_published_name(blueprint, variables_of(model.graph.params, model.graph.state))
+    names = by_published_name(blueprint, variables_of(model.graph))
     tensors = {name: tensor.array(weights) for name, tensor in names.items()}
+    norms = [name.removesuffix("running_var") for name in tensors if name.endswith("running_var")]
+    tensors |= {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
     widest = max((x.dtype for x in tensors.values() if x.ndim > 1), key=lambda d: d.itemsize)
     config |= {"dtype": widest.name, "torch_dtype": widest.name}
     _write(target, shards.SINGLE, tensors, documents | {hub.CONFIG: config})

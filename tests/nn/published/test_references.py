@@ -341,7 +341,8 @@ def test_transformers_opens_a_model_with_a_new_head(kind, settings, task, head, 
     peer, report = opener.from_pretrained(tmp_path / "back", output_loading_info=True)
     assert not (report["missing_keys"] or report["unexpected_keys"])
     assert peer.config.architectures == [type(peer).__name__]
-    if peer.config.pad_token_id == 1 and kind.startswith("GPT2"):
+    if kind.startswith("GPT2"):
+        assert peer.config.pad_token_id == 1
         peer.config.pad_token_id = 0  # With which `text` pads.
     assert_answers_alike(peer, model, weights)
 
@@ -368,6 +369,7 @@ def with_random(weights, suffix):
         ("DistilBertForMaskedLM", DISTILBERT, 3, "SequenceClassification"),
         ("BertForMaskedLM", TEXT, 3, "SequenceClassification"),
         ("ViTModel", VIT, 3, "ImageClassification"),
+        ("Dinov2Model", DINO | {"use_swiglu_ffn": True}, 3, "ImageClassification"),
     ],
 )
 def test_peft_opens_our_adapters_and_so_do_we(kind, settings, classes, opener, tmp_path):
