@@ -59,6 +59,7 @@ nav:
       - tables.md
       - estimators.md
       - images.md
+      - text.md
       - forecasting.md
       - predictor.md
   - Training:

@@ -20,7 +20,12 @@ from axonal.nn.layer import Layer
 from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.attention_pairs import pairs_among
 from axonal.nn.layers.convolution import Conv, DepthwiseConv, convolve
-from axonal.nn.layers.positions import LearnedPositions, Positions, RotaryPositions
+from axonal.nn.layers.positions import (
+    LearnedPositions,
+    Positions,
+    RelativePositionBias,
+    RotaryPositions,
+)
 from axonal.nn.layers.recurrent import Carry, Recurrent
 from axonal.nn.scope import Scope
 
@@ -94,7 +99,8 @@ def _attention(site: Site[Attention], cache: Cache, chunk: TokenChunk) -> tuple[
 def pair_rows(time_axes: Sequence[int | None]) -> Step:
     """The step of a layer that scores pairs of positions, given its inputs' axes of time.
 
-    It gives the rows of the chunk's queries, for all the keys that a cache has room for.
+    It gives the rows of the chunk's queries, for all the keys that a cache has room for. The layer
+    runs on all those positions, unless XLA can fuse it with the choice of rows.
     """
 
     def step(site: Site[Layer], cache: Cache, chunk: TokenChunk) -> tuple[Array, Cache]:
@@ -104,12 +110,18 @@ def pair_rows(time_axes: Sequence[int | None]) -> Step:
                 length = x.shape[axis]
                 shape = *x.shape[:axis], chunk.capacity, *x.shape[axis + 1 :]
                 inputs[number] = jnp.zeros(shape, x.dtype)
-        # XLA fuses the choice of rows into the layer, so the whole square is never made.
         square = site.layer.forward(site.scope, *inputs)[0]
         rows = square.take(chunk.positions(length), -2, mode="clip")
         return jnp.moveaxis(rows, -3, 0), ()
 
     return step
+
+
+def _relative_bias(
+    site: Site[RelativePositionBias], cache: Cache, chunk: TokenChunk
+) -> tuple[Array, Cache]:
+    queries = chunk.positions(site.inputs[0].shape[1])
+    return site.layer.rows(site.scope, queries, chunk.capacity), ()
 
 
 def _positions(site: Site[Positions], cache: Cache, chunk: TokenChunk) -> tuple[Array, Cache]:
@@ -153,6 +165,7 @@ _STEPS: dict[object, Step] = {
     Attention.forward: _attention,
     LearnedPositions.forward: _positions,
     RotaryPositions.forward: _positions,
+    RelativePositionBias.forward: _relative_bias,
     Recurrent.forward: _recurrence,
     Conv.forward: _convolution,
     DepthwiseConv.forward: _convolution,

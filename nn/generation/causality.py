@@ -13,7 +13,6 @@ from axonal.nn.layers.attention import Attention
 from axonal.nn.layers.attention_pairs import kind_of
 from axonal.nn.layers.combining import is_built_in
 from axonal.nn.layers.convolution import Conv, DepthwiseConv
-from axonal.nn.layers.positions import RelativePositionBias
 from axonal.nn.layers.recurrent import Recurrent
 from axonal.nn.layers.shape import Select
 from axonal.nn.node import Call, Input, Node, aliases
@@ -73,7 +72,7 @@ class CausalGraph:
                 summaries.update(node for node in call.outputs if time not in node.shape)
                 if scores_pairs(call, time):
                     cached.append(call)
-                    unverified += [] if type(call.layer) is RelativePositionBias else [call]
+                    unverified += [] if step_of(call.layer) else [call]
                 elif _needs_cache(graph, call, time):
                     cached.append(call)
                 elif _needs_probe(graph, call, time):

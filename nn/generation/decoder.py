@@ -105,7 +105,7 @@ class Decoder:
 
         def from_cache(call: Call, site: Site[Layer]) -> Arrays:
             step = step_of(call.layer)
-            if scores_pairs(call, causal.time):
+            if step is None and scores_pairs(call, causal.time):
                 step = pair_rows(
                     [n.axis(causal.time) if causal.time in n.shape else None for n in call.inputs]
                 )

@@ -167,11 +167,15 @@ class RelativePositionBias(OnSequences):
 
     def forward(self, scope: Scope, x: Array) -> Array:
         self.real_steps(scope, x)
+        return self.rows(scope, jnp.arange(x.shape[1], dtype=jnp.int32)[None], x.shape[1])
+
+    def rows(self, scope: Scope, queries: Array, keys: int) -> Array:
+        """`(batch, heads, queries, keys)`, for queries at the positions `(batch, queries)`."""
         table = scope.param("embedding", (self.buckets, self.heads), self.embedding_init)
-        steps, far = jnp.arange(x.shape[1], dtype=jnp.int32), self.max_distance
-        offsets = jnp.clip(steps[None] - steps[:, None], -far, far)
+        far = self.max_distance
+        offsets = jnp.arange(keys, dtype=jnp.int32)[None, None] - queries[..., None]
         by_offset = table.take(self._buckets(), 0, mode="clip").T
-        return by_offset.take(offsets + far, 1, mode="clip")[None]
+        return by_offset.take(jnp.clip(offsets, -far, far) + far, 1, mode="clip").swapaxes(0, 1)
 
     def _buckets(self) -> HostArray:
         """The bucket of each key from `max_distance` before its query to as far after it."""

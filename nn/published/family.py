@@ -99,11 +99,11 @@ class Blueprint(NamedTuple):
     architectures: Architectures
     prefix: str = ""  # An optional prefix of every tensor's name.
     tied: bool = False  # Whether the published head is the embedding's table.
-    modules: Names = {}  # Where transformers 5 has other names for its modules than its files do.
+    modules: Names | None = None  # Where transformers 5 names its modules unlike its files.
 
     def for_adapters(self) -> "Blueprint":
         """The same under the names of the modules, by which PEFT knows them."""
-        return self._replace(names={**self.modules, **self.names})
+        return self._replace(names={**(self.modules or {}), **self.names})
 
     def rename(self, tensor: str) -> Sequence[str]:
         """The variables that a tensor fills. One that nothing expects keeps its name."""

@@ -1,4 +1,4 @@
-"""`generate` with an encoder, and with biases on attention, against the whole graph at each step."""
+"""`generate` with an encoder, and with biases on attention, against the whole graph."""
 
 import itertools
 
@@ -117,7 +117,7 @@ def test_attention_with_a_bias_goes_on_from_its_cache(pairs):
 def test_a_bias_that_reads_the_values_or_the_length_is_refused(bias):
     x = embedded(ids_input("target", "t", masked=False))
     model, weights = lively(nn.TransformerBlock(2, 8, causal=True)(x, bias=x >> nn.Lambda(bias)))
-    with pytest.raises(ConfigError, match="'lambda_0' is not: .* values or on its length"):
+    with pytest.raises(ConfigError, match=r"'lambda_0' is not: .* values or on its length"):
         nn.generate(model, weights, [[1]], 2)
 
 

@@ -182,7 +182,7 @@ def test_a_tied_table_may_be_stored_as_the_head_alone(write, classes):
 
 def test_the_base_is_not_loaded_in_place_of_its_adapter(write):
     (write() / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(CheckpointError, match="has no adapter_model.safetensors"):
+    with pytest.raises(CheckpointError, match="has no adapter_model"):
         nn.pretrained(write())
 
 

@@ -339,7 +339,7 @@ def test_transformers_opens_a_model_with_a_new_head(kind, settings, task, head, 
     nn.save_pretrained(tmp_path / "back", *nn.load(tmp_path / "file"))
     opener = getattr(transformers, f"AutoModelFor{head}")
     peer, report = opener.from_pretrained(tmp_path / "back", output_loading_info=True)
-    assert not (report["missing_keys"] or report["unexpected_keys"])
+    assert [*report["missing_keys"], *report["unexpected_keys"]] == []
     assert peer.config.architectures == [type(peer).__name__]
     if kind.startswith("GPT2"):
         assert peer.config.pad_token_id == 1
