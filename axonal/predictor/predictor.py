@@ -11,7 +11,7 @@ import numpy as np
 from axonal import nn
 from axonal.codecs.encoding import Encoding, schema_of
 from axonal.codecs.schema import Schema
-from axonal.core import frames, pickling
+from axonal.core import pickling
 from axonal.core.errors import CheckpointError, ConfigError, DataError
 from axonal.core.extras import require
 from axonal.data import Batch, Dataset
@@ -27,8 +27,8 @@ from axonal.predictor import (
     outputs,
     plot,
     published,
+    row_kinds,
     tables,
-    text_rows,
     texts,
 )
 from axonal.predictor.outputs import Output
@@ -107,9 +107,10 @@ class Predictor:
         if plain and self._records and (x := self._records(rows)) is not None:
             return self._table(x)
         self._refuse_unmapped(rows)
-        rows = self._gaps_as_table(rows)
+        rows = row_kinds.gaps_as_table(rows, self._schema)
         in_frame = [name for name in keep if name in tables.frame_columns(rows)]
-        if isinstance(rows, Dataset) or self._are_arrays(rows):
+        schema = self._texts.schema if self._texts else self._schema
+        if isinstance(rows, Dataset) or row_kinds.are_arrays(rows, schema, self.model.graph.inputs):
             if options or keep != in_frame:
                 raise ConfigError("keep= and the options of reading apply to tables only.")
             if self._schema and self._schema.images:
@@ -316,22 +317,7 @@ class Predictor:
         return self._texts.completer
 
     def _refuse_unmapped(self, rows: object) -> None:
-        """Raise for raw rows, if the model was trained on what a `map` made of them."""
-        if not ((schema := schema_of(self.weights.encoding)) and schema.mapped):
-            return
-        if isinstance(rows, Dataset):
-            is_raw = rows.encoding is not None and not rows.maps
-        else:
-            parts = rows.values() if isinstance(rows, Mapping) else [rows]
-            is_frame = any(frames.is_frame(part) or frames.is_pandas(part) for part in parts)
-            has_columns = isinstance(rows, Mapping) and set(rows) != set(self.model.graph.inputs)
-            is_raw = is_frame or has_columns or not self._are_arrays(rows)
-        if is_raw:
-            raise DataError(
-                "this model was trained on what map made of the rows, which a predictor cannot "
-                "repeat.\nPass arrays or a dataset that went through the same map. If map only "
-                "added noise, use\n  run.predictor(run.weights.with_encoding(unmapped.encoding))"
-            )
+        row_kinds.refuse_unmapped(rows, schema_of(self.weights.encoding), self.model.graph.inputs)
 
     @cached_property
     def _records(self) -> RecordEncoder | None:
@@ -352,33 +338,6 @@ class Predictor:
             (np.prod([n if isinstance(n, int) else 512 for n in s]) for s in shapes), default=1
         )
         return int(np.clip(_BATCH_VALUES // widest, 256, 4096))
-
-    def _gaps_as_table(self, rows: object) -> object:
-        """An array of the training's columns as a table, if it has gaps that those can fill."""
-        schema = self._schema
-        if not (schema and schema.filled_columns and isinstance(schema.features, list)):
-            return rows
-        if isinstance(rows, np.ndarray) and rows.shape[1:] == (len(schema.features),):
-            has_gaps = rows.dtype.kind == "f" and np.isnan(rows).any()
-            return dict(zip(schema.features, rows.T, strict=True)) if has_gaps else rows
-        return rows
-
-    def _are_arrays(self, rows: object) -> bool:
-        if self.reads_images:
-            return images.are_pixels(rows)
-        if self.reads_texts:
-            return not text_rows.are_texts(rows, self.model.graph.inputs)
-        if isinstance(rows, Mapping) and self._schema:
-            columns = {n for names in self._schema.inputs.values() for n in names}
-            return set(rows) == set(self.model.graph.inputs) and not columns <= set(rows)
-        first = rows[0] if isinstance(rows, list | tuple) and rows else rows
-        if self._schema:
-            frame = frames.is_frame(first) or frames.is_pandas(first)
-            return not frame and (
-                hasattr(first, "shape") or (isinstance(first, list) and bool(first))
-            )
-        listed = first is not rows and isinstance(first, Mapping)
-        return not (listed or isinstance(first, str) or hasattr(first, "__fspath__"))
 
     def _opened(self, rows: object, options: Mapping[str, Any]) -> "NewRows":
         self._refuse_unmapped(rows)

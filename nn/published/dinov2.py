@@ -32,7 +32,11 @@ _BLOCK: Names = {
 }
 _MLP: Names = {"mlp.fc1": "mlp_in", "mlp.fc2": "mlp_out"}
 _GATED_MLP: Names = {"mlp.weights_in": ("mlp_gate", "mlp_in"), "mlp.weights_out": "mlp_out"}
-_GATED_MODULES = {"mlp.gate_proj": "mlp_gate", "mlp.up_proj": "mlp_in", "mlp.down_proj": "mlp_out"}
+_GATED_MODULES: Names = {
+    "mlp.gate_proj": "mlp_gate",
+    "mlp.up_proj": "mlp_in",
+    "mlp.down_proj": "mlp_out",
+}
 _NAMES: Names = {
     "embeddings.patch_embeddings.projection": "patches",
     "embeddings.cls_token": "tokens.token",
@@ -65,7 +69,7 @@ def build(request: FamilyRequest) -> Blueprint:
         x = Concatenate(name="pooled")(x >> Select(0, 1, name="first"), mean) >> request.head()
     mlp = in_blocks("encoder.layer", _GATED_MLP if block.gated else _MLP)
     modules = in_blocks(
-        "encoder.layer", vit.ATTENTION_MODULES | (_GATED_MODULES if block.gated else {})
+        "encoder.layer", {**vit.ATTENTION_MODULES, **(_GATED_MODULES if block.gated else {})}
     )
     return Blueprint(x, {**_NAMES, **mlp}, task, _TASKS, "dinov2.", modules=modules)
 

@@ -65,6 +65,8 @@ def save_pretrained(folder: container.FilePath, model: Model, weights: Weights) 
     _check_fits(as_float(graph), assembly.graph_of(blueprint, published, schema.text), published)
     config = _config(schema, published, blueprint, request)
     documents = _input_files(schema, published, blueprint, request)
+    if sentences.MODULES not in documents:
+        _refuse_stale(target, (sentences.MODULES,), "a model of embeddings")
     if factors:
         _refuse_stale(target, _WHOLE_MODEL, "a whole model")
         model, weights = dequantized(model, weights, graph.matching(HEAD))

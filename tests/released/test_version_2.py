@@ -38,7 +38,7 @@ def test_the_model_file_has_its_weights_notes_and_encoding():
     assert model.predict(weights, [[3.0]]).item() == 6
     assert nn.read_metadata(path) == "note " * 300
     stored = json.loads((FILES / "encoding.json").read_text())
-    added = {"version": 4, "images": None, "mapped": False, "text": None}
+    added = {"version": 4, "images": None, "mapped": False, "text": None, "published": None}
     assert weights.encoding == stored | added
 
 
