@@ -34,6 +34,7 @@ _PASSED = (
     "steps",
     "temperature",
     "seed",
+    "quotes",
     *_READING,
     *_LISTS,
 )
@@ -92,6 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     reading = predict.add_argument_group("reading", "as the options of data.read_table")
     for name, kind in _READING.items():
         reading.add_argument(f"--{name.replace('_', '-')}", type=kind)
+    reading.add_argument("--quotes", action=argparse.BooleanOptionalAction)
     for name in _LISTS:
         reading.add_argument(f"--{name.replace('_', '-')}", nargs="+")
     predict.set_defaults(run=_predict)
@@ -155,6 +157,7 @@ def _predict(options: argparse.Namespace) -> int:
 def _with_flags(message: object) -> str:
     """A message with the command's flags in place of Python's options."""
     option = rf"\b({'|'.join((*_PASSED, 'future'))})=(?:True|\[(.*?)\]|([\"'].*?[\"']|\d+))?"
+    message = str(message).replace("quotes=False", "--no-quotes")
     return re.sub(
         option, lambda m: f"--{m[1].replace('_', '-')} {m[2] or m[3] or ''}".strip(), str(message)
     )

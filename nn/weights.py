@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -176,6 +176,24 @@ def initialize(
             ),
         )
     return weights if place else on_device(weights, precision)
+
+
+def first_value(graph: Graph, layer: str, name: str) -> HostArray:
+    """What a parameter of a pretrained model's new head starts from."""
+    variable = graph.params[layer][name]
+    return np.asarray(initializers.draw(variable.init, variable.shape, 0, f"{layer}.{name}"))
+
+
+def is_random_head(graph: Graph, weights: Weights, layers: Collection[str]) -> bool:
+    """Whether these layers include all of a new head, which still has its first kernels."""
+    head = [n for layer, n in graph.names.items() if layer in NEW_HEADS and n in graph.params]
+
+    def is_first(layer: str) -> bool:
+        kernel = weights.params.get(layer, {}).get("kernel", ())
+        first = first_value(graph, layer, "kernel")
+        return np.shape(kernel) == first.shape and np.allclose(kernel, first, atol=1e-6)
+
+    return bool(head) and all(layer in layers and is_first(layer) for layer in head)
 
 
 def completed(graph: Graph, precision: Precision, weights: Weights) -> Weights:

@@ -23,7 +23,7 @@ from axonal.nn.plan import Plan
 from axonal.nn.precision import entering, is_compiling, is_traced
 from axonal.nn.reports.program_text import Form, program_text
 from axonal.nn.transforms.quantization import ADAPTERS
-from axonal.nn.weights import PUBLISHED, without_encodings
+from axonal.nn.weights import PUBLISHED, is_random_head, without_encodings
 from axonal.train.devices.placement import Placement
 from axonal.train.events.event import Event
 from axonal.train.events.handler import Handler
@@ -378,6 +378,12 @@ def check_start(trainer: Trainer, weights: Weights | None) -> None:
         raise ConfigError(
             "this model has LoRA adapters, but the whole base would train with them.\n"
             f"Give the Trainer trainable={ADAPTERS!r}, or trainable='*' if all is to train."
+        )
+    frozen = program_of(trainer).frozen.layers
+    if isinstance(weights, Weights) and is_random_head(graph, weights, frozen):
+        raise ConfigError(
+            "the new head is random, and would stay so, since it is frozen.\n"
+            f"Let it train too, as with trainable=[{ADAPTERS!r}, 'head']."
         )
 
 

@@ -72,7 +72,9 @@ class ChatTemplate:
         (tokens,) = self._tokenizer.encode([text], framed=False)
         ids, (starts, ends) = tokens.ids, tokens.spans.T
         is_written = np.zeros(len(ids), bool)
-        for turn in (n for n, message in enumerate(chat) if message["role"] == _ASSISTANT):
+        for turn in (
+            n for n, m in enumerate(chat) if m["role"] == _ASSISTANT and m.get("weight", 1)
+        ):
             start, end = self._content(chat, turn, text)
             opening = self._render(chat[:turn], opens_turn=True) if turn else None
             start = min(start, len(opening)) if opening and text.startswith(opening) else start
@@ -105,6 +107,8 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, *, opens_turn: bool = False) -> str:
         """The text of a chat, in which only the template's own special tokens are live."""
+        if "tool_calls" not in self._source and any(m.get("tool_calls") for m in chat):
+            raise DataError("this chat has tool_calls, which the model's template would leave out.")
         settings = self._tokenizer.settings
         named = {key: name for key, name in settings.items() if key.endswith("_token")}
         try:

@@ -38,10 +38,8 @@ def token_labels(
     words: Sequence[str], tags: Sequence[str], tokens: Tokens, ids: Mapping[str, int]
 ) -> tuple[Array, Array]:
     """For the tokens of some words joined by spaces: each one's label, and whether it counts."""
-    ends = list(accumulate(len(word) + 1 for word in words))
     labels, counts = np.zeros(len(tokens.ids), np.int32), np.zeros(len(tokens.ids), bool)
-    parts = list(_words(" ".join(words), tokens))
-    owners = np.searchsorted(ends, [part.start for part in parts], "right").tolist()
+    parts, owners = _parts(words, tokens)
     for number, (part, owner) in enumerate(zip(parts, owners, strict=True)):
         # Punctuation divides a word such as "U.S.", of which only one part begins the entity.
         begins = tags[owner].startswith(_BEGINS) and owner not in owners[number - 1 : number]
@@ -49,6 +47,22 @@ def token_labels(
         labels[part.token] = ids[_of_part(tags[owner], begins, ends_here, ids)]
         counts[part.token] = True
     return labels, counts
+
+
+def word_tags(
+    words: Sequence[str], tokens: Tokens, probabilities: Array, tags: Sequence[str]
+) -> list[str | None]:
+    """For the tokens of some words joined by spaces: each word's tag, if it has a token."""
+    found: list[str | None] = [None] * len(words)
+    for part, owner in zip(*_parts(words, tokens), strict=True):
+        found[owner] = found[owner] or tags[int(probabilities[part.token].argmax())]
+    return found
+
+
+def _parts(words: Sequence[str], tokens: Tokens) -> tuple[list[_Word], list[int]]:
+    """What is tagged in some words joined by spaces, and the number of the word that each is in."""
+    parts, ends = list(_words(" ".join(words), tokens)), accumulate(len(w) + 1 for w in words)
+    return parts, np.searchsorted(list(ends), [part.start for part in parts], "right").tolist()
 
 
 def _of_part(tag: str, begins: bool, ends: bool, known: Mapping[str, int]) -> str:
@@ -65,7 +79,10 @@ def entities(text: str, tokens: Tokens, probabilities: Array, tags: Sequence[str
     for word in _words(text, tokens):
         tag = tags[int(probabilities[word.token].argmax())]
         label = tag[2:] if tag.startswith(_PREFIXES) else tag
-        if not is_open or tag.startswith(_BEGINS) or label != runs[-1][0]:
+        is_alike = bool(runs) and label == runs[-1][0]
+        # A model that only knows entities of one word has no other tag for the parts of 1953-04-13.
+        is_part = is_alike and word.start == runs[-1][1][-1].end and f"I-{label}" not in tags
+        if not (is_part or (is_alike and is_open and not tag.startswith(_BEGINS))):
             runs.append((label, []))
         runs[-1][1].append(word)
         is_open = not tag.startswith(_ENDS)

@@ -44,7 +44,8 @@ class TextCodec:
 
     Attributes:
         end_ids: The ids at which generating stops.
-        max_length: The most tokens that the model reads, if it says so.
+        max_length: The tokens after which a text is cut, if there is a limit.
+        positions: The most that the model itself can take, which may be more.
         start_id: The first id of an encoder-decoder's output. Any other model has none.
         generation: The published defaults of generating.
         has_types: Whether the model is told which side of a pair a token is on.
@@ -61,6 +62,7 @@ class TextCodec:
     task: Task = "generation"
     start_id: int | None = None
     generation: Mapping[str, Any] = field(default_factory=dict)
+    positions: int | None = None
     has_types: bool = False
     packs: bool = False
     pooling: Sequence[str] = ()

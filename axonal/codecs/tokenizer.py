@@ -114,6 +114,11 @@ class Tokenizer:
         added = _backend(self.definition).get_added_tokens_decoder()
         return {t.content.removesuffix(_SECRET): id for id, t in added.items() if t.special}
 
+    @property
+    def unknown_id(self) -> int | None:
+        """The id of whatever the vocabulary lacks."""
+        return self.special_ids.get(self.settings.get("unk_token") or "<unk>")
+
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Finds the names of special tokens in a text."""

@@ -211,6 +211,8 @@ class Predictor:
     @classmethod
     def load(cls, path: FilePath) -> "Predictor":
         """Read a file written by `save`. No code in the file can run."""
+        if container.check_path(path).is_dir():
+            raise CheckpointError(f"{path} is a folder. Open it with Predictor.pretrained.")
         with container.reading(path) as file:
             document = container.read_document(file)
             if "predictor" not in document:

@@ -27,31 +27,54 @@ def are_texts(rows: object, inputs: Collection[str]) -> bool:
 def is_table(rows: object) -> bool:
     """A string is always a text, so only a `Path` names a file."""
     first = rows[0] if isinstance(rows, list | tuple) and rows else rows
-    return isinstance(first, os.PathLike | Mapping) or frames.is_frame(rows)
+    return not _is_chat(rows) and (
+        isinstance(first, os.PathLike | Mapping) or frames.is_frame(rows)
+    )
 
 
-def read(rows: Any, schema: Schema, column: object, options: Mapping[str, Any]) -> Cells:
-    """The texts in one column, or the pairs in two."""
+def _is_chat(rows: object) -> bool:
+    first = rows[0] if isinstance(rows, list | tuple) and rows else None
+    return isinstance(first, Mapping) and {"role", "content"} <= first.keys()
+
+
+def read(
+    rows: Any, schema: Schema, column: object, missing: str, options: Mapping[str, Any]
+) -> Cells:
+    """The texts in one column, or the pairs in two. A chat or a list of words is one text."""
     assert schema.text
-    trained = schema.text.column
+    trained, task = schema.text.column, schema.text.task
     if not is_table(rows):
         if column or options:
             name = "column" if column else next(iter(options))
-            raise ConfigError(f"{name}= is an option for a table. To name a file, pass a Path.")
-        return _listed([rows] if isinstance(rows, str) else rows)
-    files = rows if isinstance(rows, list | tuple) else [rows]
-    if not column and all(map(cells.is_plain_text, files)):
+            raise ConfigError(
+                f"{name}= is no option for strings.\nTo read a table's file, pass a Path."
+            )
+        is_one_pair = isinstance(rows, tuple) and _takes_pairs(schema) and isinstance(rows[0], str)
+        is_one = isinstance(rows, str) or _is_chat(rows) or is_one_pair
+        return _listed(
+            [rows] if is_one else rows, may_be_pairs=task not in ("generation", "tagging")
+        )
+    if not column and (files := cells.plain_text_files(rows)):
         texts = [cells.plain_text(file, options).removesuffix("\n") for file in files]
         return Cells({_PAIR[0]: [line for text in texts for line in text.split("\n")]})
-    columns = cells.checked_columns(column or trained or _PAIR[0])
-    return cells.read(cells.opened(rows, schema, options), columns)
+    columns, table = (
+        cells.checked_columns(column or trained or _PAIR[0]),
+        cells.opened(rows, schema, options),
+    )
+    if not column:
+        cells.require_column(table, columns[0])
+    return cells.read(table, columns, () if missing == "drop" else columns)
+
+
+def _takes_pairs(schema: Schema) -> bool:
+    return not isinstance(schema.text and schema.text.column, str | None)
 
 
 def check_sides(texts: Cells, schema: Schema) -> None:
     """Refuse single texts for a model of pairs, and pairs for one of single texts."""
     assert schema.text
     trained, are_pairs = schema.text.column, len(texts.columns) == 2
-    takes_pairs = not isinstance(trained, str | None)
+    takes_pairs = _takes_pairs(schema)
     may_take_pairs = trained is None and schema.text.task == "classification"
     if are_pairs != takes_pairs and not may_take_pairs and any(texts.columns.values()):
         form = "pairs, as in [(query, document), ...]" if takes_pairs else "single texts"
@@ -60,13 +83,13 @@ def check_sides(texts: Cells, schema: Schema) -> None:
         )
 
 
-def _listed(rows: Any) -> Cells:
+def _listed(rows: Any, *, may_be_pairs: bool) -> Cells:
     try:
         items: Sequence[Any] = rows.to_pylist() if hasattr(rows, "to_pylist") else list(rows)
     except TypeError:
         raise DataError(f"expected texts, pairs of them or a table, got {rows!r:.60}.") from None
     items = [item.tolist() if hasattr(item, "tolist") else item for item in items]
-    if not any(isinstance(item, list | tuple) for item in items):
+    if not (may_be_pairs and any(isinstance(item, list | tuple) for item in items)):
         return Cells({_PAIR[0]: list(map(_or_none, items))})
     for row, item in enumerate(items):
         if not isinstance(item, list | tuple) or len(item) != 2:

@@ -16,6 +16,7 @@ from axonal.codecs.tokenizer import Text
 from axonal.core.errors import ConfigError, DataError
 from axonal.core.extras import require
 from axonal.data.sources.sequences import Steps
+from axonal.data.texts.cells import Cells
 from axonal.nn.execution.length_padding import rounded_length
 from axonal.nn.host_arrays import HostArray
 from axonal.predictor import completions, tables, text_rows
@@ -53,9 +54,9 @@ class TextAnswers:
         writing = {n: reading.pop(n) for n in completions.OPTIONS if writes and n in reading}
         if keep and not text_rows.is_table(rows):
             raise ConfigError("keep= is for a table, and these are texts alone.")
-        cells = text_rows.read(rows, self.schema, column, reading)
+        cells = text_rows.read(rows, self.schema, column, missing, reading)
         text_rows.check_sides(cells, self.schema)
-        kept = tables.kept_columns(rows, keep, reading)
+        kept = self._kept(rows, cells, keep, reading)
         usable = np.zeros(total := len(next(iter(cells.columns.values()))), bool)
         usable[cells.complete_rows(missing)] = True
         cut: list[int] = []
@@ -63,16 +64,37 @@ class TextAnswers:
             span = slice(first, first + _ROWS_IN_A_PART)
             numbers = (first + np.flatnonzero(usable[span])).tolist()
             # Even without a row, the answers have their types.
-            texts = cells.texts(list(cells.columns), numbers) or [self._any_text]
+            texts = self._texts(cells, numbers) or [self._any_text]
             if writes:
                 table = self._written(texts, {**writing, "quiet": quiet})
             else:
-                encoded = self.text.encode(texts)
+                encoded = self.text.encode(list(map(_joined, texts)))
                 cut += [numbers[place] for place in encoded.cut]
                 table = self._read(texts, encoded, numbers)
             table = tables.with_null_rows(table[: len(numbers)], usable[span])
             yield tables.beside({name: values[span] for name, values in kept.items()}, table), total
         warn_of_cuts([] if quiet else cut, total, self.text.max_length)
+
+    def _kept(
+        self, rows: object, cells: Cells, keep: Sequence[str], options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The columns to copy. The texts have been read already, and a plain file has no others."""
+        others = [name for name in keep if name not in cells.columns]
+        if others and not cells.spans:
+            raise ConfigError(f"a plain file has no column {others[0]!r}. Its lines are 'text'.")
+        read, array = tables.kept_columns(rows, others, options), require("pyarrow", "text").array
+        return {name: read[name] if name in read else array(cells.columns[name]) for name in keep}
+
+    def _texts(self, cells: Cells, rows: list[int]) -> Sequence[Any]:
+        """Some rows' texts, pairs, chats or lists of words."""
+        name, *second = cells.columns
+        values = [cells.columns[name][row] for row in rows]
+        if self.text.task == "generation":
+            return values
+        are_lists = self.text.task == "tagging" and all(isinstance(v, list | tuple) for v in values)
+        if are_lists and all(isinstance(word, str) for words in values for word in words):
+            return list(map(list, values))
+        return cells.texts([name, *second], rows)
 
     @property
     def _any_text(self) -> Text:
@@ -101,20 +123,31 @@ class TextAnswers:
         whole = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *predictions)
         return tables.Tabulator(self.answers)(whole, None, rows[0] if rows else 0)
 
-    def _entities(self, texts: Sequence[Text], encoded: EncodedTexts) -> "pa.Table":
+    def _entities(self, texts: Sequence[Any], encoded: EncodedTexts) -> "pa.Table":
         pa, (answer,) = require("pyarrow", "text"), self.answers
         names = list(map(str, answer.targets[0].labels))
-        tokens, found = list(self.text.tokens(texts)), {}
+        sentences = list(map(_joined, texts))
+        tokens, found, by_word = list(self.text.tokens(sentences)), {}, {}
         for places, scores in self._predictions(encoded):
             tables.check_finite(scores := scores.astype(np.float32), answer, places[0])
             # The first column has the likeliest tags, and the others have each one's probability.
             _, *columns = answer.columns(scores)
             probabilities = np.stack([c.values.reshape(len(places), -1) for c in columns], -1)
             for place, row in zip(places, probabilities, strict=True):
-                found[place] = tags.entities(str(texts[place]), tokens[place], row, names)
+                found[place] = tags.entities(sentences[place], tokens[place], row, names)
+                if isinstance(texts[place], list):
+                    by_word[place] = tags.word_tags(texts[place], tokens[place], row, names)
         kinds = pa.string(), pa.float32(), pa.string(), pa.int64(), pa.int64()
         entity = pa.struct(list(zip(tags.Entity._fields, kinds, strict=True)))
-        return pa.table({"entities": pa.array([found[n] for n in sorted(found)], pa.list_(entity))})
+        results = {"entities": (found, entity)} | (
+            {"tags": (by_word, pa.string())} if by_word else {}
+        )
+        return pa.table(
+            {
+                name: pa.array([rows[n] for n in range(len(texts))], pa.list_(kind))
+                for name, (rows, kind) in results.items()
+            }
+        )
 
     def _predictions(self, encoded: EncodedTexts) -> Iterator[tuple[HostArray, Any]]:
         """Some texts' places with the model's outputs for them, from the longest texts down."""
@@ -127,3 +160,8 @@ class TextAnswers:
             places, left = left[:rows], left[rows:]
             batch = {name: x for axis in axes for name, x in axis.padded(places, length).x.items()}
             yield places, self.model.predict(self.weights, batch, rows)
+
+
+def _joined(text: Any) -> Any:
+    """A list of words as the text that training made of it. Any other text stays."""
+    return " ".join(text) if isinstance(text, list) else text

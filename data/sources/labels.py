@@ -14,8 +14,8 @@ def recoded(schema: Schema, y: Any, trained: Schema) -> tuple[Schema, Any]:
     adopted = compare.adopted(trained, schema)
     old, new = schema.categories, adopted.categories
     # A label that the training lacks has no id. The comparison of the schemas tells of it.
-    is_unknown = any(word not in new[name].ids for name in old for word in old[name].words)
-    if y is None or old == new or is_unknown:
+    tables = {name: new[name].find(codec.words) for name, codec in old.items()}
+    if y is None or old == new or any((table < 0).any() for table in tables.values()):
         return schema, y
 
     def recode(names: str | list[str], ids: Array) -> Array:
@@ -23,7 +23,7 @@ def recoded(schema: Schema, y: Any, trained: Schema) -> tuple[Schema, Any]:
         if columns[0] not in old:
             return ids
         pairs = zip(columns, ids.reshape(len(ids), -1).T, strict=True)
-        parts = [new[name].table_from(old[name])[part] for name, part in pairs]
+        parts = [tables[name][part] for name, part in pairs]
         return np.stack(parts, 1).reshape(ids.shape)
 
     return adopted, each(recode, Batch(adopted.target), Batch(y)).x

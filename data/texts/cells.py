@@ -1,9 +1,11 @@
 """The texts, and the lists, in a table's columns or in a plain text file."""
 
+import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from axonal.codecs.schema import Schema
@@ -44,7 +46,7 @@ class Cells:
             if gaps and not drops:
                 raise DataError(
                     f"{self.where(row, gaps[0])} has no value.\n"
-                    'Pass missing="drop" to go without such rows, or fill them with "".'
+                    'Pass missing="drop" to go without such rows.'
                 )
             complete += [] if gaps else [row]
         return complete
@@ -85,27 +87,52 @@ def opened(source: Any, schema: Schema, options: Mapping[str, Any]) -> "TableSou
     return sources.opened(source, request.as_trained(reading, replace(schema, text=None)))
 
 
-def read(table: "TableSource", columns: Sequence[str]) -> Cells:
-    """Some columns as they stand, but for the spaces around a text. None is taken for a number."""
+def read(table: "TableSource", columns: Sequence[str], may_be_blank: Collection[str] = ()) -> Cells:
+    """Some columns as they stand, with their spaces. None is taken for a number.
+
+    Args:
+        may_be_blank: Those in which a text file's blank cell is an empty text, and not missing.
+    """
     from axonal.data.table.read import sources
 
     values: dict[str, list[Any]] = {name: [] for name in columns}
     spans = []
-    for fragment in table.fragments(list(columns)):
+    for fragment in replace(table, options=replace(table.options, prose=True)).fragments(columns):
         spans.append(fragment.span)
         for name in columns:
-            values[name] += fragment.columns[name].to_pylist()
+            part = fragment.columns[name].to_pylist()
+            has_gaps = fragment.delimiter and name not in may_be_blank
+            values[name] += [value or None for value in part] if has_gaps else part
     if not values[columns[0]]:
         raise sources.no_rows(table)
     return Cells(values, spans)
 
 
-def is_plain_text(source: object) -> bool:
-    """Whether a source is a file that its name declares to be prose, and not a table."""
-    return isinstance(source, str | os.PathLike) and bool(_PLAIN_TEXT.search(os.fspath(source)))
+def require_column(table: "TableSource", column: str) -> None:
+    """Raise, with the option that chooses another, if a table lacks the default column."""
+    from axonal.data.table.read.sources import first_fragment
+
+    try:
+        first_fragment(table, [column])
+    except DataError as error:
+        advice = "\nName the one with the texts in column=." * ("unknown column" in str(error))
+        raise DataError(f"{error}{advice}") from None
 
 
-def plain_text(path: Any, options: Mapping[str, Any]) -> str:
+def plain_text_files(source: object) -> list[Path]:
+    """The files of a path, a folder, a glob or a list of those, if all are named as prose."""
+    files: list[Path] = []
+    for entry in source if isinstance(source, list | tuple) else [source]:
+        if not isinstance(entry, str | os.PathLike):
+            return []
+        path = local(entry)
+        pattern = os.path.join(glob.escape(str(path)), "**") if os.path.isdir(path) else str(path)
+        matches = [] if os.path.isfile(path) else sorted(glob.glob(pattern, recursive=True))
+        files += [Path(match) for match in matches if os.path.isfile(match)] or [path]
+    return files if all(_PLAIN_TEXT.search(file.name) for file in files) else []
+
+
+def plain_text(path: Path, options: Mapping[str, Any]) -> str:
     """All of a text file. Of the options of `read_table`, only `charset` applies."""
     require("pyarrow", "text")
     from axonal.data.table.read import fragments, paths, text
@@ -115,7 +142,7 @@ def plain_text(path: Any, options: Mapping[str, Any]) -> str:
             f"{others[0]}= is not an option for plain text. For a table, give column=."
         )
     try:
-        with text.lines(paths.File(local(path)), fragments.ReadOptions.checked(options)) as lines:
+        with text.lines(paths.File(path), fragments.ReadOptions.checked(options)) as lines:
             return "".join(lines).removeprefix("\ufeff")
     except (OSError, UnicodeError) as error:
         raise DataError(

@@ -1,6 +1,7 @@
 """Datasets of chats."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from axonal.codecs import chat
@@ -22,7 +23,7 @@ def from_chats(
     """A dataset of chats, written out by the model's own template. This needs the `text` extra.
 
     The target at each token is the next one. Only the assistant's turns count in the loss, each
-    with the token that ends it.
+    with the token that ends it, unless the message has `"weight": 0`.
 
     Args:
         source: A list of chats, or a table such as a JSON Lines file with a column of them. A chat
@@ -53,6 +54,7 @@ def from_chats(
         except DataError as error:
             raise DataError(f"{where}: {error}") from None
     made = language.next_tokens(text, passages, longest)
-    made = language.packed(made, max_length) if text.packs and made.rows else made
+    made = language.for_model(text, made, max_length)
     rows = examples.SourceRows(len(table.columns[column]))
-    return examples.dataset(made, rows, schema.narrowed(None, None), quiet=quiet)
+    read = replace(schema.narrowed(None, None), text=replace(text, column=column))
+    return examples.dataset(made, rows, read, quiet=quiet)

@@ -69,8 +69,8 @@ def checked_length(max_length: object, text: TextCodec) -> int | None:
     if max_length is None:
         return text.max_length
     longest = whole("max_length", max_length, 2)
-    if text.max_length and longest > text.max_length and text.start_id is None:
-        raise ConfigError(f"max_length={longest} is above this encoding's, {text.max_length}.")
+    if text.positions and longest > text.positions:
+        raise ConfigError(f"this model reads at most {text.positions} tokens. Lower max_length=.")
     return longest
 
 

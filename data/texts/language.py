@@ -1,6 +1,7 @@
 """Examples for a model that writes: at each token, the target is the next one."""
 
 import bisect
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from axonal.codecs.column import Array
 from axonal.codecs.text import DECODER, IDS, MASK, SEGMENTS, TextCodec, TokenRows
-from axonal.core.errors import ConfigError
+from axonal.core.errors import ConfigError, listing, warn
 from axonal.data.texts.examples import Examples
 
 WINDOW = 512
@@ -44,8 +45,16 @@ def completions(
 ) -> Examples:
     """Prompts, each with what the model is to write after it."""
     tokenizer = text.required_tokenizer
-    written = [t.ids for t in tokenizer.encode([answer for _, answer in pairs], framed=False)]
-    written = [_ended(ids, text) for ids in written]
+    answers, written, unknown = [answer for _, answer in pairs], [], Counter[str]()
+    for whole, tokens in zip(answers, tokenizer.encode(answers, framed=False), strict=True):
+        written.append(_ended(tokens.ids, text))
+        unknown.update(whole[a:b] for a, b in tokens.spans[tokens.ids == tokenizer.unknown_id])
+    if unknown:
+        warn(
+            f"The answers have {unknown.total():,} pieces that this model's vocabulary lacks, such "
+            f"as {listing(repr(piece[:20]) for piece, _ in unknown.most_common(8))}.\n"
+            "It can never write them. Replace them, or choose another model."
+        )
     prompts = [prompt for prompt, _ in pairs]
     if text.start_id is None:
         passages = []
@@ -78,8 +87,10 @@ def next_tokens(text: TextCodec, passages: Iterable[Passage], longest: int | Non
     return Examples([TokenRows({IDS: inputs}, MASK)], rows, (targets, counts), cut, longest)
 
 
-def packed(examples: Examples, length: int | None) -> Examples:
-    """Several examples in each row, which `segments` keeps apart."""
+def for_model(text: TextCodec, examples: Examples, length: int | None) -> Examples:
+    """The examples as they are or, if the model takes `segments`, several in each row."""
+    if not (text.packs and examples.rows):
+        return examples
     assert examples.token_targets
     inputs = examples.axes[0].inputs[IDS]
     lengths = [len(ids) for ids in inputs]

@@ -3,23 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from axonal.codecs.category import CategoryCodec
-from axonal.codecs.schema import Schema
 from axonal.codecs.text import IDS, TextCodec
 from axonal.core.errors import ConfigError, DataError
 from axonal.data.batch import Batch
 from axonal.data.dataset import Dataset
-from axonal.data.splits import expand
 from axonal.data.tables import Columns
-from axonal.data.texts import cells, examples, language, tagged
+from axonal.data.texts import cells, examples, language, tagged, targets
 from axonal.data.texts.examples import Examples, SourceRows
-
-if TYPE_CHECKING:
-    from axonal.data.table.read.sources import TableSource
 
 
 def from_texts(
@@ -39,36 +31,48 @@ def from_texts(
     After `shuffle`, each batch is made of texts of similar length.
 
     Args:
-        source: A table, as for `read_table`. For a language model, also a `.txt` or `.md` file.
+        source: A table, as for `read_table`. For a language model, also `.txt` or `.md` files, or
+            a folder or a glob of them.
         column: The column of texts, or two for a pair. By default the encoding's, or "text". For
             tagging, each row has a list of words.
-        target: Columns of classes or numbers, as for `from_table`. For tagging, the lists of the
-            words' tags. For a language model, the text to write after `column`; without one, it
-            learns the texts themselves, in windows.
+        target: Columns of classes or numbers, as for `from_table`, or one with a list of labels
+            in each row. For tagging, the lists of the words' tags. For a language model, the text
+            to write right after `column`; without one, it learns the texts themselves, in windows.
         encoding: That of the weights from `nn.pretrained`, or of a run.
         max_length: The tokens after which a text is cut, by default the model's longest. A window
             has so many tokens, by default 512.
         weight: A column of sample weights.
-        missing: "drop" leaves out the rows that lack a value. An empty text is not missing.
+        missing: "drop" leaves out the rows that lack a value, or have a blank cell in a CSV file.
         quiet: Count what was cut or left out in the dataset's `report`, with no warning.
         **options: The options of `read_table`.
     """
     schema, text = examples.text_schema(encoding, "from_texts")
     longest = examples.checked_length(max_length, text)
-    if text.task == "generation" and cells.is_plain_text(source) and not (column or target):
-        made = language.windows(text, [cells.plain_text(source, options)], [0], max_length)
-        return examples.dataset(made, SourceRows(1), schema.narrowed(None, None), quiet=quiet)
+    files = cells.plain_text_files(source) if text.task == "generation" else []
+    if files and not (column or target):
+        documents = [cells.plain_text(file, options) for file in files]
+        made = language.for_model(
+            text, language.windows(text, documents, range(len(files)), max_length), max_length
+        )
+        return examples.dataset(
+            made, SourceRows(len(files)), schema.narrowed(None, None), quiet=quiet
+        )
     _refuse_bare_texts(source)
     columns = cells.checked_columns(column or text.column or "text")
     _check_columns(text, columns, target)
-    reads_target = text.task in ("generation", "tagging") and isinstance(target, str)
     table = cells.opened(source, schema, options)
-    _refuse_target_as_input(table, columns, target)
-    values = cells.read(table, [*columns, str(target)] if reads_target else columns)
-    spec = Batch(None, None if reads_target else target, weight)
-    read, rows, complete = _source_rows(
-        table, spec, schema, len(values.columns[columns[0]]), missing
+    if not column:
+        cells.require_column(table, columns[0])
+    targets.refuse_among(table, target, columns)
+    reads_target = text.task in ("generation", "tagging") and isinstance(target, str)
+    wanted = [*columns, str(target)] if reads_target else columns
+    values = cells.read(table, wanted, () if missing == "drop" else columns)
+    _refuse_lists(text, values.columns[columns[0]], reads_target)
+    spec, total = (
+        Batch(None, None if reads_target else target, weight),
+        len(values.columns[columns[0]]),
     )
+    read, rows, complete = targets.read(table, spec, schema, total, missing)
     usable = [row for row in values.complete_rows(missing) if row in complete]
     is_writer = text.task == "generation"
     codec = replace(text, column=columns if columns[1:] else columns[0])
@@ -78,7 +82,7 @@ def from_texts(
         read = replace(read, target=str(target) if reads_target else None)
     elif reads_target:
         pair = columns[0], str(target)
-        made, tags = tagged.examples(codec, values, pair, usable, _classes(schema))
+        made, tags = tagged.examples(codec, values, pair, usable, targets.classes(schema))
         read = replace(read, target=pair[1]).with_codecs({pair[1]: tags})
     else:
         made = _for_reader(codec, values, usable)
@@ -112,43 +116,16 @@ def _check_columns(text: TextCodec, columns: list[str], target: object) -> None:
         )
 
 
-def _refuse_target_as_input(table: "TableSource", columns: list[str], target: Any) -> None:
-    from axonal.data.table.load.loader import columns_of, selection
-    from axonal.data.table.read.sources import among
-
-    if target and (both := among(table, columns_of(selection(target, "target")), columns)):
-        raise ConfigError(f"{both[0]!r} is both the text and the target. Name two columns.")
-
-
-def _source_rows(
-    table: "TableSource", spec: Batch, known: Schema, total: int, missing: str
-) -> tuple[Schema, SourceRows, set[int]]:
-    """The schema of the targets and weights, their values, and the rows that have them."""
-    from axonal.data.table.load import build
-
-    if spec.y is None and spec.weight is None:
-        schema = Schema(file_options=table.options.layout())
-        return schema, SourceRows(total, column=build.column_reader(table)), set(range(total))
-    # Labels that an earlier table had as text stay so, also where these look like numbers.
-    was_read = known.text is not None and known.text.column is not None
-    read = build.targets(table, spec, list(known.categories) if was_read else [], missing)
-    assert read.schema
-    schema, y = read.schema, read.arrays.y
-    classes = _classes(known)
-    if classes and isinstance(schema.target, str) and _are_ids(schema, y, classes):
-        schema = schema.with_codecs({schema.target: classes})
-    rows = SourceRows(total, y, read.arrays.weight, read.column)
-    return schema, rows, set(expand(read.ids).tolist())
-
-
-def _classes(schema: Schema) -> CategoryCodec | None:
-    return schema.categories.get(schema.target) if isinstance(schema.target, str) else None
-
-
-def _are_ids(schema: Schema, y: Any, classes: CategoryCodec) -> bool:
-    """Whether a target holds the numbers of a model's classes, which then keep their names."""
-    is_whole = not schema.categories and y.dtype.kind in "iu" and y.ndim == 1
-    return bool(is_whole and np.isin(y, range(classes.size)).all())
+def _refuse_lists(text: TextCodec, values: list[Any], reads_target: bool) -> None:
+    if not isinstance(next((value for value in values if value is not None), None), list):
+        return
+    if text.task == "generation":
+        raise DataError("this column holds lists, and not texts. For chats, use data.from_chats.")
+    if not reads_target:
+        raise DataError(
+            "this column holds lists, and not texts. To tag words, load the model with\n"
+            "nn.pretrained(..., classes=n, task='tagging'), and name the target."
+        )
 
 
 def _for_writer(
@@ -160,16 +137,11 @@ def _for_writer(
         made = language.completions(text, pairs, rows, max_length or text.max_length)
     else:
         made = language.windows(text, prompts, rows, max_length)
-    return language.packed(made, max_length) if text.packs and made.rows else made
+    return language.for_model(text, made, max_length)
 
 
 def _for_reader(text: TextCodec, values: cells.Cells, rows: list[int]) -> Examples:
     column = next(iter(values.columns))
-    if rows and isinstance(values.columns[column][rows[0]], list):
-        raise DataError(
-            f"column {column!r} holds lists. To tag words, load the model with "
-            "nn.pretrained(..., classes=n, task='tagging'), and name the target."
-        )
     axes, cut = text.encode(values.texts(list(values.columns), rows))
     for row, ids in zip(rows, axes[0].inputs[IDS], strict=True):
         if not len(ids):

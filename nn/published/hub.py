@@ -31,7 +31,7 @@ class Repository:
         if path.is_file():
             raise CheckpointError(
                 f"{self.name} is a file. Pass the folder that holds {CONFIG} and the weights.\n"
-                "A file that Axonal saved is read by nn.load."
+                "A file that Axonal saved is read by nn.load or Predictor.load."
             )
         named = isinstance(name_or_folder, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name)
         if not (self._folder or named):

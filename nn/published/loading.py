@@ -16,7 +16,6 @@ from axonal.codecs.text import IDS, Task
 from axonal.core.errors import CheckpointError, ConfigError, ShapeError, listing, lookup
 from axonal.core.guidance import guided
 from axonal.core.options import whole
-from axonal.nn import initializers
 from axonal.nn.graph.graph import Graph
 from axonal.nn.host_arrays import HostArray
 from axonal.nn.model import Model
@@ -26,7 +25,7 @@ from axonal.nn.published.adapter_reading import Adapter
 from axonal.nn.published.family import HEAD, Blueprint
 from axonal.nn.published.targets import with_published_targets
 from axonal.nn.saving.foreign import import_weights
-from axonal.nn.weights import NEW_HEADS, PUBLISHED, Weights
+from axonal.nn.weights import NEW_HEADS, PUBLISHED, Weights, first_value
 
 _TASKS: dict[str, Task] = {
     "classification": "classification",
@@ -127,10 +126,10 @@ def _fresh_head(model: Model) -> dict[str, Any]:
     """The first values of the variables of `head`, which is one layer or a block of them."""
     head = model.graph.matching(HEAD)
     return {
-        f"{layer}.{key}": initializers.draw(variable.init, variable.shape, 0, f"{layer}.{key}")
+        f"{layer}.{key}": first_value(model.graph, layer, key)
         for layer, variables in model.graph.params.items()
         if layer in head
-        for key, variable in variables.items()
+        for key in variables
     }
 
 

@@ -41,6 +41,7 @@ def read(
         task,
         settings.get("decoder_start_token_id", 0) if is_encoder_decoder else None,
         generation,
+        positions=trained,
         has_types=TYPES in body.inputs and config.get("type_vocab_size", 2) > 1,
         packs=packs,
         pooling=sentence.pooling,

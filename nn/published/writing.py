@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from axonal.codecs.encoding import schema_of
 from axonal.codecs.published import Published
-from axonal.codecs.schema import Schema, columns_by_array
+from axonal.codecs.schema import SCORE, Schema, columns_by_array
 from axonal.codecs.text import TextCodec
 from axonal.core.errors import ConfigError, listing, warn
 from axonal.core.guidance import guided
@@ -139,10 +139,10 @@ def _labels(schema: Schema, outputs: int) -> list[str]:
     """A name for each output: its class, its column, or else its number."""
     columns = [name for names in columns_by_array(schema.target).values() for name in names]
     classes = schema.categories.get(columns[0]) if len(columns) == 1 else None
-    if classes and outputs > 1:
-        names = list(classes.words)
+    if classes:  # One output is the logit of the second class.
+        names = list(classes.words[1:] if outputs == 1 else classes.words)
     else:
-        names = columns if len(columns) == outputs > 1 else []
+        names = columns if len(columns) == outputs and schema.target != SCORE else []
     return [names[id] if id < len(names) else f"LABEL_{id}" for id in range(outputs)]
 
 

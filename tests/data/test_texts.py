@@ -75,6 +75,8 @@ def test_a_pair_has_types_and_its_longer_side_is_cut_first_and_told_of(classifie
     assert real(batch := whole(dataset))[0] == ids_of("[CLS] good film [SEP] bad bad bad [SEP]")
     assert real(batch, "types") == [[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 1]]
     assert dataset.report == {"cut_texts": 1}
+    longer = data.from_texts(rows, encoding=dataset.encoding, max_length=12, quiet=True)
+    assert len(real(whole(longer))[0]) == 12
     again = data.from_texts(rows, encoding=dataset.encoding, quiet=True)
     assert real(whole(again)) == real(batch)
 
@@ -96,7 +98,7 @@ def test_rows_without_a_text_or_a_target_are_named_or_dropped(classifier):
 def test_labels_take_the_ids_of_the_published_head_by_name_or_by_number(encoding):
     head = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "up", 1: "down"}}
     published = encoding(BERT | head)
-    for labels in ["down", "up", "down"], [1, 0, 1]:
+    for labels in ["down", "up", "down"], [1, 0, 1], ["DOWN", "Up", "DOWN"]:
         dataset = data.from_texts(
             {"text": ["good"] * 3, "y": labels}, target="y", encoding=published
         )
@@ -130,6 +132,54 @@ def test_only_what_follows_a_prompt_is_learned(writer, encoding):
     assert list(map(spelt, real(batch))) == rows["q"]
     assert list(map(spelt, real(batch, "decoder_ids", "decoder_mask"))) == ["[2", "[Yo"]
     assert learned(batch) == ["2]", "Yo]"]
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "parquet", "jsonl"])
+def test_prompts_and_answers_keep_their_spaces_and_lines(writer, tmp_path, form):
+    rows = pd.DataFrame({"q": ["def f():\n", 'a, "b"\nc, d ', "is"], "a": ["  1\n", "e", " blue"]})
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    source = rows if form == "frame" else tmp_path / f"a.{form}"
+    batch = whole(data.from_texts(source, "q", "a", encoding=writer))
+    assert list(map(spelt, real(batch))) == (rows["q"] + rows["a"]).tolist()
+
+
+def test_a_blank_answer_in_a_csv_is_missing(writer, tmp_path):
+    (file := tmp_path / "a.csv").write_text("q,a\nsky?,blue\ngrass?, \n,red\n")
+    with pytest.raises(DataError, match=r"row 1 \(line 3\), column 'a' has no value"):
+        data.from_texts(file, "q", "a", encoding=writer)
+    kept = data.from_texts(file, "q", "a", encoding=writer, missing="drop", quiet=True)
+    assert (learned(whole(kept)), kept.report) == (["blue]"], {"dropped_rows": 2})
+
+
+def test_several_text_files_are_separate_documents(writer, tmp_path):
+    (tmp_path / "more").mkdir()
+    files = [tmp_path / "a.txt", tmp_path / "more" / "b.txt"]
+    for file, text in zip(files, ["xa; b", "xc"], strict=True):
+        file.write_text(text)
+    for source in tmp_path, files, f"{tmp_path}/**/*.txt":
+        assert learned(whole(data.from_texts(source, encoding=writer))) == ["a; b]", "c]"]
+
+
+def test_lists_of_labels_become_a_column_each(classifier):
+    rows = {"text": ["good", "bad", "plot"], "genres": [["war", "art"], [], ["war"]]}
+    dataset = data.from_texts(rows, target="genres", encoding=classifier)
+    assert dataset.encoding["target"] == ["art", "war"]
+    assert whole(dataset).y.tolist() == [[True, True], [False, False], [False, True]]
+    later = {"text": ["good"], "genres": [["war"]]}
+    assert whole(data.from_texts(later, target="genres", encoding=dataset.encoding)).y.tolist() == [
+        [False, True]
+    ]
+
+
+def test_a_turn_of_weight_0_is_not_learned_and_no_tool_call_is_lost(writer):
+    chat = turns("a", "b", "c", "d")
+    chat[1]["weight"] = 0
+    assert learned(whole(data.from_chats([chat], encoding=writer))) == ["d]"]
+    chat[3]["tool_calls"] = [{"name": "look"}]
+    with pytest.raises(DataError, match="tool_calls, which the model's template would leave out"):
+        data.from_chats([chat], encoding=writer)
 
 
 def test_only_the_assistants_turns_and_their_ends_are_learned(writer, tmp_path):
@@ -213,7 +263,7 @@ def test_a_words_first_token_takes_its_tag(encoding):
         ({"text": [3]}, {}, DataError, "row 0, column 'text' holds 3, and not text"),
         ({"text": [["a"]]}, {}, DataError, "task='tagging'"),
         ({"text": ["a"]}, {"target": "TEXT"}, ConfigError, "both the text and the target"),
-        ({"text": ["a"]}, {"max_length": 13}, ConfigError, "above this encoding's, 12"),
+        ({"text": ["a"]}, {"max_length": 13}, ConfigError, "reads at most 12 tokens"),
         ({"text": ["a"]}, {"column": ["a", "b", "c"]}, ConfigError, "two for a pair"),
         ({"text": ["a"]}, {"encoding": None}, ConfigError, "encoding=weights.encoding"),
     ],

@@ -72,6 +72,11 @@ def test_a_string_is_never_opened_and_a_path_is(classifier, tmp_path):
     (file := tmp_path / "a.txt").write_text("good film\n\nbad film\n")
     assert len(classifier.predict(str(file), quiet=True)) == 1
     assert classifier.predict(file)["mood"].to_pylist()[::2] == ["up", "down"]
+    assert classifier.predict(file, keep="text")["text"].to_pylist() == [
+        "good film",
+        "",
+        "bad film",
+    ]
 
 
 def test_a_missing_text_raises_or_gets_no_answer(classifier):
@@ -141,6 +146,29 @@ def test_a_tagger_learns_from_words_and_gives_spans_of_the_text(bert):
     ]
 
 
+def test_a_word_with_punctuation_is_one_entity_at_its_place_in_the_cell(bert):
+    model, weights = nn.pretrained(bert, classes=2, task="tagging")
+    rows = {"words": [["in", "U.S", "Oslo"]], "tags": [["O", "B-LOC", "B-LOC"]]}
+    run = tuned(model, weights, data.from_texts(rows, "words", "tags", encoding=weights.encoding))
+    (found,) = (
+        run.predictor().predict({"text": ["  in U.S Oslo"]}, column="text")["entities"].to_pylist()
+    )
+    assert [(e["text"], e["start"]) for e in found] == [("U.S", 5), ("Oslo", 9)]
+    for given in rows, rows["words"]:
+        assert run.predictor().predict(given)["tags"].to_pylist() == rows["tags"]
+
+
+def test_a_new_head_may_be_frozen_only_once_it_has_trained(classifier, bert):
+    model, weights = nn.pretrained(bert, classes=2)
+    reviews = data.from_texts(REVIEWS, "review", "mood", encoding=weights.encoding).batch(4)
+    trainer = train.Trainer(model, "cross_entropy", optax.adam(0.01), frozen="head")
+    with pytest.raises(ConfigError, match="the new head is random"):
+        trainer.fit(reviews, 1, weights=weights)
+    assert (
+        trainer.fit(reviews, 1, weights=classifier.weights, progress=False).history["loss"][0] < 0.5
+    )
+
+
 def test_embeddings_that_were_tuned_on_pairs_have_those_cosines(bert, tmp_path):
     model, weights = nn.pretrained(bert, task="similarity")
     rows = {"a": ["good film", "good film"], "b": ["oslo", "good plot is"], "alike": [0.9, -0.2]}
@@ -162,6 +190,8 @@ def test_a_chat_model_writes_and_streams_whole_characters(chatter, compilations)
     assert not compiled
     assert chatter.generate([CHAT, CHAT], 4) == ["Ça ", "Ça "]
     assert chatter.generate(CHAT, 4).finish_reason == "length"
+    for rows in CHAT, [CHAT], {"messages": [CHAT]}:
+        assert chatter.predict(rows, steps=40).to_pydict() == {"generated": [text]}
     begun = [*CHAT, {"role": "assistant", "content": "Ça va"}]
     assert chatter.generate(begun, 30) == " 😀 END."
 

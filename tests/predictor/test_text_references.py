@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from axonal import Predictor, nn
+from axonal import Predictor, data, nn
 from axonal.codecs.chat import ChatTemplate
 from axonal.codecs.encoding import schema_of
 from axonal.core.errors import AxonalWarning, CheckpointError
@@ -158,7 +158,11 @@ def test_t5_writes_what_transformers_does(name, beams):
     import transformers
 
     texts = [f"translate English to German: {text}" for text in ("The café is shut.", "Go!")]
-    written = published(name).generate(texts, 20, beams=beams)
+    written = (predictor := published(name)).generate(texts, 20, beams=beams)
+    with pytest.warns(
+        AxonalWarning, match="2 pieces that this model's vocabulary lacks, such as '{'"
+    ):
+        data.from_texts({"q": ["a"], "a": ['{"a": 1}']}, "q", "a", encoding=predictor.encoding)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
     inputs = tokenizer(texts, padding=True, return_tensors="pt")

@@ -153,7 +153,7 @@ class Objective:
         if field == "y" and value is None:
             raise DataError(
                 f"the data has no target for {head.title}.\n"
-                "Use from_arrays(x, y), or from_table with target=."
+                "Use from_arrays(x, y), or give target= where the table is read."
             )
         return value
 

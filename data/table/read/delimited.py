@@ -29,7 +29,7 @@ _TOTAL = re.compile(
 def read(
     lines: Iterator[str], file: str, wanted: Sequence[str] | None, options: ReadOptions
 ) -> Iterator[Fragment]:
-    """The wanted columns of a file, as strings without their surrounding spaces."""
+    """The wanted columns of a file, as strings. Only prose keeps its surrounding spaces."""
     head = list(islice(lines, (options.skip or 0) + SAMPLE_LINES))
     dialect = dialects.find(head, wanted or (), options, file)
     positions = find(wanted, dialect.names, file)
@@ -61,12 +61,15 @@ def _blocks(
     unfinished: list[str] = []  # A row whose quoted value runs past its block.
     while more := list(islice(lines, count)):
         block = unfinished + more
-        parsed = records.parse(block, dialect.delimiter, dialect.quotes, dialect.fields)
+        parsed = records.parse(
+            block, dialect.delimiter, dialect.quotes, dialect.fields, options.prose
+        )
         starts = parsed.starts[:-1] if parsed.starts[-1] > len(block) else parsed.starts
-        if options.quotes is None:
+        # Prose often has commas and lines, and programs that write commas do quote.
+        if options.quotes is None and (dialect.delimiter == "\t" or not options.prose):
             _refuse_joined_rows(block, starts, dialect, file, line)
         if len(starts) > 1:
-            table = parsed.table(dialect.indent, width)[: len(starts) - 1]
+            table = parsed.table(dialect.indent, width, options.prose)[: len(starts) - 1]
             yield table.append_column("line", pa.array(line + starts[:-1]))
         line, unfinished = line + int(starts[-1]), block[starts[-1] :]
         if sum(map(len, unfinished)) > LONGEST_ROW:

@@ -38,11 +38,13 @@ class ReadOptions:
     missing_values: Sequence[str] = ()
     # The layout of the files that an encoding was fitted on, for what a file leaves open.
     trained: Mapping[str, Any] = field(default_factory=dict)
+    # Whether the wanted columns hold prose, which keeps its spaces and may have several lines.
+    prose: bool = False
 
     @classmethod
     def checked(cls, keywords: Mapping[str, Any], others: Iterable[str] = ()) -> "ReadOptions":
         """Options from a user's keywords. `others` are the caller's own, for suggestions."""
-        known = [option.name for option in fields(cls) if option.name != "trained"]
+        known = [option.name for option in fields(cls) if option.name not in ("trained", "prose")]
         for name in set(keywords) - set(known):
             raise ConfigError(unknown("option", name, [*known, *others]))
         self = cls(**{name: value for name, value in keywords.items() if value is not None})
@@ -186,8 +188,17 @@ def plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
         kind = pa.string() if pa.types.is_string_view(array.type.value_type) else None
         array = array.dictionary.cast(kind or array.type.value_type).take(array.indices)
     if array.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
-        return pc.utf8_trim(array.cast(pa.string()), SPACE)
+        return array.cast(pa.string())
     return array
+
+
+def trimmed(fragment: Fragment, options: ReadOptions) -> Fragment:
+    """A fragment without the spaces around its strings. A text file's parser has seen to that."""
+    if options.prose or fragment.delimiter:
+        return fragment
+    strings = {name: array for name, array in fragment.columns.items() if array.type == pa.string()}
+    strings = {name: pc.utf8_trim(array, SPACE) for name, array in strings.items()}
+    return replace(fragment, columns=fragment.columns | strings)
 
 
 def from_arrow(

@@ -36,14 +36,17 @@ class Records:
             rows.update(zip(at, ([v.strip(SPACE) for v in row] for row in values), strict=True))
         return [rows[i] for i in range(len(rows))]
 
-    def table(self, indent: int, width: int) -> pa.Table:
+    def table(self, indent: int, width: int, prose: bool = False) -> pa.Table:
         """`width` columns after the first `indent`, and `fields`: how many of them each row has.
 
-        A value beyond those columns counts as a field too.
+        A value beyond those columns counts as a field too. Only `prose` keeps the spaces around it.
         """
         tables = []
         for _, table in self.parts:
             columns = [pc.utf8_trim(column, SPACE) for column in table.columns[indent:]]
+            if prose:
+                pairs = zip(columns, table.columns[indent:], strict=True)
+                columns = [pc.if_else(pc.equal(bare, ""), "", whole) for bare, whole in pairs]
             fields = np.full(len(table), min(width, len(columns)))
             for count, column in enumerate(columns[width:], width + 1):
                 fields[pc.binary_length(column).to_numpy() > 0] = count
@@ -55,7 +58,9 @@ class Records:
         return pa.concat_tables(tables).take(order)
 
 
-def parse(lines: Sequence[str], delimiter: str, quotes: bool, width: int) -> Records:
+def parse(
+    lines: Sequence[str], delimiter: str, quotes: bool, width: int, prose: bool = False
+) -> Records:
     """The rows of some lines, most of which have `width` fields."""
     text = "".join(lines).removesuffix("\n") + "\n"
     if quotes and '\\"' in text:
@@ -64,7 +69,8 @@ def parse(lines: Sequence[str], delimiter: str, quotes: bool, width: int) -> Rec
     # Spaces after a delimiter hide an opening quote from Arrow, or are extra delimiters.
     if (quotes and ' "' in text) or (delimiter == " " and len(parts) > 1):
         quoted = r'"[^"]*(?:""[^"]*)*' if quotes else ""
-        text = re.sub(rf"(?m)(?:^|(?<={re.escape(delimiter)})) *({quoted})?", r"\1", text)
+        field = f"({quoted})" if prose and quotes else f"({quoted})?"
+        text = re.sub(rf"(?m)(?:^|(?<={re.escape(delimiter)})) *{field}", r"\1", text)
         parts = _parts(text, delimiter, quotes, width)
     heights = np.ones(sum(len(at) for at, _ in parts), int)
     if quotes and '"' in text:

@@ -23,6 +23,7 @@ from axonal.data.table.read.fragments import (
     from_arrow,
     is_same_column,
     require_columns,
+    trimmed,
 )
 
 _SKIPPED_TO_OPEN = 20
@@ -84,7 +85,7 @@ class Files:
             }
             fragment = replace(
                 fragment,
-                columns=fragment.columns | added,
+                columns=trimmed(fragment, self.options).columns | added,
                 names=[*fragment.names, *(key for key in keys if fold_name(key) not in present)],
                 from_path=frozenset(added),
                 reread=partial(self._read, file, stem, preview=True),
@@ -135,6 +136,7 @@ class Frame:
                 series |= {"index": table.index.to_series()} if "index" in (wanted or ()) else {}
             columns = pa.table({name: _from_pandas(column) for name, column in series.items()})
             fragment = replace(from_arrow(columns, wanted, span), names=names)
+        fragment = trimmed(fragment, self.options)
         yield replace(require_columns(fragment, wanted), reread=self.fragments)
 
 
