@@ -131,7 +131,7 @@ class Tokenizer:
 
     def standalone(self, longest: int | None) -> str:
         """A `tokenizer.json` for other programs, which cuts and pads a batch by itself."""
-        backend = require("tokenizers", "text").Tokenizer.from_str(self.definition)
+        backend = _library().Tokenizer.from_str(self.definition)
         backend.no_truncation()
         if longest:
             backend.enable_truncation(longest, direction=self._cut_side)
@@ -171,10 +171,20 @@ def _refuse_surrogates(texts: Sequence[Text]) -> None:
             ) from None
 
 
+def _library() -> Any:
+    library = require("tokenizers", "text")
+    if not library.__version__.startswith("0."):
+        raise ConfigError(
+            f"Axonal cannot use tokenizers {library.__version__}, which has another interface.\n"
+            'Run `pip install "tokenizers<1"`.'
+        )
+    return library
+
+
 @functools.lru_cache(4)
 def _backend(definition: str) -> Any:
     """The library's tokenizer, with `_SECRET` after the name of each special token."""
-    library = require("tokenizers", "text")
+    library = _library()
     try:
         parts = json.loads(definition) | {"padding": None, "truncation": None}
         renamed = {}
