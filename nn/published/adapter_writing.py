@@ -6,7 +6,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import scipy.linalg
 
 from axonal.codecs.published import Published
 from axonal.codecs.text import Task
@@ -91,6 +90,8 @@ def _joined(
 
     Those of a fused module's layers lie side by side, each with its own rows of the result.
     """
+    import scipy.linalg  # It is slow to import.
+
     factor = next(float(factors[layer]) for layer in layers if layer in factors)
     downs, ups = [], []
     for layer in layers:
