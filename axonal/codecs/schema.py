@@ -61,6 +61,11 @@ class Schema:
         return {name: c for name, c in self.codecs.items() if isinstance(c, CategoryCodec)}
 
     @property
+    def classes(self) -> CategoryCodec | None:
+        """The codec of the target, if that is one column of labels."""
+        return self.categories.get(self.target) if isinstance(self.target, str) else None
+
+    @property
     def filled_columns(self) -> frozenset[str]:
         """The columns in which a missing value gets a substitute."""
         return frozenset(name for name, codec in self.codecs.items() if codec.fills_gaps)

@@ -151,7 +151,7 @@ def _folder_rows(folders: list[str] | None, schema: Schema) -> ImageRows:
         return ImageRows(schema)
     if schema.target is None:
         schema = schema.with_classes(sorted(set(folders)))
-    if (classes := _classes(schema)) is None:
+    if (classes := schema.classes) is None:
         raise ConfigError(
             f"the encoding's target is {schema.target!r:.100}, which class folders cannot give.\n"
             "Pass a table of paths and targets, or a list of the paths alone."
@@ -163,11 +163,6 @@ def _folder_rows(folders: list[str] | None, schema: Schema) -> ImageRows:
             "Rename it or, to learn new classes, load the model with nn.pretrained(..., classes=n)."
         )
     return ImageRows(schema, np.array([classes.ids[name] for name in folders], np.int32))
-
-
-def _classes(schema: Schema) -> CategoryCodec | None:
-    """The codec of the target, if that is one column of text."""
-    return schema.categories.get(schema.target) if isinstance(schema.target, str) else None
 
 
 def _table_rows(
@@ -191,7 +186,7 @@ def _table_rows(
 
 def _as_table(schema: Schema, column: str, target: Any) -> Schema:
     """A schema of images as that of their table. Its only label takes the name of `target`."""
-    if isinstance(target, str) and (classes := _classes(schema)):
+    if isinstance(target, str) and (classes := schema.classes):
         schema = schema.narrowed(IMAGE, target).with_codecs({target: classes})
     return replace(schema, features=column, images=None).with_codecs({column: CategoryCodec([])})
 

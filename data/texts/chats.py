@@ -53,7 +53,7 @@ def from_chats(
             passages.append(language.Passage(row, *template.example(messages)))
         except DataError as error:
             raise DataError(f"{where}: {error}") from None
-    made = language.next_tokens(text, passages, longest)
+    made = language.next_tokens(passages, longest)
     made = language.for_model(text, made, max_length)
     rows = examples.SourceRows(len(table.columns[column]))
     read = replace(schema.narrowed(None, None), text=replace(text, column=column))

@@ -37,7 +37,7 @@ def windows(
         for start in range(0, len(ids) - 1 if whole.strip() else 0, length):
             part = ids[start : start + length + 1]
             passages.append(Passage(row, part, np.ones(len(part), bool)))
-    return next_tokens(text, passages, length)
+    return next_tokens(passages, length)
 
 
 def completions(
@@ -61,7 +61,7 @@ def completions(
         for row, tokens, answer in zip(rows, tokenizer.encode(prompts), written, strict=True):
             ids = np.concatenate([tokens.ids, answer])
             passages.append(Passage(row, ids, np.arange(len(ids)) >= len(ids) - len(answer)))
-        return next_tokens(text, passages, longest)
+        return next_tokens(passages, longest)
     sources, cut = [], []
     for row, tokens, answer in zip(rows, tokenizer.encode(prompts, longest), written, strict=True):
         sources.append(tokens.ids)
@@ -72,7 +72,7 @@ def completions(
     return Examples(axes, rows, (targets, [np.ones(len(t), bool) for t in targets]), cut, longest)
 
 
-def next_tokens(text: TextCodec, passages: Iterable[Passage], longest: int | None) -> Examples:
+def next_tokens(passages: Iterable[Passage], longest: int | None) -> Examples:
     """Passages as inputs and targets. One with nothing to learn within `longest` is left out."""
     rows, inputs, targets, counts, cut = [], [], [], [], []
     for row, ids, is_learned in passages:

@@ -47,16 +47,9 @@ def read(
         complete &= set(lists.complete_rows(missing))
         names, y = _one_column_each(next(iter(lists.columns.values())), known)
         schema = schema.narrowed(None, names).with_codecs(dict.fromkeys(names, NumberCodec("bool")))
-    elif (
-        (codec := classes(known)) and isinstance(schema.target, str) and _are_ids(schema, y, codec)
-    ):
+    elif (codec := known.classes) and isinstance(schema.target, str) and _are_ids(schema, y, codec):
         schema = schema.with_codecs({schema.target: codec})
     return schema, SourceRows(total, y, weight, build.column_reader(table)), complete
-
-
-def classes(schema: Schema) -> CategoryCodec | None:
-    """The codec of the target, if that is one column of labels."""
-    return schema.categories.get(schema.target) if isinstance(schema.target, str) else None
 
 
 def _are_ids(schema: Schema, y: Any, codec: CategoryCodec) -> bool:

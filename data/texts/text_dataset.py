@@ -82,7 +82,7 @@ def from_texts(
         read = replace(read, target=str(target) if reads_target else None)
     elif reads_target:
         pair = columns[0], str(target)
-        made, tags = tagged.examples(codec, values, pair, usable, targets.classes(schema))
+        made, tags = tagged.examples(codec, values, pair, usable, schema.classes)
         read = replace(read, target=pair[1]).with_codecs({pair[1]: tags})
     else:
         made = _for_reader(codec, values, usable)

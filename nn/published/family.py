@@ -51,6 +51,7 @@ class FamilyRequest:
         classes: The size of a new head, in place of the published one.
         pixels: How an image model's input is prepared, if that is published.
         wanted: A task in place of the published one.
+        looked_for: The patterns that `has_tensor` got. Without any, `tensors` made no difference.
     """
 
     config: Config
@@ -58,6 +59,7 @@ class FamilyRequest:
     classes: int | None
     pixels: Pixels | None
     wanted: Task | None = None
+    looked_for: list[str] = dataclasses.field(default_factory=list)
 
     def task(self, known: Architectures) -> Task:
         """The task of the graph to build: the published one, unless the user changes it."""
@@ -87,6 +89,7 @@ class FamilyRequest:
         return self.classes or labels
 
     def has_tensor(self, pattern: str) -> bool:
+        self.looked_for.append(pattern)
         return any(re.search(pattern, name) for name in self.tensors)
 
 

@@ -22,7 +22,7 @@ from axonal.nn.model import Model
 from axonal.nn.precision import Precision
 from axonal.nn.published import assembly, hub, pixels, text_settings
 from axonal.nn.published.adapter_reading import Adapter
-from axonal.nn.published.family import HEAD, Blueprint
+from axonal.nn.published.family import HEAD, Blueprint, FamilyRequest
 from axonal.nn.published.targets import with_published_targets
 from axonal.nn.saving.foreign import import_weights
 from axonal.nn.weights import NEW_HEADS, PUBLISHED, Weights, first_value
@@ -74,11 +74,13 @@ def pretrained(
     published = _described(adapter.base if adapter else source, classes, wanted)
     published = adapter.with_its_head(published) if adapter else published
     # Building comes before the download, so that what is not supported is refused first.
-    assembly.blueprint_of(published)
+    blueprint, request = assembly.blueprint_of(published)
     tensors = (adapter.base if adapter else source).tensors()
     outer = [name for name in tensors if not re.search(r"\.\d+\.", name)]
     published = dataclasses.replace(published, outer_tensors=outer)
-    blueprint, schema = _blueprint_and_schema(adapter or source, published, packed)
+    if request.looked_for:
+        blueprint, request = assembly.blueprint_of(published)
+    schema = _schema(adapter or source, published, blueprint, request, packed)
     if published.classes and policy.params.itemsize == 2:
         policy = policy.widen(HEAD)
     model = Model(assembly.graph_of(blueprint, published, schema.text), policy)
@@ -105,21 +107,24 @@ def _described(source: hub.Repository, classes: int | None, task: Task | None) -
     return Published(source.address, source.revision, config, processor, (), classes, task)
 
 
-def _blueprint_and_schema(
-    source: hub.Repository, published: Published, packed: bool
-) -> tuple[Blueprint, Schema]:
-    """The family's graph, and how its inputs are read."""
-    blueprint, request = assembly.blueprint_of(published)
+def _schema(
+    source: hub.Repository,
+    published: Published,
+    blueprint: Blueprint,
+    request: FamilyRequest,
+    packed: bool,
+) -> Schema:
+    """How the model's inputs are read."""
     schema, body = Schema(published=published), Graph(blueprint.output)
     if IDS in body.inputs:
         task = published.task or blueprint.task
         text = text_settings.read(source, request.config, body, task, packs=packed)
-        return blueprint, dataclasses.replace(schema, text=text)
+        return dataclasses.replace(schema, text=text)
     if packed or published.task not in (None, "classification"):
         raise ConfigError(f"task= and packed= are for text, and {source.name} takes images.")
     if request.pixels:
         schema = dataclasses.replace(schema, features=IMAGE, images=request.pixels.codec)
-    return blueprint, schema
+    return schema
 
 
 def _fresh_head(model: Model) -> dict[str, Any]:

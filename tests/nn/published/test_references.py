@@ -7,33 +7,29 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from tiny_peers import (
+    DINO,
+    DISTILBERT,
+    FLAN,
+    GPT2,
+    GROUPED,
+    LLAMA3,
+    RESNET,
+    ROBERTA,
+    SLIDING,
+    T5,
+    TEXT,
+    VIT,
+    images,
+    randomised,
+    text,
+)
 
 from axonal import data, nn
 from axonal.core.errors import CheckpointError
 
 pytestmark = pytest.mark.slow
 
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
-TEXT = SIZES | {"intermediate_size": 24, "vocab_size": 30, "pad_token_id": 0}
-GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 4, "vocab_size": 30, "pad_token_id": 0}
-GPT2 |= {"bos_token_id": 1, "eos_token_id": 1}
-VIT = SIZES | {"intermediate_size": 24, "image_size": 12, "patch_size": 4}
-DINO = SIZES | {"image_size": 12, "patch_size": 4}
-ROBERTA = TEXT | {"pad_token_id": 1}
-DISTILBERT = {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 24, "vocab_size": 30}
-GROUPED = TEXT | {"num_key_value_heads": 2}
-SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-T5 = {"d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": 3, "vocab_size": 30}
-T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 7}
-T5 |= {"decoder_start_token_id": 0}
-FLAN = T5 | {
-    "feed_forward_proj": "gated-gelu",
-    "tie_word_embeddings": False,
-    "num_decoder_layers": 1,
-}
-RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 TINY = [
     ("GPT2LMHeadModel", GPT2),
     ("GPT2ForSequenceClassification", GPT2 | {"n_inner": 9, "activation_function": "relu"}),
@@ -68,43 +64,6 @@ TINY = [
     ("ResNetForImageClassification", RESNET | {"downsample_in_bottleneck": True}),
     ("ResNetModel", RESNET | {"layer_type": "basic", "downsample_in_first_stage": True}),
 ]
-
-
-def randomised(peer):
-    """Fresh biases are 0 and scales 1, which would hide a mistaken name."""
-    for name, tensor in peer.state_dict().items():
-        if tensor.is_floating_point() and tensor.ndim == 1:
-            tensor.uniform_(*(0.5, 1.0) if "var" in name or "weight" in name else (-0.3, 0.3))
-        elif tensor.is_floating_point() and tensor.ndim < 4:
-            tensor.normal_(0, 0.3)
-    return peer.eval()
-
-
-def text(peer, model):
-    """A padded batch for each side."""
-    import torch
-
-    rng = np.random.default_rng(0)
-    mask = np.arange(9) < np.array([[9], [4], [1]])
-    # transformers gives the padding id, at most 2 here, no gradient even where it is real.
-    ours = {"ids": rng.integers(3, 30, mask.shape) * mask, "mask": mask}
-    ours |= {"types": rng.integers(2, size=mask.shape)} if "types" in model.graph.inputs else {}
-    names = {"ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
-    if "decoder_ids" in model.graph.inputs:
-        mask = np.arange(11) < np.array([[2], [11], [5]])
-        ours |= {"decoder_ids": rng.integers(30, size=mask.shape), "decoder_mask": mask}
-        names |= {"decoder_ids": "decoder_input_ids", "decoder_mask": "decoder_attention_mask"}
-    output = peer(**{names[name]: torch.tensor(x).long() for name, x in ours.items()})[0]
-    return ours, output, mask[..., None] if output.ndim == 3 else 1
-
-
-def images(peer, shape, mean=0.0, std=1.0):
-    import torch
-
-    x = np.random.default_rng(0).uniform(0, 1 if std == 1 else 255, (2, *shape))
-    output = peer(torch.tensor((x - mean) / std).float().permute(0, 3, 1, 2))
-    output = output if torch.is_tensor(output) else output[0]
-    return x, output.permute(0, 2, 3, 1) if output.ndim == 4 else output, 1
 
 
 def assert_alike(peer, model, weights, batch, reload, tolerance=2e-4):
@@ -294,129 +253,6 @@ def test_beams_and_penalties_choose_as_in_transformers(kind, settings, tmp_path)
         {"beams": 4, "stop": (6, 13, 21), "length_penalty": 2.0, "no_repeat_ngram": 1},
     ):
         assert_generates_alike(peer, model, weights, prompts, **options)
-
-
-NEW_HEADS = [
-    ("BertForMaskedLM", TEXT, None, "SequenceClassification"),  # It has no pooler.
-    ("BertModel", TEXT, None, "SequenceClassification"),
-    ("BertForSequenceClassification", TEXT, "tagging", "TokenClassification"),
-    ("XLMRobertaForMaskedLM", ROBERTA, None, "SequenceClassification"),
-    ("DistilBertForSequenceClassification", DISTILBERT, "tagging", "TokenClassification"),
-    ("GPT2LMHeadModel", GPT2 | {"pad_token_id": None}, None, "SequenceClassification"),
-    ("Qwen2ForCausalLM", GROUPED, None, "SequenceClassification"),
-    ("ViTModel", VIT, None, "ImageClassification"),
-    ("ResNetModel", RESNET, None, "ImageClassification"),
-]
-
-
-def assert_answers_alike(peer, model, weights):
-    if "ids" in model.graph.inputs:
-        inputs, output, real = text(peer, model)
-    else:
-        inputs, output, real = images(peer, (12, 12, 3))
-    gap = np.abs(model.predict(weights, inputs) - output.detach().numpy()) * real
-    assert gap.max() < 2e-4 * output.abs().max().item()
-
-
-def saved_base(kind, settings, folder):
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    peer = getattr(transformers, kind)
-    peer = randomised(peer(peer.config_class(**settings)))
-    peer.save_pretrained(folder)
-    return peer
-
-
-@pytest.mark.parametrize(("kind", "settings", "task", "head"), NEW_HEADS)
-def test_transformers_opens_a_model_with_a_new_head(kind, settings, task, head, tmp_path):
-    import transformers
-
-    saved_base(kind, settings, tmp_path)
-    model, weights = nn.pretrained(tmp_path, classes=3, task=task)
-    nn.save(tmp_path / "file", model, weights)
-    nn.save_pretrained(tmp_path / "back", *nn.load(tmp_path / "file"))
-    opener = getattr(transformers, f"AutoModelFor{head}")
-    peer, report = opener.from_pretrained(tmp_path / "back", output_loading_info=True)
-    assert [*report["missing_keys"], *report["unexpected_keys"]] == []
-    assert peer.config.architectures == [type(peer).__name__]
-    if kind.startswith("GPT2"):
-        assert peer.config.pad_token_id == 1
-        peer.config.pad_token_id = 0  # With which `text` pads.
-    assert_answers_alike(peer, model, weights)
-
-
-def with_random(weights, suffix):
-    """Weights in which the layers whose names end so have other values."""
-    rng = np.random.default_rng(0)
-    params = {
-        layer: {name: np.float32(rng.normal(0, 0.3, x.shape)) for name, x in arrays.items()}
-        for layer, arrays in weights.params.items()
-        if layer.endswith(suffix)
-    }
-    return weights.replace(params=weights.params | params)
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "classes", "opener"),
-    [
-        ("GPT2LMHeadModel", GPT2, None, "CausalLM"),  # Its query, key and value are one module.
-        ("LlamaForCausalLM", GROUPED, None, "CausalLM"),
-        ("LlamaForCausalLM", GROUPED, 3, "SequenceClassification"),
-        ("T5ForConditionalGeneration", FLAN, None, "Seq2SeqLM"),
-        ("RobertaForMaskedLM", ROBERTA, 3, "SequenceClassification"),
-        ("DistilBertForMaskedLM", DISTILBERT, 3, "SequenceClassification"),
-        ("BertForMaskedLM", TEXT, 3, "SequenceClassification"),
-        ("ViTModel", VIT, 3, "ImageClassification"),
-        ("Dinov2Model", DINO | {"use_swiglu_ffn": True}, 3, "ImageClassification"),
-    ],
-)
-def test_peft_opens_our_adapters_and_so_do_we(kind, settings, classes, opener, tmp_path):
-    import peft
-    import transformers
-
-    saved_base(kind, settings, base := tmp_path / "base")
-    model, weights = nn.add_lora(*nn.pretrained(base, classes=classes), "*/query", 2, alpha=5)
-    model, weights = nn.add_lora(model, weights, ["*/value", "*/mlp_out"], 3, alpha=4)
-    weights = with_random(weights, ("lora/up", "h0/attention_norm"))
-    nn.save_pretrained(tmp_path / "adapter", model, weights)
-    assert not (tmp_path / "adapter" / "model.safetensors").exists()
-    opener = getattr(transformers, f"AutoModelFor{opener}")
-    config = transformers.AutoConfig.from_pretrained(tmp_path / "adapter" / "tuned_config.json")
-    peer = opener.from_pretrained(base, config=config)
-    peer = peft.PeftModel.from_pretrained(peer, tmp_path / "adapter").eval()
-    assert_answers_alike(peer, model, weights)
-    assert_answers_alike(peer, *nn.pretrained(tmp_path / "adapter"))
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "opener", "options"),
-    [
-        ("GPT2LMHeadModel", GPT2, "CausalLM", {"task_type": "CAUSAL_LM", "use_rslora": True}),
-        (
-            "Qwen2ForCausalLM",
-            GROUPED,
-            "CausalLM",
-            {"target_modules": "all-linear", "alpha_pattern": {"k_proj": 20}, "bias": "lora_only"},
-        ),
-        ("DistilBertForMaskedLM", DISTILBERT, "SequenceClassification", {"task_type": "SEQ_CLS"}),
-        ("BertModel", TEXT, "TokenClassification", {"task_type": "TOKEN_CLS"}),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_we_open_the_adapters_of_peft(kind, settings, opener, options, tmp_path):
-    import peft
-    import transformers
-
-    saved_base(kind, settings, base := tmp_path / "base")
-    peer = getattr(transformers, f"AutoModelFor{opener}").from_pretrained(base, num_labels=3)
-    modules = {"target_modules": ["q_lin"]} if "Distil" in kind else {}
-    peer = peft.get_peft_model(peer, peft.LoraConfig(r=3, lora_alpha=7, **options, **modules))
-    for parameter in (p for p in peer.parameters() if p.requires_grad):
-        parameter.data.normal_(0, 0.3)
-    peer.eval().save_pretrained(tmp_path / "adapter")
-    assert_answers_alike(peer, *nn.pretrained(tmp_path / "adapter"))
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -1,4 +1,4 @@
-"""`save_pretrained`, and opening what it wrote. `test_references.py` has the peers do so."""
+"""`save_pretrained`, and opening what it wrote. `test_writing_references.py` has the peers."""
 
 import json
 import shutil
