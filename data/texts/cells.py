@@ -84,6 +84,7 @@ def opened(source: Any, schema: Schema, options: Mapping[str, Any]) -> "TableSou
     from axonal.data.table.read import fragments, sources
 
     reading = fragments.ReadOptions.checked(options, ["column", "max_length", "missing", "quiet"])
+    reading = replace(reading, has_prose=True)
     return sources.opened(source, request.as_trained(reading, replace(schema, text=None)))
 
 
@@ -97,7 +98,9 @@ def read(table: "TableSource", columns: Sequence[str], may_be_blank: Collection[
 
     values: dict[str, list[Any]] = {name: [] for name in columns}
     spans = []
-    for fragment in replace(table, options=replace(table.options, prose=True)).fragments(columns):
+    for fragment in replace(table, options=replace(table.options, keeps_spaces=True)).fragments(
+        columns
+    ):
         spans.append(fragment.span)
         for name in columns:
             part = fragment.columns[name].to_pylist()

@@ -166,7 +166,9 @@ def _needs_probe(graph: Graph, call: Call, time: str) -> bool:
     layer = call.layer
     if type(layer) is Select and layer.index == -1:
         return False
-    if type(layer).forward is Attention.forward and len(call.inputs) == 3:  # On other sequences.
+    # Cross-attention takes each query alone, if only the queries have these positions.
+    has_time = [time in node.shape for node in call.inputs]
+    if type(layer).forward is Attention.forward and has_time == [True, False, False]:
         return False
     if isinstance(layer, Pointwise) and all(n.shape.count(time) in (0, 2) for n in call.inputs):
         return False

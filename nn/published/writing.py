@@ -14,7 +14,7 @@ from axonal.codecs.encoding import schema_of
 from axonal.codecs.published import Published
 from axonal.codecs.schema import SCORE, Schema, columns_by_array
 from axonal.codecs.text import TextCodec
-from axonal.core.errors import ConfigError, listing, warn
+from axonal.core.errors import ConfigError, listing
 from axonal.core.guidance import guided
 from axonal.nn.graph.description import describe_graph
 from axonal.nn.graph.graph import Graph
@@ -157,9 +157,10 @@ def _input_files(
         return files | (sentences.files(text, width) if text.pooling else {})
     trained, codec = schema.images, request.pixels and request.pixels.codec
     if trained and codec and dataclasses.replace(trained, column=None) != codec:
-        warn(
-            "the folder resizes images as the publisher did, and this model was trained on another "
-            f"resizing, to {trained.size[0]} by {trained.size[1]} pixels.\nResize them alike."
+        raise ConfigError(
+            "the folder would resize images as the publisher did, but this model was trained on "
+            f"another resizing, to {trained.size[0]} by {trained.size[1]} pixels.\nTrain with "
+            f"encoding=weights.encoding and no size. {_OWN_FILE}"
         )
     return {hub.PROCESSOR: published.processor} if published.processor else {}
 

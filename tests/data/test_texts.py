@@ -61,6 +61,13 @@ def test_a_csv_of_texts_gives_ids_masks_and_labels(classifier, tmp_path):
     assert len(repr(dataset.encoding)) < 3000
 
 
+def test_a_labelled_csv_may_have_commas_and_lines_in_a_text(classifier, tmp_path):
+    (file := tmp_path / "a.csv").write_text('text,mood\n"good, film\nplot",up\nbad,down\n')
+    batch = whole(data.from_texts(file, target="mood", encoding=classifier))
+    assert real(batch)[0] == ids_of("[CLS] good , film plot [SEP]")
+    assert batch.y.tolist() == [1, 0]
+
+
 def test_a_typed_special_token_stays_text(classifier, writer):
     batch = whole(data.from_texts({"text": ["bad [SEP]"]}, encoding=classifier))
     assert real(batch) == [ids_of("[CLS] bad [ sep ] [SEP]")]

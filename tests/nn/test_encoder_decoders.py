@@ -121,6 +121,14 @@ def test_a_bias_that_reads_the_values_or_the_length_is_refused(bias):
         nn.generate(model, weights, [[1]], 2)
 
 
+def test_attention_that_pools_all_positions_is_refused():
+    x = embedded(ids_input("target", "t", masked=False))
+    query = nn.Input("source", (None, 1, 8))
+    model, weights = lively(nn.Attention(2, name="pool")(query, x, x) >> nn.Flatten())
+    with pytest.raises(ConfigError, match="'pool' is not"):
+        nn.generate(model, weights, [np.ones((1, 8))], 2, start=0)
+
+
 def test_enough_beams_find_the_likeliest_of_all_sequences():
     model, weights = lively(embedded(ids_input("target", "t")) >> nn.GRU(8, return_sequences=True))
     every = np.array(list(itertools.product(range(IDS), repeat=3)))

@@ -62,14 +62,14 @@ def _blocks(
     while more := list(islice(lines, count)):
         block = unfinished + more
         parsed = records.parse(
-            block, dialect.delimiter, dialect.quotes, dialect.fields, options.prose
+            block, dialect.delimiter, dialect.quotes, dialect.fields, options.keeps_spaces
         )
         starts = parsed.starts[:-1] if parsed.starts[-1] > len(block) else parsed.starts
         # Prose often has commas and lines, and programs that write commas do quote.
-        if options.quotes is None and (dialect.delimiter == "\t" or not options.prose):
+        if options.quotes is None and (dialect.delimiter == "\t" or not options.has_prose):
             _refuse_joined_rows(block, starts, dialect, file, line)
         if len(starts) > 1:
-            table = parsed.table(dialect.indent, width, options.prose)[: len(starts) - 1]
+            table = parsed.table(dialect.indent, width, options.keeps_spaces)[: len(starts) - 1]
             yield table.append_column("line", pa.array(line + starts[:-1]))
         line, unfinished = line + int(starts[-1]), block[starts[-1] :]
         if sum(map(len, unfinished)) > LONGEST_ROW:

@@ -38,13 +38,15 @@ class ReadOptions:
     missing_values: Sequence[str] = ()
     # The layout of the files that an encoding was fitted on, for what a file leaves open.
     trained: Mapping[str, Any] = field(default_factory=dict)
-    # Whether the wanted columns hold prose, which keeps its spaces and may have several lines.
-    prose: bool = False
+    # Whether any column holds prose, in which a value may have commas and several lines.
+    has_prose: bool = False
+    keeps_spaces: bool = False  # Those around the wanted columns' values.
 
     @classmethod
     def checked(cls, keywords: Mapping[str, Any], others: Iterable[str] = ()) -> "ReadOptions":
         """Options from a user's keywords. `others` are the caller's own, for suggestions."""
-        known = [option.name for option in fields(cls) if option.name not in ("trained", "prose")]
+        internal = "trained", "has_prose", "keeps_spaces"
+        known = [option.name for option in fields(cls) if option.name not in internal]
         for name in set(keywords) - set(known):
             raise ConfigError(unknown("option", name, [*known, *others]))
         self = cls(**{name: value for name, value in keywords.items() if value is not None})
@@ -194,7 +196,7 @@ def plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def trimmed(fragment: Fragment, options: ReadOptions) -> Fragment:
     """A fragment without the spaces around its strings. A text file's parser has seen to that."""
-    if options.prose or fragment.delimiter:
+    if options.keeps_spaces or fragment.delimiter:
         return fragment
     strings = {name: array for name, array in fragment.columns.items() if array.type == pa.string()}
     strings = {name: pc.utf8_trim(array, SPACE) for name, array in strings.items()}

@@ -40,6 +40,20 @@ def write(tmp_path):
     return write
 
 
+def test_an_image_model_is_saved_only_with_the_resizing_that_it_was_trained_on(write, tmp_path):
+    from PIL import Image
+
+    model, weights = nn.pretrained(write(VIT, VIT_TENSORS, {"size": 2}), classes=2)
+    Image.new("RGB", (3, 3)).save(file := tmp_path / "a.png")
+    alike, other = (
+        data.from_images([file], resample=r, encoding=weights.encoding) for r in (None, "nearest")
+    )
+    nn.save_pretrained(tmp_path / "alike", model, weights.with_encoding(alike.encoding))
+    assert nn.pretrained(tmp_path / "alike")[1].encoding["images"] == weights.encoding["images"]
+    with pytest.raises(ConfigError, match="trained on another resizing"):
+        nn.save_pretrained(tmp_path / "other", model, weights.with_encoding(other.encoding))
+
+
 def test_a_folder_gives_ordinary_layers_that_save_and_load(write):
     folder = write(tensors=TENSORS | {"lm_head.weight": TABLE})
     nn.save(folder / "ours", *nn.pretrained(str(folder)))
